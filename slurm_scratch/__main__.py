@@ -1,0 +1,3 @@
+from slurm_scratch.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Installing on a node, and reporting on it."""

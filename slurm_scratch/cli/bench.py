@@ -1,0 +1,5 @@
+"""The bench command."""
+
+import typer
+
+app = typer.Typer()

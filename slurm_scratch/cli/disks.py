@@ -1,0 +1,5 @@
+"""The commands that choose and provision disks."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands that report on a node."""
+
+import typer
+
+app = typer.Typer()

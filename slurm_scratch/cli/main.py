@@ -1,0 +1,56 @@
+"""The `scratch` command.
+
+Each group's module imports what does the work inside its commands, so that a command pays only for
+its own imports.
+"""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from slurm_scratch import __version__
+from slurm_scratch.cli import bench, disks, health, hooks, staging
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.text import say
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (staging, health, bench, disks, hooks):
+    app.add_typer(group.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"slurm-scratch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Node-local scratch space for Slurm jobs."""
+
+
+def main() -> None:
+    try:
+        app()
+    except ScratchError as error:
+        say(str(error), error.hint)
+        sys.exit(error.exit_status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        say(f"{os.fsdecode(error.filename)}: {explain(error)}" if error.filename else explain(error))
+        sys.exit(1)

@@ -1,0 +1,5 @@
+"""The commands that move data."""
+
+import typer
+
+app = typer.Typer()

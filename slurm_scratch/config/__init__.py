@@ -1,0 +1,125 @@
+"""The settings and their defaults. etc/config.yaml says what each one means.
+
+Hooks import this for every job, so it uses named tuples rather than dataclasses, and YAML is
+imported only when there is a file to parse. A field's annotation tells `parse` how to read it.
+"""
+
+import os
+from typing import Annotated, Any, Literal, NamedTuple
+
+from slurm_scratch.errors import UsageError, explain
+from slurm_scratch.units import GiB, MiB
+
+DEFAULT_PATH = "/etc/slurm-scratch/config.yaml"
+
+Count = Annotated[int, "count"]
+PositiveCount = Annotated[int, "positive count"]
+Size = Annotated[int, "size"]
+PositiveSize = Annotated[int, "positive size"]
+Share = Annotated[int | float, "share"]
+Seconds = Annotated[float, "time"]
+Timeout = Annotated[float, "positive time"]
+Words = Annotated[tuple[str, ...], "list"]
+OptionalPath = Annotated[str, "path"]
+Directory = Annotated[str, "directory"]
+Name = Annotated[str, "name"]
+Ports = Annotated[tuple[int, ...], "ports"]
+
+_DAY = 86400
+
+
+class Jobs(NamedTuple):
+    local_scratch: Literal["job", "user"] = "job"
+    tmpdir: bool = True
+    task_prolog: OptionalPath = ""
+
+
+class Disks(NamedTuple):
+    level: Literal[0, 1, 10] = 0
+    filesystem: Literal["xfs", "ext4"] = "xfs"
+    use: Literal["alike", "all"] = "alike"
+    include: Words = ()
+    exclude: Words = ()
+    partitions: Words = ()
+    expect: Count = 0
+    wait: Seconds = 30
+    fallback: Directory = ""
+    legacy_link: bool = False
+
+
+class Staging(NamedTuple):
+    relay: bool = True
+    ports: Ports = ()
+    readers: PositiveCount = 16
+    stall_timeout: Timeout = 120
+
+
+class Rescue(NamedTuple):
+    enabled: bool = True
+    keep: Seconds = 3 * _DAY
+    max_size: Share = 0.5
+    retry: Seconds = 300
+    timeout: Timeout = 2 * 3600
+    memory: PositiveSize = 1 * GiB
+
+
+class Quota(NamedTuple):
+    enabled: bool = False
+    gres: Name = "scratch"
+    unit: PositiveSize = 1 * GiB
+    default: Size = 10 * GiB
+    max: Size = 0
+    fallback: Size = 0
+    bytes_per_inode: PositiveSize = MiB // 64
+    timeout: Timeout = 5
+
+
+class Cache(NamedTuple):
+    max_size: Share = 0.5
+    max_age: Seconds = 14 * _DAY
+
+
+class Health(NamedTuple):
+    min_free: Share = 0.05
+    max_wear: Count = 95
+    stuck_after: Timeout = 6 * 3600
+    program: OptionalPath = ""
+    textfile: OptionalPath = ""
+
+
+class Config(NamedTuple):
+    root: Directory = "/local"
+    jobs: Jobs = Jobs()
+    disks: Disks = Disks()
+    staging: Staging = Staging()
+    rescue: Rescue = Rescue()
+    quota: Quota = Quota()
+    cache: Cache = Cache()
+    health: Health = Health()
+
+
+def from_settings(settings: dict[str, Any]) -> Config:
+    """The defaults, overlaid with a result of `parse.parse` (which survives a trip through JSON)."""
+
+    def overlay(defaults: Any, given: Any) -> Any:
+        if isinstance(given, dict):
+            return defaults._replace(**{key: overlay(getattr(defaults, key), given[key]) for key in given})
+        return tuple(given) if isinstance(given, list) else given
+
+    config: Config = overlay(Config(), settings)
+    return config
+
+
+def load(path: str | None = None) -> Config:
+    """The config for a command: `path`, or else $SCRATCH_CONFIG, or else the site's if it has one."""
+    named = path or os.environ.get("SCRATCH_CONFIG") or DEFAULT_PATH
+    try:
+        with open(named, "rb") as file:
+            content = file.read(MiB + 1)
+    except OSError as error:
+        if named == DEFAULT_PATH and isinstance(error, FileNotFoundError):
+            return Config()
+        raise UsageError(f"cannot read {named}: {explain(error)}") from None
+    from slurm_scratch.config.parse import parse
+
+    return from_settings(parse(content, named))

@@ -1,0 +1,175 @@
+"""From the bytes of a config file to checked settings, or to an error with the line and a fix."""
+
+import codecs
+import difflib
+import os
+import re
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from slurm_scratch.config import Config
+from slurm_scratch.errors import UsageError
+from slurm_scratch.units import MiB, parse_duration, parse_share, parse_size
+
+_SYSTEM_TREES = {"bin", "boot", "dev", "etc", "home", "lib", "lib64", "proc", "root", "sbin", "sys", "usr"}
+_SYSTEM_DIRECTORIES = {"/", "/opt", "/run", "/srv", "/tmp", "/var", "/var/lib", "/var/log", "/var/tmp"}
+
+
+class _Mistake(Exception):
+    def __init__(self, line: int, message: str, hint: str | None = None) -> None:
+        self.line, self.message, self.hint = line + 1, message, hint
+
+
+def parse(content: bytes, path: str) -> dict[str, Any]:
+    """The settings that the file gives, nested as in `Config`. `path` is for messages."""
+    try:
+        top = _compose(content)
+        return _section(top, Config, "") if top else {}
+    except _Mistake as mistake:
+        raise UsageError(f"{path}:{mistake.line}: {mistake.message}", mistake.hint) from None
+
+
+def _compose(content: bytes) -> yaml.Node | None:
+    """Nodes rather than values: they keep their lines, and 10:00 or `no` stay as typed."""
+    if len(content) > MiB:
+        raise _Mistake(0, "this is too large to be a config file")
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if utf16 else "utf-8-sig", "replace")
+    for number, line in enumerate(text.split("\n")):
+        if "\t" in line.partition("#")[0].rstrip():
+            raise _Mistake(number, "YAML does not allow a tab here", "use spaces")
+    try:
+        node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line_number = error.problem_mark.line if error.problem_mark else 0
+        hint = "write 'key: value', and indent the keys of a section alike"
+        raise _Mistake(line_number, str(error.problem), hint) from None
+    except yaml.reader.ReaderError as error:
+        raise _Mistake(text.count("\n", 0, error.position), "a control character", "remove it") from None
+    except RecursionError:
+        raise _Mistake(0, "nested too deeply") from None
+    return node
+
+
+def _is_empty(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _section(node: yaml.Node, kind: Any, prefix: str) -> dict[str, Any]:
+    if _is_empty(node):
+        return {}
+    if not isinstance(node, yaml.MappingNode):
+        what = prefix.rstrip(".") or "the file"
+        raise _Mistake(node.start_mark.line, f"{what} must hold 'key: value' lines", _choices(kind))
+    settings: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for key_node, value in node.value:
+        key, line = str(key_node.value), key_node.start_mark.line
+        if key not in kind._fields:
+            raise _Mistake(line, f"unknown key '{prefix}{key}'", _likely_key(key, kind, prefix))
+        if key in lines:
+            raise _Mistake(line, f"'{prefix}{key}' is already set on line {lines[key] + 1}", "keep one")
+        lines[key] = line
+        annotation = kind.__annotations__[key]
+        if hasattr(annotation, "_fields"):
+            settings[key] = _section(value, annotation, f"{key}.")
+        elif not _is_empty(value):
+            try:
+                settings[key] = _value(value, annotation)
+            except ValueError as error:
+                raise _Mistake(line, f"{prefix}{key}: {error.args[0]}", *error.args[1:]) from None
+    return settings
+
+
+def _choices(kind: Any) -> str:
+    return f"the keys here are {', '.join(kind._fields)}"
+
+
+def _likely_key(key: str, kind: Any, prefix: str) -> str:
+    if close := difflib.get_close_matches(key.lower(), kind._fields, n=1, cutoff=0.7):
+        return f"did you mean '{close[0]}'?"
+    if prefix and key in Config._fields:
+        return f"'{key}' belongs at the top level, with no indent"
+    name = key.rpartition(".")[2]
+    homes = [home for home, keys in Config._field_defaults.items() if name in getattr(keys, "_fields", ())]
+    if homes:
+        return f"'{name}' belongs indented under " + " or ".join(f"'{home}:'" for home in homes)
+    return _choices(kind)
+
+
+def _value(node: yaml.Node, annotation: Any) -> Any:
+    reader = getattr(annotation, "__metadata__", [None])[0]
+    if reader == "list":
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) and item.value.strip() for item in items):
+            raise ValueError("expected a list of names", "write [one, another]")
+        return [item.value.strip() for item in items]
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError("expected a single value")
+    if annotation is bool:
+        return _boolean(node.value)
+    if get_origin(annotation) is Literal:
+        choices = {str(choice): choice for choice in get_args(annotation)}
+        if node.value.lower() not in choices:
+            raise ValueError(f"'{node.value}' is not one of {', '.join(choices)}")
+        return choices[node.value.lower()]
+    value = _READERS[reader.removeprefix("positive ")](node.value)
+    if reader.startswith("positive ") and not value:
+        raise ValueError("must be more than 0")
+    return value
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"'{text}' is neither true nor false")
+    return text.lower() in ("true", "yes", "on")
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise ValueError(f"'{text}' is not a whole number")
+    return int(text)
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", text):
+        raise ValueError(f"'{text}' is not a name of letters, digits and underscores")
+    return text
+
+
+def _path(text: str) -> str:
+    if text and (not text.startswith("/") or not text.isprintable() or ".." in text.split("/")):
+        raise ValueError(f"'{text}' is not an absolute path", "start it with / and leave out '..'")
+    return text and os.path.normpath("/" + text.lstrip("/"))
+
+
+def _directory(text: str) -> str:
+    """A directory that we mount on and clean below."""
+    path = _path(text)
+    hint = "name a directory that is used for nothing else, such as /local"
+    if not re.fullmatch(r"[\w/.+@-]+", path, re.ASCII):
+        raise ValueError(f"'{text}' must be a path of letters, digits and . _ + @ -", hint)
+    if path in _SYSTEM_DIRECTORIES or path.split("/")[1] in _SYSTEM_TREES:
+        raise ValueError(f"{path} belongs to the system", hint)
+    return path
+
+
+def _ports(text: str) -> list[int]:
+    match = re.fullmatch(r"([0-9]{1,5})\s*-\s*([0-9]{1,5})", text)
+    if not match or not 1024 <= int(match[1]) <= int(match[2]) <= 65535:
+        raise ValueError(f"'{text}' is not a range of ports between 1024 and 65535", "write 50000-50100")
+    return [int(match[1]), int(match[2])]
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "count": _count,
+    "directory": _directory,
+    "name": _name,
+    "path": _path,
+    "ports": _ports,
+    "share": parse_share,
+    "size": parse_size,
+    "time": parse_duration,
+}

@@ -1,0 +1,1 @@
+"""What root does at boot: choose the disks, build the array and mount it."""

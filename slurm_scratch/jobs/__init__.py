@@ -1,0 +1,1 @@
+"""What root does on a node for each job: hooks, records, trash, sweep, rescue and quotas."""

@@ -1,0 +1,56 @@
+"""Where things are below the root directory. Hooks import this, so paths are plain strings."""
+
+import os
+import stat
+
+from slurm_scratch.errors import ScratchError
+
+# In a job's directory.
+TMP = ".tmp"
+# A directory with one note for each `scratch run` whose results are not yet saved. Its existence,
+# which is all that root looks at, means that the job's directory is parked rather than trashed.
+NOTES = ".scratch-notes"
+
+_STATE = ".slurm-scratch"
+# Users pass through the state directory to reach their own parked results, but cannot list it.
+MODES = {"scratch": 0o755, "home": 0o755, "cache": 0o755, _STATE: 0o711}
+
+
+def scratch_dir(root: str) -> str:
+    return f"{root}/scratch"
+
+
+def user_dir(root: str, user: str) -> str:
+    return f"{root}/scratch/{user}"
+
+
+def job_dir(root: str, user: str, job_id: str) -> str:
+    return f"{root}/scratch/{user}/{job_id}"
+
+
+def cache_dir(root: str) -> str:
+    return f"{root}/cache"
+
+
+def state_dir(root: str) -> str:
+    return f"{root}/{_STATE}"
+
+
+def lay_out(root: str) -> None:
+    """Make the top directories, or put their owner and mode right. `root` must exist."""
+    for name, mode in MODES.items():
+        path = f"{root}/{name}"
+        if not os.path.lexists(path):
+            os.makedirs(path, mode, exist_ok=True)
+        found = os.lstat(path)
+        if not stat.S_ISDIR(found.st_mode):
+            if name == "home":  # The site's to arrange; we never look inside.
+                continue
+            raise ScratchError(f"{path} is not a directory", "move it away")
+        if (found.st_uid, stat.S_IMODE(found.st_mode)) != (os.geteuid(), mode):
+            directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                os.fchown(directory, os.geteuid(), os.getegid())
+                os.fchmod(directory, mode)
+            finally:
+                os.close(directory)

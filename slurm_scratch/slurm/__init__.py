@@ -1,0 +1,1 @@
+"""Slurm's environment, host lists and commands."""

@@ -1,0 +1,64 @@
+"""The job that this process belongs to, as its environment describes it."""
+
+import os
+import pwd
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from slurm_scratch import process
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    # The nodes of each component. Only a heterogeneous job has more than one.
+    groups: tuple[tuple[str, ...], ...]
+
+    @property
+    def nodes(self) -> list[str]:
+        """Each node once, although components may share one."""
+        return list(dict.fromkeys(node for group in self.groups for node in group))
+
+
+def job_id(env: Mapping[str, str] = os.environ) -> str | None:
+    """The id that names the job's directory: for a heterogeneous job, its leader's."""
+    found = env.get("SLURM_JOB_ID")
+    if found and not re.fullmatch(r"[0-9]{1,10}", found):
+        raise ScratchError(f"SLURM_JOB_ID is '{found}', which is not a job id")
+    return found or None
+
+
+def current_job(env: Mapping[str, str] = os.environ) -> Job | None:
+    if not (found := job_id(env)):
+        return None
+    # A job submitted from a heterogeneous job inherits these variables, with its parent's id.
+    if env.get("SLURM_HET_SIZE", "").isdecimal() and env.get("SLURM_JOB_ID_HET_GROUP_0", found) == found:
+        lists = [env.get(f"SLURM_JOB_NODELIST_HET_GROUP_{g}") for g in range(int(env["SLURM_HET_SIZE"]))]
+    else:
+        lists = [env.get("SLURM_JOB_NODELIST")]
+    if not lists or not all(lists):  # pam_slurm_adopt sets only the job's id.
+        squeue = ["squeue", "--noheader", f"--jobs={found}", "--format=%N"]
+        lists = list(process.run(squeue, timeout=30, env=client_env(env)).stdout.split())
+        if not lists:
+            raise ScratchError(f"job {found} has no nodes", "run this inside a running job")
+    return Job(found, tuple(tuple(hostlist.expand(nodes or "")) for nodes in lists))
+
+
+def client_env(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """All that Slurm's commands need. They would read some ninety other variables as options."""
+    kept = {name: env[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "LD_LIBRARY_PATH") if name in env}
+    return {"PATH": ":".join(filter(None, [env.get("PATH"), process.SYSTEM_PATH])), **kept}
+
+
+def node_name(env: Mapping[str, str] = os.environ) -> str:
+    return env.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container, or a node that cannot reach the directory service.
+        return os.environ.get("SLURM_JOB_USER") or os.environ.get("USER") or str(os.getuid())
