@@ -1,5 +1,58 @@
 """The commands that choose and provision disks."""
 
+import json
+import os
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from slurm_scratch.text import say
+
+if TYPE_CHECKING:
+    from slurm_scratch.disks.plan import Plan
+
 app = typer.Typer()
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def devices(as_json: AsJson = False) -> None:
+    """List every disk, and why it is or is not eligible for scratch."""
+    from slurm_scratch import config
+    from slurm_scratch.disks import describe, inventory, probe
+    from slurm_scratch.disks.choice import out_of_scope
+
+    policy = config.load().disks
+    disks = probe.probe(inventory.listing(), lambda disk: not out_of_scope(disk, policy))
+    report = describe.devices(disks, policy)
+    print(json.dumps(report, indent=2) if as_json else describe.devices_text(report))
+    if os.geteuid() != 0:
+        say("only root can see what is on a disk", "run it with sudo")
+
+
+@app.command()
+def provision(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")] = False,
+    wipe: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DEVICE", help="Erase this disk and use it. Takes a stable id; repeatable."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build or reassemble the array, mount it, and lay out the directories."""
+    from slurm_scratch.disks import describe
+    from slurm_scratch.disks.provision import provision
+
+    plans = []
+
+    def show(plan: "Plan") -> None:
+        plans.append(describe.plan(plan))
+        if not as_json:
+            print(describe.plan_text(plan), flush=True)
+
+    try:
+        provision(wipe or (), dry_run, show)
+    finally:
+        if as_json and plans:
+            print(json.dumps({"dry_run": dry_run, "plans": plans}, indent=2))

@@ -1,0 +1,79 @@
+"""Which disks may hold scratch, and which of those go into a new array. Pure functions."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from slurm_scratch.config import Disks
+from slurm_scratch.disks.inventory import Disk
+from slurm_scratch.units import MiB, format_size
+
+# mkfs.xfs refuses 300 MB or less.
+_SMALLEST = 320 * MiB
+# These are NVMe over PCIe as far as the kernel can tell.
+_NOT_SCRATCH = {
+    "a network volume": r"Amazon Elastic Block Store|MSFT NVMe Accelerator|nvme_card-pd",
+    "a boot card": r"Dell ?BOSS|BOSS-N|NS204i",
+}
+
+
+def has_id(disk: Disk, name: str) -> bool:
+    """`name` is a stable link, in full or without its directory."""
+    return any(name in (link, os.path.basename(link)) for link in disk.ids)
+
+
+def _matches(disk: Disk, patterns: Iterable[str]) -> bool:
+    names = [disk.model, *disk.ids, *map(os.path.basename, disk.ids)]
+    expressions = [".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns]
+    return any(re.fullmatch(expression, name, re.DOTALL) for expression in expressions for name in names)
+
+
+def _not_local_nvme(disk: Disk) -> str | None:
+    if not disk.nvme:
+        return "not NVMe"
+    if disk.transport != "pcie":
+        return f"attached over {disk.transport or 'an unknown transport'}"
+    return next((what for what, models in _NOT_SCRATCH.items() if re.search(models, disk.model, re.I)), None)
+
+
+def out_of_scope(disk: Disk, policy: Disks) -> str | None:
+    """Why this disk is not for scratch, whatever it holds. This needs no probe."""
+    if _matches(disk, policy.exclude):
+        return "in disks.exclude"
+    if disk.parent:
+        if not any(has_id(disk, name) for name in policy.partitions):
+            return "a partition, and not in disks.partitions"
+    elif policy.include and not _matches(disk, policy.include):
+        return "not in disks.include"
+    # A wildcard only narrows the choice. It takes a whole name to let in another kind of disk.
+    elif (why := _not_local_nvme(disk)) and not _matches(disk, (p for p in policy.include if "*" not in p)):
+        return why
+    if not disk.writable:
+        return "read-only or zoned"
+    if disk.size < _SMALLEST:
+        return f"smaller than {format_size(_SMALLEST)}"
+    return None
+
+
+def rejection(disk: Disk, policy: Disks) -> str | None:
+    """Why this disk must not join a new array, or None if it may."""
+    if why := out_of_scope(disk, policy):
+        return why
+    if disk.probe_error:
+        return f"cannot be probed: {disk.probe_error}"
+    if disk.busy:
+        return f"busy: {disk.busy}"
+    if disk.signatures:
+        return f"holds {', '.join(signature.kind for signature in disk.signatures)}"
+    return None
+
+
+def choose(eligible: list[Disk], policy: Disks) -> list[Disk]:
+    """The named partitions, with every disk or with the group of like disks that has the most space."""
+    ordered = sorted(eligible, key=lambda disk: disk.id)
+    groups: dict[object, list[Disk]] = {}
+    for disk in ordered:
+        if not disk.parent:
+            groups.setdefault(policy.use == "all" or (disk.model, disk.size, disk.sector), []).append(disk)
+    best = max(groups.values(), key=lambda group: (sum(d.size for d in group), len(group)), default=[])
+    return best + [disk for disk in ordered if disk.parent]

@@ -1,0 +1,152 @@
+"""The node's disks and partitions as udev and sysfs know them. Nothing here opens a disk: see `probe`."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyudev
+
+from slurm_scratch.errors import ScratchError
+
+ARRAY_NAME = "slurm-scratch"
+# XFS allows 12 characters. A filesystem takes LABEL only once mkfs has finished.
+LABEL, UNFINISHED_LABEL = "slurmscratch", "slurmscr-new"
+MD_MEMBER = "linux_raid_member"
+
+_NOT_HARDWARE = re.compile(r"(loop|ram|zram|dm-|md|sr|fd)[\d_]")
+_STABLE_LINKS = ("/dev/disk/by-id", "/dev/disk/by-partuuid", "/dev/disk/by-partlabel", "/dev/disk/by-path")
+_PROPERTIES = ("DEVNAME", "DEVLINKS", "ID_BUS", "ID_MODEL_ENC", "ID_SERIAL_SHORT")
+_DISK_ATTRIBUTES = ("device/model", "device/serial", "serial", "queue/logical_block_size", "queue/zoned")
+
+
+@dataclass(frozen=True)
+class Signature:
+    kind: str
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Membership:
+    """What the md superblock on one of our disks says. `slot` counts from 0; a spare has none."""
+
+    uuid: str
+    level: int
+    count: int
+    slot: int | None
+
+
+@dataclass(frozen=True)
+class Array:
+    """An md device that has claimed one of our disks."""
+
+    path: str
+    active: bool
+    busy: str = ""
+    signatures: tuple[Signature, ...] = ()
+
+
+@dataclass(frozen=True)
+class Disk:
+    path: str
+    ids: tuple[str, ...]  # Links under /dev/disk that outlast a reboot, the most readable first.
+    model: str
+    serial: str
+    size: int
+    sector: int
+    nvme: bool
+    transport: str
+    parent: str = ""  # The disk that a partition is on.
+    writable: bool = True
+    holders: tuple[str, ...] = ()
+    # The rest comes from `probe`.
+    probe_error: str = "not probed"
+    busy: str = ""
+    signatures: tuple[Signature, ...] = ()
+    membership: Membership | None = None
+    array: Array | None = None
+
+    @property
+    def id(self) -> str:
+        return os.path.basename(self.ids[0]) if self.ids else self.path
+
+    @property
+    def ours(self) -> bool:
+        """Whether provisioning made all that is on it."""
+        return bool(self.signatures) and all(map(_made_by_us, self.signatures))
+
+
+def _made_by_us(signature: Signature) -> bool:
+    if signature.kind == MD_MEMBER:
+        return signature.label.rpartition(":")[2] == ARRAY_NAME
+    return signature.kind in ("xfs", "ext4") and signature.label in (LABEL, UNFINISHED_LABEL)
+
+
+def listing() -> list[Disk]:
+    return from_records(records())
+
+
+def records() -> list[dict[str, Any]]:
+    """The raw facts about each block device, in a form that can be saved as JSON."""
+    try:
+        devices = list(pyudev.Context().list_devices(subsystem="block"))
+    except ImportError:
+        raise ScratchError("libudev is not installed", "install udev") from None
+    return [_record(device) for device in devices if not _NOT_HARDWARE.match(device.sys_name)]
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes()).rstrip("\n")
+    except OSError:
+        return ""
+
+
+def _record(device: Any) -> dict[str, Any]:
+    own = Path(device.sys_path)
+    disk = own.parent if device.device_type == "partition" else own
+    # With native multipath, "device" is the subsystem, and each controller in it has a transport.
+    transports = [*disk.glob("device/transport"), *disk.glob("device/nvme*/transport")]
+    return {
+        "name": device.sys_name,
+        "disk": disk.name,
+        "transports": sorted({_read(path) for path in transports}),
+        "holders": sorted(path.name for path in own.glob("holders/*")),
+        **{name: device.properties.get(name, "") for name in _PROPERTIES},
+        **{name: _read(own / name) for name in ("size", "ro", "hidden")},
+        **{name: _read(disk / name) for name in _DISK_ATTRIBUTES},
+    }
+
+
+def from_records(found: list[dict[str, Any]]) -> list[Disk]:
+    """One Disk for each namespace, disk or partition. The paths of a multipath disk are hidden."""
+    usable = [r for r in found if r.get("DEVNAME") and r.get("hidden") != "1" and int(r.get("size") or 0)]
+    disks = [_describe(record, usable) for record in usable]
+    return sorted(disks, key=lambda disk: re.sub(r"\d+", lambda digits: digits[0].zfill(9), disk.path))
+
+
+def _describe(record: dict[str, Any], everything: list[dict[str, Any]]) -> Disk:
+    def text(name: str) -> str:
+        return str(record.get(name, "")).strip()
+
+    # sysfs cuts a SATA disk's model to 16 characters; udev has all of it.
+    model = text("ID_MODEL_ENC").replace("\\x20", " ").strip() or text("device/model")
+    serial = text("device/serial") or text("ID_SERIAL_SHORT") or text("serial")
+    # The namespaces of one NVMe disk all claim the link that is made of its model and serial.
+    shared = {link for other in everything if other is not record for link in other["DEVLINKS"].split()}
+    ids = [link for link in text("DEVLINKS").split() if os.path.dirname(link) in _STABLE_LINKS]
+    ids.sort(key=lambda link: (link in shared, "/by-id/" not in link, serial not in link, len(link), link))
+    return Disk(
+        path=record["DEVNAME"],
+        ids=tuple(ids),
+        model=model,
+        serial=serial,
+        size=int(record["size"]) * 512,  # Whatever the sector size.
+        sector=int(text("queue/logical_block_size") or 512),
+        nvme=record["disk"].startswith("nvme"),
+        transport="+".join(record.get("transports", ())) or text("ID_BUS"),
+        parent=f"/dev/{record['disk']}" if record["disk"] != record["name"] else "",
+        writable=text("ro") != "1" and text("queue/zoned") in ("", "none"),
+        holders=tuple(record.get("holders", ())),
+    )

@@ -1,0 +1,75 @@
+"""Looks at the node before a plan is made. Nothing here changes it."""
+
+import contextlib
+import os
+
+from slurm_scratch import layout, process, readiness
+from slurm_scratch.config import Config
+from slurm_scratch.disks import inventory
+from slurm_scratch.disks.choice import out_of_scope
+from slurm_scratch.disks.plan import Node
+from slurm_scratch.disks.probe import probe
+from slurm_scratch.errors import ScratchError
+
+# The kernel gives the first PID namespace this fixed inode number.
+_HOST_PID_NAMESPACE = 0xEFFFFFFC
+
+
+def require_real_node() -> None:
+    """An image build sees the disks of the machine that builds it."""
+    if os.geteuid() != 0:
+        raise ScratchError("provisioning needs root, even for a dry run", "run it with sudo")
+    try:
+        confined = (
+            os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE
+            or not os.path.samefile("/", "/proc/1/root")
+            or not os.path.samefile("/proc/self/ns/mnt", "/proc/1/ns/mnt")
+            or not os.path.exists("/run/udev/control")
+        )
+    except OSError:
+        confined = True
+    if confined:
+        raise ScratchError(
+            "will not provision in a chroot, a container or a private mount namespace, or without udev",
+            "in a node image, run `scratch install --provision-at-boot` instead",
+        )
+
+
+def settle() -> None:
+    """udev opens each disk that changes, and assembles arrays. A slow queue may be another device's."""
+    with contextlib.suppress(ScratchError):
+        process.run(["udevadm", "settle", "--timeout=30"], timeout=40)
+
+
+def observe(config: Config) -> Node:
+    settle()
+    # Only candidates are opened, so that a dead network volume cannot hold up the boot.
+    disks = probe(inventory.listing(), lambda disk: not out_of_scope(disk, config.disks))
+    mounted = readiness.is_mount_point(config.root)
+    return Node(
+        disks=tuple(disks),
+        root_mounted=mounted,
+        root_data="" if mounted else data_below(config.root),
+        md_devices=frozenset(name for name in os.listdir("/sys/block") if name.startswith("md")),
+    )
+
+
+def data_below(root: str) -> str:
+    """The first file below `root`, if any. A boot without disks leaves directories and our own books."""
+    if not os.path.isdir(root):
+        return root if os.path.lexists(root) else ""
+    state = layout.state_dir(root)
+    pending, device = [root], os.stat(root).st_dev
+    while pending:
+        directory = pending.pop()
+        try:
+            with os.scandir(directory) as entries:
+                for entry in entries:
+                    found = entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False) and found.st_dev == device:
+                        pending += [] if entry.path == f"{state}/trash" else [entry.path]
+                    elif state not in (directory, os.path.dirname(directory)):
+                        return entry.path
+        except OSError:
+            return directory
+    return ""

@@ -1,0 +1,243 @@
+"""From what was seen on a node to the commands that give it scratch. Pure functions."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from slurm_scratch.config import Config, Disks
+from slurm_scratch.disks import commands
+from slurm_scratch.disks.choice import choose, has_id, out_of_scope, rejection
+from slurm_scratch.disks.commands import Command
+from slurm_scratch.disks.inventory import LABEL, UNFINISHED_LABEL, Disk, Membership, Signature
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.text import counted
+
+_SEE_DEVICES = "`scratch devices` says why each disk is or is not eligible"
+
+
+@dataclass(frozen=True)
+class Node:
+    disks: tuple[Disk, ...]
+    root_mounted: bool = False
+    root_data: str = ""  # Something that a mount on the root would hide.
+    md_devices: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`assemble` ends in a mount, but what the array holds is looked at again before that."""
+
+    action: Literal["keep", "plain", "fallback", "build", "rebuild", "assemble", "finish", "mount"]
+    summary: str
+    members: tuple[Disk, ...] = ()
+    commands: tuple[Command, ...] = ()
+    notes: tuple[str, ...] = ()
+    complete: bool = True  # If not, a disk that appears late could change the plan.
+
+
+class Unready(ScratchError):
+    """A refusal that a late disk, or the end of a program that has one open, could lift."""
+
+
+def plan(node: Node, config: Config, wipe: Sequence[str] = ()) -> Plan:
+    """Raises ScratchError if there is no safe way to go on."""
+    doomed = _named_for_wiping(node.disks, config.disks, wipe)
+    if node.root_mounted:
+        if doomed:
+            raise ScratchError(f"{config.root} is mounted, so nothing is wiped", "unmount it first")
+        return Plan("keep", f"{config.root} is already mounted, and is used as it is")
+
+    # From here on, a disk that is to be wiped counts as blank.
+    disks = [replace(d, signatures=(), membership=None) if d in doomed else d for d in node.disks]
+    disks = [disk for disk in disks if disk.parent not in _paths(doomed)]
+    blank = [disk for disk in disks if not rejection(disk, config.disks)]
+    if ours := _our_disks(disks, config.disks):
+        _require_expected(len(ours) + len(blank), config.disks)
+        result = _reuse(node, config, ours, blank)
+    else:
+        result = _first_use(node, config, blank)
+
+    if unused := [disk for disk in doomed if disk.path not in _paths(result.members)]:
+        hint = "check disks.use, and to grow an array, name all of its members too"
+        raise ScratchError(f"{_ids(unused)} would not be used, so nothing is wiped", hint)
+    if result.commands and node.root_data:
+        hint = f"move what is in {config.root} elsewhere, or set another root"
+        raise ScratchError(f"mounting {config.root} would hide {node.root_data}", hint)
+    notes = result.notes + _left_out(disks, result, config.disks)
+    return replace(result, commands=(*_release(doomed), *result.commands), notes=notes)
+
+
+def _paths(disks: Sequence[Disk]) -> list[str]:
+    return [disk.path for disk in disks]
+
+
+def _ids(disks: Sequence[Disk]) -> str:
+    return ", ".join(disk.id for disk in disks)
+
+
+def _wipe_hint(disks: Sequence[Disk]) -> str:
+    return "to give up the data, run scratch provision " + " ".join(f"--wipe {disk.id}" for disk in disks)
+
+
+def _named_for_wiping(disks: Sequence[Disk], policy: Disks, names: Sequence[str]) -> list[Disk]:
+    doomed: list[Disk] = []
+    for name in names:
+        found = [disk for disk in disks if has_id(disk, name)]
+        if len(found) != 1:
+            problem = f"names {len(found)} disks" if found else "is not the stable id of a disk"
+            hint = "use an id from `scratch devices`: names such as /dev/nvme0n1 change between boots"
+            raise UsageError(f"--wipe {name} {problem}", hint)
+        if why := rejection(replace(found[0], signatures=()), policy):
+            raise ScratchError(f"will not wipe {found[0].id} ({why})", _SEE_DEVICES)
+        if found[0] not in doomed:
+            doomed.append(found[0])
+    arrays = {disk.membership.uuid for disk in doomed if disk.membership}
+    if rest := [d for d in disks if d.membership and d.membership.uuid in arrays and d not in doomed]:
+        raise UsageError(f"--wipe names only part of an array, and not {_ids(rest)}", "name every member")
+    return doomed
+
+
+def _stop_arrays(disks: Sequence[Disk]) -> list[Command]:
+    return [commands.stop(path) for path in sorted({disk.array.path for disk in disks if disk.array})]
+
+
+def _release(disks: Sequence[Disk]) -> list[Command]:
+    return [*_stop_arrays(disks), *(commands.erase(disk.path) for disk in disks)]
+
+
+def _our_disks(disks: list[Disk], policy: Disks) -> list[Disk]:
+    """What is left of the one array, or the one disk, that an earlier run made."""
+    ours = [disk for disk in disks if disk.ours and not out_of_scope(disk, policy)]
+    for disk in ours:
+        if disk.probe_error or disk.busy:
+            raise Unready(f"scratch disk {disk.id} cannot be used ({rejection(disk, policy)})")
+    if len({disk.membership.uuid if disk.membership else disk.path for disk in ours}) > 1:
+        hint = "keep one: put the other's disks in disks.exclude, or name them with --wipe"
+        raise ScratchError(f"there is more than one scratch filesystem on {_ids(ours)}", hint)
+    return sorted(ours, key=lambda disk: (disk.membership and disk.membership.slot) or 0)
+
+
+def _require_expected(count: int, policy: Disks) -> None:
+    if count < policy.expect:
+        raise Unready(
+            f"found {counted(count, 'usable disk')}, but disks.expect is {policy.expect}", _SEE_DEVICES
+        )
+
+
+def _left_out(disks: list[Disk], result: Plan, policy: Disks) -> tuple[str, ...]:
+    fresh = result.action in ("build", "rebuild")
+    otherwise = "unlike the others; disks.use: all would take it" if fresh else "scratch was built without it"
+    notes = [
+        f"left out {disk.id}: {rejection(disk, policy) or otherwise}"
+        for disk in disks
+        if disk.path not in _paths(result.members) and not out_of_scope(disk, policy)
+    ]
+    absent = [name for name in policy.partitions if not any(d.parent and has_id(d, name) for d in disks)]
+    return (*notes, *(f"this node has no partition {name}" for name in absent))
+
+
+def _first_use(node: Node, config: Config, blank: list[Disk]) -> Plan:
+    root, fallback = config.root, config.disks.fallback
+    members = choose(blank, config.disks)
+    _require_expected(len(members), config.disks)
+    if members:
+        return _build(node, config, members)
+    if fallback in ("", root):
+        return Plan("plain", f"no eligible disk: {root} is a plain directory", complete=False)
+    if os.path.commonpath([root, fallback]) in (root, fallback):
+        raise UsageError(f"one of disks.fallback and {root} is inside the other", "choose another fallback")
+    steps = tuple(commands.bind(fallback, root))
+    return Plan("fallback", f"no eligible disk: {fallback} backs {root}", commands=steps, complete=False)
+
+
+def _free_md_device(node: Node) -> str:
+    """A number, since /dev/md/NAME can appear late. Installers count up from 0, and udev down from 127."""
+    return next(f"/dev/md{n}" for n in itertools.count(64) if f"md{n}" not in node.md_devices)
+
+
+def _build(node: Node, config: Config, members: list[Disk]) -> Plan:
+    policy = config.disks
+    if len({disk.sector for disk in members}) > 1:
+        sizes = ", ".join(f"{disk.id} has {disk.sector}" for disk in members)
+        raise ScratchError(f"the disks' sector sizes differ: {sizes}", "exclude some, or format them alike")
+    device, steps, what = members[0].path, [], "one blank disk"
+    if len(members) > 1:
+        device, what = _free_md_device(node), f"RAID{policy.level} over {len(members)} blank disks"
+        steps = [*commands.create(device, policy.level, _paths(members)), commands.erase(device)]
+    steps += [*commands.make_filesystem(device, policy.filesystem), commands.mount(device, config.root)]
+    summary = f"build {policy.filesystem} on {what}, and mount it at {config.root}"
+    return Plan("build", summary, tuple(members), tuple(steps), complete=policy.expect > 0)
+
+
+def _reuse(node: Node, config: Config, ours: list[Disk], blank: list[Disk]) -> Plan:
+    shape = ours[0].membership
+    if not shape:
+        return _mount(config, ours, ours[0].path, ours[0].signatures)
+    slots = {disk.membership.slot for disk in ours if disk.membership}
+    lost = [slot for slot in range(shape.count) if slot not in slots]
+    missing = (
+        f"the RAID{shape.level} array lacks member {', '.join(str(n + 1) for n in lost)} of {shape.count}"
+    )
+    if _survives(shape, lost):
+        result = _start(node, config, ours, shape, blank)
+        return replace(result, notes=(missing, *result.notes), complete=False) if lost else result
+    # A blank disk stands in for a lost one only if a first boot would have put it beside the survivors.
+    members = choose(ours + blank, config.disks)
+    if len(members) < shape.count or len(members) == len(ours) or any(d not in members for d in ours):
+        hint = f"put the disk back, or a blank one like it; {_wipe_hint(ours)}"
+        raise Unready(f"{missing}; it still has {_ids(ours)}", hint)
+    _require_expected(len(members), config.disks)
+    built = _build(node, config, members)
+    summary = f"{missing}, and its data is lost: erase the rest, {built.summary}"
+    return Plan("rebuild", summary, built.members, (*_release(ours), *built.commands), complete=False)
+
+
+def _survives(shape: Membership, lost: list[int]) -> bool:
+    if shape.level == 1:
+        return len(lost) < shape.count
+    if shape.level == 10:  # The two copies of a chunk lie on neighbours.
+        pairs = [{2 * n % shape.count, (2 * n + 1) % shape.count} for n in range(shape.count)]
+        return not any(pair.issubset(lost) for pair in pairs)
+    return not lost
+
+
+def _start(node: Node, config: Config, ours: list[Disk], shape: Membership, blank: list[Disk]) -> Plan:
+    """Use an array that has all of its data. A mirror takes blank disks in place of lost ones."""
+    array = next((disk.array for disk in ours if disk.array and disk.array.active), None)
+    smallest = min(disk.size for disk in ours)
+    fit = [disk for disk in blank if disk.sector == ours[0].sector and disk.size >= smallest]
+    spares = sorted(fit, key=lambda disk: (disk.size, disk.id))[: max(0, shape.count - len(ours))]
+    if array and (shape.level or all(disk.array == array for disk in ours)):
+        result, device = _mount(config, ours, array.path, array.signatures), array.path
+    else:
+        device = _free_md_device(node)
+        steps = [*_stop_arrays(ours), commands.assemble(device, _paths(ours))]
+        summary = f"assemble the array, and mount it at {config.root}"
+        result = Plan("assemble", summary, tuple(ours), (*steps, commands.mount(device, config.root)))
+    adding = [commands.add(device, disk.path) for disk in spares]
+    notes = [f"the mirror is rebuilt onto {disk.id}" for disk in spares]
+    if shape.level != config.disks.level:
+        notes.append(f"the array stays RAID{shape.level}: disks.level applies to a new one")
+    return replace(
+        result,
+        members=(*ours, *spares),
+        commands=(*result.commands[:-1], *adding, result.commands[-1]),
+        notes=(*result.notes, *notes),
+    )
+
+
+def _mount(config: Config, ours: list[Disk], device: str, found: tuple[Signature, ...]) -> Plan:
+    mount, wanted = commands.mount(device, config.root), config.disks.filesystem
+    if len(found) == 1 and found[0].label == LABEL:
+        kind = found[0].kind
+        notes = (f"it stays {kind}: disks.filesystem applies to a new one",) if kind != wanted else ()
+        return Plan("mount", f"mount {device} at {config.root}, with its data", tuple(ours), (mount,), notes)
+    if foreign := [signature.kind for signature in found if signature.label != UNFINISHED_LABEL]:
+        raise ScratchError(
+            f"{device} holds {', '.join(foreign)} that provisioning did not make", _wipe_hint(ours)
+        )
+    steps = (commands.erase(device), *commands.make_filesystem(device, wanted), mount)
+    summary = f"finish an interrupted run: make {wanted} on {device}, and mount it at {config.root}"
+    return Plan("finish", summary, tuple(ours), steps)

@@ -1,0 +1,140 @@
+"""Observe, plan, show the plan, act, verify, and tell the prolog how it went."""
+
+import contextlib
+import fcntl
+import os
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from slurm_scratch import layout, process, readiness
+from slurm_scratch.config import Config, load
+from slurm_scratch.disks import node
+from slurm_scratch.disks.plan import Plan, Unready, plan
+from slurm_scratch.errors import ScratchError, UsageError, explain
+from slurm_scratch.text import printable, say
+from slurm_scratch.units import format_duration
+
+LEGACY_LINK = "/scratch/local"
+
+_COMMAND_TIMEOUT = 600
+# On a node that has been up for longer than this, no disk is still on its way.
+_BOOT_SECONDS = 900
+_PAUSE = 1
+
+
+def provision(wipe: Sequence[str], dry_run: bool, show: Callable[[Plan], None]) -> None:
+    """`show` is given each plan before it is followed."""
+    node.require_real_node()
+    if dry_run:
+        config = load()
+        show(plan(node.observe(config), config, wipe))
+        return
+    os.umask(0o022)
+    with _lock():
+        config = _load_config()
+        # A --wipe that is refused leaves the node as fit for jobs as it was.
+        chosen = _checked(plan(node.observe(config), config, wipe)) if wipe else None
+        try:
+            if not os.path.exists(readiness.OUTCOME_FILE):
+                readiness.report("working")
+            _follow(chosen or _checked(_plan_when_disks_are_in(config)), config, show)
+        except BaseException as error:
+            readiness.report("failed", printable(explain(error)))
+            raise
+
+
+@contextlib.contextmanager
+def _lock() -> Iterator[None]:
+    os.makedirs(os.path.dirname(readiness.OUTCOME_FILE), 0o755, exist_ok=True)
+    with open(os.open(f"{readiness.OUTCOME_FILE}.lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("waiting for another `scratch provision` to finish")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _load_config() -> Config:
+    try:
+        return load()
+    except UsageError as error:
+        # At boot the prolog will refuse jobs, and should say why. Later, a typo changes nothing.
+        if os.path.lexists(readiness.BOOT_UNIT_LINK) and not os.path.exists(readiness.OUTCOME_FILE):
+            readiness.report("failed", printable(error))
+        raise
+
+
+def _plan_when_disks_are_in(config: Config) -> Plan:
+    booting = time.clock_gettime(time.CLOCK_BOOTTIME) < _BOOT_SECONDS
+    deadline = time.monotonic() + (config.disks.wait if booting else 0)
+    previous, announced = None, False
+    while time.monotonic() < deadline:
+        try:
+            latest = plan(node.observe(config), config)
+        except Unready:
+            latest = None
+        if latest and latest.complete:
+            # disks.expect is a minimum, so a new array also waits until disks stop arriving.
+            if latest.action != "build" or latest == previous:
+                return latest
+        elif not announced:
+            say(f"waiting up to {format_duration(config.disks.wait)} for disks that appear late")
+            announced = True
+        previous = latest
+        time.sleep(_PAUSE)
+    return plan(node.observe(config), config)
+
+
+def _checked(chosen: Plan) -> Plan:
+    for program, *_ in chosen.commands:
+        if not shutil.which(program, path=process.SYSTEM_PATH):
+            raise ScratchError(f"{program} is not installed", "install it; no disk has been changed")
+    return chosen
+
+
+def _follow(chosen: Plan, config: Config, show: Callable[[Plan], None]) -> None:
+    show(chosen)
+    if chosen.commands:
+        readiness.report("working")
+    os.makedirs(config.root, 0o755, exist_ok=True)
+    if chosen.action == "assemble":
+        _run(chosen.commands[:-1])
+        chosen = _checked(plan(node.observe(config), config))
+        if chosen.action not in ("mount", "finish"):
+            raise ScratchError("the array did not start", "see /proc/mdstat and the kernel's log")
+        show(chosen)
+    _run(chosen.commands)
+    if chosen.action != "plain" and not readiness.is_mount_point(config.root):
+        raise ScratchError(
+            f"{config.root} did not stay mounted", "see the system's log for what unmounted it"
+        )
+    layout.lay_out(config.root)
+    if config.disks.legacy_link:
+        make_legacy_link(LEGACY_LINK, layout.scratch_dir(config.root))
+    readiness.report("plain" if chosen.action == "plain" else "mounted")
+
+
+def _run(commands: Sequence[Sequence[str]]) -> None:
+    for command in commands:
+        try:
+            process.run(command, timeout=_COMMAND_TIMEOUT)
+        except ScratchError as error:
+            hint = f"the command was `{shlex.join(command)}`; see the kernel's log, then provision again"
+            raise ScratchError(str(error), hint) from None
+        node.settle()
+
+
+def make_legacy_link(link: str, target: str) -> None:
+    """Only an empty directory gives way to it. Jobs do not need the link, so failure is a warning."""
+    if os.path.realpath(link) == os.path.realpath(target):
+        return
+    try:
+        os.makedirs(os.path.dirname(link), 0o755, exist_ok=True)
+        with contextlib.suppress(OSError):
+            os.rmdir(link)
+        os.symlink(target, link)
+    except OSError as error:
+        say(f"cannot link {link} to {target}: {explain(error)}", "move away what is there")
