@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from slurm_scratch.errors import ScratchError
 
@@ -53,3 +53,13 @@ def fold(hosts: Iterable[str]) -> str:
                 spans.append([number])
         folded.append(f"{prefix}[{','.join('-'.join(span) for span in spans)}]")
     return ",".join(folded)
+
+
+def fold_messages(messages: Mapping[str, str]) -> str:
+    """One line from a message for each node, such as 'n[3-5]: no space left; n7: killed'."""
+    alike: dict[str, list[str]] = {}
+    for node, message in messages.items():
+        alike.setdefault(message, []).append(node)
+    parts = [f"{fold(nodes)}: {message}" for message, nodes in alike.items()]
+    rest = [node for nodes in list(alike.values())[4:] for node in nodes]
+    return "; ".join(parts[:4] + ([f"and also {fold(rest)}"] if rest else []))

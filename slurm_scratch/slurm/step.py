@@ -1,0 +1,144 @@
+"""A job step with one Python agent on each node, and JSON messages to and from them over srun's stdio."""
+
+import contextlib
+import json
+import os
+import queue
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.slurm import hostlist, task
+from slurm_scratch.slurm.job import Job, client_env
+
+Message = dict[str, Any]
+
+# Agents import what the caller would, whatever a TaskProlog does to their environment.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from {} import main; main()"
+
+
+def step_env(job: Job) -> dict[str, str]:
+    """The environment in which srun starts a step of `job`, whatever the job's shape."""
+    env = {**client_env(), "SLURM_JOB_ID": job.id}
+    return {**env, "SLURM_HET_SIZE": str(len(job.groups))} if len(job.groups) > 1 else env
+
+
+class Step:
+    """Runs `module`.main() on every node. `receive` is called, from other threads, with each message
+    and its node. An agent's end is reported as the message {"lost": why}."""
+
+    def __init__(self, job: Job, module: str, receive: Callable[[str, Message], None]) -> None:
+        self._receive = receive
+        self._sruns: list[tuple[subprocess.Popen[bytes], queue.SimpleQueue[bytes]]] = []
+        package_home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        agent = [sys.executable, "-I", "-c", _START.format(module), *filter(os.path.isabs, sys.path[1:])]
+        seen: set[str] = set()
+        for number, group in enumerate(job.groups):
+            if nodes := [node for node in group if node not in seen]:
+                component = [f"--het-group={number}"] if len(job.groups) > 1 else []
+                self._start([*_srun(job, len(group)), *component, *agent, package_home], step_env(job), nodes)
+                seen.update(nodes)
+
+    def _start(self, command: list[str], env: dict[str, str], nodes: list[str]) -> None:
+        pipe = subprocess.PIPE
+        try:
+            # In a session of its own, srun does not take a Ctrl-C that is meant for the caller.
+            srun = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
+            )
+        except OSError as error:
+            raise ScratchError(
+                f"cannot start srun: {explain(error)}", "put Slurm's commands on PATH"
+            ) from None
+        lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        lines.put(_line({"nodes": nodes}))
+        self._sruns.append((srun, lines))
+        threading.Thread(target=_feed, args=(srun.stdin, lines), daemon=True).start()
+        threading.Thread(target=self._watch, args=(srun, nodes), daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        """To every agent. This never blocks, even if one of them has stopped reading."""
+        line = _line(message)
+        for _, lines in self._sruns:
+            lines.put(line)
+
+    def close(self, grace: float = 5) -> None:
+        """Agents end when their stdin does. srun kills those that are still there after `grace`."""
+        for _, lines in self._sruns:
+            lines.put(b"")
+        for srun, _ in self._sruns:
+            for stop in (srun.terminate, srun.kill):
+                try:
+                    srun.wait(grace)
+                except subprocess.TimeoutExpired:
+                    stop()
+
+    def _read_messages(self, stdout: IO[bytes]) -> None:
+        parts: dict[str, list[str]] = {}
+        with stdout:
+            for line in stdout:
+                if part := task.parse_line(line):
+                    node, text, is_last = part
+                    parts.setdefault(node, []).append(text)
+                    if is_last:
+                        self._receive(node, json.loads("".join(parts.pop(node))))
+
+    def _watch(self, srun: "subprocess.Popen[bytes]", nodes: list[str]) -> None:
+        assert srun.stdout and srun.stderr
+        reader = threading.Thread(target=self._read_messages, args=(srun.stdout,), daemon=True)
+        reader.start()
+        last_words = ""
+        with srun.stderr:
+            for line in (raw.decode(errors="replace").strip() for raw in srun.stderr):
+                if ended := re.match(r"srun: error: (\S+): tasks? [\d,-]+: (.*)", line):
+                    why = f"{ended[2].lower()}: {last_words}" if "exit code" in line else ended[2].lower()
+                    with contextlib.suppress(ScratchError):
+                        for node in hostlist.expand(ended[1]):
+                            self._receive(node, {"lost": f"the agent ended ({why})"})
+                elif line and "cpu-bind" not in line:
+                    last_words = line
+        reader.join()
+        for node in nodes:
+            self._receive(node, {"lost": last_words or "the agent ended"})
+
+
+def _srun(job: Job, count: int) -> list[str]:
+    """Anything less starts too many tasks, or blocks, in some shape of job."""
+    return [
+        *("srun", f"--jobid={job.id}", "--job-name=scratch", "--overlap", f"--nodes={count}"),
+        *(f"--ntasks={count}", "--ntasks-per-node=1", "--mem=0", "--gres=none", "--cpu-bind=none"),
+        *("--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"),
+    ]
+
+
+def _line(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+def _feed(stdin: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
+    with contextlib.suppress(OSError), stdin:
+        while line := lines.get():
+            stdin.write(line)
+            stdin.flush()
+
+
+def run_on_each_node(job: Job, command: Sequence[str], *, timeout: float) -> dict[str, str]:
+    """What `command` prints on each node. It runs in /, and gets SIGTERM if the caller goes away."""
+    replies: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
+    step = Step(job, task.__name__, lambda node, message: replies.put((node, message)))
+    results: dict[str, Message] = {}
+    try:
+        step.send({"command": list(command)})
+        with contextlib.suppress(queue.Empty):
+            while len(results) < len(job.nodes):
+                results.setdefault(*replies.get(timeout=timeout))
+    finally:
+        step.close()
+    ordered = {node: results.get(node, {"lost": f"no answer in {timeout:g}s"}) for node in job.nodes}
+    if failures := {node: result["lost"] for node, result in ordered.items() if "lost" in result}:
+        raise ScratchError(hostlist.fold_messages(failures))
+    return {node: result["output"] for node, result in ordered.items()}

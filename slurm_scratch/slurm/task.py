@@ -1,0 +1,65 @@
+"""The node's end of a `step.Step`."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+# Tasks' output is interleaved in pieces of up to 1 KiB, and a site's TaskProlog may print into it.
+_MARK = b"\x1eslurm-scratch "
+_PART = 640
+_writing = threading.Lock()
+
+
+def name() -> str:
+    return os.environ["SLURMD_NODENAME"]
+
+
+def messages() -> Iterator[dict[str, Any]]:
+    """What the caller sends, until it goes away."""
+    lines = (json.loads(line) for line in open(0, "rb", closefd=False) if line.endswith(b"\n"))  # noqa: SIM115
+    # Components of a heterogeneous job may share a node, which needs only one agent.
+    if name() in next(lines, {"nodes": []})["nodes"]:
+        yield from lines
+
+
+def reply(message: dict[str, Any]) -> None:
+    text = json.dumps(message, separators=(",", ":"))
+    with _writing:
+        for start in range(0, len(text), _PART):
+            end = start + _PART
+            os.write(1, _MARK + f"{name()} {'.' if end >= len(text) else '+'}{text[start:end]}\n".encode())
+
+
+def parse_line(line: bytes) -> tuple[str, str, bool] | None:
+    """The node, the text, and whether that ends its message; None for a line that is not `reply`'s."""
+    _, marked, rest = line.partition(_MARK)
+    if not marked or not rest.endswith(b"\n"):
+        return None
+    node, _, text = rest[:-1].decode().partition(" ")
+    return node, text[1:], text[0] == "."
+
+
+def main() -> None:
+    """The agent of `step.run_on_each_node`."""
+    import subprocess
+
+    incoming = messages()
+    if not (request := next(incoming, None)):
+        return
+    pipe = subprocess.PIPE
+    with subprocess.Popen(request["command"], stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe) as child:
+
+        def stop_with_caller() -> None:
+            next(incoming, None)
+            child.terminate()
+
+        threading.Thread(target=stop_with_caller, daemon=True).start()
+        output, errors = map(os.fsdecode, child.communicate())
+    if child.returncode:
+        causes = [line for line in errors.splitlines() if not line.startswith("  hint: ")]
+        reply({"lost": causes[-1].removeprefix("scratch: ") if causes else f"exit status {child.returncode}"})
+    else:
+        reply({"output": output})
+    os._exit(0)
