@@ -1,7 +1,7 @@
 """How provisioning tells the prolog whether this node may take jobs.
 
-The outcome is kept under /run, so it speaks for this boot only. Provisioning never reads it back:
-what it knows of an array comes from the disks.
+The outcome is kept under /run, so it speaks for this boot only. No plan depends on it: what
+provisioning knows of an array comes from the disks.
 """
 
 import os
@@ -25,9 +25,21 @@ def report(outcome: Outcome, reason: str = "") -> None:
     os.replace(file.name, OUTCOME_FILE)
 
 
+def reported() -> tuple[str, str]:
+    """This boot's latest outcome, which is "none" before the first, and its reason."""
+    try:
+        with open(OUTCOME_FILE, encoding="utf-8") as file:
+            outcome, _, reason = file.read().partition(" ")
+    except FileNotFoundError:
+        return "none", ""
+    return outcome, reason
+
+
 def is_mount_point(path: str) -> bool:
     """Unlike os.path.ismount, this sees a bind mount from the same filesystem."""
     wanted = os.fsencode(os.path.realpath(path))
+    for byte in b"\\ \t\n":  # The kernel lists these in octal.
+        wanted = wanted.replace(bytes([byte]), b"\\%03o" % byte)
     with open("/proc/self/mountinfo", "rb") as mounts:
         return any(line.split(b" ")[4] == wanted for line in mounts)
 
@@ -36,11 +48,7 @@ def refusal(config: Config) -> str | None:
     """Why a job's scratch would land on the wrong disk, or None if the root is fit for use."""
     if is_mount_point(config.root):
         return None
-    try:
-        with open(OUTCOME_FILE, encoding="utf-8") as file:
-            outcome, _, reason = file.read().partition(" ")
-    except FileNotFoundError:
-        outcome, reason = "none", ""
+    outcome, reason = reported()
     if outcome == "failed":
         why = f"provisioning failed: {reason}"
     elif outcome == "working":

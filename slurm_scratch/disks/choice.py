@@ -68,12 +68,17 @@ def rejection(disk: Disk, policy: Disks) -> str | None:
     return None
 
 
+def _kind(disk: Disk) -> tuple[str, int, int]:
+    # Google Cloud numbers the model of each local controller: nvme_card0, nvme_card1 and so on.
+    return re.sub(r"^nvme_card\d+$", "nvme_card", disk.model), disk.size, disk.sector
+
+
 def choose(eligible: list[Disk], policy: Disks) -> list[Disk]:
     """The named partitions, with every disk or with the group of like disks that has the most space."""
     ordered = sorted(eligible, key=lambda disk: disk.id)
     groups: dict[object, list[Disk]] = {}
     for disk in ordered:
         if not disk.parent:
-            groups.setdefault(policy.use == "all" or (disk.model, disk.size, disk.sector), []).append(disk)
+            groups.setdefault(policy.use == "all" or _kind(disk), []).append(disk)
     best = max(groups.values(), key=lambda group: (sum(d.size for d in group), len(group)), default=[])
     return best + [disk for disk in ordered if disk.parent]

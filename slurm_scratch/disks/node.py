@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 from slurm_scratch import layout, process, readiness
 from slurm_scratch.config import Config
@@ -49,7 +50,7 @@ def observe(config: Config) -> Node:
     return Node(
         disks=tuple(disks),
         root_mounted=mounted,
-        root_data="" if mounted else data_below(config.root),
+        root_data="" if mounted else data_below(config.root) or running_job(config.root),
         md_devices=frozenset(name for name in os.listdir("/sys/block") if name.startswith("md")),
     )
 
@@ -72,4 +73,14 @@ def data_below(root: str) -> str:
                         return entry.path
         except OSError:
             return directory
+    return ""
+
+
+def running_job(root: str) -> str:
+    """A job needs its directory even while that is empty. The prolog's records hold the boot's id."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+    for record in Path(layout.state_dir(root)).glob("jobs/[!.]*"):
+        with contextlib.suppress(FileNotFoundError):
+            if boot in record.read_bytes():
+                return f"the directory of job {record.name}"
     return ""

@@ -188,6 +188,10 @@ def _reuse(node: Node, config: Config, ours: list[Disk], blank: list[Disk]) -> P
     if len(members) < shape.count or len(members) == len(ours) or any(d not in members for d in ours):
         hint = f"put the disk back, or a blank one like it; {_wipe_hint(ours)}"
         raise Unready(f"{missing}; it still has {_ids(ours)}", hint)
+    for disk in node.disks:
+        if disk.probe_error and not out_of_scope(disk, config.disks):
+            hint = "if that disk has failed, remove it or put it in disks.exclude"
+            raise Unready(f"{missing}, which may be {disk.id} ({rejection(disk, config.disks)})", hint)
     _require_expected(len(members), config.disks)
     built = _build(node, config, members)
     summary = f"{missing}, and its data is lost: erase the rest, {built.summary}"
@@ -218,6 +222,9 @@ def _start(node: Node, config: Config, ours: list[Disk], shape: Membership, blan
         result = Plan("assemble", summary, tuple(ours), (*steps, commands.mount(device, config.root)))
     adding = [commands.add(device, disk.path) for disk in spares]
     notes = [f"the mirror is rebuilt onto {disk.id}" for disk in spares]
+    if result.action != "assemble":
+        # Adding it back would overwrite it, and it may hold the only copy of something.
+        notes += [f"{d.id} has dropped out of the mirror, and is left alone" for d in ours if d.array != array]
     if shape.level != config.disks.level:
         notes.append(f"the array stays RAID{shape.level}: disks.level applies to a new one")
     return replace(

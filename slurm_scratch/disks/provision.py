@@ -37,11 +37,13 @@ def provision(wipe: Sequence[str], dry_run: bool, show: Callable[[Plan], None]) 
         # A --wipe that is refused leaves the node as fit for jobs as it was.
         chosen = _checked(plan(node.observe(config), config, wipe)) if wipe else None
         try:
-            if not os.path.exists(readiness.OUTCOME_FILE):
+            if readiness.reported()[0] == "none":
                 readiness.report("working")
             _follow(chosen or _checked(_plan_when_disks_are_in(config)), config, show)
         except BaseException as error:
-            readiness.report("failed", printable(explain(error)))
+            # So does a run that changed nothing, on a node that was working without disks.
+            if readiness.reported()[0] != "plain":
+                readiness.report("failed", printable(explain(error)))
             raise
 
 
@@ -62,7 +64,7 @@ def _load_config() -> Config:
         return load()
     except UsageError as error:
         # At boot the prolog will refuse jobs, and should say why. Later, a typo changes nothing.
-        if os.path.lexists(readiness.BOOT_UNIT_LINK) and not os.path.exists(readiness.OUTCOME_FILE):
+        if os.path.lexists(readiness.BOOT_UNIT_LINK) and readiness.reported()[0] == "none":
             readiness.report("failed", printable(error))
         raise
 
