@@ -1,5 +1,115 @@
 """The commands that install and run the hooks."""
 
+import json
+import os
+from typing import Annotated
+
 import typer
 
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.text import printable, say
+
 app = typer.Typer()
+
+_Root = Annotated[str, typer.Option(metavar="DIR", help="Work on the system image in DIR.")]
+
+
+def _need_root(command: str) -> None:
+    if os.geteuid():
+        raise ScratchError(f"{command} needs root", f"run `sudo scratch {command}`")
+
+
+def _image(root: str, command: str) -> str:
+    """The prefix for every installed path: empty for this system."""
+    if not root or (os.path.lexists(root) and not os.path.isdir(root)):
+        raise UsageError(f"--root is '{root}', which is not a directory")
+    if not (prefix := os.path.realpath(root).rstrip("/")):
+        _need_root(command)
+    return prefix
+
+
+@app.command()
+def install(
+    root: _Root = "/",
+    provision_at_boot: Annotated[
+        bool, typer.Option("--provision-at-boot", help="Build and mount the array at every boot.")
+    ] = False,
+) -> None:
+    """Write the hooks, units, config and man pages.
+
+    Touches no disk, keeps an existing config, and never edits slurm.conf.
+    """
+    from slurm_scratch.admin import advice
+    from slurm_scratch.admin import install as installer
+
+    prefix = _image(root, "install")
+    for change in list(installer.install(prefix, provision_at_boot=provision_at_boot)):
+        print(printable(change))
+    for finding, hint in advice.after_install(prefix):
+        say(finding, hint)
+
+
+@app.command()
+def uninstall(root: _Root = "/") -> None:
+    """Remove what install wrote.
+
+    Deletes no job's data. Hooks that Slurm may still call are replaced with ones that do nothing.
+    """
+    from slurm_scratch.admin import install as installer
+
+    for change in list(installer.uninstall(_image(root, "uninstall"))):
+        print(printable(change))
+
+
+@app.command()
+def sweep(
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would be done, and do nothing.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Remove what ended jobs left, start rescues, and empty the trash."""
+    from slurm_scratch.jobs import sweep as sweeper
+
+    _need_root("sweep")
+    outcomes = sweeper.run(sweeper.load_config(), dry_run=dry_run)
+    if as_json:
+        print(json.dumps([outcome._asdict() for outcome in outcomes], indent=2))
+    else:
+        for outcome in outcomes:
+            print(printable(outcome.sentence(dry_run=dry_run)))
+    if any(outcome.error for outcome in outcomes):
+        raise typer.Exit(1)
+
+
+@app.command()
+def prolog() -> None:
+    """Give a job its directory; for a site's own Prolog to call."""
+    from slurm_scratch.jobs import hook
+
+    _need_root("prolog")
+    hook.run("prolog", os.environ)
+
+
+@app.command()
+def epilog() -> None:
+    """Take a job's directory away; for a site's own Epilog to call."""
+    from slurm_scratch.jobs import hook
+
+    _need_root("epilog")
+    hook.run("epilog", os.environ)
+
+
+@app.command("task-prolog")
+def task_prolog() -> None:
+    """Print a job's export lines; for a site's own TaskProlog to call."""
+    from slurm_scratch.jobs import exports
+    from slurm_scratch.slurm.job import job_id
+
+    if not (job := job_id()):
+        raise UsageError(
+            "SLURM_JOB_ID is not set", "Slurm sets this for the TaskProlog that slurm.conf names"
+        )
+    for line in exports.read(job):
+        if line.startswith("export ") or "SLURM_STEP_ID" not in os.environ:
+            print(line)

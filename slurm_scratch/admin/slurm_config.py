@@ -1,0 +1,73 @@
+"""Reads slurm.conf and the files that it includes, without asking the controller."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+
+# The last two are where a configless slurmd keeps its copy.
+_USUAL_PLACES = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/opt/slurm/etc/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+    "/var/spool/slurmd/conf-cache/slurm.conf",
+)
+_PAIR = re.compile(r'([\w.]+)\s*[-+*/]?=\s*(?:"([^"]*)"|(\S*))')
+# A line that starts with one of these describes that thing, and sets nothing for the cluster.
+_ENTITIES = {"nodename", "partitionname", "nodeset", "downnodes", "frontendname"}
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+    # In order, with keys in lower case. An Include line is {"include": its absolute path}.
+    pairs: dict[str, str]
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+def find(root: str = "") -> str | None:
+    """The path of slurm.conf on the system at `root`."""
+    named = None if root else os.environ.get("SLURM_CONF")
+    return next((path for path in (named, *_USUAL_PLACES) if path and os.path.isfile(root + path)), None)
+
+
+def read(path: str, root: str = "") -> list[Line]:
+    """Every line that sets something. An included file that is missing adds none."""
+    lines: list[Line] = []
+    _read(path, root, lines, ())
+    return lines
+
+
+def settings(lines: list[Line], key: str) -> list[tuple[Line, str]]:
+    """Each value that the cluster-wide `key` is given, with its line. For most keys the last one wins."""
+    key = key.lower()
+    return [
+        (line, line.pairs[key]) for line in lines if key in line.pairs and not _ENTITIES & set(line.pairs)
+    ]
+
+
+def _read(path: str, root: str, lines: list[Line], parents: tuple[str, ...]) -> None:
+    with open(root + path, encoding="utf-8", errors="surrogateescape") as file:
+        content = file.read()
+    text = ""
+    for number, raw in enumerate([*content.split("\n"), ""], 1):
+        text += re.split(r"(?<!\\)#", raw)[0].replace("\\#", "#").rstrip()
+        if text.endswith("\\"):
+            text = text[:-1]
+            continue
+        if include := re.fullmatch(r'\s*include\s+"?(.+?)"?', text, re.IGNORECASE):
+            cluster = "".join(name.lower() for _, name in settings(lines, "ClusterName")[-1:])
+            target = os.path.normpath(os.path.join(os.path.dirname(path), include[1].replace("%c", cluster)))
+            lines.append(Line(path, number, {"include": target}))
+            for match in sorted(glob.glob(glob.escape(root) + target)):
+                if (included := match.removeprefix(root)) not in (*parents, path) and os.path.isfile(match):
+                    _read(included, root, lines, (*parents, path))
+        elif pairs := {key.lower(): quoted or bare for key, quoted, bare in _PAIR.findall(text)}:
+            lines.append(Line(path, number, pairs))
+        text = ""

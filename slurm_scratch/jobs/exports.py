@@ -1,0 +1,48 @@
+"""The ready-made lines that the task prolog and the profile.d snippet read, so that they need no Python."""
+
+import os
+
+from slurm_scratch import layout
+from slurm_scratch.config import Config
+from slurm_scratch.jobs import places
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.text import printable
+
+TASK_PROLOG = "/etc/slurm-scratch/hooks/task-prolog"
+
+
+def publish(config: Config, record: Record, warning: str = "") -> None:
+    """`warning` appears at the top of the batch script's output."""
+    directory = record.directory(config.root)
+    lines = [
+        f"export SLURM_TMPDIR={directory}",
+        f"export LOCAL_SCRATCH={directory if config.jobs.local_scratch == 'job' else os.path.dirname(directory)}",
+    ]
+    if config.jobs.tmpdir:
+        lines.append(f"export TMPDIR={directory}/{layout.TMP}")
+    if warning:
+        lines.append(f"print scratch: {record.node}: {printable(warning)}")
+    # Tasks of a heterogeneous job see the leader's id, but an adopted ssh session sees the component's.
+    for job in {record.job, *record.components}:
+        places.write(f"{places.RUN}/jobs/{job}", "\n".join(lines) + "\n")
+
+
+def read(job: str) -> list[str]:
+    return (places.read(f"{places.RUN}/jobs/{job}") or "").splitlines()
+
+
+def withdraw(*jobs: str) -> None:
+    for job in jobs:
+        places.remove(f"{places.RUN}/jobs/{job}")
+
+
+def site_task_prolog(config: Config) -> str:
+    """The program that our task prolog chains, which is never itself."""
+    chained = config.jobs.task_prolog
+    return chained if chained and os.path.realpath(chained) != os.path.realpath(TASK_PROLOG) else ""
+
+
+def publish_site_task_prolog(config: Config) -> None:
+    line = site_task_prolog(config) + "\n"
+    if places.read(f"{places.RUN}/task-prolog") != line:
+        places.write(f"{places.RUN}/task-prolog", line)

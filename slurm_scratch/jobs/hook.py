@@ -1,0 +1,78 @@
+"""`python -I -m slurm_scratch.jobs.hook prolog|epilog`: from Slurm's variables to one line in the log.
+
+This runs for every job. Nothing on its usual path imports dataclasses, pathlib, subprocess or YAML.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.jobs import exports, records, settings, site
+from slurm_scratch.jobs.log import log
+from slurm_scratch.text import say
+
+# Tells the scripts in etc/hooks that we mean to fail. Python that cannot start exits with 1 or 2.
+REFUSED = 78
+
+_HINT = "Slurm sets this for the Prolog and Epilog that slurm.conf names"
+
+
+def run(hook: str, env: Mapping[str, str]) -> None:
+    try:
+        job = str(_number(env, "SLURM_JOB_ID", least=1))
+        record = _describe(job, env) if hook == "prolog" else None
+        config = settings.load()
+        site.remember(env)
+        if record:
+            from slurm_scratch.jobs import prolog
+
+            exports.publish_site_task_prolog(config)
+            outcome, warning = prolog.run(config, record)
+        else:
+            from slurm_scratch.jobs import epilog
+
+            outcome, warning = epilog.run(config, job)
+    except ScratchError as error:
+        log(f"{hook}: refused job {env.get('SLURM_JOB_ID', 'with no id')}: {error}", warning=True)
+        raise
+    log(f"{hook}: job {job} {outcome}" + (f"; {warning}" if warning else ""), warning=bool(warning))
+
+
+def _describe(job: str, env: Mapping[str, str]) -> records.Record:
+    user = env.get("SLURM_JOB_USER", "")
+    if user in ("", ".", "..") or "/" in user or not user.isprintable() or len(user.encode()) > 255:
+        raise UsageError(f"SLURM_JOB_USER is '{user}', which cannot name a directory", _HINT)
+    host = os.uname().nodename
+    return records.Record(
+        job=str(_number(env, "SLURM_HET_JOB_ID", default=0) or job),
+        user=user,
+        uid=_number(env, "SLURM_JOB_UID"),
+        gid=_number(env, "SLURM_JOB_GID"),
+        attempt=_number(env, "SLURM_JOB_RESTART_COUNT", default=0),
+        node=env.get("SLURMD_NODENAME") or host.partition(".")[0],
+        host=host,
+        boot=records.boot_id(),
+        started=time.time(),
+        components=[job],
+    )
+
+
+def _number(env: Mapping[str, str], name: str, *, least: int = 0, default: int | None = None) -> int:
+    if not (text := env.get(name)):
+        if default is None:
+            raise UsageError(f"{name} is not set", _HINT)
+        return default
+    # To chown, 2**32 - 1 means "leave it as it is".
+    if not (text.isascii() and text.isdecimal() and len(text) <= 10 and least <= int(text) < 2**32 - 1):
+        raise UsageError(f"{name} is '{text}', which is not an id", _HINT)
+    return int(text)
+
+
+if __name__ == "__main__":
+    try:
+        run(sys.argv[1], os.environ)
+    except ScratchError as refusal:
+        say(str(refusal), refusal.hint)
+        sys.exit(REFUSED)

@@ -1,0 +1,81 @@
+"""One record for each job that has a directory on this node. Anyone may read them, as with squeue."""
+
+import json
+import os
+from typing import NamedTuple
+
+from slurm_scratch import layout
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.jobs import places
+
+FORMAT = 1
+
+
+class Record(NamedTuple):
+    # For a heterogeneous job, the leader's id.
+    job: str
+    user: str
+    uid: int
+    gid: int
+    # Slurm's restart count.
+    attempt: int
+    node: str
+    host: str
+    boot: str
+    started: float
+    # The ids whose epilog is still to come: the job's own, or those of its components on this node.
+    components: list[str]
+    # The quota in bytes and its project id, or 0.
+    limit: int = 0
+    project: int = 0
+
+    def directory(self, root: str) -> str:
+        return layout.job_dir(root, self.user, self.job)
+
+
+class NewerFormatError(ScratchError):
+    """A later version wrote this record. It, and all that it describes, is left alone."""
+
+
+def boot_id() -> str:
+    return (places.read("/proc/sys/kernel/random/boot_id") or "").strip()
+
+
+def path(root: str, job: str) -> str:
+    return places.state(root, f"jobs/{job}")
+
+
+def load(file: str) -> Record | None:
+    """None if it is missing or damaged. A power cut can leave a new file empty."""
+    try:
+        fields = json.loads(places.read(file) or "")
+        if fields["format"] > FORMAT:
+            raise NewerFormatError(f"{file} is from a newer version of slurm-scratch")
+        return Record(**{name: fields[name] for name in Record._fields})
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def save(root: str, record: Record) -> None:
+    places.write(path(root, record.job), json.dumps({"format": FORMAT, **record._asdict()}) + "\n")
+
+
+def survey(root: str) -> tuple[list[Record], list[str]]:
+    """The records, and the ids of the jobs whose records are from a newer version."""
+    found, newer = [], []
+    for job in places.names(places.state(root, "jobs")):
+        try:
+            if record := load(path(root, job)):
+                found.append(record)
+        except NewerFormatError:
+            newer.append(job)
+    return found, newer
+
+
+def read_all(root: str) -> list[Record]:
+    return survey(root)[0]
+
+
+def is_from_earlier_boot(record: Record) -> bool:
+    # On a root that hosts share by mistake, another host's boot id would prove nothing.
+    return record.boot != boot_id() and record.host == os.uname().nodename

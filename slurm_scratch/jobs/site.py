@@ -1,0 +1,35 @@
+"""What only a hook knows of the site's Slurm, kept for the sweep, which systemd or cron may start."""
+
+import json
+import os
+from collections.abc import Mapping
+
+from slurm_scratch.jobs import places
+
+_VARIABLES = ("SLURMD_NODENAME", "SLURM_CONF")
+
+
+def remember(env: Mapping[str, str]) -> None:
+    known = {name: env[name] for name in _VARIABLES if env.get(name)}
+    if known and (text := json.dumps({**known, "PATH": _slurm_bin()})) != places.read(f"{places.RUN}/site"):
+        places.write(f"{places.RUN}/site", text)
+
+
+def recall() -> dict[str, str]:
+    """Variables for Slurm's commands. Empty until the first hook after a boot."""
+    known: dict[str, str] = json.loads(places.read(f"{places.RUN}/site") or "{}")
+    return known
+
+
+def _slurm_bin() -> str:
+    """Hooks get no PATH, but Slurm's commands lie beside the daemon that started them."""
+    process = os.getppid()
+    try:
+        while process > 1:
+            directory, program = os.path.split(os.readlink(f"/proc/{process}/exe"))
+            if program.startswith(("slurmd", "slurmstepd")) and os.stat(f"/proc/{process}").st_uid == 0:
+                return f"{os.path.dirname(directory)}/bin"
+            process = int((places.read(f"/proc/{process}/stat") or "").rpartition(")")[2].split()[1])
+    except (OSError, IndexError):
+        pass
+    return ""
