@@ -10,7 +10,7 @@ from slurm_scratch.admin import slurm_config
 from slurm_scratch.admin.install import HOOKS, INCLUDE, calls_our_hook
 from slurm_scratch.errors import UsageError
 
-_HOOKS = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task-prolog"}
+HOOK_NAMES = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task-prolog"}
 _OWN_ENVIRONMENT = "install into a root-owned environment that all can read, such as /opt/slurm-scratch"
 
 # A finding, and what to do about it.
@@ -24,7 +24,7 @@ def after_install(root: str = "") -> Iterator[Advice]:
         yield f"warning: {error}", error.hint
     yield from on_interpreter([sys.executable, str(Path(__file__).parents[1])])
     if not root and not os.path.isdir("/run/systemd/system"):
-        line = f"*/5 * * * * root {sys.executable} -I -m slurm_scratch sweep >/dev/null"
+        line = f"*/5 * * * * root {sys.executable} -I -m slurm_scratch.jobs.sweep"
         yield "systemd is not running, so no timer sweeps", f"if this node never runs it, give cron: {line}"
     yield from on_slurm_conf(root)
 
@@ -54,19 +54,21 @@ def on_interpreter(paths: list[str]) -> Iterator[Advice]:
             break
 
 
-def on_slurm_conf(root: str) -> Iterator[Advice]:
+def on_slurm_conf(root: str, *, installing: bool = True) -> Iterator[Advice]:
     include = f"add 'Include {INCLUDE}' to slurm.conf on every host, then run `scontrol reconfigure`"
     if not (path := slurm_config.find(root)):
         yield "found no slurm.conf", include
         return
     lines = slurm_config.read(path, root)
-    given = {key: slurm_config.settings(lines, key) for key in (*_HOOKS, "PrologFlags")}
+    given = {key: slurm_config.settings(lines, key) for key in (*HOOK_NAMES, "PrologFlags")}
     if not any(given.values()):
         yield f"{path} does not run the hooks yet", include
         return
-    for key, name in _HOOKS.items():
+    for key, name in HOOK_NAMES.items():
         ours = [line for line, value in given[key] if calls_our_hook(root, value, name)]
         theirs = [(line, value) for line, value in given[key] if line not in ours]
+        if not installing and ours and ours[-1] is given[key][-1][0]:
+            continue  # Whatever Slurm makes of repeated lines, it runs the last.
         if theirs and ours:
             hint = _beside(key, theirs[-1][1])
             yield f"{key} is set at both {ours[-1].place} and {theirs[-1][0].place}", hint
@@ -83,10 +85,10 @@ def on_slurm_conf(root: str) -> Iterator[Advice]:
 
 
 def _beside(key: str, theirs: str) -> str:
-    ours = f"{HOOKS}/{_HOOKS[key]}"
+    ours = f"{HOOKS}/{HOOK_NAMES[key]}"
     if key == "TaskProlog":
         return f"set only TaskProlog={ours}, and jobs.task_prolog: {theirs} in {config.DEFAULT_PATH}"
     if "*" in theirs:
         return f"link {ours} into {os.path.dirname(theirs)}, under a name that {theirs} matches"
     where = "start" if key == "Prolog" else "end"
-    return f"add '{ours} || exit' at the {where} of {theirs}; from Slurm 24.05, a second {key} line works too"
+    return f"add '{ours} || exit' at the {where} of {theirs}; from Slurm 24.05, a later {key} line works too"

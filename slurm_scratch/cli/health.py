@@ -1,5 +1,123 @@
 """The commands that report on a node."""
 
+import json
+import os
+import time
+from typing import Annotated
+
 import typer
 
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.text import printable, say
+
 app = typer.Typer()
+
+_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def status(
+    this_node: Annotated[
+        bool, typer.Option("--this-node", help="Inside a job too, show this node rather than the job.")
+    ] = False,
+    as_json: _AsJson = False,
+    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print this node's metrics.")] = False,
+) -> None:
+    """Show a job's use and limit on each node, or what this node holds.
+
+    Root sees every job and what awaits deletion or rescue. A user sees their own.
+    """
+    from slurm_scratch import config
+    from slurm_scratch.admin import slurm_config, status, status_report
+    from slurm_scratch.slurm.job import current_job
+
+    if prometheus and as_json:
+        raise UsageError("give --json or --prometheus, not both")
+    if prometheus:
+        _print_metrics()
+        return
+    settings, job = config.load(), None if this_node else current_job()
+    nodes = status.of_job(settings, job) if job else [status.of_this_node(settings)]
+    jobs = [found for node in nodes for found in node["jobs"]]
+    # With no slurm.conf, squeue would go looking for a controller in DNS.
+    names = status.job_names({found["job"] for found in jobs}) if jobs and slurm_config.find() else {}
+    for found in jobs:
+        found["name"] = names.get(found["job"])
+    print(json.dumps({"nodes": nodes}, indent=2) if as_json else status_report.as_text(nodes, time.time()))
+
+
+def _print_metrics() -> None:
+    from slurm_scratch.admin import check, metrics, status
+    from slurm_scratch.slurm.job import node_name
+
+    _need_root("status --prometheus")
+    check.adopt_site()
+    settings, faults = check.load_config()
+    print(metrics.render(status.of_this_node(settings), faults + check.faults(settings, node_name())), end="")
+
+
+def _need_root(command: str) -> None:
+    if os.geteuid():
+        raise ScratchError(f"{command} needs root", f"run `sudo scratch {command}`")
+
+
+@app.command()
+def check(
+    critical: Annotated[
+        bool, typer.Option("--critical", help="Report only faults that should keep jobs away; for NHC.")
+    ] = False,
+    drain: Annotated[
+        bool,
+        typer.Option("--drain", help="Drain the node for a critical fault, and undo that once it is gone."),
+    ] = False,
+    as_json: _AsJson = False,
+) -> None:
+    """Print one line for each fault on this node, with its fix. The status is 1 if there is one."""
+    from dataclasses import asdict
+
+    from slurm_scratch.admin import check
+    from slurm_scratch.slurm.job import node_name
+
+    if drain:
+        _need_root("check --drain")
+    check.adopt_site()
+    settings, faults = check.load_config()
+    faults += check.faults(settings, node_name())
+    if settings.health.textfile and os.geteuid() == 0:
+        from slurm_scratch.admin import metrics
+
+        faults += metrics.publish(settings, faults)
+    shown = sorted((f for f in faults if f.critical or not critical), key=lambda fault: not fault.critical)
+    if as_json:
+        print(json.dumps({"node": node_name(), "faults": [asdict(fault) for fault in shown]}, indent=2))
+    else:
+        print("".join(f"{printable(fault)}\n" for fault in shown), end="", flush=True)
+    if os.geteuid():
+        say("only root can try a write, read NVMe health and see the trash")
+    elif not shown and os.isatty(2):
+        say("no faults")
+    if drain:
+        from slurm_scratch.admin.drain import apply
+
+        if done := apply(node_name(), faults):
+            say(done)
+    if shown:
+        raise typer.Exit(1)
+
+
+@app.command("slurm-conf")
+def slurm_conf(
+    slurmd: Annotated[
+        bool, typer.Option("--slurmd", help="Print only the value for `slurmd --conf`.")
+    ] = False,
+    as_json: _AsJson = False,
+) -> None:
+    """Print the slurm.conf lines for this node, from its real hardware."""
+    from dataclasses import asdict
+
+    from slurm_scratch import config
+    from slurm_scratch.admin import resources
+    from slurm_scratch.slurm.job import node_name
+
+    offer = resources.offer(config.load(), node_name())
+    print(json.dumps(asdict(offer), indent=2) if as_json else offer.node_words if slurmd else offer.lines)

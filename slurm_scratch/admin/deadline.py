@@ -1,0 +1,83 @@
+"""Runs functions that may never return, such as any that touches a dead disk.
+
+Each gets a process rather than a thread: a task in uninterruptible sleep outlives SIGKILL, and a
+process cannot be reaped while one of its threads is in that state.
+"""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import select
+import signal
+import time
+from collections.abc import Callable, Mapping
+from typing import NoReturn, TypeVar
+
+from slurm_scratch import readiness
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.units import format_duration
+
+T = TypeVar("T")
+
+
+class NoAnswer(ScratchError):
+    pass
+
+
+def gather(calls: Mapping[str, Callable[[], T]], timeout: float) -> dict[str, T | ScratchError]:
+    """Make all the calls at once. Each yields its result, its error, or NoAnswer."""
+    deadline = time.monotonic() + timeout
+    children = {}
+    for name, call in calls.items():
+        reader, writer = os.pipe()
+        if not (pid := os.fork()):
+            _answer(name, call, writer)
+        os.close(writer)
+        children[reader] = name, pid, bytearray()
+    late = NoAnswer(f"no answer in {format_duration(timeout)}")
+    results: dict[str, T | ScratchError] = dict.fromkeys(calls, late)
+    while children and (ready := select.select(children, [], [], max(0, deadline - time.monotonic()))[0]):
+        for reader in ready:
+            name, pid, received = children[reader]
+            received.extend(chunk := os.read(reader, 1 << 16))
+            if not chunk:
+                del children[reader]
+                os.close(reader)
+                died = os.waitpid(pid, 0)[1]
+                results[name] = ScratchError("its process died") if died else pickle.loads(received)
+    for reader, (_, pid, _) in children.items():
+        os.kill(pid, signal.SIGKILL)
+        os.close(reader)
+    return results
+
+
+def _answer(name: str, call: Callable[[], object], writer: int) -> NoReturn:
+    try:
+        # NHC and slurmd wait until nothing holds our output open.
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for stream in range(3):
+            os.dup2(nothing, stream)
+        os.closerange(3, writer)
+        os.closerange(writer + 1, 1024)
+        _queue(name)
+        try:
+            result = call()
+        except ScratchError as error:
+            result = error
+        except Exception as error:
+            where = getattr(error, "filename", None)
+            result = ScratchError(f"{where}: {explain(error)}" if where else explain(error))
+        with open(writer, "wb", closefd=False) as pipe:
+            pickle.dump(result, pipe)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _queue(name: str) -> None:
+    """Wait, where a kill still works, behind an earlier call that is stuck, so that they do not pile up."""
+    directory = os.path.dirname(readiness.OUTCOME_FILE)
+    with contextlib.suppress(OSError):
+        os.makedirs(directory, 0o755, exist_ok=True)
+        fcntl.flock(os.open(f"{directory}/{name}.probe", os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)

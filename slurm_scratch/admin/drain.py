@@ -1,0 +1,42 @@
+"""Drains a node for its critical faults, and undoes only its own drain."""
+
+import re
+from collections.abc import Sequence
+
+from slurm_scratch import process
+from slurm_scratch.admin.fault import Fault
+from slurm_scratch.slurm.job import client_env
+from slurm_scratch.text import printable
+
+# The reason is the only record of who drained a node, and it survives a reboot or a new image.
+OURS = "scratch check: "
+
+
+def apply(node: str, faults: Sequence[Fault]) -> str | None:
+    """Bring the node's state into line with its faults, and say what was done."""
+    shown = _scontrol("show", "node", node)
+    state = found[1].split("+") if (found := re.search(r"^\s+State=(\S+)", shown, re.MULTILINE)) else []
+    reason = found[1] if (found := re.search(r"^\s+Reason=(.*?)(?: \[\S+\])?$", shown, re.MULTILINE)) else ""
+    critical = [fault for fault in faults if fault.critical]
+    drained = any(flag.startswith("DRAIN") for flag in state)
+    if reason and not reason.startswith(OURS):
+        return f"left {node} as it is, with the reason '{reason}'" if critical else None
+    if critical:
+        more = f" (and {len(critical) - 1} more)" if critical[1:] else ""
+        wanted = OURS + printable(critical[0].message).replace('"', "'")[:200] + more
+        if drained and reason == wanted:
+            return None
+        _scontrol("update", f"NodeName={node}", "State=DRAIN", f"Reason={wanted}")
+        return f"drained {node}"
+    # A part that could not be checked may still be at fault. `scontrol reboot ASAP` drains too, and
+    # keeps an earlier reason.
+    unsure = any(fault.kind == "check" for fault in faults)
+    if not (drained and reason) or unsure or any(flag.startswith("REBOOT") for flag in state):
+        return None
+    # RESUME would also bring back a node that Slurm has set DOWN.
+    _scontrol("update", f"NodeName={node}", "State=UNDRAIN")
+    return f"resumed {node}"
+
+
+def _scontrol(*arguments: str) -> str:
+    return process.run(["scontrol", *arguments], timeout=10, env=client_env()).stdout

@@ -1,0 +1,23 @@
+"""What `scratch check` finds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["mount", "write", "space", "modes", "array", "nvme", "stuck", "config", "slurm", "check"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    message: str
+    fix: str
+    # Whether the node should take no new job. A fault that a user can cause with no harm to other jobs
+    # is not critical, nor is one that every node would report at once.
+    critical: bool = True
+
+    @property
+    def severity(self) -> str:
+        return "critical" if self.critical else "warning"
+
+    def __str__(self) -> str:
+        return f"{self.severity}: {self.message}; fix: {self.fix}"

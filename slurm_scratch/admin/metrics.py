@@ -1,0 +1,66 @@
+"""A node's health in Prometheus's text format. No label holds a user's text, so the series are few and fixed."""
+
+import time
+from collections.abc import Sequence
+from typing import get_args
+
+from slurm_scratch.admin import deadline, status
+from slurm_scratch.admin.fault import Fault, Kind
+from slurm_scratch.admin.status import NodeStatus
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.jobs import places
+
+# With check.TIMEOUT, these must fit in NHC's 5 s, and the first in a healthy check's one.
+_PATIENCE, _TIMEOUT = 0.15, 0.7
+
+
+def publish(config: Config, faults: Sequence[Fault]) -> list[Fault]:
+    """Replace health.textfile. Returns the fault if that fails."""
+    path = config.health.textfile
+
+    def write() -> None:
+        places.write(path, render(None if isinstance(node, ScratchError) else node, faults))
+
+    node = deadline.gather({"metrics": lambda: status.survey(config, None, _PATIENCE)}, _TIMEOUT)["metrics"]
+    if error := deadline.gather({"textfile": write}, _TIMEOUT / 2)["textfile"]:
+        return [Fault("config", f"cannot write {path}: {error}", "correct health.textfile", False)]
+    return []
+
+
+def render(node: NodeStatus | None, faults: Sequence[Fault]) -> str:
+    """Where the disk could not be read, its figures are left out rather than given as 0."""
+    counts = {
+        f'{{kind="{kind}",severity="{severity}"}}': sum(
+            (f.kind, f.severity) == (kind, severity) for f in faults
+        )
+        for kind in get_args(Kind)
+        for severity in ("critical", "warning")
+    }
+    text = _gauge("ready", "1 if the node has no critical fault.", int(not any(f.critical for f in faults)))
+    text += _gauge("faults", "Faults that scratch check found.", counts)
+    text += _gauge("check_timestamp_seconds", "When this was measured.", int(time.time()))
+    if not node or node["problem"]:
+        return text
+    parked = node["parked"]
+    text += _gauge("size_bytes", "Size of the scratch filesystem.", node["size"])
+    text += _gauge("free_bytes", "Space that jobs can still use.", node["free"])
+    text += _gauge("jobs", "Jobs that have a directory.", len(node["jobs"]))
+    text += _gauge("cached_bytes", "Data sets kept between jobs.", node["cache_bytes"])
+    text += _gauge("parked_jobs", "Ended jobs whose results await rescue.", len(parked))
+    text += _gauge("parked_bytes", "Space that those jobs hold.", sum(item["bytes"] for item in parked))
+    text += _gauge(
+        "failed_rescues", "Parked jobs whose last rescue failed.", sum(bool(i["reason"]) for i in parked)
+    )
+    if trash := node["trash"]:
+        text += _gauge("trash_items", "Trees that await deletion.", trash["items"])
+        text += _gauge("trash_bytes", "Space that they hold, as far as it was counted.", trash["bytes"])
+        text += _gauge("trash_counted", "1 if all of the trash was counted in time.", int(trash["exact"]))
+    return text
+
+
+def _gauge(name: str, meaning: str, values: int | dict[str, int]) -> str:
+    name = f"slurm_scratch_{name}"
+    series = values if isinstance(values, dict) else {"": values}
+    samples = "".join(f"{name}{labels} {value}\n" for labels, value in series.items())
+    return f"# HELP {name} {meaning}\n# TYPE {name} gauge\n{samples}"
