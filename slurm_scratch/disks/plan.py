@@ -224,7 +224,9 @@ def _start(node: Node, config: Config, ours: list[Disk], shape: Membership, blan
     notes = [f"the mirror is rebuilt onto {disk.id}" for disk in spares]
     if result.action != "assemble":
         # Adding it back would overwrite it, and it may hold the only copy of something.
-        notes += [f"{d.id} has dropped out of the mirror, and is left alone" for d in ours if d.array != array]
+        notes += [
+            f"{d.id} has dropped out of the mirror, and is left alone" for d in ours if d.array != array
+        ]
     if shape.level != config.disks.level:
         notes.append(f"the array stays RAID{shape.level}: disks.level applies to a new one")
     return replace(
