@@ -69,10 +69,11 @@ def sweep(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Remove what ended jobs left, start rescues, and empty the trash."""
+    from slurm_scratch.jobs import settings
     from slurm_scratch.jobs import sweep as sweeper
 
     _need_root("sweep")
-    outcomes = sweeper.run(sweeper.load_config(), dry_run=dry_run)
+    outcomes = sweeper.run(settings.load(), "admin", dry_run=dry_run)
     if as_json:
         print(json.dumps([outcome._asdict() for outcome in outcomes], indent=2))
     else:

@@ -16,7 +16,7 @@ def run(config: Config, job: str) -> tuple[str, str]:
     except (OSError, records.NewerFormatError) as error:
         outcome = "has ended", f"its directory stays for now: {explain(error)}"
     if os.path.isdir(places.state(config.root, "jobs")):
-        background.start("sweep")
+        background.start("sweep", "hook")
     return outcome
 
 

@@ -14,10 +14,8 @@ TASK_PROLOG = "/etc/slurm-scratch/hooks/task-prolog"
 def publish(config: Config, record: Record, warning: str = "") -> None:
     """`warning` appears at the top of the batch script's output."""
     directory = record.directory(config.root)
-    lines = [
-        f"export SLURM_TMPDIR={directory}",
-        f"export LOCAL_SCRATCH={directory if config.jobs.local_scratch == 'job' else os.path.dirname(directory)}",
-    ]
+    named = directory if config.jobs.local_scratch == "job" else os.path.dirname(directory)
+    lines = [f"export SLURM_TMPDIR={directory}", f"export LOCAL_SCRATCH={named}"]
     if config.jobs.tmpdir:
         lines.append(f"export TMPDIR={directory}/{layout.TMP}")
     if warning:

@@ -6,11 +6,12 @@ parked/NAME/tries        how often a rescue has started, when it last did or end
 parked/NAME/reason       why the last one failed; the user's file, since it may name their paths
 """
 
+import contextlib
 import json
 import os
 from typing import NamedTuple
 
-from slurm_scratch.jobs import places, records
+from slurm_scratch.jobs import places, records, reserve, trash
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
 
@@ -44,13 +45,13 @@ def path(root: str, record: Record) -> str:
 def move_in(root: str, record: Record, user_directory: Directory) -> None:
     places.make_directory(path(root, record), 0o755)
     places.make_directory(f"{path(root, record)}/data", 0o700)
-    with Directory(f"{path(root, record)}/data") as data:
-        data.give(record.uid, record.gid, 0o700)
-        os.rename(record.job, record.job, src_dir_fd=user_directory.fd, dst_dir_fd=data.fd)
+    os.rename(record.job, f"{path(root, record)}/data/{record.job}", src_dir_fd=user_directory.fd)
 
 
 def commit(root: str, record: Record) -> None:
     """Hand the job's record over. Until then a crash leaves it to be retired again."""
+    with Directory(f"{path(root, record)}/data") as data:
+        data.give(record.uid, record.gid, 0o700)
     os.utime(records.path(root, record.job))
     os.rename(records.path(root, record.job), f"{path(root, record)}/record")
 
@@ -84,3 +85,35 @@ def read_all(root: str) -> list[Parked]:
     directory = places.state(root, "parked")
     found = (load(f"{directory}/{name}") for name in places.names(directory))
     return sorted(filter(None, found), key=lambda item: item.since)
+
+
+def owners(root: str) -> set[int]:
+    """The uids that have something parked, whether or not this version can read its record."""
+    directory, uids = places.state(root, "parked"), set()
+    for name in places.names(directory):
+        with contextlib.suppress(FileNotFoundError):
+            uids.add(os.lstat(f"{directory}/{name}/data").st_uid)
+    return uids
+
+
+def damaged(root: str) -> list[str]:
+    """The names of those with no record that any version could read."""
+    directory, names = places.state(root, "parked"), []
+    for name in places.names(directory):
+        with contextlib.suppress(records.NewerFormatError, OSError):
+            if not records.load(f"{directory}/{name}/record") and os.path.isdir(f"{directory}/{name}"):
+                names.append(name)
+    return names
+
+
+def lock(name: str) -> places.Lock:
+    """Held for the length of a rescue. Raises TimeoutError if one is running."""
+    # The patience is for a sweep that is only looking.
+    return places.Lock(f"parked-{name}", patience=0.05)
+
+
+def discard(root: str, name: str) -> bool:
+    directory = places.state(root, f"parked/{name}")
+    moved = reserve.with_room(root, lambda: trash.put(root, directory, None, "parked"))
+    places.remove(f"{places.RUN}/locks/parked-{name}")
+    return moved

@@ -10,7 +10,7 @@ from slurm_scratch import layout
 RUN = "/run/slurm-scratch"
 LAST_CONFIG = "/var/lib/slurm-scratch/config.json"
 
-_MODES = {"jobs": 0o755, "parked": 0o755, "trash": 0o700, "reserve": 0o700}
+_MODES = {"parked": 0o755, "trash": 0o700, "reserve": 0o700, "jobs": 0o755}
 
 
 def state(root: str, name: str) -> str:
@@ -20,6 +20,10 @@ def state(root: str, name: str) -> str:
 def lay_out(root: str) -> None:
     make_directory(root, 0o755)
     layout.lay_out(root)
+    if not os.path.isdir(state(root, "jobs")):
+        # A site may have kept data here before it had these hooks. The sweep leaves that alone.
+        for user in names(layout.scratch_dir(root)):
+            write(state(root, f"inherited/{user}"), "")
     for name, mode in _MODES.items():
         make_directory(state(root, name), mode)
 
@@ -47,7 +51,7 @@ def write(path: str, text: str, mode: int = 0o644, owner: int = -1) -> None:
     """Replace a file in one step."""
     directory, name = os.path.split(path)
     make_directory(directory, 0o755)
-    new = f"{directory}/.{name}.{os.getpid()}"
+    new = f"{directory}/.{name[:50]}.{os.getpid()}"
     try:
         with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
             os.fchown(file.fileno(), owner, -1)

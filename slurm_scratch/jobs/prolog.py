@@ -6,7 +6,7 @@ import os
 from slurm_scratch import layout, readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.jobs import background, exports, places, records, reserve, retire, trash
+from slurm_scratch.jobs import background, exports, places, records, reserve, retire, space, trash
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
 from slurm_scratch.units import format_size
@@ -16,7 +16,7 @@ _SICK_DISK = (errno.EIO, errno.EROFS, errno.EUCLEAN, errno.ENODEV, errno.EBADMSG
 
 
 def run(config: Config, record: Record) -> tuple[str, str]:
-    """What was done, and a warning if the job got less than it should. Raises if the node must take no jobs."""
+    """What was done, and a warning if the job got too little. Raises if the node must take no jobs."""
     root, warning = config.root, ""
     if refusal := readiness.refusal(config):
         raise ScratchError(refusal, "run `scratch check`, then `scratch provision`")
@@ -31,19 +31,18 @@ def run(config: Config, record: Record) -> tuple[str, str]:
             reserve.fill(root)
             record, displaced = _admit(config, record)
             unlimited = reserve.with_room(root, lambda: _furnish(config, record))
-            exports.publish(config, record, warning := unlimited or warning)
+            warning = "; ".join(filter(None, [warning, unlimited]))
+            exports.publish(config, record, warning)
     except (OSError, records.NewerFormatError) as error:
         if isinstance(error, OSError) and error.errno in _SICK_DISK:
             raise ScratchError(f"cannot write to {root}: {explain(error)}", "run `scratch check`") from None
         # The variables are set all the same: a script's "$LOCAL_SCRATCH/"* must never mean /*.
         warning = f"cannot make {record.directory(root)}: {explain(error)}"
         exports.publish(config, record, warning)
-        _hurry()
+        background.start("sweep", "hook")
         return "has no directory", warning
-    if _is_short_of_space(root) and trash.read_all(root):
-        _hurry()
-    elif displaced:
-        background.start("sweep")
+    if displaced or space.shortfall(config):
+        background.start("sweep", "hook")
     limited = f", limited to {format_size(record.limit)}" if record.limit and not unlimited else ""
     return f"has {record.directory(root)}{limited}{displaced}", warning
 
@@ -54,6 +53,8 @@ def _admit(config: Config, new: Record) -> tuple[Record, str]:
     old = records.load(records.path(root, new.job))
     if old and _is_same_attempt(old, new):
         if new.components[0] in old.components:
+            # Tells a sweep that has just judged this record that the job is here after all.
+            os.utime(records.path(root, old.job))
             return old, ""
         limit = old.limit + new.limit if old.limit and new.limit else 0
         if config.quota.max:
@@ -65,6 +66,10 @@ def _admit(config: Config, new: Record) -> tuple[Record, str]:
             reserve.with_room(root, lambda: records.save(root, old))
         if old:
             displaced = f"; what was there before {retire.retire(config, old)}"
+        if new.limit:
+            from slurm_scratch.jobs import sizes
+
+            new = new._replace(project=sizes.free_project(root))
     reserve.with_room(root, lambda: records.save(root, new))
     return new, displaced
 
@@ -85,7 +90,7 @@ def _furnish(config: Config, record: Record) -> str:
     with _own_directory(root, layout.scratch_dir(root), record) as user_directory:
         if existing := user_directory.child(record.job):
             with existing:
-                unlimited = _limit(config, record, existing) if record.project else ""
+                unlimited = _limit(config, record, existing) if record.limit or record.project else ""
         else:
             unlimited = _build(config, record, user_directory)
     try:
@@ -97,7 +102,7 @@ def _furnish(config: Config, record: Record) -> str:
 
 
 def _build(config: Config, record: Record, user_directory: Directory) -> str:
-    """The directory is made where its user cannot reach it, nor pass ACLs down to it, then moved into place."""
+    """It is made where its user cannot reach it, nor pass ACLs down to it, then moved into place."""
     new = places.state(config.root, "new")
     trash.put(config.root, new, None, "unfinished")
     os.mkdir(new, 0o700)
@@ -107,8 +112,17 @@ def _build(config: Config, record: Record, user_directory: Directory) -> str:
         with Directory(layout.TMP, directory) as tmp:
             tmp.give(record.uid, record.gid, 0o700)
         directory.give(record.uid, record.gid, 0o700)
-    trash.put(config.root, record.job, user_directory, "obstacle")
-    os.rename(new, record.job, dst_dir_fd=user_directory.fd)
+    trash.put(config.root, record.job, user_directory.fd, "obstacle")
+    try:
+        os.rename(new, record.job, dst_dir_fd=user_directory.fd)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        from slurm_scratch.jobs import quota
+
+        # Its owner has put the parent in a project, and nothing can be moved into one.
+        quota.assign(user_directory, 0)
+        os.rename(new, record.job, dst_dir_fd=user_directory.fd)
     return unlimited
 
 
@@ -128,7 +142,7 @@ def _own_directory(root: str, parent_path: str, record: Record) -> Directory:
             directory.close()
             if any(other.user == record.user and other.uid != record.uid for other in records.read_all(root)):
                 raise OSError(errno.EEXIST, "A job of another user of that name is running")
-        trash.put(root, record.user, parent, "obstacle")
+        trash.put(root, record.user, parent.fd, "obstacle")
         os.mkdir(record.user, 0o700, dir_fd=parent.fd)
         return Directory(record.user, parent)
 
@@ -140,13 +154,3 @@ def _own_directory(root: str, parent_path: str, record: Record) -> Directory:
         directory.close()
         raise
     return directory
-
-
-def _is_short_of_space(root: str) -> bool:
-    disk = os.statvfs(root)
-    return sum(record.limit for record in records.read_all(root)) > disk.f_bavail * disk.f_frsize
-
-
-def _hurry() -> None:
-    places.write(trash.hurry_flag(), "")
-    background.start("sweep")

@@ -76,6 +76,14 @@ def read_all(root: str) -> list[Record]:
     return survey(root)[0]
 
 
+def remove_damaged(root: str) -> None:
+    """Under the lock. Their directories are then strays, which go only on Slurm's word."""
+    found, newer = survey(root)
+    directory = places.state(root, "jobs")
+    for name in set(os.listdir(directory)).difference(newer, (record.job for record in found)):
+        places.remove(f"{directory}/{name}")
+
+
 def is_from_earlier_boot(record: Record) -> bool:
     # On a root that hosts share by mistake, another host's boot id would prove nothing.
     return record.boot != boot_id() and record.host == os.uname().nodename

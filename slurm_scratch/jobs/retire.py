@@ -1,5 +1,7 @@
 """The end of a job's directory: the one park-or-trash decision, for the epilog, the sweep and the prolog."""
 
+import contextlib
+import errno
 import os
 
 from slurm_scratch import layout
@@ -9,24 +11,39 @@ from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
 
 
-def has_notes(user_directory: Directory, job: str) -> bool:
-    if not (directory := user_directory.child(job)):
+def has_notes(user_directory: Directory, job: str, uid: int) -> bool:
+    """A rescue acts on notes as `uid`, so those in another user's directory do not count."""
+    try:
+        directory = user_directory.child(job)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        return False
+    if not directory:
         return False
     with directory:
-        return directory.has(layout.NOTES)
+        return os.fstat(directory.fd).st_uid == uid and directory.has(layout.NOTES)
 
 
-def holds_results(root: str, record: Record) -> bool:
-    with Directory(layout.scratch_dir(root)) as scratch:
-        if not (user_directory := scratch.child(record.user)):
-            return False
-    with user_directory:
-        return has_notes(user_directory, record.job)
+def fate(config: Config, record: Record) -> str:
+    """What `retire` would do now: "park" or "trash"."""
+    with (
+        contextlib.suppress(OSError),
+        Directory(layout.scratch_dir(config.root)) as scratch,
+        Directory(record.user, scratch) as user_directory,
+    ):
+        if config.rescue.enabled and has_notes(user_directory, record.job, record.uid):
+            return "park"
+    return "trash"
 
 
 def retire(config: Config, record: Record) -> str:
     """Clear the job's name and its saved record, under the lock, and say what became of the directory."""
     exports.withdraw(record.job, *record.components)
+    if record.project:
+        from slurm_scratch.jobs import sizes
+
+        sizes.release(config.root, record)
     return reserve.with_room(config.root, lambda: _retire(config, record))
 
 
@@ -36,10 +53,10 @@ def _retire(config: Config, record: Record) -> str:
         user_directory = scratch.child(record.user)
     if user_directory:
         with user_directory:
-            unsaved = has_notes(user_directory, record.job)
+            unsaved = has_notes(user_directory, record.job, record.uid)
             if unsaved and config.rescue.enabled:
                 parked.move_in(root, record, user_directory)
-            elif trash.put(root, record.job, user_directory, record.job):
+            elif trash.put(root, record.job, user_directory.fd, record.job):
                 outcome = "is in the trash" + (" with unsaved results, as rescue is off" if unsaved else "")
     if os.path.isdir(parked.path(root, record)):
         parked.commit(root, record)

@@ -11,12 +11,27 @@ _VARIABLES = ("SLURMD_NODENAME", "SLURM_CONF")
 
 def remember(env: Mapping[str, str]) -> None:
     known = {name: env[name] for name in _VARIABLES if env.get(name)}
-    if known and (text := json.dumps({**known, "PATH": _slurm_bin()})) != places.read(f"{places.RUN}/site"):
-        places.write(f"{places.RUN}/site", text)
+    if not known.items() <= (before := _recall()).items():
+        places.write(
+            f"{places.RUN}/site", json.dumps({**known, "PATH": _slurm_bin() or before.get("PATH", "")})
+        )
 
 
-def recall() -> dict[str, str]:
-    """Variables for Slurm's commands. Empty until the first hook after a boot."""
+def node() -> str:
+    return _recall().get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+
+
+def client_env() -> dict[str, str]:
+    """The variables for Slurm's commands."""
+    from slurm_scratch.slurm import job
+
+    known = _recall()
+    path = ":".join(filter(None, [known.get("PATH"), os.environ.get("PATH")]))
+    return job.client_env({**os.environ, **known, "PATH": path})
+
+
+def _recall() -> dict[str, str]:
+    """Empty until the first hook after a boot."""
     known: dict[str, str] = json.loads(places.read(f"{places.RUN}/site") or "{}")
     return known
 

@@ -5,7 +5,6 @@ import time
 from typing import NamedTuple
 
 from slurm_scratch.jobs import places
-from slurm_scratch.jobs.tree import Directory
 
 
 class Item(NamedTuple):
@@ -15,11 +14,11 @@ class Item(NamedTuple):
     since: float
 
 
-def put(root: str, name: str, parent: Directory | None, label: str) -> bool:
-    """Move whatever has this name into the trash. False if nothing has. With no `parent`, it is our own path."""
+def put(root: str, name: str, parent: int | None, label: str) -> bool:
+    """Move `name`, in the open directory `parent` or else a path of our own. False if it is not there."""
     target = places.state(root, f"trash/{int(time.time())}.{os.urandom(4).hex()}.{label}")
     try:
-        os.rename(name, target, src_dir_fd=parent.fd if parent else None)
+        os.rename(name, target, src_dir_fd=parent)
     except FileNotFoundError:
         if not os.path.isdir(os.path.dirname(target)):
             raise
@@ -35,8 +34,3 @@ def read_all(root: str) -> list[Item]:
         path = places.state(root, f"trash/{name}")
         items.append(Item(path, rest.partition(".")[2], int(since) if since.isdecimal() else 0))
     return items
-
-
-def hurry_flag() -> str:
-    """While this file exists, a job is waiting for the space that the trash holds."""
-    return f"{places.RUN}/hurry"

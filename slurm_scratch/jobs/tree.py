@@ -45,6 +45,9 @@ class Directory:
             return False
         return True
 
+    def holds(self, name: str, directory: "Directory") -> bool:
+        return self.has(name) and os.path.samestat(os.lstat(name, dir_fd=self.fd), os.fstat(directory.fd))
+
     def give(self, uid: int, gid: int, mode: int) -> None:
         found = os.fstat(self.fd)
         if (found.st_uid, found.st_gid, found.st_mode & 0o7777) != (uid, gid, mode):

@@ -1,0 +1,77 @@
+"""Empties the trash: at idle priority, unless jobs need the space."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+
+from slurm_scratch.config import Config
+from slurm_scratch.jobs import places, reserve, space, trash, tree
+from slurm_scratch.jobs.outcome import Outcome, Report
+
+
+class Pace:
+    """Within this context, each call sets the process's priority, looking at the disk once a second."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._next_look = 0.0
+        self._usual = os.getpriority(os.PRIO_PROCESS, 0)
+
+    def __enter__(self) -> "Pace":
+        self()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._set(idle=False)
+
+    def __call__(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._set(idle=not (space.shortfall(self._config) or space.lacks_inodes(self._config.root)))
+            self._next_look = time.monotonic() + 1
+
+    def _set(self, *, idle: bool) -> None:
+        # A container may forbid either.
+        with contextlib.suppress(OSError, psutil.Error):
+            psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE if idle else psutil.IOPRIO_CLASS_NONE)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, 19 if idle else self._usual)
+
+
+def empty(
+    config: Config, report: Report, *, patience: float = 0, then: Callable[[Pace], None] | None = None
+) -> None:
+    """One process empties the trash at a time. It calls `then` once that is done, and empties it again."""
+    seen: set[str] = set()
+
+    def waiting() -> list[trash.Item]:
+        return [item for item in trash.read_all(config.root) if item.path not in seen]
+
+    # Whoever found the lock taken has left their trash to us, so look once more after releasing it.
+    while then or waiting():
+        try:
+            lock = places.Lock("trash", 0 if report.dry_run else patience)
+        except TimeoutError:
+            return
+        with lock, Pace(config) as pace:
+            while items := waiting():
+                for item in items:
+                    seen.add(item.path)
+                    report.attempt(Outcome("delete", item.path, "it is trash"), partial(_delete, item, pace))
+            if then:
+                then(pace)
+                then = None
+    if not report.dry_run:
+        reserve.fill(config.root)
+
+
+def _delete(item: trash.Item, pace: Pace) -> None:
+    parent, name = os.path.split(item.path)
+    with tree.Directory(parent) as directory:
+        # A process that outlived its job may have added files during the first pass.
+        obstacle = tree.delete(directory, name, pace) and tree.delete(directory, name, pace)
+    if obstacle:
+        raise obstacle

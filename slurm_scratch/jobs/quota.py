@@ -1,0 +1,76 @@
+"""The kernel's project quotas, on XFS or ext4. See quotactl(2) and ioctl_xfs_fsgetxattr(2)."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+from typing import NamedTuple
+
+from slurm_scratch.jobs.tree import Directory
+
+_Q_GETQUOTA, _Q_SETQUOTA, _PRJQUOTA, _QIF_LIMITS = 0x800007, 0x800008, 2, 5
+# struct if_dqblk: hard, soft and used for space, the same for inodes, two times, and the valid fields.
+# Limits of space are in KiB, and its use in bytes.
+_DQBLK = struct.Struct("8QI4x")
+# struct fsxattr: flags, extent size, extents, project id, and more that we keep as it is.
+_FSXATTR = struct.Struct("4I12s")
+_PROJINHERIT = 0x200
+# The direction bits of an ioctl's number are laid out differently on POWER.
+_READ, _WRITE = (1 << 30, 1 << 31) if os.uname().machine.startswith("ppc") else (1 << 31, 1 << 30)
+_FSGETXATTR, _FSSETXATTR = _READ | 0x1C581F, _WRITE | 0x1C5820
+
+
+class Usage(NamedTuple):
+    size: int
+    inodes: int
+
+
+def usage(root: str, project: int) -> Usage:
+    try:
+        fields = _DQBLK.unpack(_quotactl(_Q_GETQUOTA, root, project, bytes(_DQBLK.size)))
+    except FileNotFoundError:  # How XFS says that the project has no use and no limit.
+        return Usage(0, 0)
+    return Usage(fields[2], fields[5])
+
+
+def set_limit(root: str, project: int, size: int, inodes: int) -> None:
+    """0 is no limit."""
+    _quotactl(
+        _Q_SETQUOTA, root, project, _DQBLK.pack(-(-size // 1024), 0, 0, inodes, 0, 0, 0, 0, _QIF_LIMITS)
+    )
+
+
+def assign(directory: Directory, project: int) -> None:
+    """Charge all that is made below `directory` from now on to `project`, or with 0 to none."""
+    flags, extent, extents, _, rest = _FSXATTR.unpack(
+        fcntl.ioctl(directory.fd, _FSGETXATTR, bytes(_FSXATTR.size))
+    )
+    flags = flags | _PROJINHERIT if project else flags & ~_PROJINHERIT
+    fcntl.ioctl(directory.fd, _FSSETXATTR, _FSXATTR.pack(flags, extent, extents, project, rest))
+
+
+def _quotactl(command: int, root: str, project: int, argument: bytes) -> bytes:
+    buffer = ctypes.create_string_buffer(argument, len(argument))
+    if ctypes.CDLL(None, use_errno=True).quotactl(command << 8 | _PRJQUOTA, _device(root), project, buffer):
+        number = ctypes.get_errno()
+        if number in (errno.ESRCH, errno.ENOSYS, errno.ENOTBLK, errno.EINVAL):
+            raise not_enforced(root)
+        raise OSError(number, os.strerror(number))
+    return buffer.raw
+
+
+def not_enforced(root: str) -> OSError:
+    return OSError(errno.ENOTSUP, f"{root} is not mounted with prjquota")
+
+
+def _device(root: str) -> bytes:
+    number = os.stat(root).st_dev
+    wanted = f"{os.major(number)}:{os.minor(number)}".encode()
+    with open("/proc/self/mountinfo", "rb") as mounts:
+        for line in mounts:
+            if line.split(b" ")[2] == wanted and os.path.exists(
+                source := line.split(b" - ")[1].split(b" ")[1]
+            ):
+                return source
+    raise not_enforced(root)

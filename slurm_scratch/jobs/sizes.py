@@ -1,0 +1,74 @@
+"""A job's size: from what it asked Slurm for, to a limit on its directory."""
+
+import contextlib
+import itertools
+import os
+
+from slurm_scratch.config import Config, Quota
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.jobs import quota, records, site
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs.tree import Directory
+from slurm_scratch.units import format_size
+
+# Far above the ids that a site gives out by hand.
+FIRST_PROJECT = 2_000_000_000
+_FEWEST_INODES = 1000
+# Slurm accepts counts that the kernel's fields cannot hold.
+_LARGEST = 1 << 60
+
+
+def limit_for(settings: Quota, job: str) -> tuple[int, str]:
+    """The job's limit, or 0 for none, and a warning if that is not what it asked for."""
+    from slurm_scratch.slurm import queue
+
+    most = settings.max or _LARGEST
+    try:
+        asked = queue.requested(job, settings.gres, site.client_env(), settings.timeout) * settings.unit
+    except ScratchError as error:
+        limit = min(settings.fallback or settings.max, most)
+        given = f"a limit of {format_size(limit)}" if limit else "no limit"
+        return limit, f"cannot learn how much scratch this job asked for ({error}), so it has {given}"
+    if asked > most:
+        return (
+            most,
+            f"this job asked for {format_size(asked)} of scratch, but the most is {format_size(most)}",
+        )
+    return asked or min(settings.default, most), ""
+
+
+def free_project(root: str) -> int:
+    """The lowest id that no job has and no file is charged to, or 0 if the disk keeps no such count.
+
+    Files in the trash, parked or moved elsewhere stay charged, so no job inherits another's use.
+    """
+    taken = {record.project for record in records.read_all(root)}
+    ids = (project for project in itertools.count(FIRST_PROJECT) if project not in taken)
+    try:
+        return next(project for project in ids if not any(quota.usage(root, project)))
+    except OSError:
+        return 0
+
+
+def enforce(config: Config, record: Record, directory: Directory) -> str:
+    """Why the job's limit is not in force, if it is not. The job runs either way."""
+    root = config.root
+    inodes = record.limit and max(record.limit // config.quota.bytes_per_inode, _FEWEST_INODES)
+    try:
+        if not record.project:
+            raise quota.not_enforced(root)
+        quota.set_limit(root, record.project, record.limit, inodes)
+        quota.assign(directory, record.project)
+        # A filesystem can count without enforcing. Only one that enforces shows the limit as its size.
+        shown = os.fstatvfs(directory.fd)
+        if record.limit and (shown.f_blocks - 1) * shown.f_frsize > record.limit:
+            raise quota.not_enforced(root)
+    except OSError as error:
+        return f"the limit of {format_size(record.limit)} is not enforced: {explain(error)}"
+    return ""
+
+
+def release(root: str, record: Record) -> None:
+    # If this fails, the id's next job overwrites the limit.
+    with contextlib.suppress(OSError):
+        quota.set_limit(root, record.project, 0, 0)

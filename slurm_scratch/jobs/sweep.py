@@ -1,0 +1,52 @@
+"""`python -I -m slurm_scratch.jobs.sweep [hook]`: all the work that a hook must not wait for.
+
+Any number may run at once, and any may be killed: each step is one rename, and the next sweep goes on.
+"""
+
+import os
+import sys
+from typing import Literal
+
+from slurm_scratch import readiness
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.jobs import emptying, orphans, places, retention, settings, space
+from slurm_scratch.jobs.log import log
+from slurm_scratch.jobs.outcome import Outcome, Report
+
+# A hook's sweep follows every job, so it leaves alone what costs the controller or the disk more.
+# An admin's waits its turn behind the others, and retries rescues without their pause.
+Caller = Literal["hook", "timer", "admin"]
+
+
+def run(config: Config, caller: Caller, *, dry_run: bool = False) -> list[Outcome]:
+    if refusal := readiness.refusal(config):
+        raise ScratchError(refusal, "run `scratch check`, then `scratch provision`")
+    # Until a prolog has run, whatever is below the root is someone else's.
+    if not os.path.isdir(places.state(config.root, "jobs")):
+        return []
+    report, thorough = Report(dry_run=dry_run), caller != "hook"
+    patience = float("inf") if caller == "admin" else 0
+
+    def trim_cache(pace: emptying.Pace) -> None:
+        if thorough or space.shortfall(config):
+            from slurm_scratch.jobs import evict
+
+            evict.trim(config, report, pace)
+
+    try:
+        with places.Lock("orphans", patience):
+            orphans.collect(config, report, thorough=thorough)
+    except TimeoutError:  # Another sweep is waiting for the controller.
+        pass
+    retention.tend(config, report, at_once=caller == "admin")
+    emptying.empty(config, report, patience=patience, then=trim_cache)
+    return report.outcomes
+
+
+if __name__ == "__main__":
+    try:
+        run(settings.load(), "hook" if sys.argv[1:] == ["hook"] else "timer")
+    except (ScratchError, OSError) as error:
+        log(f"sweep: {explain(error)}", warning=True)
+        sys.exit(1)

@@ -1,0 +1,46 @@
+"""What the controller knows of a node's jobs.
+
+Only fields that hold no user's text are asked for: a job's name can imitate any other field.
+"""
+
+import re
+from collections.abc import Mapping
+
+from slurm_scratch import process
+from slurm_scratch.errors import ScratchError
+
+_SQUEUE = ("squeue", "--noheader", "--all", "--local")
+
+
+def jobs_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, int]:
+    """The uid for each job that is running, suspended or completing on `node`. Raises if in any doubt."""
+    # %A is the id that hooks get, also for an array's task or a heterogeneous job's component.
+    answer = process.run([*_SQUEUE, f"--nodelist={node}", "--format=%A %U"], timeout=timeout, env=env)
+    lines = answer.stdout.splitlines()
+    if "error" in answer.stderr and not lines:
+        raise ScratchError(f"squeue failed: {answer.stderr.strip().splitlines()[-1]}")
+    if odd := [line for line in lines if not re.fullmatch(r"[0-9]+ [0-9]+", line)]:
+        raise ScratchError(f"squeue printed '{odd[0]}' instead of a job")
+    return {job: int(uid) for job, uid in map(str.split, lines)}
+
+
+def requested(job: str, gres: str, env: Mapping[str, str], timeout: float) -> int:
+    """How many of a GRES the job asked for on each node."""
+    command = [*_SQUEUE, f"--jobs={job}", "--Format=JobID:12,tres-per-node:2000"]
+    # The id of an array or of a heterogeneous job also selects its other members.
+    for line in process.run(command, timeout=timeout, env=env).stdout.splitlines():
+        listed, _, request = line.partition(" ")
+        if listed == job:
+            return gres_count(request.strip(), gres)
+    raise ScratchError(f"squeue does not list job {job}")
+
+
+def gres_count(request: str, gres: str) -> int:
+    """From a list such as 'gres:gpu:2,gres:scratch:10', or 'gres/scratch:fast:1K' since Slurm 23.02."""
+    total = 0
+    for item in request.split(","):
+        name, *rest = re.split("[:=]", re.sub("^gres[:/]", "", item))
+        if name == gres:
+            count = re.fullmatch(r"([0-9]+)([KMGTP]?)", rest[-1].upper()) if rest else None
+            total += int(count[1]) * 1024 ** " KMGTP".index(count[2] or " ") if count else 1
+    return total
