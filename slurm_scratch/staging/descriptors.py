@@ -1,0 +1,97 @@
+"""Open files that threads share, and directories that are reached through no symlink."""
+
+import contextlib
+import os
+import stat
+
+DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Handle:
+    """A descriptor that is closed when its last user lets go, so no thread can find its number reused."""
+
+    __slots__ = ("fd",)
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self) -> None:
+        with contextlib.suppress(OSError, TypeError, AttributeError):  # The interpreter may be exiting.
+            os.close(self.fd)
+
+
+def open_directory(path: str | bytes) -> Handle:
+    """A directory that the user named, and so may be behind symlinks."""
+    return Handle(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def below(parent: Handle, path: str | bytes, mode: int | None = 0o777) -> Handle:
+    """A directory below `parent`. What is missing is made, unless `mode` is None."""
+    for name in filter(None, os.fsencode(path).split(b"/")):
+        try:
+            parent = Handle(os.open(name, DIRECTORY_FLAGS, dir_fd=parent.fd))
+        except FileNotFoundError:
+            if mode is None:
+                raise
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, mode, dir_fd=parent.fd)
+            parent = Handle(os.open(name, DIRECTORY_FLAGS, dir_fd=parent.fd))
+    return parent
+
+
+def lstat(directory: Handle, name: str | bytes) -> os.stat_result | None:
+    try:
+        return os.stat(name, dir_fd=directory.fd, follow_symlinks=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_text(directory: Handle, name: str) -> str:
+    """A small file of our own; empty if it is missing."""
+    try:
+        file = Handle(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory.fd))
+    except FileNotFoundError:
+        return ""
+    return os.fsdecode(os.read(file.fd, 1 << 20))
+
+
+def write_text(directory: Handle, name: str, text: str, durable: bool = False) -> None:
+    """Replace a small file of our own, all at once."""
+    temporary = f".scratch-tmp.{os.urandom(6).hex()}"
+    file = Handle(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=directory.fd))
+    try:
+        write_all(file.fd, os.fsencode(text), 0)
+        if durable:
+            os.fsync(file.fd)
+        os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+    except BaseException:
+        remove(directory, temporary)
+        raise
+
+
+def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        if written == len(data):
+            return
+        data, offset = memoryview(data)[written:], offset + written
+
+
+def remove(parent: Handle, name: str | bytes) -> None:
+    """Delete a file or a tree of the user's own, read-only or not. No symlink or mount is followed."""
+    device = os.fstat(parent.fd).st_dev
+    stack: list[tuple[Handle, str | bytes, bool]] = [(parent, name, False)]
+    while stack:
+        parent, name, emptied = stack.pop()
+        if emptied:
+            os.rmdir(name, dir_fd=parent.fd)
+        elif not (found := lstat(parent, name)):
+            continue
+        elif not stat.S_ISDIR(found.st_mode):
+            os.unlink(name, dir_fd=parent.fd)
+        else:
+            stack.append((parent, name, True))
+            if found.st_dev == device:
+                os.chmod(name, 0o700, dir_fd=parent.fd)
+                directory = below(parent, name, None)
+                stack += [(directory, child, False) for child in os.listdir(directory.fd)]

@@ -1,0 +1,153 @@
+"""What a source holds: a list of entries that is kept compressed, and streamed when it is read."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+import xxhash
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.units import KiB, MiB
+
+DIRECTORY, FILE, SYMLINK, HARDLINK, CHUNK = range(5)
+EVERY_NODE = -1
+
+_RECORD = struct.Struct("<IBHQQqqiHH")
+_CHUNK_SIZE = 256 * KiB
+_IN_MEMORY = 8 * MiB
+_LATEST = (1 << 63) - 1
+_BLOCK = 4096
+
+
+class Entry(NamedTuple):
+    number: int
+    kind: int
+    mode: int
+    size: int
+    # The bytes that are not holes.
+    stored: int
+    mtime_ns: int
+    ctime_ns: int
+    # The index of the one node that gets it, under --shard.
+    owner: int
+    # Relative to the top of the source, whose own path is empty.
+    path: bytes
+    # A symlink's text, the path of a hard link's first name, or a source's own tag for a file.
+    target: bytes
+
+    @property
+    def footprint(self) -> int:
+        """About what it takes on a disk."""
+        return _BLOCK if self.kind == DIRECTORY else -(-self.stored // _BLOCK) * _BLOCK
+
+
+def pack(entry: Entry, number: int) -> bytes:
+    _, kind, mode, size, stored, mtime, ctime, owner, path, target = entry
+    try:
+        head = _RECORD.pack(number, kind, mode, size, stored, mtime, ctime, owner, len(path), len(target))
+    except struct.error:
+        if abs(mtime) > _LATEST:
+            return pack(entry._replace(mtime_ns=_LATEST if mtime > 0 else -_LATEST), number)
+        raise ScratchError(f"{os.fsdecode(path[:200])} has too long a name, or too large a size") from None
+    return head + path + target
+
+
+def unpack(data: bytes, at: int) -> tuple[Entry, int]:
+    """The entry at an offset, and where it ends. Raises ValueError for one that is not safe to write."""
+    try:
+        *numbers, path_size, target_size = _RECORD.unpack_from(data, at)
+    except struct.error:
+        raise ValueError("an entry is cut short") from None
+    middle = at + _RECORD.size + path_size
+    end = middle + target_size
+    entry = Entry._make((*numbers, data[middle - path_size : middle], data[middle:end]))
+    if end > len(data) or entry.kind > CHUNK:
+        raise ValueError("an entry is malformed")
+    if not is_inside(entry.path) or (entry.kind == HARDLINK and not is_inside(entry.target)):
+        raise ValueError(f"{os.fsdecode(entry.path)} would land outside the destination")
+    return entry, end
+
+
+def is_inside(path: bytes) -> bool:
+    """Whether `path` is in its shortest form, and stays below the directory that it is relative to."""
+    wrapped = b"/%b/" % path
+    return not path or not (b"//" in wrapped or b"/./" in wrapped or b"/../" in wrapped or 0 in path)
+
+
+class Manifest:
+    """Entries, numbered as they are added. A directory comes before what is in it."""
+
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.count = self.files = self.size = 0
+        self._records = bytearray()
+        # Each is a compressed run of records, or its place in the spill file.
+        self._chunks: list[bytes | tuple[int, int]] = []
+        self._held = 0
+        self._spill: IO[bytes] | None = None
+        for entry in entries:
+            self.add(entry)
+
+    def add(self, entry: Entry) -> None:
+        self._records += pack(entry, self.count)
+        self.count += 1
+        if entry.kind == FILE:
+            self.files += 1
+            self.size += entry.size
+        if len(self._records) >= _CHUNK_SIZE:
+            self._seal()
+
+    def add_chunk(self, chunk: bytes) -> None:
+        """Take one of another manifest's `chunks`. This keeps no totals."""
+        self._held += len(chunk)
+        if self._held <= _IN_MEMORY:
+            self._chunks.append(chunk)
+            return
+        if not self._spill:
+            import tempfile
+
+            self._spill = tempfile.TemporaryFile()  # noqa: SIM115
+        self._chunks.append((self._spill.tell(), len(chunk)))
+        self._spill.write(chunk)
+        self._spill.flush()
+
+    def _seal(self) -> None:
+        if self._records:
+            records, self._records = self._records, bytearray()
+            self.add_chunk(zlib.compress(records, 1))
+
+    def chunks(self, backwards: bool = False) -> Iterator[bytes]:
+        self._seal()
+        for chunk in reversed(self._chunks) if backwards else self._chunks:
+            if isinstance(chunk, bytes):
+                yield chunk
+            elif self._spill:
+                yield os.pread(self._spill.fileno(), chunk[1], chunk[0])
+
+    def digest(self) -> str:
+        """Changes with any entry's name, size, mode or times."""
+        digest = xxhash.xxh3_128()
+        for chunk in self.chunks():
+            digest.update(zlib.decompress(chunk))
+        return digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Entry]:
+        for chunk in self.chunks():
+            yield from _entries(chunk)
+
+    def __reversed__(self) -> Iterator[Entry]:
+        for chunk in self.chunks(backwards=True):
+            yield from reversed(_entries(chunk))
+
+
+def _entries(chunk: bytes) -> list[Entry]:
+    entries, at = [], 0
+    try:
+        records = zlib.decompressobj().decompress(chunk, 2 * _CHUNK_SIZE)
+        while at < len(records):
+            entry, at = unpack(records, at)
+            entries.append(entry)
+    except (ValueError, zlib.error) as error:
+        raise ScratchError(f"refused a manifest: {error}") from None
+    return entries
