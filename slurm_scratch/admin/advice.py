@@ -73,10 +73,9 @@ def on_slurm_conf(root: str, *, installing: bool = True) -> Iterator[Advice]:
             hint = _beside(key, theirs[-1][1])
             yield f"{key} is set at both {ours[-1].place} and {theirs[-1][0].place}", hint
         elif theirs:
-            yield (
-                f"{theirs[-1][0].place} already sets {key}, so do not include {INCLUDE}",
-                _beside(key, theirs[-1][1]),
-            )
+            line, value = theirs[-1]
+            why = f"so do not include {INCLUDE}" if installing else "and it does not run our hook"
+            yield f"{line.place} already sets {key}, {why}", _beside(key, value)
         elif not ours:
             yield f"{path} has no {key}", f"add {key}={HOOKS}/{name}"
     flags = [flag for _, value in given["PrologFlags"][-1:] for flag in value.split(",") if flag]

@@ -14,9 +14,6 @@ from slurm_scratch.jobs import parked, settings, site, trash
 from slurm_scratch.text import counted
 from slurm_scratch.units import format_duration
 
-# NHC gives a command 5 s.
-TIMEOUT = 3
-
 
 def adopt_site() -> None:
     """NHC and cron do not say where Slurm is or what it calls this node, but the hooks have seen both."""
@@ -34,7 +31,7 @@ def load_config() -> tuple[Config, list[Fault]]:
         return settings.load(), [Fault("config", str(error), error.hint or "correct that file", False)]
 
 
-def faults(config: Config, node: str, timeout: float = TIMEOUT) -> list[Fault]:
+def faults(config: Config, node: str, timeout: float) -> list[Fault]:
     parts: dict[str, Callable[[], Iterable[Fault]]] = {
         "volume": partial(volume.faults, config),
         "arrays": hardware.array_faults,

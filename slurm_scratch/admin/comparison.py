@@ -28,7 +28,7 @@ def mark_regressions(results: Sequence[Result], baseline: Sequence[Result], tole
 
 def _figures(result: Result) -> dict[tuple[str, str], float]:
     """IOPS are left out, since the block size ties them to MB/s."""
-    figures = {}
+    figures: dict[tuple[str, str], float] = {}
     for way, rates in (("write", result.write), ("read", result.read)):
         if rates:
             figures |= {(way, "MB/s"): rates.mb_per_s, (way, "ms p99"): rates.p99_ms}
@@ -36,7 +36,7 @@ def _figures(result: Result) -> dict[tuple[str, str], float]:
 
 
 def _usual(results: Sequence[Result]) -> dict[str, dict[tuple[str, str], float]]:
-    """Each directory's medians. Of two middle values it takes the better, so one of two nodes can be marked."""
+    """Each directory's medians: the better of two middle values, so that one of two nodes can be marked."""
     values: dict[str, dict[tuple[str, str], list[float]]] = {}
     for result in results:
         for key, value in _figures(result).items():

@@ -67,8 +67,9 @@ def program() -> str:
 def measure(directory: str, profile: Profile) -> tuple[Rates, Rates]:
     """The rates of random writes, and then of random reads."""
     try:
-        if (free := shutil.disk_usage(directory).free) < profile.size:
-            needs = f"needs {format_size(profile.size)}, but {format_size(free)} is free"
+        # ramfs and some FUSE filesystems give their size as 0.
+        if (disk := shutil.disk_usage(directory)).total and disk.free < profile.size:
+            needs = f"needs {format_size(profile.size)}, but {format_size(disk.free)} is free"
             raise ScratchError(needs, "use fewer --files or --workers; --quick needs 192 MiB")
         _allow_open_files(profile.workers * profile.files + 100)
         with _workspace(directory) as workspace:

@@ -1,4 +1,4 @@
-"""A node's health in Prometheus's text format. No label holds a user's text, so the series are few and fixed."""
+"""A node's health in Prometheus's text format. No label holds a user's text, and the series are fixed."""
 
 import time
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import places
 
-# With check.TIMEOUT, these must fit in NHC's 5 s, and the first in a healthy check's one.
+# With the check's own timeout these must fit in NHC's 5 s, and the first in a healthy check's 1 s.
 _PATIENCE, _TIMEOUT = 0.15, 0.7
 
 

@@ -66,7 +66,7 @@ class Offer:
         return (
             f"TmpFS={self.tmp_fs}\n"
             f"GresTypes={self.gres}\n"
-            f"# Add these to the node's own line. One count of {self.gres} is {format_size(self.gres_unit)}.\n"
+            f"# Add these to the node's line. One count of {self.gres} is {format_size(self.gres_unit)}.\n"
             f"NodeName={printable(self.node)} {self.node_words}"
         )
 

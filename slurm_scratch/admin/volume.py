@@ -67,10 +67,10 @@ def _space_faults(config: Config, disk: os.statvfs_result) -> Iterator[Fault]:
     root, size, free = config.root, disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
     least = share_of(config.health.min_free, size)
     short = []
-    if free < max(least, MiB):
+    # Some filesystems give no size, and some count no inodes.
+    if size and free < max(least, MiB):
         short.append((f"{format_size(free)} free of {format_size(size)}", free < MiB))
-    # Some filesystems count no inodes.
-    if disk.f_files and disk.f_favail < max(1, disk.f_files * least // size):
+    if size and disk.f_files and disk.f_favail < max(1, disk.f_files * least // size):
         short.append((f"{disk.f_favail:,} inodes free of {disk.f_files:,}", not disk.f_favail))
     if short:
         # Space that a job or the trash holds comes back by itself.

@@ -13,6 +13,8 @@ from slurm_scratch.text import printable, say
 app = typer.Typer()
 
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# NHC gives a command 5 s.
+_TIMEOUT = 3
 
 
 @app.command()
@@ -53,7 +55,10 @@ def _print_metrics() -> None:
     _need_root("status --prometheus")
     check.adopt_site()
     settings, faults = check.load_config()
-    print(metrics.render(status.of_this_node(settings), faults + check.faults(settings, node_name())), end="")
+    print(
+        metrics.render(status.of_this_node(settings), faults + check.faults(settings, node_name(), _TIMEOUT)),
+        end="",
+    )
 
 
 def _need_root(command: str) -> None:
@@ -70,6 +75,9 @@ def check(
         bool,
         typer.Option("--drain", help="Drain the node for a critical fault, and undo that once it is gone."),
     ] = False,
+    timeout: Annotated[
+        int, typer.Option(min=1, max=3600, metavar="SECONDS", help="How long a disk may take to answer.")
+    ] = _TIMEOUT,
     as_json: _AsJson = False,
 ) -> None:
     """Print one line for each fault on this node, with its fix. The status is 1 if there is one."""
@@ -82,7 +90,7 @@ def check(
         _need_root("check --drain")
     check.adopt_site()
     settings, faults = check.load_config()
-    faults += check.faults(settings, node_name())
+    faults += check.faults(settings, node_name(), timeout)
     if settings.health.textfile and os.geteuid() == 0:
         from slurm_scratch.admin import metrics
 
