@@ -1,0 +1,209 @@
+"""The hooks against what users leave on the disk, and against being run in the wrong order."""
+
+import pytest
+
+from tests.rigs.cluster import Cluster
+from tests.rigs.node import HOOKS, STATE, Node
+
+VICTIM = "mkdir -p /local/home/victim; echo precious >/local/home/victim/file"
+UNTOUCHED = "root 755 precious\n"
+LOOK = "cd /local/home/victim; echo $(stat -c '%U %a' .) $(cat file)"
+
+
+@pytest.fixture(scope="module")
+def running():
+    with Cluster(1, local="xfs:320M") as cluster:
+        yield Node(cluster)
+
+
+@pytest.fixture
+def node(running):
+    running.reset()
+    return running
+
+
+pytestmark = pytest.mark.needs("mkfs.xfs")
+
+
+def is_fresh(node, directory):
+    return node.run(f"stat -c '%F %U:%G %a' {directory}; ls -A {directory}").stdout == (
+        "directory alice:alice 700\n.tmp\n"
+    )
+
+
+def test_each_hook_logs_one_line(node):
+    directory = node.prolog(7)
+    node.epilog(7)
+    node.settle()
+    assert [line.partition("]: ")[2] for line in node.log().splitlines()] == [
+        f"prolog: job 7 has {directory}",
+        f"epilog: job 7 has ended; {directory} is in the trash",
+    ]
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        "ln -s /local/home/victim 8",
+        "mkfifo 8",
+        "echo text >8",
+        "mkdir -p 8/old; chmod 0 8/old 8 .",
+        "chmod 2777 .",
+        "/usr/sbin/xfs_io -c 'chproj 5' -c 'chattr +P' .",
+    ],
+)
+def test_the_prolog_clears_what_is_planted_at_its_name(node, plant):
+    node.prolog(7)
+    node.run(VICTIM)
+    node.as_user(f"cd /local/scratch/alice; {plant}")
+    assert is_fresh(node, node.prolog(8))
+    node.settle()
+    assert node.run("stat -c %a /local/scratch/alice").stdout == "700\n"
+    assert node.run(LOOK).stdout == UNTOUCHED
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        "ln -s /local/home/victim 7/link",
+        "rm -r 7; ln -s /local/home/victim 7",
+        "rm -r 7; mkfifo 7",
+        "mv 7 renamed",
+        "mkdir -p 7/a/b; touch 7/a/b/$'\\n\\xff' 7/-rf; chmod 0 7/a/b 7/a 7 .",
+        "cd 7; python -c \"import os\nfor _ in range(5000): os.mkdir('deep'); os.chdir('deep')\"",
+    ],
+)
+def test_the_epilog_removes_whatever_is_left_and_follows_no_link(node, leave):
+    node.prolog(7)
+    node.run(VICTIM)
+    node.as_user(f"cd /local/scratch/alice; {leave}")
+    node.epilog(7)
+    node.settle()
+    assert node.run(f"find /local/scratch/*/ {STATE}/{{jobs,trash}} -mindepth 1", check=False).stdout == ""
+    assert node.run(LOOK).stdout == UNTOUCHED
+
+
+@pytest.mark.parametrize("where", ["7/mounted", "7"])
+def test_the_epilog_leaves_a_bind_mount_alone(node, where):
+    node.prolog(7)
+    node.run(f"{VICTIM}; cd /local/scratch/alice; mkdir -p {where}; mount --bind /local/home/victim {where}")
+    try:
+        node.epilog(7)
+        assert any(outcome["error"] for outcome in node.sweep(check=False))
+        assert node.run(LOOK).stdout == UNTOUCHED
+    finally:
+        node.run("umount $(findmnt -nlo TARGET | grep ^/local/.)")
+    node.sweep()
+    assert node.names(f"{STATE}/trash") == node.names(f"{STATE}/jobs") == []
+
+
+def test_a_process_that_goes_on_writing_does_not_keep_its_tree(node):
+    directory = node.prolog(7)
+    writer = 'python -c "import itertools, os\nfor n in itertools.count(): os.mkdir(str(n))"'
+    node.as_user(f"cd {directory}; {writer} >/dev/null 2>&1 & until [[ -e 100 ]]; do sleep 0.01; done")
+    node.epilog(7)
+    node.sweep()
+    assert node.names(f"{STATE}/trash") == []
+
+
+def test_a_full_disk_stops_no_hook(node):
+    directory = node.prolog(7)
+    fill = "cat /dev/zero >big; while echo >$((n++)); do :; done; while mkdir d$((n++)); do :; done"
+    assert "No space left" in node.as_user(f"set +e; cd {directory}; {fill}").stderr
+    for job in range(8, 12):
+        node.prolog(job, "bob")
+    assert is_fresh(node, node.prolog(12))
+    node.epilog(7)
+    node.settle()
+    node.as_user("head -c 100M /dev/zero >/local/scratch/alice/12/file")
+    assert len(node.names(f"{STATE}/reserve")) == 32
+
+
+def test_hooks_can_run_twice_or_alone(node):
+    node.epilog(7)
+    directory = node.prolog(7)
+    node.as_user(f"touch {directory}/file")
+    node.prolog(7)
+    node.epilog(8)
+    assert node.exists(f"{directory}/file")
+    # This is how Slurm describes a job that the controller has forgotten.
+    for _ in range(2):
+        node.epilog(7, SLURM_JOB_USER="root", SLURM_JOB_UID=0, SLURM_JOB_GID=0)
+        assert not node.exists(directory)
+
+
+def test_a_later_attempt_starts_empty_although_no_epilog_ran(node):
+    node.as_user(f"touch {node.prolog(7)}/file")
+    assert is_fresh(node, node.prolog(7, SLURM_JOB_RESTART_COUNT=1))
+
+
+def test_hooks_can_run_at_once(node):
+    def together(*commands):
+        node.run("xargs --max-procs=0 --delimiter='\\n' --max-args=1 sh -c", stdin="\n".join(commands))
+
+    together(*(node.command("prolog", job) for job in [*range(10, 16), 10, 10]))
+    together(
+        *(node.command("epilog", job) for job in [*range(10, 16), 10]),
+        *(node.command("prolog", job) for job in range(20, 26)),
+    )
+    node.settle()
+    assert node.names("/local/scratch/alice") == [str(job) for job in range(20, 26)]
+    assert "cannot" not in node.log()
+
+
+def test_components_on_one_node_share_a_directory_until_the_last_ends(node):
+    node.prolog(8, SLURM_HET_JOB_ID=7)
+    directory = node.prolog(7, SLURM_HET_JOB_ID=7)
+    node.epilog(7)
+    assert is_fresh(node, directory)
+    node.epilog(8)
+    assert node.names("/local/scratch/alice") == node.names("/run/slurm-scratch/jobs") == []
+
+
+@pytest.mark.parametrize(
+    ("hook", "name", "value"),
+    [
+        ("epilog", "SLURM_JOB_ID", None),
+        ("epilog", "SLURM_JOB_ID", "../alice"),
+        ("prolog", "SLURM_JOB_ID", "7 8"),
+        ("prolog", "SLURM_JOB_USER", ".."),
+        ("prolog", "SLURM_JOB_USER", "alice\nexport A=b"),
+        ("prolog", "SLURM_JOB_UID", "-1"),
+        ("prolog", "SLURM_JOB_GID", None),
+    ],
+)
+def test_bad_variables_are_refused_and_delete_nothing(node, hook, name, value):
+    directory = node.prolog(7)
+    refused = node.run(node.command(hook, 7, **{name: value}), check=False)
+    assert refused.returncode == 1
+    assert refused.stderr.startswith(f"scratch: {name} is ")
+    assert is_fresh(node, directory)
+
+
+def test_a_typo_in_the_config_leaves_the_last_valid_one_in_force(node):
+    node.configure("jobs:\n  local_scratch: user\n  tmpdir: false\n")
+    node.prolog(7)
+    node.configure("jobs:\n  local_scrach: job\n")
+    directory = node.prolog(8)
+    expected = f"export SLURM_TMPDIR={directory}\nexport LOCAL_SCRATCH=/local/scratch/alice\n"
+    assert node.as_user(f"SLURM_JOB_ID=8 PATH= {HOOKS}/task-prolog").stdout == expected
+    assert node.as_user("SLURM_JOB_ID=8 scratch task-prolog").stdout == expected
+    assert "config.yaml:2: unknown key" in node.log()
+
+
+def test_the_prolog_refuses_to_fill_the_root_disk(node):
+    node.configure("root: /opt/array\ndisks:\n  expect: 2\n")
+    refused = node.run(node.command("prolog", 7), check=False)
+    assert refused.returncode == 1
+    assert "/opt/array is not mounted" in refused.stderr
+    assert not node.exists("/opt/array")
+
+
+@pytest.mark.parametrize("hook", ["prolog", "epilog"])
+def test_hooks_import_nothing_slow(node, hook):
+    node.prolog(7)
+    python = f"{node.cluster.bin}/python -I -X importtime -m slurm_scratch.jobs.hook {hook}"
+    listing = node.run(node.command(hook, 7).replace(f"{HOOKS}/{hook}", python)).stderr
+    imported = {line.split("|")[-1].strip() for line in listing.splitlines()}
+    assert f"slurm_scratch.jobs.{hook}" in imported
+    assert not imported & {"dataclasses", "pathlib", "subprocess", "yaml", "typer", "psutil", "pyudev"}

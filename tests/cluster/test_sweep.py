@@ -1,0 +1,195 @@
+"""The sweep deletes on proof, and on nothing less."""
+
+import json
+
+import pytest
+
+from tests.rigs.cluster import Cluster, wait_until
+from tests.rigs.node import STATE, Node
+
+
+@pytest.fixture(scope="module")
+def running():
+    with Cluster(2, local="tmpfs:100M", conf="MessageTimeout=2") as cluster:
+        yield Node(cluster)
+
+
+@pytest.fixture
+def node(running):
+    running.reset()
+    return running
+
+
+def edit_record(node, job, **changes):
+    record = node.state / "jobs" / str(job)
+    record.write_text(json.dumps(json.loads(record.read_text()) | changes))
+
+
+def actions(outcomes):
+    return [(outcome["action"], outcome["path"]) for outcome in outcomes if outcome["action"] != "delete"]
+
+
+def cached(node, key, mib, used="now", user="alice", pin="", **description):
+    """Make a cache entry as `stage-in --cache` would."""
+    text = json.dumps({"format": 1, "source": key, "files": 1, "bytes": mib << 20, **description})
+    node.as_user(
+        f"""cd /local/cache/{user}; mkdir -p {key}/{{data,pins}}; cd {key}
+        head -c {mib}M /dev/zero >data/file; echo '{text}' >entry.json
+        chmod -R a-w data; touch pins/{pin}; touch -d '{used}' pins""",
+        user,
+    )
+    return f"/local/cache/{user}/{key}"
+
+
+def test_a_job_that_slurm_does_not_know_goes_but_not_in_a_dry_run(node):
+    directory = node.prolog(900)
+    dry = node.run("scratch sweep --dry-run").stdout
+    assert dry == f"would trash {directory}: Slurm has no job 900 on n1\n"
+    assert node.exists(directory)
+    assert actions(node.sweep()) == [("trash", directory)]
+    assert node.names("/local/scratch/alice") == node.names(f"{STATE}/trash") == []
+
+
+def test_allocations_with_no_process_on_the_node_are_kept(node):
+    """Among them a heterogeneous job's second component, and one in a hidden partition."""
+    cluster = node.cluster
+    cluster.on("login", "scontrol create PartitionName=hidden Nodes=ALL Hidden=YES")
+    cluster.shell("salloc --no-shell -phidden -wn1; salloc --no-shell -wn2 : -wn1")
+    wait_until(lambda: node.log().count("prolog: job") == 2, "the prologs")
+    assert node.sweep() == []
+    assert len(node.names("/local/scratch/alice")) == 2
+    cluster.shell("scancel --user=alice; scancel --user=alice -phidden")
+    wait_until(lambda: not cluster.on("login", "squeue --all --noheader").stdout, "the jobs to end")
+
+
+def test_a_running_job_with_no_record_is_kept(node):
+    job = node.cluster.submit("touch $LOCAL_SCRATCH/file; echo started; sleep 300", "-wn1")
+    job.wait_for("started")
+    node.run(f": >{STATE}/jobs/{job.id}; touch -d '1 year ago' /local/scratch/alice/{job.id}")
+    assert node.sweep() == node.sweep() == []
+    assert node.exists(f"/local/scratch/alice/{job.id}/file")
+    node.cluster.shell(f"scancel {job.id}")
+    job.wait()
+    node.settle()
+    assert node.names("/local/scratch") == []
+
+
+def test_a_job_that_starts_while_slurm_is_asked_is_kept(node):
+    again = node.prolog(900)
+    node.prolog(901, "bob")
+    node.run("touch /local/scratch/bob/stray; mv /local/.slurm-scratch/jobs/901 /tmp/")
+    starts = f"{node.command('prolog', 900)}; {node.command('prolog', 902, 'bob')}"
+    node.run("cat >/tmp/squeue; chmod +x /tmp/squeue", stdin=f'#!/bin/sh\n/usr/bin/squeue "$@"; {starts}\n')
+    assert node.run("rm /run/slurm-scratch/site; PATH=/tmp:$PATH scratch sweep").stdout == ""
+    assert node.exists(again)
+    assert node.exists("/local/scratch/bob/902")
+
+
+def test_a_node_name_that_slurm_does_not_know_is_no_proof(node):
+    directory = node.prolog(900, SLURMD_NODENAME="elsewhere")
+    assert "squeue" in node.sweep(check=False)[0]["error"]
+    assert node.exists(directory)
+
+
+def test_with_the_controller_down_hooks_work_and_only_an_earlier_boot_is_proof(node):
+    node.cluster.on("login", "kill -STOP $(</run/slurmctld.pid)")
+    try:
+        ended, earlier, unproven = node.prolog(900), node.prolog(901), node.prolog(902)
+        edit_record(node, 901, boot="another")
+        node.epilog(900)
+        assert any("squeue" in outcome["error"] for outcome in node.sweep(check=False))
+        assert [node.exists(path) for path in (ended, earlier, unproven)] == [False, False, True]
+        assert node.names(f"{STATE}/trash") == []
+    finally:
+        node.cluster.on("login", "kill -CONT $(</run/slurmctld.pid)")
+
+
+def test_a_newer_versions_record_and_directory_are_left_alone(node):
+    directory = node.prolog(900)
+    edit_record(node, 900, format=2, boot="another")
+    node.epilog(900)
+    assert node.sweep() == []
+    assert node.exists(directory)
+    assert node.names(f"{STATE}/jobs") == ["900"]
+    assert "is from a newer version" in node.log()
+
+
+def test_what_was_there_before_the_hooks_stays_until_the_admin_says(node):
+    node.run("install -d -o alice /local/scratch/alice; touch /local/scratch/alice/thesis")
+    assert node.sweep() == []
+    node.prolog(900)
+    node.epilog(900)
+    assert actions(node.sweep()) == [("keep", "/local/scratch/alice")]
+    assert node.names("/local/scratch/alice") == ["thesis"]
+    node.run(f"rm {STATE}/inherited/alice")
+    assert actions(node.sweep()) == [("trash", "/local/scratch/alice")]
+
+
+def test_a_crashed_nodes_jobs_go_after_its_boot(node):
+    cluster = node.cluster
+    job = cluster.submit("touch $LOCAL_SCRATCH/file; echo started; sleep 300", "-wn2", "--no-requeue")
+    job.wait_for("started")
+    cluster.crash("n2")
+    cluster.on("login", "kill -STOP $(</run/slurmctld.pid)")
+    try:
+        cluster.boot("n2")
+        assert f"job {job.id} ran before this boot" in cluster.on("n2", "scratch sweep").stdout
+    finally:
+        cluster.on("login", "kill -CONT $(</run/slurmctld.pid)")
+    assert list((cluster.local("n2") / "scratch/alice").iterdir()) == []
+
+
+@pytest.fixture
+def cache(node):
+    for user in ("alice", "bob"):
+        node.prolog(900, user)
+        node.epilog(900, user)
+    node.settle()
+    return node
+
+
+def test_the_cache_loses_its_least_recently_used_whatever_size_they_claim(cache):
+    cache.configure("cache:\n  max_size: 25M\n")
+    cached(cache, "a", 10, "1 hour ago")
+    oldest = cached(cache, "b", 10, "3 hours ago", "bob", bytes=0)
+    older = cached(cache, "c", 10, "2 hours ago")
+    cached(cache, "d", 10)
+    expected = [("evict", oldest), ("evict", older)]
+    assert actions(cache.sweep("--dry-run")) == actions(cache.sweep()) == expected
+    assert cache.names("/local/cache/alice") == ["a", "d"]
+    assert cache.sweep() == []
+
+
+def test_the_cache_loses_what_is_old_or_abandoned_unless_it_is_in_use_or_newer(cache):
+    job = cache.cluster.submit("echo started; sleep 300", "-wn1")
+    job.wait_for("started")
+    for key, options in {"old": {}, "pinned": {"pin": job.id}, "newer": {"format": 2}, "locked": {}}.items():
+        cached(cache, key, 1, "15 days ago", **options)
+    cached(cache, "recent", 1, "13 days ago")
+    cached(cache, "future", 1, "1 year")
+    cache.run(f"rm {cached(cache, 'abandoned', 1, '2 hours ago')}/entry.json")
+    cache.run("flock /local/cache/alice/locked scratch sweep")
+    assert cache.names("/local/cache/alice") == ["locked", "newer", "pinned", "recent"]
+    cache.cluster.shell(f"scancel {job.id}")
+    job.wait()
+
+
+def test_a_new_job_on_a_full_disk_takes_space_from_the_trash_and_then_the_cache(cache):
+    cache.configure("health:\n  min_free: 60M\n")
+    cached(cache, "a", 20, "1 hour ago")
+    cached(cache, "b", 20)
+    cache.run(f"head -c 40M /dev/zero >{STATE}/trash/1.0.left")
+    cache.prolog(901)
+    cache.settle()
+    assert cache.names("/local/cache/alice") == ["b"]
+
+
+@pytest.mark.parametrize(("min_free", "priority"), [("5%", "idle 19"), ("100%", "none: prio 0 0")])
+def test_deletion_is_idle_unless_space_is_needed(cache, min_free, priority):
+    cache.configure(f"health:\n  min_free: {min_free}\n")
+    script = """
+import os
+from slurm_scratch.jobs import emptying, outcome, settings
+emptying.empty(settings.load(), outcome.Report(), then=lambda _: os.system("echo $(ionice) $(nice)"))
+"""
+    assert cache.run("python", stdin=script).stdout.strip() == priority
