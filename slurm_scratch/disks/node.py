@@ -23,8 +23,7 @@ def require_real_node() -> None:
     try:
         confined = (
             os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE
-            or not os.path.samefile("/", "/proc/1/root")
-            or not os.path.samefile("/proc/self/ns/mnt", "/proc/1/ns/mnt")
+            or _place("/") != _place("/proc/1/root")
             or not os.path.exists("/run/udev/control")
         )
     except OSError:
@@ -34,6 +33,16 @@ def require_real_node() -> None:
             "will not provision in a chroot, a container or a private mount namespace, or without udev",
             "in a node image, run `scratch install --provision-at-boot` instead",
         )
+
+
+def _place(directory: str) -> tuple[int, list[str]]:
+    """Its inode and its mount's id, which differs in a bind mount and in another mount namespace."""
+    descriptor = os.open(directory, os.O_PATH)
+    try:
+        details = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
+        return os.fstat(descriptor).st_ino, [line for line in details if line.startswith("mnt_id:")]
+    finally:
+        os.close(descriptor)
 
 
 def settle() -> None:
