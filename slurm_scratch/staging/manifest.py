@@ -40,7 +40,7 @@ class Entry(NamedTuple):
     @property
     def footprint(self) -> int:
         """About what it takes on a disk."""
-        return _BLOCK if self.kind == DIRECTORY else -(-self.stored // _BLOCK) * _BLOCK
+        return -(-self.stored // _BLOCK) * _BLOCK if self.kind == FILE else _BLOCK * (self.kind == DIRECTORY)
 
 
 def pack(entry: Entry, number: int) -> bytes:
@@ -80,7 +80,7 @@ class Manifest:
     """Entries, numbered as they are added. A directory comes before what is in it."""
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.count = self.files = self.size = 0
+        self.count = self.files = self.size = self.footprint = 0
         self._records = bytearray()
         # Each is a compressed run of records, or its place in the spill file.
         self._chunks: list[bytes | tuple[int, int]] = []
@@ -95,6 +95,7 @@ class Manifest:
         if entry.kind == FILE:
             self.files += 1
             self.size += entry.size
+            self.footprint += entry.footprint
         if len(self._records) >= _CHUNK_SIZE:
             self._seal()
 

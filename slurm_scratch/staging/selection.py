@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from slurm_scratch.errors import UsageError
-from slurm_scratch.staging.manifest import DIRECTORY, FILE, SYMLINK, Entry, Manifest
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.staging.frames import Batch
+from slurm_scratch.staging.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Manifest
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -88,3 +89,25 @@ def shard(manifest: Manifest, nodes: int) -> Manifest:
         return entry._replace(owner=dealer.deal(entry.size) if owner is None else owner)
 
     return Manifest(map(owned, manifest))
+
+
+def from_stream(batches: Iterable[Batch], wanted: Filter, shares: int | None, listing: Manifest) -> Iterator[Batch]:
+    """The pieces of the wanted files. Each wanted entry is added to `listing` as it goes by."""
+    dealer = Dealer(shares) if shares else None
+    number, chosen = -1, None
+    for batch in batches:
+        kept = []
+        for piece in batch:
+            entry = piece.entry
+            if entry.number != number:
+                number, chosen = entry.number, entry if wanted.includes(entry.path) else None
+                if chosen and entry.kind == HARDLINK and not wanted.includes(entry.target):
+                    names = os.fsdecode(entry.path), os.fsdecode(entry.target)
+                    raise ScratchError("{} is a hard link to {}, which is left out".format(*names), "include both")
+                if chosen and dealer and entry.kind in (FILE, SYMLINK):
+                    chosen = entry._replace(owner=dealer.deal(entry.size))
+                if chosen:
+                    listing.add(chosen)
+            if chosen and entry.kind == FILE:
+                kept.append(piece._replace(entry=chosen) if dealer else piece)
+        yield kept

@@ -1,0 +1,77 @@
+"""The paths that users type: places inside scratch, and DEST with its patterns."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from slurm_scratch.errors import UsageError
+from slurm_scratch.slurm.job import user_name
+
+_PATTERN = re.compile(r"%(\d{0,2})(.?)", re.DOTALL)
+# What sbatch gives for %a outside an array.
+_NO_TASK = "4294967294"
+# Stands for %N until a node puts its own name there. No path can hold it.
+NODE = "\0"
+
+
+def _typed(given: str) -> str:
+    if not given or "\0" in given:
+        raise UsageError(f"'{given}' is not a path", "check that the variable that holds it is set")
+    return given
+
+
+def inside(scratch: str, given: str) -> str:
+    """`given` relative to `scratch`: empty for the directory itself."""
+    path = os.path.normpath(os.path.join(scratch, os.path.expanduser(_typed(given))))
+    for base in (scratch, os.path.realpath(scratch)):
+        if is_within(path, base):
+            return os.path.relpath(path, base) if path != base else ""
+    raise UsageError(f"{given} is not inside {scratch}", "give a path relative to $LOCAL_SCRATCH")
+
+
+def is_within(path: str, directory: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(directory, ""))
+
+
+def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
+    """An absolute DEST with its patterns filled in, but for `NODE`."""
+    job = env.get("SLURM_JOB_ID") or "local"
+    values = {
+        "j": job,
+        "A": env.get("SLURM_ARRAY_JOB_ID", job),
+        "a": env.get("SLURM_ARRAY_TASK_ID", _NO_TASK),
+        "x": env.get("SLURM_JOB_NAME", "local"),
+        "u": user_name(),
+    }
+
+    def filled(match: re.Match[str]) -> str:
+        width, letter = match.groups()
+        if letter in values:
+            value = values[letter]
+            return _component(value.zfill(min(10, int(width or 0))) if letter in "jAa" and value.isdigit() else value)
+        if letter in ("%", "N"):
+            return NODE if letter == "N" else "%"
+        hint = "DEST takes %j %A %a %x %u and %N; write %% for a percent sign"
+        raise UsageError(f"'{match[0]}' in {given} is not a pattern", hint)
+
+    # Only what was typed is a pattern: not a home or working directory, nor a job's name.
+    head, slash, rest = _typed(given).partition("/")
+    if head.startswith("~") and "%" not in head:
+        return os.path.abspath(os.path.expanduser(head) + slash + _PATTERN.sub(filled, rest))
+    path = _PATTERN.sub(filled, given)
+    return os.path.join("" if os.path.isabs(path) else os.getcwd(), path).rstrip("/").removesuffix("/.") or "/"
+
+
+def _component(text: str) -> str:
+    """A job's name stays one name in a path, whatever it holds."""
+    name = "".join(char if char != "/" and char.isprintable() else "_" for char in text)
+    return os.fsdecode(os.fsencode(name if name.strip(".") else "_" + name)[:200])
+
+
+def on_node(dest: str, node: str) -> str:
+    return dest.replace(NODE, node)
+
+
+def common_part(dest: str) -> str:
+    """The directory that holds every node's DEST."""
+    return os.path.dirname(dest.partition(NODE)[0]) if NODE in dest else dest

@@ -1,0 +1,38 @@
+"""How batches get from the caller to the `Receiver` on each of some nodes."""
+
+import abc
+from collections.abc import Iterable, Iterator
+
+from slurm_scratch.staging.crew import Crew
+from slurm_scratch.staging.frames import Batch
+from slurm_scratch.staging.receiver import Receiver
+
+
+class Transport(abc.ABC):
+    name: str
+
+    def __init__(self, crew: Crew, nodes: list[str]) -> None:
+        self.crew, self.nodes = crew, nodes
+
+    @abc.abstractmethod
+    def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
+        """Return when every node has taken in every batch."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def metered(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            self.crew.meter.advance(0)
+            if batch:
+                yield batch
+
+
+class InProcess(Transport):
+    name = "local"
+
+    def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
+        assert self.crew.local
+        receiver = self.crew.local.worker(Receiver)
+        for batch in batches:
+            receiver.accept(batch)
