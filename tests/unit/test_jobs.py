@@ -1,0 +1,124 @@
+"""The parts of the hooks and the sweep that need no root."""
+
+import os
+import random
+import subprocess
+
+import pytest
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.jobs import records, retention, tree
+from slurm_scratch.jobs.parked import Parked
+from slurm_scratch.slurm import queue
+
+RECORD = records.Record("7", "alice", 1000, 1000, 0, "n1", "n1", "boot", 1.5, ["7"])
+
+
+def grow(top, outside, seed):
+    chance, directories = random.Random(seed), [top]
+    top.mkdir()
+    for number in range(200):
+        path = chance.choice(directories) / (
+            chance.choice(["-", "\n", "\udcff", " ", "a" * 20]) + str(number)
+        )
+        match chance.randrange(5):
+            case 0:
+                path.mkdir()
+                directories.append(path)
+            case 1:
+                path.symlink_to(chance.choice([outside, outside / "file", "..", "missing"]))
+            case 2:
+                os.mkfifo(path)
+            case 3:
+                os.link(outside / "file", path)
+            case _:
+                path.write_bytes(bytes(chance.randrange(9000)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_tree_is_measured_like_du_and_deleted_with_nothing_beyond_it(tmp_path, seed):
+    outside = tmp_path / "outside"
+    outside.mkdir()
+    (outside / "file").write_text("precious")
+    grow(tmp_path / "job", outside, seed)
+    du = subprocess.run(["du", "-sB1", tmp_path / "job"], capture_output=True, check=True).stdout
+    assert tree.measure(str(tmp_path / "job")) == int(du.split()[0])
+    with tree.Directory(str(tmp_path)) as top:
+        assert tree.delete(top, "job") is None
+    assert list(tmp_path.iterdir()) == [outside]
+    assert (outside / "file").read_text() == "precious"
+
+
+def test_deletion_stops_when_its_directory_is_moved_elsewhere(tmp_path):
+    for path in ("job/a/b", "job/a/c", "live/b", "live/c"):
+        (tmp_path / path).mkdir(parents=True)
+        (tmp_path / path / "file").touch()
+    moved = []
+
+    def move_once():
+        if not moved:
+            entered = next(
+                path for path in (tmp_path / "job/a").iterdir() if path.stat().st_mode & 0o777 == 0o700
+            )
+            moved.append(entered.rename(tmp_path / "live/moved"))
+
+    for path in (tmp_path / "job/a").iterdir():
+        path.chmod(0o755)
+    with tree.Directory(str(tmp_path)) as top:
+        assert "moved" in str(tree.delete(top, "job", move_once))
+    assert (tmp_path / "live/b/file").exists()
+    assert (tmp_path / "live/c/file").exists()
+
+
+def test_records_are_told_from_damaged_and_newer_ones(tmp_path):
+    root = str(tmp_path)
+    records.save(root, RECORD)
+    directory = tmp_path / ".slurm-scratch/jobs"
+    for name, text in {"8": "", "9": "[]", "10": '{"format": 1}', "11": '{"format": 2}'}.items():
+        (directory / name).write_text(text)
+    assert records.survey(root) == ([RECORD], ["11"])
+    records.remove_damaged(root)
+    assert sorted(os.listdir(directory)) == ["11", "7"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_size_limit_holds_and_spares_users_within_an_equal_share(seed):
+    chance = random.Random(seed)
+    items = [
+        Parked(
+            str(number),
+            RECORD._replace(uid=chance.randrange(3)),
+            number,
+            size=chance.choice([0, 1, 5, 40, 99]),
+        )
+        for number in range(10)
+    ]
+    dropped = retention.over_limit(items, 90)
+    assert sum(item.size for item in items if item not in dropped) <= 90
+    for item in dropped:
+        assert item.size
+        assert sum(other.size for other in items if other.record.uid == item.record.uid) > 30
+
+
+@pytest.mark.parametrize(
+    ("request_", "count"),
+    [
+        ("N/A", 0),
+        ("gres:scratch:10", 10),
+        ("gres/gpu:a100:2,gres/scratch:2K", 2048),
+        ("gres/scratch:fast:5", 5),
+        ("gres/scratch=5", 5),
+        ("gres:scratch", 1),
+        ("gres:scratch2:7,gres:gpu:scratch:3", 0),
+    ],
+)
+def test_gres_counts(request_, count):
+    assert queue.gres_count(request_, "scratch") == count
+
+
+@pytest.mark.parametrize("script", ["exit 1", "echo CLUSTER: a", "echo 'squeue: error: no reply' >&2"])
+def test_a_doubtful_answer_is_not_an_empty_node(tmp_path, script):
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "squeue").chmod(0o755)
+    with pytest.raises(ScratchError, match="squeue"):
+        queue.jobs_on("n1", {"PATH": str(tmp_path)}, 10)
