@@ -1,5 +1,180 @@
 """The commands that move data."""
 
+import enum
+import os
+import signal
+import sys
+from typing import Annotated, Any
+
 import typer
 
+from slurm_scratch.errors import UsageError
+
 app = typer.Typer()
+
+
+class Transport(str, enum.Enum):
+    auto = "auto"
+    relay = "relay"
+    sbcast = "sbcast"
+
+
+class Route(str, enum.Enum):
+    auto = "auto"
+    direct = "direct"
+    sgather = "sgather"
+
+
+Include = Annotated[
+    list[str] | None,
+    typer.Option("--include", metavar="GLOB", help="Copy only what matches. May be repeated."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option("--exclude", metavar="GLOB", help="Leave out what matches. May be repeated."),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be copied, and copy nothing.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Via = Annotated[Transport, typer.Option(help="How data goes between nodes.")]
+Shard = Annotated[bool, typer.Option("--shard", help="Give each node its own share of the files.")]
+Cache = Annotated[bool, typer.Option("--cache", help="Keep a read-only copy on each node for later jobs.")]
+Extract = Annotated[bool, typer.Option("--extract", help="Unpack tar and zip archives.")]
+Follow = Annotated[bool, typer.Option("--follow-symlinks", help="Copy what symlinks lead to.")]
+
+
+def _tidy_up_on_signals() -> None:
+    """Leave through the code that removes unfinished files and stops the agents."""
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _leave)
+
+
+def _leave(number: int, _: object) -> None:
+    from slurm_scratch.text import say
+
+    say("interrupted")
+    sys.exit(128 + number)
+
+
+def _print_path(path: str) -> None:
+    from slurm_scratch.text import printable
+
+    sys.stdout.buffer.write(os.fsencode(printable(path) if sys.stdout.isatty() else path) + b"\n")
+    sys.stdout.flush()
+
+
+def _print_json(value: Any) -> None:
+    import json
+
+    print(json.dumps(value, indent=2, default=vars))
+
+
+@app.command("stage-in")
+def stage_in(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="A file, a directory or s3://BUCKET/PREFIX.")
+    ],
+    *,
+    to: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A directory inside $LOCAL_SCRATCH to copy into.")
+    ] = None,
+    via: Via = Transport.auto,
+    shard: Shard = False,
+    cache: Cache = False,
+    extract: Extract = False,
+    include: Include = None,
+    exclude: Exclude = None,
+    follow_symlinks: Follow = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Copy each SOURCE to scratch on every node, and print its path."""
+    from slurm_scratch import config
+    from slurm_scratch.staging import inbound
+
+    _tidy_up_on_signals()
+    options = inbound.Options(
+        to, via.value, shard, cache, extract, include or (), exclude or (), follow_symlinks, dry_run
+    )
+    results = inbound.stage_in(sources, options, config.load())
+    if as_json:
+        _print_json(results)
+    for staged in () if as_json else results:
+        _print_path(staged.path)
+
+
+@app.command("stage-out")
+def stage_out(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file or directory inside $LOCAL_SCRATCH.")],
+    dest: Annotated[
+        str, typer.Argument(metavar="DEST", help="A directory. It may hold %j %A %a %x %u %N and %%.")
+    ],
+    *,
+    remove: Annotated[
+        bool, typer.Option("--remove", help="Delete each file once its copy is verified.")
+    ] = False,
+    via: Annotated[Route, typer.Option(help="How data gets to DEST.")] = Route.auto,
+    include: Include = None,
+    exclude: Exclude = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Copy PATH, or what is in it, from every node into DEST."""
+    from slurm_scratch import config
+    from slurm_scratch.staging import outbound
+
+    _tidy_up_on_signals()
+    options = outbound.Options(remove, via.value, include or (), exclude or (), dry_run)
+    saved = outbound.stage_out(path, dest, options, config.load())
+    if as_json:
+        _print_json(saved)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+    ],
+    *,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--in", metavar="SOURCE", help="Stage this in first. $SCRATCH_IN is the first one's path."
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--out", metavar="PATH:DEST", help="Make the directory PATH, and save it to DEST."),
+    ] = None,
+    every: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Also save what has changed this often.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="First bring each DEST back to its PATH.")] = False,
+    via: Via = Transport.auto,
+    shard: Shard = False,
+    cache: Cache = False,
+    extract: Extract = False,
+    follow_symlinks: Follow = False,
+) -> None:
+    """Stage in, run COMMAND, and save its results however it ends."""
+    from slurm_scratch import config, units
+    from slurm_scratch.staging import inbound, running
+
+    try:
+        seconds = None if every is None else units.parse_duration(every)
+    except ValueError as error:
+        raise UsageError(f"--every: {error}") from None
+    if seconds == 0:
+        raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
+    _tidy_up_on_signals()
+    staging = inbound.Options(None, via.value, shard, cache, extract, follow_symlinks=follow_symlinks)
+    request = running.Request(command, inputs or (), staging, outputs or (), seconds, resume)
+    raise typer.Exit(running.run(request, config.load()))
+
+
+@app.command()
+def path() -> None:
+    """Print this job's scratch directory."""
+    from slurm_scratch import location
+
+    _print_path(str(location.job_dir()))

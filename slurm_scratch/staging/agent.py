@@ -41,14 +41,14 @@ def main() -> None:
     os._exit(0)
 
 
-def _serve(node: Node, inbox: "queue.SimpleQueue[dict[str, Any] | None]", calls: list[threading.Thread]) -> bool:
+def _serve(
+    node: Node, inbox: "queue.SimpleQueue[dict[str, Any] | None]", calls: list[threading.Thread]
+) -> bool:
     """True if the caller said goodbye."""
     while message := inbox.get():
         if "goodbye" in message:
             return True
-        if "pause" in message:
-            node.meter.stopped = message["pause"]
-        elif node.name in (message["nodes"] or [node.name]):
+        if node.name in (message["nodes"] or [node.name]):
             calls[:] = [*filter(threading.Thread.is_alive, calls), parallel.spawn(_call, node, message)]
     return False
 
@@ -90,7 +90,9 @@ def as_failure(error: Exception) -> ScratchError:
     if isinstance(error, OSError):
         named = isinstance(error.filename, str | bytes)
         return ScratchError(f"{os.fsdecode(error.filename)}: {explain(error)}" if named else explain(error))
-    return ScratchError(f"{type(error).__name__}: {error}", "this is a bug in slurm-scratch; please report it")
+    return ScratchError(
+        f"{type(error).__name__}: {error}", "this is a bug in slurm-scratch; please report it"
+    )
 
 
 def _reply(message: dict[str, Any]) -> None:

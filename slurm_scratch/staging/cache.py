@@ -44,7 +44,9 @@ class Slot:
             raise Unusable(f"it takes {format_size(size)}, more than the cache has room for")
         descriptors.remove(self.directory, cachedir.DESCRIPTION)
         data = descriptors.below(self.directory, cachedir.DATA, 0o700)
-        return landing.Landing(self.directory, data, name, f"{self.path}/{cachedir.DATA}/{name}", read_only=True)
+        return landing.Landing(
+            self.directory, data, name, f"{self.path}/{cachedir.DATA}/{name}", read_only=True
+        )
 
     def seal(self, source: str, files: int, size: int) -> None:
         """Without a flush first, a power cut could leave an entry that looks whole and has empty files."""

@@ -70,13 +70,6 @@ class Crew:
         else:
             self._inbox.put((node, message))
 
-    def pause(self, paused: bool) -> None:
-        """While paused, calls end at their next step with a knock-on failure."""
-        if self.local:
-            self.local.meter.stopped = paused
-        elif self._step:
-            self._step.send({"pause": paused})
-
     def bytes_done(self) -> int:
         return self.local.meter.bytes if self.local else sum(beat[0] for beat in list(self._beats.values()))
 

@@ -16,7 +16,6 @@ from slurm_scratch.staging.worker import to_text
 from slurm_scratch.text import say
 
 
-
 class Delivery:
     def __init__(self, crew: Crew, scratch: str, settings: Staging, via: str) -> None:
         self._crew, self._scratch, self._settings = crew, scratch, settings
@@ -42,7 +41,9 @@ class Delivery:
 
         return contextlib.closing(Sbcast(crew, nodes, self._scratch, self._settings.stall_timeout))
 
-    def stream(self, name: str, batches: Iterable[Batch], listing: Manifest, least: int, nodes: list[str]) -> str:
+    def stream(
+        self, name: str, batches: Iterable[Batch], listing: Manifest, least: int, nodes: list[str]
+    ) -> str:
         """`listing` is complete when `batches` ends. Returns the transport's name."""
         self._crew.on(nodes).call(Receiver.expect_stream, least)
         with self._transport(nodes) as transport:
@@ -51,7 +52,9 @@ class Delivery:
             transport.send(frames.manifest_batches(listing), in_order=True)
         return transport.name
 
-    def listed(self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool) -> tuple[str, int, int]:
+    def listed(
+        self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool
+    ) -> tuple[str, int, int]:
         """The transport's name, and the files and bytes that some node lacked."""
         crew = self._crew
         with self._transport(nodes) as transport:
@@ -80,7 +83,12 @@ class Delivery:
                     assert isinstance(transport, Relay)
                     readers = readers[:: -(-len(readers) // self._settings.readers)]
                     share = Reading(
-                        path=path, follow_symlinks=follow, readers=readers, needed=to_text(needed), files=files, size=size
+                        path=path,
+                        follow_symlinks=follow,
+                        readers=readers,
+                        needed=to_text(needed),
+                        files=files,
+                        size=size,
                     )
                     transport.send((), reading=share)
         return transport.name, files, size
@@ -93,4 +101,8 @@ class Delivery:
             return transport.nodes
         ours = source.tree.fingerprint()
         theirs = self._crew.on(transport.nodes).call(Receiver.fingerprint, source.label)
-        return [node for node, marks in theirs.items() if any(a and a == b for a, b in zip(ours, marks, strict=True))]
+        return [
+            node
+            for node, marks in theirs.items()
+            if any(a and a == b for a, b in zip(ours, marks, strict=True))
+        ]

@@ -5,15 +5,15 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import xxhash
 
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.staging import descriptors, parallel
+from slurm_scratch.staging import descriptors
 from slurm_scratch.staging.descriptors import Handle
 from slurm_scratch.staging.frames import Piece
-from slurm_scratch.staging.manifest import DIRECTORY, HARDLINK, SYMLINK, Entry
+from slurm_scratch.staging.manifest import HARDLINK, SYMLINK, Entry
 from slurm_scratch.units import MiB
 
 TEMPORARY = b".scratch-tmp."
@@ -150,7 +150,10 @@ class Destination:
             if self._unfinished.get(entry.number) is not unfinished:
                 raise ScratchError(f"the copy of {self.describe(entry.path)} was stopped")
             if not unfinished.opened:
-                directory, name = self._temporaries or self.place(entry.path)[0], self.temporary_name(entry.path)
+                directory, name = (
+                    self._temporaries or self.place(entry.path)[0],
+                    self.temporary_name(entry.path),
+                )
                 unfinished.opened = Handle(self._create(directory, name, entry)), directory, name
             return unfinished.opened
 
@@ -204,18 +207,20 @@ class Destination:
         for number in list(self._unfinished):
             self.abandon(number)
 
-    def make_directory(self, entry: Entry) -> None:
-        """It stays writable until `finish_directories`."""
+    def make_directory(self, entry: Entry) -> bool:
+        """True if it is new. It stays writable until `finish_directory`."""
         try:
             parent, name = self.place(entry.path)
             try:
                 os.mkdir(name, entry.mode & 0o777 | 0o700, dir_fd=parent.fd)
+                return True
             except FileExistsError:
                 found = os.stat(name, dir_fd=parent.fd, follow_symlinks=False)
                 if not stat.S_ISDIR(found.st_mode):
                     raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
                 if found.st_mode & 0o700 != 0o700 and found.st_uid == os.geteuid():
                     os.chmod(name, stat.S_IMODE(found.st_mode) | 0o700, dir_fd=parent.fd)
+                return False
         except OSError as error:
             raise self.failure(entry, error) from None
 
@@ -248,11 +253,8 @@ class Destination:
         except OSError as error:
             raise self.failure(entry, error) from None
 
-    def finish_directories(self, entries: Iterable[Entry], workers: int = 1) -> None:
-        """Set modes and times, once nothing more will be written. Give the deepest entries first."""
-        parallel.for_each(self.finish_directory, (e for e in entries if e.kind == DIRECTORY), workers)
-
     def finish_directory(self, entry: Entry) -> None:
+        """Set its mode and time, once nothing more will be written in it."""
         try:
             directory = descriptors.below(*self.place(entry.path), None)
             if entry.path or self._top:  # The root is the user's own, and stays as it is.

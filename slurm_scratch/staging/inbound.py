@@ -102,7 +102,11 @@ class StageIn:
                 if nodes := self._lacking(source, staged.path, states):
                     self._deliver(source, listing, nodes, staged)
                 crew.call(Receiver.release, True)
-        staged.files, staged.bytes, staged.seconds = listing.files, listing.size, round(time.monotonic() - start, 3)
+        staged.files, staged.bytes, staged.seconds = (
+            listing.files,
+            listing.size,
+            round(time.monotonic() - start, 3),
+        )
         if states:
             say(_closing_line(source.name, staged))
         return staged
@@ -114,7 +118,9 @@ class StageIn:
 
     def _check_matched(self, source: Source, listing: Manifest) -> None:
         if self._filter.include and not any(entry.path or entry.kind == FILE for entry in listing):
-            raise ScratchError(f"nothing in {source.label} matches --include", "--dry-run lists what would be copied")
+            raise ScratchError(
+                f"nothing in {source.label} matches --include", "--dry-run lists what would be copied"
+            )
 
     def _select(self, source: Stream, listing: Manifest) -> Iterator[Batch]:
         nodes = len(self._crew.nodes) if self._options.shard else None
@@ -152,15 +158,23 @@ class StageIn:
         is_in_place = source.label == os.path.join(os.path.realpath(os.path.dirname(path)), source.name)
         if self._options.shard and len(states) > 1 and (is_in_place or "twin" in states.values()):
             twins = [node for node, state in states.items() if state == "twin"] or [node_name()]
-            raise ScratchError(f"{hostlist.fold(twins)} would hold more than a share in {path}", "leave out --shard")
+            raise ScratchError(
+                f"{hostlist.fold(twins)} would hold more than a share in {path}", "leave out --shard"
+            )
         if is_in_place and self._options.cache:
             raise UsageError(f"{path} is in scratch already, and cannot be cached", "leave out --cache")
         return [node for node in nodes if not (is_in_place and node == node_name())]
 
     def _deliver(self, source: Source, listing: Manifest, nodes: list[str], staged: Staged) -> None:
         if isinstance(source, Stream):
-            least = 0 if self._options.shard or self._filter.include or self._filter.exclude else source.least_size
-            staged.via = self._delivery.stream(source.name, self._select(source, listing), listing, least, nodes)
+            least = (
+                0
+                if self._options.shard or self._filter.include or self._filter.exclude
+                else source.least_size
+            )
+            staged.via = self._delivery.stream(
+                source.name, self._select(source, listing), listing, least, nodes
+            )
             staged.copied_files, staged.copied_bytes = listing.files, listing.size
         else:
             assert isinstance(source, Listed)
@@ -187,4 +201,6 @@ def _closing_line(name: str, staged: Staged) -> str:
     if staged.cached_nodes == staged.nodes:
         return f"found {name} in the cache on {nodes}"
     where = f"to {nodes}" + (f" ({staged.cached_nodes} from the cache)" if staged.cached_nodes else "")
-    return progress.closing_line("staged", name, staged.files, staged.bytes, staged.copied_bytes, where, staged.seconds)
+    return progress.closing_line(
+        "staged", name, staged.files, staged.bytes, staged.copied_bytes, where, staged.seconds
+    )

@@ -14,7 +14,14 @@ from slurm_scratch.staging.destination import Destination
 
 # In the job's directory. It has a work directory for each target, which holds the names below.
 WORK = ".scratch-work"
-_TREE, _TEMPORARIES, _ORIGIN, _WRITING, _RECEIPT, _HOLDER = "tree", "tmp", "origin", "writing", "receipt", "holder"
+_TREE, _TEMPORARIES, _ORIGIN, _WRITING, _RECEIPT, _HOLDER = (
+    "tree",
+    "tmp",
+    "origin",
+    "writing",
+    "receipt",
+    "holder",
+)
 
 
 def work_directory(scratch: str, target: str) -> Handle:
@@ -59,7 +66,9 @@ def write_receipt(work: Handle, key: str) -> None:
 def has_receipt(work: Handle, key: str, within: float) -> bool:
     """Whether this very copy was completed, on all nodes, in the last `within` seconds."""
     found = descriptors.lstat(work, _RECEIPT)
-    return bool(found and found.st_mtime > time.time() - within) and descriptors.read_text(work, _RECEIPT) == key
+    return (
+        bool(found and found.st_mtime > time.time() - within) and descriptors.read_text(work, _RECEIPT) == key
+    )
 
 
 class Landing:

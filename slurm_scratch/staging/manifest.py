@@ -79,7 +79,8 @@ def is_inside(path: bytes) -> bool:
 class Manifest:
     """Entries, numbered as they are added. A directory comes before what is in it."""
 
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, entries: Iterable[Entry] = (), keep_numbers: bool = False) -> None:
+        self._keep_numbers = keep_numbers
         self.count = self.files = self.size = self.footprint = 0
         self._records = bytearray()
         # Each is a compressed run of records, or its place in the spill file.
@@ -90,7 +91,7 @@ class Manifest:
             self.add(entry)
 
     def add(self, entry: Entry) -> None:
-        self._records += pack(entry, self.count)
+        self._records += pack(entry, entry.number if self._keep_numbers else self.count)
         self.count += 1
         if entry.kind == FILE:
             self.files += 1

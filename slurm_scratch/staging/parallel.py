@@ -93,7 +93,9 @@ def _work(function: Callable[[T], R], todo: "queue.SimpleQueue[Any]", abandoned:
         del task
 
 
-def _report(function: Callable[..., R], arguments: tuple[Any, ...], outcome: "queue.SimpleQueue[Any]") -> None:
+def _report(
+    function: Callable[..., R], arguments: tuple[Any, ...], outcome: "queue.SimpleQueue[Any]"
+) -> None:
     try:
         outcome.put((function(*arguments), None))
     except BaseException as error:

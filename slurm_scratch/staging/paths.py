@@ -48,7 +48,9 @@ def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
         width, letter = match.groups()
         if letter in values:
             value = values[letter]
-            return _component(value.zfill(min(10, int(width or 0))) if letter in "jAa" and value.isdigit() else value)
+            return _component(
+                value.zfill(min(10, int(width or 0))) if letter in "jAa" and value.isdigit() else value
+            )
         if letter in ("%", "N"):
             return NODE if letter == "N" else "%"
         hint = "DEST takes %j %A %a %x %u and %N; write %% for a percent sign"
@@ -59,7 +61,9 @@ def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
     if head.startswith("~") and "%" not in head:
         return os.path.abspath(os.path.expanduser(head) + slash + _PATTERN.sub(filled, rest))
     path = _PATTERN.sub(filled, given)
-    return os.path.join("" if os.path.isabs(path) else os.getcwd(), path).rstrip("/").removesuffix("/.") or "/"
+    return (
+        os.path.join("" if os.path.isabs(path) else os.getcwd(), path).rstrip("/").removesuffix("/.") or "/"
+    )
 
 
 def _component(text: str) -> str:

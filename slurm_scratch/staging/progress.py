@@ -36,7 +36,13 @@ def shown(name: str, total: int | None, done: Callable[[], float]) -> Iterator[N
 
     def report() -> None:
         while not ended.wait(0.25 if terminal else min(_LOG_EVERY, max(10, time.monotonic() - start))):
-            text = line(printable(name)[:20] if terminal else name, done() - before, total, time.monotonic() - start, terminal)
+            text = line(
+                printable(name)[:20] if terminal else name,
+                done() - before,
+                total,
+                time.monotonic() - start,
+                terminal,
+            )
             (draw if terminal else say)(text)
 
     reporter = parallel.spawn(report)

@@ -152,7 +152,10 @@ class Receiver(Worker):
             self._files, self._size = self._files + 1, self._size + entry.size
             if found:
                 replaced = min(entry.footprint, found.st_blocks * 512)
-                growth, largest_replaced = growth + entry.footprint - replaced, max(largest_replaced, replaced)
+                growth, largest_replaced = (
+                    growth + entry.footprint - replaced,
+                    max(largest_replaced, replaced),
+                )
         self._needed = needed
         self._require(growth + largest_replaced, inodes)
         self._make_directories()
@@ -218,7 +221,9 @@ class Receiver(Worker):
                     directories.add(entry)
                 elif entry.kind == FILE:
                     expected += self._order["is_stream"]
-                elif entry.kind != HARDLINK or not self._order["is_sharded"] or destination.stat(entry.target):
+                elif (
+                    entry.kind != HARDLINK or not self._order["is_sharded"] or destination.stat(entry.target)
+                ):
                     destination.make_link(entry)
                     self.node.meter.advance(0)
             if destination.files != expected:

@@ -63,7 +63,9 @@ class Link:
             try:
                 connection = socket.create_connection((host, address[1]), CONNECT_TIMEOUT)
                 connection.sendall(_proof(secret, station, "sender"))
-                if hmac.compare_digest(_receive(connection, _PROOF_SIZE), _proof(secret, station, "receiver")):
+                if hmac.compare_digest(
+                    _receive(connection, _PROOF_SIZE), _proof(secret, station, "receiver")
+                ):
                     return cls(connection, node)
                 connection.close()
                 reason = "something else answered"
@@ -146,7 +148,9 @@ class Ring(Worker):
         following = self._nodes[(self._rank + 1) % len(self._nodes)]
         for station in self._stations:
             if station < 2 * len(self._nodes) - 2:
-                self._downstream[station] = Link.dial(following, addresses[following], self._secret, station + 1)
+                self._downstream[station] = Link.dial(
+                    following, addresses[following], self._secret, station + 1
+                )
         if not all(self._arrivals.acquire(timeout=3 * CONNECT_TIMEOUT) for _ in self._stations):
             raise KnockOn("nothing connected to this node")
         self._stop_listening()
@@ -163,7 +167,9 @@ class Ring(Worker):
         def serve(station: int) -> None:
             if reading and station == self._rank and self.node.name in reading["readers"]:
                 share = self._send_own(self._read(receiver, reading))
-                parallel.together(lambda: take(station), lambda: parallel.for_each(receiver.accept, share, writers))
+                parallel.together(
+                    lambda: take(station), lambda: parallel.for_each(receiver.accept, share, writers)
+                )
             else:
                 take(station)
             if station in self._downstream:

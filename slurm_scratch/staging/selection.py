@@ -3,7 +3,7 @@
 import heapq
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.staging.frames import Batch
@@ -28,17 +28,21 @@ class Filter:
         return bool(wanted) and not self.excludes(path)
 
     def apply(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """The included entries, and the directories that lead to them."""
-        passed_over: dict[bytes, Entry] = {}
-        for entry in entries:
-            if self.includes(entry.path):
-                parents, path = [], entry.path
-                while passed_over and (path := os.path.dirname(path)) in passed_over:
-                    parents.append(passed_over.pop(path))
-                yield from reversed(parents)
-                yield entry
-            elif entry.kind == DIRECTORY:
-                passed_over[entry.path] = entry
+        return with_parents(entries, lambda entry: self.includes(entry.path))
+
+
+def with_parents(entries: Iterable[Entry], is_wanted: Callable[[Entry], bool]) -> Iterator[Entry]:
+    """The wanted entries, and the directories that lead to them."""
+    passed_over: dict[bytes, Entry] = {}
+    for entry in entries:
+        if is_wanted(entry):
+            parents, path = [], entry.path
+            while passed_over and (path := os.path.dirname(path)) in passed_over:
+                parents.append(passed_over.pop(path))
+            yield from reversed(parents)
+            yield entry
+        elif entry.kind == DIRECTORY:
+            passed_over[entry.path] = entry
 
 
 def _compile(patterns: Sequence[str]) -> re.Pattern[str] | None:
@@ -61,7 +65,9 @@ def _translate(pattern: str) -> str:
             return f"(?:{'' if anchored else '(?:.*/)?'}{body}(?:/.*)?)"
     except re.error:
         pass
-    raise UsageError(f"'{pattern}' is not a pattern", "write one as in a shell, such as '*.wav' or 'train/**'")
+    raise UsageError(
+        f"'{pattern}' is not a pattern", "write one as in a shell, such as '*.wav' or 'train/**'"
+    )
 
 
 class Dealer:
@@ -91,7 +97,9 @@ def shard(manifest: Manifest, nodes: int) -> Manifest:
     return Manifest(map(owned, manifest))
 
 
-def from_stream(batches: Iterable[Batch], wanted: Filter, shares: int | None, listing: Manifest) -> Iterator[Batch]:
+def from_stream(
+    batches: Iterable[Batch], wanted: Filter, shares: int | None, listing: Manifest
+) -> Iterator[Batch]:
     """The pieces of the wanted files. Each wanted entry is added to `listing` as it goes by."""
     dealer = Dealer(shares) if shares else None
     number, chosen = -1, None
@@ -103,7 +111,9 @@ def from_stream(batches: Iterable[Batch], wanted: Filter, shares: int | None, li
                 number, chosen = entry.number, entry if wanted.includes(entry.path) else None
                 if chosen and entry.kind == HARDLINK and not wanted.includes(entry.target):
                     names = os.fsdecode(entry.path), os.fsdecode(entry.target)
-                    raise ScratchError("{} is a hard link to {}, which is left out".format(*names), "include both")
+                    raise ScratchError(
+                        "{} is a hard link to {}, which is left out".format(*names), "include both"
+                    )
                 if chosen and dealer and entry.kind in (FILE, SYMLINK):
                     chosen = entry._replace(owner=dealer.deal(entry.size))
                 if chosen:

@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -53,7 +54,7 @@ class Tree:
 
     def __init__(self, path: str, follow: bool = False) -> None:
         self.path, self.follow = path, follow
-        self._real = real = os.fsencode(os.path.realpath(path))
+        self.real_path = real = os.fsencode(os.path.realpath(path))
         directory, self._name = (real, b".") if os.path.isdir(real) else os.path.split(real)
         try:
             self.top = Handle(os.open(directory, os.O_PATH | os.O_DIRECTORY))
@@ -74,7 +75,9 @@ class Tree:
 
     def is_below(self, link: bytes) -> bool:
         """Whether the whole tree lies in the directory that one of its links leads to."""
-        return self._real.startswith(os.path.join(os.path.realpath(os.path.join(self._real, link)), b""))
+        return self.real_path.startswith(
+            os.path.join(os.path.realpath(os.path.join(self.real_path, link)), b"")
+        )
 
     def fingerprint(self) -> tuple[str, str]:
         """Two nodes see the same tree if either part is equal and not empty: the first speaks for one
@@ -103,11 +106,30 @@ class Tree:
     def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
         """Call this after every read, so that a copy never mixes two versions of a file."""
         now = os.fstat(file.fd)
-        if not complete or (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != (entry[3], entry[5], entry[6]):
+        if not complete or (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != (
+            entry.size,
+            entry.mtime_ns,
+            entry.ctime_ns,
+        ):
             hint = "copy it when nothing is writing to it"
             raise Changed(f"{self.describe(entry.path)} changed while it was being copied", hint)
 
-    def plan(self, spans: Iterable[Span], files: int, size: int, workers: int) -> tuple[Iterator["Task"], int]:
+    def refreshed(self, entry: Entry) -> Entry:
+        """A file's entry as it would be listed now."""
+        try:
+            now = os.stat(self.relative(entry.path), dir_fd=self.top.fd, follow_symlinks=self.follow)
+        except OSError as error:
+            raise self.failure(entry, error) from None
+        if not stat.S_ISREG(now.st_mode):
+            raise Changed(f"{self.describe(entry.path)} is no longer a file")
+        stored = min(now.st_size, now.st_blocks * 512)
+        return entry._replace(
+            size=now.st_size, stored=stored, mtime_ns=now.st_mtime_ns, ctime_ns=now.st_ctime_ns
+        )
+
+    def plan(
+        self, spans: Iterable[Span], files: int, size: int, workers: int
+    ) -> tuple[Iterator["Task"], int]:
         """Tasks for so many files and bytes, and the number of threads to give them."""
         if size > files * 64 * KiB:
             workers = min(max(workers, min(parallel.cpus(), 8)), _LARGE_WORKERS)

@@ -27,7 +27,9 @@ class Turn:
                 self._work = landing.work_directory(scratch, target)
                 self._queue = descriptors.below(self._work, "queue")
         # In a step, it is likely that the first node's ranks are asking too.
-        self._deference = min(5.0, 1 + len(crew.nodes) / 100) if os.environ.get("SLURM_NODEID", "0") != "0" else 0
+        self._deference = (
+            min(5.0, 1 + len(crew.nodes) / 100) if os.environ.get("SLURM_NODEID", "0") != "0" else 0
+        )
 
     def is_first(self) -> bool:
         return not self._queue or (landing.try_lock(self._queue) and not self._deference)

@@ -1,0 +1,73 @@
+"""The functions that `slurm_scratch` exports. They print what the commands would on stderr."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from slurm_scratch import config, location
+from slurm_scratch.staging import agent, inbound, outbound, paths
+
+_Path = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _our_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise agent.as_failure(error) from error
+
+
+def _patterns(given: str | Sequence[str]) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given
+
+
+def job_dir() -> Path:
+    """This job's scratch directory, which has the same path on each of its nodes."""
+    with _our_errors():
+        return location.job_dir()
+
+
+def stage_in(
+    source: _Path,
+    to: _Path | None = None,
+    *,
+    via: str = "auto",
+    shard: bool = False,
+    cache: bool = False,
+    extract: bool = False,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    follow_symlinks: bool = False,
+) -> Path:
+    """Copy a file, tree, archive or s3:// prefix to every node, and return its path there.
+
+    The arguments are those of `scratch stage-in`. Raises ScratchError.
+    """
+    directory = None if to is None else os.fspath(to)
+    options = inbound.Options(
+        directory, via, shard, cache, extract, _patterns(include), _patterns(exclude), follow_symlinks
+    )
+    with _our_errors():
+        return Path(inbound.stage_in([os.fspath(source)], options, config.load())[0].path)
+
+
+def stage_out(
+    path: _Path,
+    dest: _Path,
+    *,
+    remove: bool = False,
+    via: str = "auto",
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+) -> Path:
+    """Copy the file `path`, or what is in that directory, from every node into the directory `dest`.
+
+    The arguments are those of `scratch stage-out`. Returns `dest` with its patterns filled in, or with
+    %N the directory that holds each node's. Raises ScratchError.
+    """
+    options = outbound.Options(remove, via, _patterns(include), _patterns(exclude))
+    with _our_errors():
+        outbound.stage_out(os.fspath(path), os.fspath(dest), options, config.load())
+        return Path(paths.common_part(paths.destination(os.fspath(dest))))

@@ -1,0 +1,91 @@
+"""Runs the COMMAND of `scratch run`, so that it gets each signal once.
+
+Slurm and a terminal signal COMMAND themselves, while `kill` and `--signal=B:` reach only this process.
+The signal does not say which it was, but a second, idle child does: it is signalled whenever COMMAND is.
+"""
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging import parallel
+
+_PASSED_ON = [
+    signal.Signals[f"SIG{name}"]
+    for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "URG")
+]
+# The most that may lie between two deliveries of a signal that was sent to the whole job.
+_SAME_MOMENT = 0.5
+_WITNESS = """
+import os, signal, sys
+for number in sys.argv[1:]:
+    signal.signal(int(number), lambda number, _: os.write(1, bytes([number])))
+os.write(1, b"\\0")
+os.read(0, 1)
+"""
+
+
+class CannotStart(ScratchError):
+    pass
+
+
+@contextlib.contextmanager
+def signals_caught() -> Iterator["queue.SimpleQueue[tuple[int, float]]"]:
+    """Meanwhile no signal but SIGKILL ends this process."""
+    caught: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
+    before = {number: signal.getsignal(number) for number in _PASSED_ON}
+    for number, handler in before.items():
+        if handler != signal.SIG_IGN:  # As under nohup, which COMMAND should inherit.
+            signal.signal(number, lambda number, _: caught.put((number, time.monotonic())))
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def run(
+    command: Sequence[str], env: Mapping[str, str], caught: "queue.SimpleQueue[tuple[int, float]]"
+) -> int:
+    """COMMAND's exit status, as a shell would give it."""
+    pipe, numbers = subprocess.PIPE, [str(int(number)) for number in _PASSED_ON]
+    with subprocess.Popen(
+        [sys.executable, "-IS", "-c", _WITNESS, *numbers], stdin=pipe, stdout=pipe
+    ) as witness:
+        assert witness.stdout
+        os.read(witness.stdout.fileno(), 1)
+        os.set_blocking(witness.stdout.fileno(), False)
+        try:
+            child = subprocess.Popen(command, env=env, close_fds=False)
+        except OSError as error:
+            failure = CannotStart(f"cannot start {command[0]}: {explain(error)}")
+            failure.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
+            raise failure from None
+        parallel.spawn(lambda: (child.wait(), caught.put((0, 0))))
+        _pass_on(caught, witness.stdout.fileno(), child)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _pass_on(
+    caught: "queue.SimpleQueue[tuple[int, float]]", witness: int, child: "subprocess.Popen[bytes]"
+) -> None:
+    witnessed: dict[int, float] = {}
+    waiting: list[tuple[int, float]] = []
+    while child.returncode is None:
+        # The timeout also lets a handler run when another thread took the signal.
+        with contextlib.suppress(queue.Empty):
+            waiting.append(caught.get(timeout=0.02 if waiting else 0.2))
+        with contextlib.suppress(BlockingIOError):
+            witnessed.update(dict.fromkeys(os.read(witness, 256), time.monotonic()))
+        for number, when in list(waiting):
+            if not number or witnessed.get(number, float("-inf")) > when - _SAME_MOMENT:
+                waiting.remove((number, when))
+            elif time.monotonic() > when + _SAME_MOMENT:
+                waiting.remove((number, when))
+                child.send_signal(number)

@@ -1,0 +1,73 @@
+"""Decides what happens where several nodes hold one name. Nodes describe their entries by 64-bit keys."""
+
+import os
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+
+import xxhash
+
+# An entry's flags. INHERITED: --resume brought it and it is unchanged, so it has no claim on the name.
+# LOOKS_ALIASED: it ends as the names do that we make up, and so could collide with one.
+IS_DIRECTORY, INHERITED, LOOKS_ALIASED = 1, 2, 4
+# Verdicts. FIRST takes the name, SAME has the contents of FIRST, and ALIAS becomes NAME.NODE.
+ALONE, FIRST, SAME, ALIAS = range(4)
+
+_BUCKET = 100_000
+_NAME_MAX = 255
+
+
+def key(path: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(path)
+
+
+def alias(path: bytes, node: str, taken: "set[int] | frozenset[int]" = frozenset()) -> bytes:
+    directory, name = os.path.split(path)
+    suffix = b"." + os.fsencode(node)
+    if len(name + suffix) > _NAME_MAX or key(path + suffix) in taken:
+        suffix += b".%016x" % key(path)
+    return os.path.join(directory, name[: _NAME_MAX - len(suffix)] + suffix)
+
+
+class Names:
+    """Every node's keys and flags, in the order of the job's nodes."""
+
+    def __init__(self, listed: Mapping[str, tuple[bytes, bytes]]) -> None:
+        self._nodes = list(listed)
+        self._keys = [memoryview(keys).cast("Q") for keys, _ in listed.values()]
+        self._flags = [flags for _, flags in listed.values()]
+
+    def taken(self) -> list[int]:
+        pairs = (
+            pair for node in zip(self._keys, self._flags, strict=True) for pair in zip(*node, strict=True)
+        )
+        return list({key for key, flags in pairs if flags & LOOKS_ALIASED and not flags & INHERITED})
+
+    def verdicts(self, digests: Mapping[str, bytes] | None = None) -> dict[str, bytearray]:
+        """One for each entry. Without the digests of contested files, they are all taken to differ."""
+        verdicts = [bytearray(len(flags)) for flags in self._flags]
+        known = [memoryview(digests[node]).cast("Q") for node in self._nodes] if digests else None
+        for holders in self._contests():
+            files = [(node, index) for node, index in holders if not self._flags[node][index] & IS_DIRECTORY]
+            for node, index in files:
+                verdicts[node][index] = ALIAS
+            if len(files) == len(holders):  # A directory keeps its name.
+                (first, at), *others = files
+                verdicts[first][at] = FIRST
+                for node, index in others if known else ():
+                    if known and known[node][index] == known[first][at] != 0:
+                        verdicts[node][index] = SAME
+        return dict(zip(self._nodes, verdicts, strict=True))
+
+    def _contests(self) -> Iterator[Sequence[tuple[int, int]]]:
+        """A bucket at a time, as a dict of millions of names would not fit a small job's memory."""
+        buckets = [array("Q") for _ in range(sum(map(len, self._flags)) // _BUCKET + 1)]
+        for node, (keys, flags) in enumerate(zip(self._keys, self._flags, strict=True)):
+            for index, name in enumerate(keys):
+                if not flags[index] & INHERITED:
+                    buckets[name % len(buckets)].append(node << 32 | index)
+        for bucket in buckets:
+            holders: dict[int, list[tuple[int, int]]] = {}
+            for place in bucket:
+                node, index = place >> 32, place & 0xFFFFFFFF
+                holders.setdefault(self._keys[node][index], []).append((node, index))
+            yield from (places for places in holders.values() if len(places) > 1)

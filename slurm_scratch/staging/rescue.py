@@ -1,0 +1,158 @@
+"""Copies out what a job could not save. The sweep runs this, as the job's user, on the parked directory.
+
+Exit status 0 means that everything is at its DEST. Otherwise the last line on stderr says why not.
+"""
+
+import argparse
+import contextlib
+import os
+import stat
+import sys
+import threading
+import time
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import agent, descriptors, merging, notes, paths, resuming
+from slurm_scratch.staging.copying import is_current, same_contents
+from slurm_scratch.staging.destination import TEMPORARY, Destination
+from slurm_scratch.staging.export import Export, Plan, open_destination
+from slurm_scratch.staging.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Manifest
+from slurm_scratch.staging.output import Output, Wish
+from slurm_scratch.staging.selection import with_parents
+from slurm_scratch.staging.walk import join_hard_links
+from slurm_scratch.staging.worker import Meter
+from slurm_scratch.text import counted, printable
+from slurm_scratch.units import KiB, format_size
+
+_TOLD = ".scratch-told"
+
+
+class Rescue:
+    def __init__(self, parked: str, job: str, attempt: str, node: str) -> None:
+        self._parked, self._job, self._attempt, self._node = parked, job, attempt, node
+        self._logs: set[str] = set()
+
+    def run(self) -> list[ScratchError]:
+        failures = []
+        for name in notes.names(self._parked):
+            try:
+                note = notes.read(self._parked, name)
+            except ScratchError as error:
+                failures.append(error)
+                continue
+            self._logs.add(note.log)
+            for path, dest in note.outputs:
+                try:
+                    self._rescue(note, path, paths.on_node(dest, self._node))
+                except (ScratchError, OSError) as error:
+                    failures.append(agent.as_failure(error))
+        return failures
+
+    def _rescue(self, note: notes.Note, path: str, dest: str) -> None:
+        scratch, relative = os.path.split(path.rstrip("/")) if os.path.isabs(path) else (self._parked, path)
+        wish = Wish(scratch=scratch, path=relative, dest=dest, include=[], exclude=[])
+        output = Output(wish, Meter())
+        if not output.exists:
+            return
+        # A DEST that is gone may be a filesystem that is not mounted, and must not be made on this disk.
+        if not os.path.isdir(os.path.dirname(dest)):
+            raise ScratchError(f"{os.path.dirname(dest)} is not there")
+        saved = open_destination(dest)
+        _remove_leftovers(saved, output.manifest, note.token)
+        output.manifest = unsaved = self._unsaved(output, saved, note.saved_until_ns)
+        if any(entry.path for entry in unsaved):
+            directory = resuming.rescue_directory(dest, self._job, self._attempt, self._node)
+            with contextlib.closing(open_destination(directory, note.token)) as destination:
+                export = Export(Plan(output, self._node), destination)
+                report = export.copy()
+                export.finish()
+            self._report(directory, path, unsaved, is_news=report["copied_files"] > 0)
+        output.raise_problems()
+
+    def _unsaved(self, output: Output, saved: Destination, saved_until_ns: int) -> Manifest:
+        """What is not at DEST, with the directories that lead to it."""
+
+        def is_at(entry: Entry, name: bytes) -> bool:
+            if entry.kind == SYMLINK:
+                return saved.has_link(entry._replace(path=name))
+            if entry.ctime_ns < saved_until_ns and is_current(entry, saved.stat(name)):
+                return True
+            with contextlib.suppress(ScratchError):
+                return same_contents(output.tree, entry, saved, name, output.meter)
+            return False
+
+        def is_unsaved(entry: Entry) -> bool:
+            if entry.kind == DIRECTORY:
+                return not ((found := saved.stat(entry.path)) and stat.S_ISDIR(found.st_mode))
+            return not (is_at(entry, entry.path) or is_at(entry, merging.alias(entry.path, self._node)))
+
+        def as_file(entry: Entry) -> Entry:
+            """Tagged for `join_hard_links` again, since a link's first name may be left out."""
+            return entry._replace(kind=FILE) if entry.kind not in (DIRECTORY, SYMLINK) else entry
+
+        firsts = {entry.target for entry in output.manifest if entry.kind == HARDLINK}
+        tagged = (as_file(e._replace(target=e.path) if e.path in firsts else e) for e in output.manifest)
+        return Manifest(join_hard_links(with_parents(tagged, is_unsaved)))
+
+    def _report(self, directory: str, path: str, rescued: Manifest, is_news: bool) -> None:
+        amount = f"{counted(rescued.files, 'file')}, {format_size(rescued.size)}"
+        line = f"job {self._job} ended before {path} was saved; {self._node} rescued the rest ({amount}) to {directory}"
+        parent, name = (
+            descriptors.open_directory(os.path.dirname(directory)),
+            self._node + resuming.REPORT_SUFFIX,
+        )
+        if is_news or not descriptors.lstat(parent, name):
+            advice = "What was saved in time is in the directory above this one. `scratch run --resume` reads both."
+            descriptors.write_text(parent, name, f"{printable(line)}\n{advice}\n", durable=True)
+            self.tell(line)
+
+    def tell(self, message: str) -> None:
+        """Add a line to the job's output, if that is still a file."""
+        for log in filter(None, self._logs):
+            with contextlib.suppress(OSError, ValueError):
+                file = descriptors.Handle(
+                    os.open(log, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW)
+                )
+                if stat.S_ISREG(os.fstat(file.fd).st_mode):
+                    os.write(file.fd, f"scratch: {printable(message)}\n".encode())
+
+    def tell_once(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            os.close(os.open(f"{self._parked}/{_TOLD}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            self.tell(message)
+
+
+def _remove_leftovers(saved: Destination, listing: Manifest, token: str) -> None:
+    """The temporary files of the copy that was killed."""
+    for path in {b"": None, **{entry.path: None for entry in listing if entry.kind == DIRECTORY}}:
+        with contextlib.suppress(OSError):
+            directory = descriptors.below(saved.root, path, None)
+            for name in os.listdir(directory.fd):
+                if os.fsencode(name).startswith(TEMPORARY + token.encode()):
+                    os.unlink(name, dir_fd=directory.fd)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option in ("--job", "--attempt", "--node"):
+        parser.add_argument(option, required=True)
+    parser.add_argument("--keep-until", type=float, required=True)
+    parser.add_argument("parked")
+    given = parser.parse_args()
+    threading.stack_size(512 * KiB)  # Stacks count toward the limit on memory.
+    rescue = Rescue(given.parked, given.job, given.attempt, given.node)
+    try:
+        failures = rescue.run()
+    except OSError as error:
+        failures = [agent.as_failure(error)]
+    if failures:
+        until = time.strftime("%Y-%m-%d %H:%M", time.localtime(given.keep_until))
+        rescue.tell_once(
+            f"{given.node} could not rescue the results of job {given.job}: {failures[0]}; "
+            f"it will keep trying, and keeps them in {given.parked} until {until}"
+        )
+        sys.exit(printable(failures[0]))
+
+
+if __name__ == "__main__":
+    main()
