@@ -16,6 +16,7 @@ from typing import NoReturn, TypeVar
 
 from slurm_scratch import readiness
 from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.jobs import places
 from slurm_scratch.units import format_duration
 
 T = TypeVar("T")
@@ -79,5 +80,5 @@ def _queue(name: str) -> None:
     """Wait, where a kill still works, behind an earlier call that is stuck, so that they do not pile up."""
     directory = os.path.dirname(readiness.OUTCOME_FILE)
     with contextlib.suppress(OSError):
-        os.makedirs(directory, 0o755, exist_ok=True)
+        places.make_directory(directory, 0o755)
         fcntl.flock(os.open(f"{directory}/{name}.probe", os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)

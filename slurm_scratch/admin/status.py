@@ -14,7 +14,7 @@ from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import parked, records, trash, tree
+from slurm_scratch.jobs import parked, records, site, trash, tree
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.slurm import step
 from slurm_scratch.slurm.job import Job, client_env, node_name, user_name
@@ -86,7 +86,7 @@ def of_job(config: Config, job: Job) -> list[NodeStatus]:
 
 def unready(config: Config, problem: str | None) -> NodeStatus:
     return NodeStatus(
-        node=node_name(),
+        node=site.node(),
         root=config.root,
         problem=problem,
         size=0,

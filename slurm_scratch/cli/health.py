@@ -125,7 +125,7 @@ def slurm_conf(
 
     from slurm_scratch import config
     from slurm_scratch.admin import resources
-    from slurm_scratch.slurm.job import node_name
+    from slurm_scratch.jobs import site
 
-    offer = resources.offer(config.load(), node_name())
+    offer = resources.offer(config.load(), site.node())
     print(json.dumps(asdict(offer), indent=2) if as_json else offer.node_words if slurmd else offer.lines)

@@ -51,6 +51,15 @@ def test_calls_that_hang_fail_or_die_do_not_cost_the_others_their_answers(tmp_pa
     wait_until(lambda: stuck.status() == psutil.STATUS_ZOMBIE, "the call to be killed")
 
 
+def test_a_strict_umask_does_not_close_the_directory_that_task_prologs_read(tmp_path):
+    umask = os.umask(0o077)
+    try:
+        deadline.gather({"any": int}, 60)
+    finally:
+        os.umask(umask)
+    assert (tmp_path / "run").stat().st_mode & 0o777 == 0o755
+
+
 def test_a_slurm_conf_that_never_answers_is_only_a_warning(root, monkeypatch):
     monkeypatch.setattr("slurm_scratch.admin.slurm_config.find", lambda *_: signal.pause())
     config = from_settings({"root": str(root), "health": {"min_free": 0}})
