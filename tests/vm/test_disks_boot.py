@@ -1,0 +1,100 @@
+"""The boot unit, in an image with Slurm, across reboots that change the disks."""
+
+import pytest
+
+from tests.rigs.provisioning import Node, link, name
+from tests.rigs.vm import Disk
+
+DISKS = A, B, C = [Disk(serial) for serial in ("AAA", "BBB", "CCC")]
+UNIT = "slurm-scratch-provision.service"
+# This boot's lines. The guest keeps its journal in memory.
+LOG = "journalctl --boot --quiet --output=cat --identifier=slurm-scratch"
+READ = "cat /local/home/file"
+
+
+@pytest.fixture(scope="module")
+def node():
+    with Node(*DISKS) as node:
+        node.run("scratch install --provision-at-boot")
+        node.set_up_slurm()
+        node.set(expect=3, wait="5m")
+        node.run(f"systemctl start {UNIT}; echo kept >/local/home/file")
+        yield node
+
+
+def outcome(node):
+    """Wait for the unit to end."""
+    state = f"systemctl show --value --property=ActiveState {UNIT}"
+    node.wait_until(f"[[ $({state}) =~ ^(active|failed)$ ]]")
+    return node.run(state).stdout.strip()
+
+
+def test_the_array_is_found_under_other_device_and_host_names(node):
+    node.set(wait="5m")
+    before = node.run(f"realpath {link(A)}").stdout
+    node.reboot(Disk("NEW"), C, B, A, hostname="renamed")
+    assert outcome(node) == "active"
+    assert node.run(f"realpath {link(A)}").stdout != before
+    assert node.run(f"hostname; {READ}").stdout == "renamed\nkept\n"
+    assert node.members() == ["AAA", "BBB", "CCC"]
+    assert "prjquota" in node.mount()["options"]
+
+
+def test_slurmd_waits_for_late_disks(node):
+    node.set(wait="5m")
+    node.write("/etc/modprobe.d/late.conf", "blacklist nvme\n")
+    node.reboot(*DISKS)
+    node.wait_until(f"[[ $({LOG}) == *'appear late'* ]]")
+    assert node.run("systemctl is-active slurmd", check=False).stdout == "inactive\n"
+    node.run("rm /etc/modprobe.d/late.conf; modprobe nvme")
+    assert outcome(node) == "active"
+    assert node.run(READ).stdout == "kept\n"
+    node.wait_for_slurm()
+
+
+def test_a_late_member_is_not_replaced_by_a_blank_disk_that_came_first(node):
+    node.set(wait="5m")
+    node.reboot(*DISKS, Disk("NEW"))
+    assert outcome(node) == "active"
+    node.release()
+    node.unplug(B)
+    node.run(f"systemctl restart --no-block {UNIT}")
+    node.wait_until(f"[[ $({LOG} --lines=1) == *'appear late'* ]]")
+    node.plug_in(B)
+    assert outcome(node) == "active"
+    assert node.run(READ).stdout == "kept\n"
+
+
+def test_a_lost_member_is_named_and_jobs_are_refused(node):
+    node.set(wait="2s")
+    node.reboot(A, C)
+    assert outcome(node) == "failed"
+    reason = f"lacks member 2 of 3; it still has {name(A)}, {name(C)}"
+    assert reason in node.run(LOG).stdout
+    node.wait_for_slurm()
+    job = node.as_user("sbatch --parsable --wrap 'touch ran'").stdout.strip()
+    node.wait_until("[[ $(sinfo --noheader --format=%T) == drain* ]]")
+    assert reason in node.run("cat /var/log/slurm/slurmd.log").stdout
+    assert node.run("find /local /home/alice -name ran -o -path '/local/scratch/*'").stdout == ""
+    node.run(f"scancel {job}; scontrol update nodename=node1 state=resume")
+    node.wait_until("[[ -z $(squeue --noheader) ]]")
+    node.run("systemctl stop slurmctld")  # It saves its state.
+
+
+def test_from_blank_disks_at_boot_to_a_job_and_its_cleanup(node):
+    node.set(expect=2, wait="5m")
+    node.reboot(Disk("FRESH1"), Disk("FRESH2"))  # As after a cloud's stop and start.
+    assert outcome(node) == "active"
+    assert "build xfs on RAID0 over 2 blank disks" in node.run(LOG).stdout
+    node.wait_for_slurm()
+
+    script = 'cd "$LOCAL_SCRATCH"; head -c 8M /dev/zero >data; pwd; findmnt -no SOURCE --target data'
+    submit = f"sbatch --parsable --wait --output=out --wrap '{script}'; cat out"
+    job, directory, source = node.as_user(submit).stdout.split()
+    assert directory == f"/local/scratch/alice/{job}"
+    assert source == node.mount()["source"]
+    assert source.startswith("/dev/md")
+
+    node.wait_until(f"[[ ! -e {directory} && -z $(find /local -name data) ]]")
+    assert "slurm-scratch-sweep" in node.run("journalctl --boot --output=cat _PID=1").stdout
+    node.wait_for_slurm()
