@@ -19,8 +19,12 @@ _HOUR = 3600
 def trim(config: Config, report: Report, tick: Callable[[], None]) -> None:
     """Call this when the trash is empty, or the cache would pay for the space that the trash holds."""
     root, now = config.root, time.time()
-    # Users set these times. One in the future must not keep an entry for ever.
-    entries = [e._replace(last_used=0) if e.last_used > now + _HOUR else e for e in cachedir.entries(root)]
+    entries = [
+        # Users set these times. One in the future must not keep an entry for ever.
+        entry._replace(last_used=0) if entry.last_used > now + _HOUR else entry
+        for entry in cachedir.entries(root)
+        if entry.whole or not os.path.exists(places.inherited(root, cachedir.user_cache(root, entry.user)))
+    ]
     limit, needed = space.share(root, config.cache.max_size), space.shortfall(config)
     disk = os.statvfs(root)
     might_be_over = (disk.f_blocks - disk.f_bfree) * disk.f_frsize > limit

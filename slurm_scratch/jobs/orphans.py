@@ -123,7 +123,7 @@ def _has_strays(root: str, user: str, report: Report) -> bool:
         return False
     with directory, os.scandir(directory.fd) as entries:
         empty, in_use = next(entries, None) is None, _is_in_use(root, user, directory)
-    if os.path.exists(mark := places.state(root, f"inherited/{user}")):
+    if os.path.exists(mark := places.inherited(root, layout.user_dir(root, user))):
         if not empty:
             reason = f"it was there before slurm-scratch; delete {mark} to have it cleaned"
             report.add(Outcome("keep", layout.user_dir(root, user), reason))

@@ -17,13 +17,18 @@ def state(root: str, name: str) -> str:
     return f"{layout.state_dir(root)}/{name}"
 
 
+def inherited(root: str, path: str) -> str:
+    """A mark that exists if this user's directory is older than the hooks, so its files are not ours."""
+    return state(root, f"inherited{path.removeprefix(root)}")
+
+
 def lay_out(root: str) -> None:
     make_directory(root, 0o755)
     layout.lay_out(root)
     if not os.path.isdir(state(root, "jobs")):
-        # A site may have kept data here before it had these hooks. The sweep leaves that alone.
-        for user in names(layout.scratch_dir(root)):
-            write(state(root, f"inherited/{user}"), "")
+        for area in ("scratch", "cache"):
+            for name in names(f"{root}/{area}"):
+                write(inherited(root, f"{root}/{area}/{name}"), "")
     for name, mode in _MODES.items():
         make_directory(state(root, name), mode)
 

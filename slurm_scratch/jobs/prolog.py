@@ -142,6 +142,10 @@ def _own_directory(root: str, parent_path: str, record: Record) -> Directory:
             directory.close()
             if any(other.user == record.user and other.uid != record.uid for other in records.read_all(root)):
                 raise OSError(errno.EEXIST, "A job of another user of that name is running")
+        path = f"{parent_path}/{record.user}"
+        if os.path.exists(places.inherited(root, path)) and parent.has(record.user):
+            places.write(places.inherited(root, aside := f"{path}.{os.urandom(4).hex()}"), "")
+            os.rename(path, aside)
         trash.put(root, record.user, parent.fd, "obstacle")
         os.mkdir(record.user, 0o700, dir_fd=parent.fd)
         return Directory(record.user, parent)

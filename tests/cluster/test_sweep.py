@@ -121,8 +121,17 @@ def test_what_was_there_before_the_hooks_stays_until_the_admin_says(node):
     node.epilog(900)
     assert actions(node.sweep()) == [("keep", "/local/scratch/alice")]
     assert node.names("/local/scratch/alice") == ["thesis"]
-    node.run(f"rm {STATE}/inherited/alice")
+    node.run(f"rm {STATE}/inherited/scratch/alice")
     assert actions(node.sweep()) == [("trash", "/local/scratch/alice")]
+
+
+def test_an_older_cache_and_a_directory_with_the_wrong_owner_are_kept_too(node):
+    node.run("install -d -o bob /local/scratch/alice; touch /local/scratch/alice/thesis")
+    node.run("mkdir -p /local/cache/images/layers; touch -d '1 year ago' /local/cache/images/layers")
+    node.prolog(900)
+    node.epilog(900)
+    node.sweep()
+    node.run("ls /local/scratch/alice.*/thesis /local/cache/images/layers")
 
 
 def test_a_crashed_nodes_jobs_go_after_its_boot(node):
