@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,14 @@ def test_records_are_told_from_damaged_and_newer_ones(tmp_path):
     assert records.survey(root) == ([RECORD], ["11"])
     records.remove_damaged(root)
     assert sorted(os.listdir(directory)) == ["11", "7"]
+
+
+def test_only_this_hosts_record_with_another_boot_id_is_from_an_earlier_boot():
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    ours = RECORD._replace(host=os.uname().nodename)
+    assert records.is_from_earlier_boot(ours)
+    assert not records.is_from_earlier_boot(ours._replace(boot=boot))
+    assert not records.is_from_earlier_boot(ours._replace(host=f"not-{ours.host}"))
 
 
 @pytest.mark.parametrize("seed", range(20))
