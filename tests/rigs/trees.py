@@ -1,0 +1,81 @@
+"""Awkward trees to copy, and a description of a tree by which two can be compared."""
+
+import hashlib
+import os
+import random
+import stat
+
+MiB = 1 << 20
+NAMES = [
+    *(b"plain", b"with space", b"new\nline", b"-rf", b"$(touch x)", b"'\"\\", b"%j", b"*", b"...", b"a:b"),
+    *(b"\xff\xfe", "ünï-数据".encode(), b"\x1b[31m", b"x" * 255, b" "),
+]
+_SIZES = [0, 1, 700, 4096, 70_000, 512 * 1024, 512 * 1024 + 1, MiB, MiB + 1, 3 * MiB - 1]
+
+
+def make_random(root, seed, entries=40):
+    """Files of every size class, holes, links of both kinds, empty and read-only directories."""
+    rng, root = random.Random(seed), os.fsencode(root)
+    os.makedirs(root)
+    directories, files = [root], []
+    for _ in range(entries):
+        path = os.path.join(rng.choice(directories), rng.choice(NAMES))
+        kind = rng.choice(["file"] * 4 + ["directory"] * 2 + ["sparse", "symlink", "hard link"])
+        if os.path.lexists(path) or len(path) > 1500:
+            continue
+        if kind == "directory":
+            os.mkdir(path)
+            directories.append(path)
+        elif kind == "symlink":
+            os.symlink(rng.choice(NAMES), path)
+        elif kind == "hard link" and files:
+            os.link(rng.choice(files), path)
+        else:
+            _write(path, rng, kind == "sparse")
+            files.append(path)
+    for path in files + directories[:0:-1]:
+        os.chmod(path, rng.choice([0o755, 0o700, 0o555] if path in directories else [0o644, 0o400, 0o777]))
+        os.utime(path, ns=(0, rng.randrange(10**18, 16 * 10**17)))
+
+
+def _write(path, rng, is_sparse):
+    with open(path, "wb") as file:
+        if not is_sparse:
+            file.write(rng.randbytes(rng.choice(_SIZES)))
+            return
+        for _ in range(rng.randrange(3)):
+            file.seek(rng.randrange(20 * MiB))
+            file.write(rng.randbytes(5000))
+        file.truncate(20 * MiB + 5000)
+
+
+def describe(root):
+    """All that a copy must keep, by path. The top directory itself is left out."""
+    root, found, inodes = os.fsencode(root), {}, {}
+    paths = [os.path.join(at, name) for at, *names in os.walk(root) for name in (*names[0], *names[1])]
+    for path in sorted(paths):
+        info, name = os.lstat(path), os.fsdecode(path[len(root) + 1 :])
+        if stat.S_ISLNK(info.st_mode):
+            found[name] = "link", os.readlink(path), info.st_mtime_ns
+        elif stat.S_ISDIR(info.st_mode):
+            found[name] = "directory", oct(info.st_mode), info.st_mtime_ns
+        else:
+            with open(path, "rb") as file:
+                digest = hashlib.sha1(file.read()).hexdigest()
+            has_holes = info.st_blocks * 512 < info.st_size / 2
+            first_name = inodes.setdefault(info.st_ino, name)
+            found[name] = "file", oct(info.st_mode), info.st_mtime_ns, digest, has_holes, first_name
+    return found
+
+
+def write(root, files):
+    """Make a tree from a dict of paths and their text or bytes, and return its root."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def read(root):
+    """The reverse of `write`, for text."""
+    return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
