@@ -63,12 +63,15 @@ def image():
     requirements = [line for line in importlib.metadata.requires("slurm-scratch") if "extra ==" not in line]
     recipe = SCRIPT.read_text().partition("\nmachine() {")[0] + " ".join(requirements)
     directory = CACHE / "vm" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
-    directory.mkdir(parents=True, exist_ok=True)
+    directory.parent.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "vm.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        directory.mkdir(exist_ok=True)
+        # Held until this process ends, so that a run with another recipe leaves the image alone.
+        fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_SH)
         if not (directory / "root.img").exists():
             for stale in set(directory.parent.iterdir()) - {directory}:
-                subprocess.run(["rm", "-rf", "--one-file-system", stale], check=True)
+                subprocess.run(["flock", "-n", stale, "rm", "-rf", "--one-file-system", stale], check=False)
             env = {**os.environ, "VM_PYTHON": sys.executable}
             subprocess.run([SCRIPT, "build", directory, *requirements], env=env, check=True)
     return directory
