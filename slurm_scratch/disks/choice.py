@@ -23,7 +23,9 @@ def has_id(disk: Disk, name: str) -> bool:
 
 
 def _matches(disk: Disk, patterns: Iterable[str]) -> bool:
-    names = [disk.model, *disk.ids, *map(os.path.basename, disk.ids)]
+    # A partition also answers to the ids of its disk.
+    links = [*disk.ids, *(re.sub(r"-part\d+$", "", link) for link in disk.ids if disk.parent)]
+    names = [disk.model, *links, *map(os.path.basename, links)]
     expressions = [".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns]
     return any(re.fullmatch(expression, name, re.DOTALL) for expression in expressions for name in names)
 

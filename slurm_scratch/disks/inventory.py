@@ -60,6 +60,7 @@ class Disk:
     parent: str = ""  # The disk that a partition is on.
     writable: bool = True
     holders: tuple[str, ...] = ()
+    doubt: str = ""  # Why a probe of this device would not be the whole truth about the disk.
     # The rest comes from `probe`.
     probe_error: str = "not probed"
     busy: str = ""
@@ -111,10 +112,11 @@ def _record(device: Any) -> dict[str, Any]:
     return {
         "name": device.sys_name,
         "disk": disk.name,
+        "pending": not device.is_initialized,
         "transports": sorted({_read(path) for path in transports}),
         "holders": sorted(path.name for path in own.glob("holders/*")),
         **{name: device.properties.get(name, "") for name in _PROPERTIES},
-        **{name: _read(own / name) for name in ("size", "ro", "hidden")},
+        **{name: _read(own / name) for name in ("size", "ro", "hidden", "wwid")},
         **{name: _read(disk / name) for name in _DISK_ATTRIBUTES},
     }
 
@@ -149,4 +151,16 @@ def _describe(record: dict[str, Any], everything: list[dict[str, Any]]) -> Disk:
         parent=f"/dev/{record['disk']}" if record["disk"] != record["name"] else "",
         writable=text("ro") != "1" and text("queue/zoned") in ("", "none"),
         holders=tuple(record.get("holders", ())),
+        doubt=_doubt(record, everything),
     )
+
+
+def _doubt(record: dict[str, Any], everything: list[dict[str, Any]]) -> str:
+    if record.get("pending"):  # It has no ids yet, so disks.exclude could miss it.
+        return "udev has not named it yet"
+    # Without native multipath, each path is a device of its own, and looks idle while another is in use.
+    names = {r["name"]: (r["wwid"], r.get("device/serial")) for r in everything if r.get("wwid")}
+    for other, name in names.items():
+        if other != record["disk"] and name == names.get(record["disk"]):
+            return f"/dev/{other} is the same disk, and nvme_core.multipath is off"
+    return ""

@@ -1,9 +1,11 @@
 """What is on each disk and who is using it, read from the disk rather than udev's cache. Needs root."""
 
+import contextlib
 import errno
 import json
 import os
 import re
+import stat
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,9 +24,11 @@ def probe(disks: list[Disk], wanted: Callable[[Disk], bool] = lambda _: True) ->
     partitioned = {disk.parent for disk in disks}
     with ThreadPoolExecutor(8) as pool:
         read = list(pool.map(lambda d: _contents(d, d.path in partitioned) if wanted(d) else d, disks))
+    unclaimed = _unclaimed_users()
+    unclaimed |= {disk.parent: unclaimed[disk.path] for disk in disks if disk.path in unclaimed}
     # One at a time: while we hold a partition, its disk looks busy.
     arrays: dict[str, Array] = {}
-    return [disk if disk.probe_error else _users(disk, arrays) for disk in read]
+    return [disk if disk.probe_error else _users(disk, arrays, unclaimed) for disk in read]
 
 
 def _contents(disk: Disk, partitioned: bool) -> Disk:
@@ -36,25 +40,25 @@ def _contents(disk: Disk, partitioned: bool) -> Disk:
             disk = replace(disk, membership=parse_superblock(superblock))
     except (ScratchError, OSError, ValueError) as error:
         return replace(disk, probe_error=explain(error))
-    return replace(disk, probe_error="")
+    return replace(disk, probe_error=disk.doubt)
 
 
-def _users(disk: Disk, arrays: dict[str, Array]) -> Disk:
+def _users(disk: Disk, arrays: dict[str, Array], unclaimed: dict[str, str]) -> Disk:
     try:
         if disk.membership and len(disk.holders) == 1 and disk.holders[0].startswith("md"):
             name = disk.holders[0]
-            arrays[name] = array = arrays.get(name) or _array(name)
+            arrays[name] = array = arrays.get(name) or _array(name, unclaimed)
             return replace(disk, array=array, busy=array.busy and f"in {array.path}, {array.busy}")
-        return replace(disk, busy=busy(disk.path, disk.holders))
+        return replace(disk, busy=busy(disk.path, disk.holders) or unclaimed.get(disk.path, ""))
     except (ScratchError, OSError, ValueError) as error:
         return replace(disk, probe_error=explain(error))
 
 
-def _array(name: str) -> Array:
+def _array(name: str, unclaimed: dict[str, str]) -> Array:
     path = f"/dev/{name}"
     if Path(f"/sys/block/{name}/md/array_state").read_text().strip() in ("inactive", "clear"):
         return Array(path, active=False)
-    if used := busy(path):
+    if used := busy(path) or unclaimed.get(path):
         return Array(path, active=True, busy=used)
     try:
         return Array(path, active=True, signatures=signatures(path))
@@ -90,6 +94,22 @@ def busy(path: str, holders: tuple[str, ...] = ()) -> str:
                 return f"mounted at {line.split(' ')[4]}"
         return "in use"
     return ""
+
+
+def _unclaimed_users() -> dict[str, str]:
+    """By path, the users that O_EXCL cannot see: loop devices, and writers such as a virtual machine."""
+    users = {}
+    for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with contextlib.suppress(OSError):
+            users[os.fsdecode(backing.read_bytes()).rstrip("\n")] = f"held by {backing.parts[3]}"
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                # Following the link could hang on a dead file server. Its own mode says how it was opened.
+                with contextlib.suppress(OSError):
+                    if os.lstat(link := f"/proc/{pid}/fd/{number}").st_mode & stat.S_IWUSR:
+                        users[os.readlink(link)] = f"open for writing in process {pid}"
+    return users
 
 
 def parse_superblock(text: str) -> Membership:

@@ -38,13 +38,20 @@ def provision(wipe: Sequence[str], dry_run: bool, show: Callable[[Plan], None]) 
         chosen = _checked(plan(node.observe(config), config, wipe)) if wipe else None
         try:
             if readiness.reported()[0] == "none":
-                readiness.report("working")
+                readiness.report("plain" if _serves_jobs_unmounted(config) else "working")
             _follow(chosen or _checked(_plan_when_disks_are_in(config)), config, show)
         except BaseException as error:
             # So does a run that changed nothing, on a node that was working without disks.
             if readiness.reported()[0] != "plain":
                 readiness.report("failed", printable(explain(error)))
             raise
+
+
+def _serves_jobs_unmounted(config: Config) -> bool:
+    """The prolog lays out a plain root by itself, on a node that has never been provisioned."""
+    if readiness.is_mount_point(config.root) or readiness.refusal(config):
+        return False
+    return os.path.isdir(layout.scratch_dir(config.root))
 
 
 @contextlib.contextmanager

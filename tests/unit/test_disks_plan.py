@@ -120,6 +120,13 @@ def test_wipe_refuses_while_the_root_is_mounted():
         plan(Node((disk(0),), root_mounted=True), Config(), ["d0"])
 
 
+def test_excluding_a_disk_excludes_its_partitions():
+    ids = ("/dev/disk/by-id/d0-part2", "/dev/disk/by-partlabel/spare")
+    partition = disk(1, ids=ids, parent="/dev/nvme0n1")
+    assert planned(partition, partitions=("spare",)).members == (partition,)
+    assert planned(partition, partitions=("spare",), exclude=("d0",)).members == ()
+
+
 def test_a_fallback_inside_the_root_is_refused():
     with pytest.raises(UsageError, match="inside the other"):
         planned(fallback="/local/spill")

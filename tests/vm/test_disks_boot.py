@@ -1,5 +1,7 @@
 """The boot unit, in an image with Slurm, across reboots that change the disks."""
 
+import json
+
 import pytest
 
 from tests.rigs.provisioning import Node, link, name
@@ -42,14 +44,17 @@ def test_the_array_is_found_under_other_device_and_host_names(node):
 
 def test_slurmd_waits_for_late_disks(node):
     node.set(wait="5m")
-    node.write("/etc/modprobe.d/late.conf", "blacklist nvme\n")
-    node.reboot(*DISKS)
+    node.write("/etc/modprobe.d/late.conf", "blacklist nvme\noptions nvme_core multipath=N\n")
+    node.reboot(*DISKS, Disk("PATHS", kind="mpath"))
     node.wait_until(f"[[ $({LOG}) == *'appear late'* ]]")
     assert node.run("systemctl is-active slurmd", check=False).stdout == "inactive\n"
-    node.run("rm /etc/modprobe.d/late.conf; modprobe nvme")
+    node.run("modprobe nvme; rm /etc/modprobe.d/late.conf")
     assert outcome(node) == "active"
     assert node.run(READ).stdout == "kept\n"
     node.wait_for_slurm()
+    # This boot also has native multipath off, so one disk shows as two.
+    rows = json.loads(node.run("udevadm settle; scratch devices --json").stdout)["disks"]
+    assert ["is the same disk" in row["reason"] for row in rows if row["serial"] == "PATHS"] == [True, True]
 
 
 def test_a_late_member_is_not_replaced_by_a_blank_disk_that_came_first(node):

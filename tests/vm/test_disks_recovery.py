@@ -1,6 +1,7 @@
 """Provisioning after interruptions and lost disks, and on nodes where it must build nothing."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -127,6 +128,26 @@ def test_a_node_without_disks_uses_a_plain_directory_and_its_data_is_never_hidde
     node.set()
     assert "would hide /local/home/file" in node.refused()
     assert (node.mount(), node.members(), node.refusal()) == (None, [], None)
+    node.run("rm /run/slurm-scratch/provision")  # As on a node where only the prolog has ever run.
+    assert "would hide /local/home/file" in node.refused()
+    assert node.refusal() is None
+
+
+def test_disks_whose_users_or_ids_do_not_show_are_left_alone(node):
+    node.set(exclude=[name(C)])
+    # Neither user claims its disk, and udev knows as little of the third as of one that has just appeared.
+    report = node.run(f"""exec 5<>{link(A)} 6<{link(D)}
+        loop=$(losetup --find --show {link(B)}); udevadm settle
+        rm /run/udev/data/b$(stat -L --format=%Hr:%Lr {link(C)})
+        scratch provision --json || :
+        losetup --detach $loop; udevadm trigger --settle {link(C)}""")
+    (plan,) = json.loads(report.stdout)["plans"]
+    assert [member["serial"] for member in plan["members"]] == ["DDD"]
+    assert sorted(re.sub(r"^left out \S+ |\d+$", "", note) for note in plan["notes"]) == [
+        "busy: held by loop",
+        "busy: open for writing in process ",
+        "cannot be probed: udev has not named it yet",
+    ]
 
 
 def test_a_fallback_backs_the_root(node):
