@@ -67,9 +67,14 @@ def run(
             failure = CannotStart(f"cannot start {command[0]}: {explain(error)}")
             failure.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
             raise failure from None
-        parallel.spawn(lambda: (child.wait(), caught.put((0, 0))))
+        parallel.spawn(_wake_at_end, child, caught)
         _pass_on(caught, witness.stdout.fileno(), child)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _wake_at_end(child: "subprocess.Popen[bytes]", caught: "queue.SimpleQueue[tuple[int, float]]") -> None:
+    child.wait()
+    caught.put((0, 0))
 
 
 def _pass_on(

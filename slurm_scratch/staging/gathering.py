@@ -81,7 +81,7 @@ def gather(crew: Crew, wish: Wish, nodes: list[str]) -> dict[str, Report]:
 
 
 def _inbox(crew: Crew, work: str) -> str:
-    """sgather writes directly under /home and /scratch, and reaches anywhere else by scp to the first node."""
+    """sgather writes directly under /home and /scratch. Elsewhere it uses scp to the first node."""
     home = os.path.expanduser("~")
     if home.startswith(("/home/", "/scratch/")) and transfer.is_plain(home):
         with (

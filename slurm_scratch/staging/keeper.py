@@ -60,7 +60,7 @@ class Keeper(Worker):
             notes.remove(self._note)
 
     def abandoned(self) -> None:
-        """A batch shell dies of its first SIGTERM and takes the caller with it, but steps live until SIGKILL."""
+        """A batch shell dies of SIGTERM and takes the caller with it, but steps live until SIGKILL."""
         if not self._wishes:
             return
         while processes.job_is_working():

@@ -191,8 +191,10 @@ class StageOut:
         saved.seconds = round(time.monotonic() - self._start, 3)
         if saved.renamed and not spread:
             example = next(filter(None, (report["renamed"][1] for report in reports.values())))
-            message = f"nodes hold different files of one name, so {saved.renamed:,} took their node's, as in {example}"
-            say(message, "put %N in DEST to give each node a directory of its own")
+            say(
+                f"nodes hold different files of one name; kept {saved.renamed:,} under names like {example}",
+                "put %N in DEST to give each node a directory of its own",
+            )
         if self._failures:
             raise crew.error(self._failures)
 

@@ -96,13 +96,14 @@ class Rescue:
 
     def _report(self, directory: str, path: str, rescued: Manifest, is_news: bool) -> None:
         amount = f"{counted(rescued.files, 'file')}, {format_size(rescued.size)}"
-        line = f"job {self._job} ended before {path} was saved; {self._node} rescued the rest ({amount}) to {directory}"
+        line = f"job {self._job} ended before {path} was saved; "
+        line += f"{self._node} rescued the rest ({amount}) to {directory}"
         parent, name = (
             descriptors.open_directory(os.path.dirname(directory)),
             self._node + resuming.REPORT_SUFFIX,
         )
         if is_news or not descriptors.lstat(parent, name):
-            advice = "What was saved in time is in the directory above this one. `scratch run --resume` reads both."
+            advice = "What was saved in time is one directory up. `scratch run --resume` reads both."
             descriptors.write_text(parent, name, f"{printable(line)}\n{advice}\n", durable=True)
             self.tell(line)
 

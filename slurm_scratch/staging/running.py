@@ -107,9 +107,7 @@ class _Run:
         self.has_unsaved = True
         self._can_rescue = self._config.rescue.enabled and any(noted.values())
         if job and (without := [node for node, has_note in noted.items() if not has_note]):
-            say(
-                f"{hostlist.fold(without)}: {job_dir} does not exist, so what is not saved in time will be lost"
-            )
+            say(f"{hostlist.fold(without)}: {job_dir} does not exist, so no results can be rescued")
 
     def _save_now_and_then(self, every: float) -> None:
         while not self._ended.wait(every):

@@ -171,8 +171,7 @@ class Tree:
             start = stop
 
     def pieces(self, span: Span, file: Handle) -> Batch:
-        entry, start, end = span
-        batch, complete = [], True
+        entry, batch, complete = span.entry, [], True
         try:
             for offset, length, is_hole in extents(span, file):
                 data = b"" if is_hole else _read(file, offset, min(length, BLOCK))
