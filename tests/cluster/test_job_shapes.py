@@ -102,8 +102,7 @@ def test_a_requeued_job_starts_empty(cluster):
     job = cluster.submit(script, "-wn1", "--requeue")
     job.wait_for("written")
     cluster.on("login", f"scontrol requeue {job.id}")
-    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue")
-    cluster.on("login", f"scontrol update job={job.id} StartTime=now")
+    job.restart()
     assert "attempt 1 finds []" in finished(job)
     assert job.output.count("written") == 2
 

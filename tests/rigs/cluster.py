@@ -151,6 +151,13 @@ class Job:
         except AssertionError as error:
             raise AssertionError(f"{error}; the job printed:\n{self.output}") from None
 
+    def restart(self):
+        """Once a requeued job is pending, start it without Slurm's pause of two minutes."""
+        wait_until(lambda: self.field("JobState") == "PENDING", "the requeue")
+        # slurmd forgets ended jobs at most once in two seconds, and runs no Prolog for one that it remembers.
+        time.sleep(2)
+        self.cluster.on("login", f"scontrol update job={self.id} StartTime=now")
+
     def wait(self, timeout=120):
         """Wait until the job and its epilogs have ended, and return its state."""
         squeue = f"squeue --noheader --states=all --jobs={self.id} --format=%T"
