@@ -111,6 +111,5 @@ def task_prolog() -> None:
         raise UsageError(
             "SLURM_JOB_ID is not set", "Slurm sets this for the TaskProlog that slurm.conf names"
         )
-    for line in exports.read(job):
-        if line.startswith("export ") or "SLURM_STEP_ID" not in os.environ:
-            print(line)
+    for line in exports.for_task(job, in_step=bool(os.environ.get("SLURM_STEP_ID"))):
+        print(line)

@@ -9,6 +9,11 @@ from slurm_scratch.jobs.records import Record
 from slurm_scratch.text import printable
 
 TASK_PROLOG = "/etc/slurm-scratch/hooks/task-prolog"
+_NO_PROLOG = [
+    "export SLURM_TMPDIR=/nonexistent",
+    "export LOCAL_SCRATCH=/nonexistent",
+    "print scratch: the prolog did not run on this node, so this job has no directory",
+]
 
 
 def publish(config: Config, record: Record, warning: str = "") -> None:
@@ -25,8 +30,10 @@ def publish(config: Config, record: Record, warning: str = "") -> None:
         places.write(f"{places.RUN}/jobs/{job}", "\n".join(lines) + "\n")
 
 
-def read(job: str) -> list[str]:
-    return (places.read(f"{places.RUN}/jobs/{job}") or "").splitlines()
+def for_task(job: str, *, in_step: bool) -> list[str]:
+    """The lines that etc/hooks/task-prolog prints."""
+    lines = (places.read(f"{places.RUN}/jobs/{job}") or "").splitlines()
+    return [line for line in lines if line.startswith("export ")] if in_step else lines or _NO_PROLOG
 
 
 def withdraw(*jobs: str) -> None:

@@ -132,6 +132,16 @@ def test_hooks_can_run_twice_or_alone(node):
         assert not node.exists(directory)
 
 
+def test_a_sites_own_script_can_call_the_commands(node):
+    def call(hook):
+        node.run(node.command(hook, 7).replace(f"{HOOKS}/", f"{node.cluster.bin}/scratch "))
+
+    call("prolog")
+    assert is_fresh(node, "/local/scratch/alice/7")
+    call("epilog")
+    assert node.names("/local/scratch/alice") == []
+
+
 def test_a_later_attempt_starts_empty_although_no_epilog_ran(node):
     node.as_user(f"touch {node.prolog(7)}/file")
     assert is_fresh(node, node.prolog(7, SLURM_JOB_RESTART_COUNT=1))
@@ -189,6 +199,14 @@ def test_a_typo_in_the_config_leaves_the_last_valid_one_in_force(node):
     assert node.as_user(f"SLURM_JOB_ID=8 PATH= {HOOKS}/task-prolog").stdout == expected
     assert node.as_user("SLURM_JOB_ID=8 scratch task-prolog").stdout == expected
     assert "config.yaml:2: unknown key" in node.log()
+
+
+@pytest.mark.parametrize("task_prolog", [f"{HOOKS}/task-prolog", "scratch task-prolog"])
+def test_a_script_whose_prolog_never_ran_is_told_and_an_older_jobs_step_is_left_alone(node, task_prolog):
+    *variables, warning = node.as_user(f"SLURM_JOB_ID=7 {task_prolog}").stdout.splitlines()
+    assert variables == ["export SLURM_TMPDIR=/nonexistent", "export LOCAL_SCRATCH=/nonexistent"]
+    assert warning == "print scratch: the prolog did not run on this node, so this job has no directory"
+    assert node.as_user(f"SLURM_JOB_ID=7 SLURM_STEP_ID=0 {task_prolog}").stdout == ""
 
 
 def test_the_prolog_refuses_to_fill_the_root_disk(node):
