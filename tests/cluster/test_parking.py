@@ -192,3 +192,34 @@ def test_a_bad_note_harms_no_hook(real, note):
     assert "holds unsaved results, and is parked" in real.log()
     assert "rescue: " in real.log()
     assert not real.cluster.drained()
+
+
+def end_with_real_note(node, outputs, version=1):
+    note = json.dumps({"format": version, "outputs": outputs, "token": "a1", "log": ""})
+    make = "mkdir out .scratch-notes; echo precious >out/result; cat >.scratch-notes/a1.json"
+    node.as_user(f"cd {node.prolog(7)}; {make}", stdin=note)
+    node.epilog(7)
+    node.settle()
+
+
+def test_the_real_copy_saves_results_as_their_user(real):
+    end_with_real_note(real, [["out", "/home/alice/saved"]])
+    shown = real.run("cd /home/alice/saved/rescued-7.0/n1; stat -c %U result; cat result").stdout
+    assert (shown, parked(real)) == ("alice\nprecious\n", [])
+
+
+@pytest.mark.parametrize(
+    "output", [["/local/home/bob", "/home/alice/taken"], ["out", "/local/home/bob/planted"]]
+)
+def test_the_real_copy_reaches_nothing_that_its_user_could_not(real, output):
+    real.run("install -d -m 700 -o bob /local/home/bob; echo private >/local/home/bob/file")
+    end_with_real_note(real, [output])
+    assert "permission denied" in real.log()
+    assert real.run("grep -rl private /home/alice", check=False).stdout == ""
+    assert (real.names("/local/home/bob"), parked(real)) == (["file"], ["7"])
+
+
+def test_results_with_a_newer_versions_note_stay_parked(real):
+    end_with_real_note(real, [["out", "/home/alice/newer"]], version=2)
+    assert "failed: a later version of slurm-scratch" in real.log()
+    assert real.run(f"cat {STATE}/parked/*/data/7/out/result").stdout == "precious\n"

@@ -1,6 +1,7 @@
 """The sweep deletes on proof, and on nothing less."""
 
 import json
+import re
 
 import pytest
 
@@ -83,6 +84,18 @@ def test_a_job_that_starts_while_slurm_is_asked_is_kept(node):
     assert node.run("rm /run/slurm-scratch/site; PATH=/tmp:$PATH scratch sweep").stdout == ""
     assert node.exists(again)
     assert node.exists("/local/scratch/bob/902")
+
+
+@pytest.mark.parametrize(("quotas", "calls"), [("false", 0), ("true", 1)])
+def test_a_jobs_hooks_call_the_controller_only_for_its_size(node, quotas, calls):
+    node.configure(f"quota:\n  enabled: {quotas}\n")
+    node.cluster.on("login", "sdiag --reset")
+    node.prolog(900)
+    node.epilog(900)
+    node.settle()
+    counts = re.findall(r"REQUEST_\w*_INFO\w* .*count:(\d+)", node.cluster.on("login", "sdiag").stdout)
+    # sdiag's own request is among them.
+    assert sum(map(int, counts)) - 1 == calls
 
 
 def test_a_node_name_that_slurm_does_not_know_is_no_proof(node):
