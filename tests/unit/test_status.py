@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from slurm_scratch import readiness
-from slurm_scratch.admin import metrics, status, status_report
+from slurm_scratch.admin import check, metrics, status, status_report
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import from_settings
 from slurm_scratch.jobs import parked, places, records
@@ -50,6 +50,14 @@ def test_root_sees_jobs_parked_results_trash_and_cache(config):
     assert (job["job"], job["limit"], item["job"], node["cache_bytes"]) == ("7", None, "8", 4000)
     assert item["kept_until"] == item["since"] + config.rescue.keep
     assert (Path(item["directory"]) / "data").exists()
+
+
+def test_a_rescue_that_has_waited_too_long_is_a_warning(config):
+    assert not list(check.backlog_faults(config))
+    os.utime(f"{parked.read_all(config.root)[0].path}/record", (0, time.time() - 2 * 86400))
+    assert [(fault.message, fault.critical) for fault in check.backlog_faults(config)] == [
+        ("the results of 1 job have awaited rescue for up to 2d", False)
+    ]
 
 
 def test_users_text_cannot_act_on_the_terminal(config):
