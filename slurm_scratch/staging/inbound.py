@@ -21,7 +21,7 @@ from slurm_scratch.staging.frames import Batch
 from slurm_scratch.staging.manifest import FILE, Manifest
 from slurm_scratch.staging.receiver import CacheOrder, Order, Receiver, State
 from slurm_scratch.staging.selection import Filter
-from slurm_scratch.staging.sources import Listed, Source, Stream, open_source
+from slurm_scratch.staging.sources import Listed, OnDisk, Source, Stream, open_source
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
 
@@ -124,7 +124,7 @@ class StageIn:
 
     def _select(self, source: Stream, listing: Manifest) -> Iterator[Batch]:
         nodes = len(self._crew.nodes) if self._options.shard else None
-        yield from selection.from_stream(source.batches(), self._filter, nodes, listing)
+        yield from selection.from_stream(source.batches(self._filter), nodes, listing)
         self._check_matched(source, listing)
 
     def _order(self, source: Source, target: str, listing: Manifest) -> Order:
@@ -156,6 +156,7 @@ class StageIn:
     def _lacking(self, source: Source, path: str, states: dict[str, State]) -> list[str]:
         nodes = [node for node, state in states.items() if state == "claimed"]
         is_in_place = source.label == os.path.join(os.path.realpath(os.path.dirname(path)), source.name)
+        is_in_place &= isinstance(source, OnDisk)
         if self._options.shard and len(states) > 1 and (is_in_place or "twin" in states.values()):
             twins = [node for node, state in states.items() if state == "twin"] or [node_name()]
             raise ScratchError(

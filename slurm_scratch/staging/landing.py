@@ -4,6 +4,7 @@ import fcntl
 import os
 import stat
 import time
+from collections.abc import Iterable
 
 import xxhash
 
@@ -11,6 +12,7 @@ from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import descriptors
 from slurm_scratch.staging.descriptors import Handle
 from slurm_scratch.staging.destination import Destination
+from slurm_scratch.staging.manifest import DIRECTORY, Entry, Manifest
 
 # In the job's directory. It has a work directory for each target, which holds the names below.
 WORK = ".scratch-work"
@@ -78,10 +80,12 @@ class Landing:
         self._work, self._parent, self._name, self.label = work, parent, os.fsencode(name), label
         self._read_only = read_only
         self.destination: Destination | None = None
-        self._is_new = True
+        self._is_new, self._is_taken = True, False
 
-    def open(self, origin: str, key: str) -> tuple[Destination, int]:
-        """The destination, and the time from which the files in it have come from `origin`."""
+    def open(self, origin: str, key: str, apart: bool = False) -> tuple[Destination, int]:
+        """The destination, and the time from which the files in it have come from `origin`.
+
+        With `apart`, an older copy is not touched before `publish`: a stream's checksum comes at its end."""
         work = self._work
         if descriptors.read_text(work, _ORIGIN) != origin:
             self.discard()
@@ -92,7 +96,8 @@ class Landing:
         descriptors.write_text(work, _WRITING, key)
         descriptors.remove(work, _TEMPORARIES)
         found = descriptors.lstat(self._parent, self._name)
-        self._is_new = not found or stat.S_ISLNK(found.st_mode)
+        self._is_taken = bool(found and not stat.S_ISLNK(found.st_mode))
+        self._is_new = apart or not self._is_taken
         root, top = (work, _TREE.encode()) if self._is_new else (self._parent, self._name)
         temporaries = descriptors.below(work, _TEMPORARIES, 0o700)
         self.destination = Destination(
@@ -100,8 +105,12 @@ class Landing:
         )
         return self.destination, os.stat(_ORIGIN, dir_fd=work.fd).st_ctime_ns
 
-    def publish(self) -> None:
+    def publish(self, entries: Iterable[Entry] = ()) -> None:
+        """`entries` are those that were written, if they were written `apart`."""
         if not self._is_new:
+            return
+        if self._is_taken:
+            self._merge(entries)
             return
         work, parent, name = self._work.fd, self._parent.fd, self._name
         built = os.stat(_TREE, dir_fd=work, follow_symlinks=False)
@@ -113,6 +122,27 @@ class Landing:
         if is_directory:
             os.chmod(name, stat.S_IMODE(built.st_mode), dir_fd=parent)
             os.utime(name, ns=(built.st_atime_ns, built.st_mtime_ns), dir_fd=parent)
+
+    def _merge(self, entries: Iterable[Entry]) -> None:
+        """Move each new file over the older copy's."""
+        older = Destination(self._parent, self._name, self.label)
+        newer = Destination(self._work, _TREE.encode(), self.label)
+        directories, others = Manifest(), Manifest()
+        for entry in entries:
+            (directories if entry.kind == DIRECTORY else others).add(entry)
+        for entry in directories:  # This makes them writable.
+            newer.make_directory(entry)
+            older.make_directory(entry)
+        for entry in others:
+            try:
+                (here, name), (there, _) = newer.place(entry.path), older.place(entry.path)
+                if descriptors.lstat(here, name):  # A name may be listed twice.
+                    os.rename(name, name, src_dir_fd=here.fd, dst_dir_fd=there.fd)
+            except OSError as error:
+                raise older.failure(entry, error) from None
+        for entry in reversed(directories):
+            older.finish_directory(entry)
+        self.discard()
 
     def discard(self) -> None:
         descriptors.remove(self._work, _TREE)

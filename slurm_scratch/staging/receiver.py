@@ -11,7 +11,7 @@ from slurm_scratch.staging.copying import Copier, is_current
 from slurm_scratch.staging.descriptors import Handle
 from slurm_scratch.staging.destination import Destination, NoSpace
 from slurm_scratch.staging.frames import BLOCK, Batch
-from slurm_scratch.staging.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, HARDLINK, Entry, Manifest
+from slurm_scratch.staging.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, Entry, Manifest
 from slurm_scratch.staging.tree import Tree
 from slurm_scratch.staging.worker import Node, Worker, from_text, to_text
 
@@ -125,7 +125,7 @@ class Receiver(Worker):
     def expect_stream(self, least_size: int) -> None:
         assert self._landing
         self._landing.discard()
-        self._destination, _ = self._landing.open(self._order["origin"], self._order["key"])
+        self._destination, _ = self._landing.open(self._order["origin"], self._order["key"], apart=True)
         self._is_hopeless = True  # A stream cannot be resumed.
         self._require(least_size, 0)
         self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b"", b""))
@@ -221,9 +221,7 @@ class Receiver(Worker):
                     directories.add(entry)
                 elif entry.kind == FILE:
                     expected += self._order["is_stream"]
-                elif (
-                    entry.kind != HARDLINK or not self._order["is_sharded"] or destination.stat(entry.target)
-                ):
+                else:
                     destination.make_link(entry)
                     self.node.meter.advance(0)
             if destination.files != expected:
@@ -231,7 +229,7 @@ class Receiver(Worker):
             for entry in reversed(directories):
                 destination.finish_directory(entry)
                 self.node.meter.advance(0)
-        self._landing.publish()
+        self._landing.publish(self._mine(self.manifest))
         self._is_hopeless = False
         if self._seal:
             self._seal()

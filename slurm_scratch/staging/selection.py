@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.errors import UsageError
 from slurm_scratch.staging.frames import Batch
 from slurm_scratch.staging.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Manifest
 
@@ -97,27 +97,23 @@ def shard(manifest: Manifest, nodes: int) -> Manifest:
     return Manifest(map(owned, manifest))
 
 
-def from_stream(
-    batches: Iterable[Batch], wanted: Filter, shares: int | None, listing: Manifest
-) -> Iterator[Batch]:
-    """The pieces of the wanted files. Each wanted entry is added to `listing` as it goes by."""
+def from_stream(batches: Iterable[Batch], shares: int | None, listing: Manifest) -> Iterator[Batch]:
+    """The pieces of the files. Each entry is added to `listing` as it goes by."""
     dealer = Dealer(shares) if shares else None
+    # By the hash of a name, so that a later file of that name goes to the same node and replaces it.
+    owners: dict[int, int] = {}
     number, chosen = -1, None
     for batch in batches:
         kept = []
         for piece in batch:
-            entry = piece.entry
-            if entry.number != number:
-                number, chosen = entry.number, entry if wanted.includes(entry.path) else None
-                if chosen and entry.kind == HARDLINK and not wanted.includes(entry.target):
-                    names = os.fsdecode(entry.path), os.fsdecode(entry.target)
-                    raise ScratchError(
-                        "{} is a hard link to {}, which is left out".format(*names), "include both"
-                    )
-                if chosen and dealer and entry.kind in (FILE, SYMLINK):
-                    chosen = entry._replace(owner=dealer.deal(entry.size))
-                if chosen:
-                    listing.add(chosen)
-            if chosen and entry.kind == FILE:
+            if piece.entry.number != number:
+                number, chosen = piece.entry.number, piece.entry
+                if dealer and chosen.kind != DIRECTORY:
+                    name = hash(chosen.target if chosen.kind == HARDLINK else chosen.path)
+                    if name not in owners:
+                        owners[name] = dealer.deal(chosen.size)
+                    chosen = chosen._replace(owner=owners[name])
+                listing.add(chosen)
+            if chosen and chosen.kind == FILE:
                 kept.append(piece._replace(entry=chosen) if dealer else piece)
         yield kept

@@ -41,8 +41,9 @@ class Stream(Source, abc.ABC):
     least_size: int
 
     @abc.abstractmethod
-    def batches(self) -> Iterator[Batch]:
-        """Each entry's pieces in turn, under a number of its own. Any other kind has one empty piece."""
+    def batches(self, wanted: Filter) -> Iterator[Batch]:
+        """Each wanted entry's pieces in turn, under a number of its own. What is not a file has one empty
+        piece, and a directory comes before the directories in it."""
 
 
 class OnDisk(Listed):
@@ -55,7 +56,7 @@ class OnDisk(Listed):
         walk, leaving = Walk(self.tree, prune=wanted.excludes), Tally()
         entries = wanted.apply(walk)
         for entry in join_hard_links(entries) if hard_links else entries:
-            if entry.kind == SYMLINK and _leaves(entry) and not self.tree.follow:
+            if entry.kind == SYMLINK and leaves(entry) and not self.tree.follow:
                 leaving.add(self.tree.describe(entry.path))
             yield entry
         if leaving:
@@ -72,7 +73,7 @@ class OnDisk(Listed):
         return self.tree.read(tree.whole(files), count, size)
 
 
-def _leaves(link: Entry) -> bool:
+def leaves(link: Entry) -> bool:
     reached = os.path.normpath(os.path.join(os.path.dirname(link.path), link.target))
     return reached.split(b"/")[0] in (b"", b"..")
 
@@ -80,6 +81,13 @@ def _leaves(link: Entry) -> bool:
 def open_source(given: str, *, extract: bool, follow_symlinks: bool) -> Source:
     if not given or "\0" in given:
         raise UsageError(f"'{given}' is not a path", "check that the variable that holds it is set")
+    if given.startswith("s3://"):
+        try:
+            from slurm_scratch.staging import s3
+        except ModuleNotFoundError as error:
+            hint = "install it with: pip install 'slurm-scratch[s3]'"
+            raise ScratchError(f"s3:// sources need {error.name}, which is missing", hint) from None
+        return s3.open_url(given, extract)
     path = os.path.expanduser(given).rstrip("/") or "/"
     try:
         os.stat(path)
@@ -87,4 +95,8 @@ def open_source(given: str, *, extract: bool, follow_symlinks: bool) -> Source:
         raise ScratchError(f"cannot read {path}: {explain(error)}") from None
     if not os.path.isfile(path) and not os.path.isdir(path):
         raise ScratchError(f"{path} is neither a file nor a directory", "write it to a file first")
+    if extract and os.path.isfile(path):
+        from slurm_scratch.staging import archives, blob
+
+        return archives.open_archive(blob.File(path))
     return OnDisk(path, follow_symlinks)

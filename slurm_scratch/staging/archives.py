@@ -1,0 +1,31 @@
+"""Tells what kind of archive --extract was given, from its contents, and what its directory is called."""
+
+import os
+import re
+
+from slurm_scratch.staging import compression, tar_format
+from slurm_scratch.staging.blob import Blob
+from slurm_scratch.staging.sources import Source
+
+
+def directory_name(name: str) -> str:
+    stem = re.sub(r"(?i)(?<=.)\.(tar\.(gz|xz|bz2|zstd?)|tar|tgz|txz|tbz2?|tzst|zip)\Z", "", name)
+    return stem if stem != name else os.path.splitext(name)[0]
+
+
+def open_archive(blob: Blob) -> Source:
+    if not blob.entry.size:
+        raise blob.cut_short()
+    name, start = directory_name(blob.name), bytes(blob.read(0, min(tar_format.RECORD, blob.entry.size)))
+    # A plain tar starts with a member's name, which may look like any format's first bytes.
+    is_plain = tar_format.is_header(start)
+    decoder = None if is_plain else compression.recognise(start)
+    if is_plain or decoder or not any(start):
+        from slurm_scratch.staging.tar import Tar
+
+        return Tar(blob, name, decoder)
+    if start.startswith(b"PK"):
+        from slurm_scratch.staging.zip import Zip
+
+        return Zip(blob, name)
+    raise blob.not_an_archive()
