@@ -24,7 +24,8 @@ def open_archive(blob: Blob) -> Source:
         from slurm_scratch.staging.tar import Tar
 
         return Tar(blob, name, decoder)
-    if start.startswith(b"PK"):
+    size = blob.entry.size
+    if start.startswith(b"PK") or b"PK\5\6" in bytes(blob.read(max(0, size - 512), size)):
         from slurm_scratch.staging.zip import Zip
 
         return Zip(blob, name)

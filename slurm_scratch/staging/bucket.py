@@ -7,6 +7,7 @@ passed on, as a server's answer may quote the credentials.
 
 import datetime
 import itertools
+import os
 import random
 import re
 import time
@@ -92,7 +93,7 @@ class Bucket:
 
     def _connect(self) -> None:
         self._session = session = botocore.session.get_session()
-        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_seconds)
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_time)
         self._attempts = max(1, int(session.get_config_variable("max_attempts") or _ATTEMPTS))
         self._credentials = session.get_credentials()
         config = botocore.config.Config(
@@ -101,7 +102,8 @@ class Bucket:
             connect_timeout=_CONNECT_TIMEOUT,
             read_timeout=_READ_TIMEOUT,
         )
-        self._client = session.create_client("s3", config=config)
+        # The AWS CLI reads AWS_REGION, and botocore only AWS_DEFAULT_REGION.
+        self._client = session.create_client("s3", os.environ.get("AWS_REGION") or None, config=config)
         self._client.meta.events.register("before-send.s3", self._note)
         self._host = urllib.parse.urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
 
@@ -119,9 +121,9 @@ class Bucket:
 
         while True:
             answer = self._ask(page, prefix)
-            self._open_store("")
+            self._ask(lambda: self._open_store(""), prefix)
             for item in answer.get("Contents", ()):
-                yield Object(item["Key"], item["Size"], item["LastModified"], item.get("ETag", ""))
+                yield _object(item["Key"], item["Size"], item)
             if not answer.get("IsTruncated"):
                 return
             if answer.get("NextContinuationToken") in (None, "", following.get("ContinuationToken")):
@@ -130,8 +132,8 @@ class Bucket:
 
     def find(self, key: str) -> Object:
         answer = self._ask(lambda: self._client.head_object(Bucket=self.name, Key=key), key)
-        self._open_store(key)
-        return Object(key, answer["ContentLength"], answer.get("LastModified", 0), answer.get("ETag", ""))
+        self._ask(lambda: self._open_store(key), key)
+        return _object(key, answer["ContentLength"], answer)
 
     def _open_store(self, key: str) -> None:
         """obstore goes where the request for `key` has just gone, after any redirect to another region."""
@@ -140,9 +142,7 @@ class Bucket:
         request = self._last_request
         endpoint = request.url.partition("?")[0].removesuffix(urllib.parse.quote(key, "/~")).rstrip("/")
         region = re.search(rb"/([^/]+)/s3/aws4_request", request.headers.get("Authorization", b""))
-        if (
-            self._credentials and not region
-        ):  # A directory bucket or an access point, which signs its own way.
+        if self._credentials and not region:  # A directory bucket, which botocore alone can sign for.
             return
         options: Any = {
             "allow_http": True,
@@ -260,9 +260,12 @@ def _trouble(error: Exception) -> str:
     )
 
 
-def _seconds(text: str) -> int:
+def _time(text: Any) -> Any:
     """botocore's own parser would take most of the time of a long listing."""
-    try:
-        return int(datetime.datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp())
-    except ValueError:
-        return int(botocore.utils.parse_timestamp(text).timestamp())
+    if isinstance(text, str) and re.fullmatch(r"\d{4}-[\d-]{5}T[\d:]{8}(\.\d{3})?Z", text):
+        return datetime.datetime.fromisoformat(f"{text[:-1]}+00:00")
+    return botocore.utils.parse_timestamp(text)
+
+
+def _object(key: str, size: int, facts: Any) -> Object:
+    return Object(key, size, int(facts["LastModified"].timestamp()), facts.get("ETag", ""))

@@ -3,7 +3,7 @@
 Input that ends too soon raises EOFError, and any other bad input ValueError.
 """
 
-import itertools
+import collections
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +12,9 @@ from slurm_scratch.staging.blob import Bytes, Cursor, split
 from slurm_scratch.staging.frames import BLOCK
 
 Decoder = Callable[[Iterable[Bytes]], Iterator[Bytes]]
+
+# After the first byte of a zstd frame that holds no data. pzstd starts with one.
+_SKIPPABLE = b"\x2a\x4d\x18"
 
 
 def _streams(
@@ -77,30 +80,38 @@ def deflate64(blocks: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 def zstd(blocks: Iterable[Bytes]) -> Iterator[bytes]:
+    """The library's readers either take a cut frame for a whole one, or cannot bound their output. So we
+    follow the frames, and hand over a few of their blocks at a time."""
     import zstandard
 
-    # The library takes a frame that is cut short for a whole one. Only after whole frames does one more
-    # come out as it went in.
-    mark = b"end of input" * 20
-    source = Cursor(itertools.chain(blocks, [zstandard.compress(mark)]))
-    decoder: Any = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # As `zstd --long=31` writes.
-    reader, held = decoder.stream_reader(source, BLOCK, read_across_frames=True), b""
+    decoder = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # As `zstd --long=31` writes.
+    cursor = Cursor(iter(blocks))
     try:
-        while block := reader.read(BLOCK):
-            if len(block) >= len(mark):
-                yield held
-                held = b""
-            held += block
+        while cursor.has_more():
+            if (header := cursor.take(1)) == b"\0":
+                continue
+            header += cursor.take(4)
+            if header[1:4] == _SKIPPABLE:
+                collections.deque(cursor.views(int.from_bytes(header[4:] + cursor.take(3), "little")), 0)
+                continue
+            header += cursor.take(zstandard.frame_header_size(header) - len(header))
+            stream, parts, is_last = decoder.decompressobj(BLOCK), list[Bytes]([header]), 0
+            while not is_last:
+                parts.append(cursor.take(3))
+                fields = int.from_bytes(parts[-1], "little")
+                is_last, is_one_byte_repeated = fields & 1, fields & 6 == 2
+                checksum_size = header[4] & 4 if is_last else 0
+                parts += cursor.views((1 if is_one_byte_repeated else fields >> 3) + checksum_size)
+                if is_last or len(parts) >= 2 * BLOCK // zstandard.BLOCKSIZE_MAX:
+                    yield stream.decompress(b"".join(parts))
+                    parts.clear()
     except zstandard.ZstdError:
-        raise ValueError("its compressed data is corrupt or truncated") from None
-    if not held.endswith(mark):
-        raise EOFError
-    yield held[: -len(mark)]
+        raise ValueError("its compressed data is corrupt") from None
 
 
 def recognise(start: bytes) -> Decoder | None:
     """The decoder for data that starts with these bytes."""
-    if start.startswith(b"\x28\xb5\x2f\xfd") or start[1:4] == b"\x2a\x4d\x18":  # The second is pzstd's.
+    if start.startswith(b"\x28\xb5\x2f\xfd") or start[1:4] == _SKIPPABLE:
         return zstd
     known = {b"\x1f\x8b": gzip, b"BZh": bzip2, b"\xfd7zXZ\0": xz}
     return next((decoder for magic, decoder in known.items() if start.startswith(magic)), None)

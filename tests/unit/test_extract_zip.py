@@ -1,0 +1,212 @@
+"""--extract with zip archives, through the real command."""
+
+import json
+import os
+import random
+import stat
+import struct
+import subprocess
+import zipfile
+import zlib
+
+import pytest
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.manifest import FILE
+from slurm_scratch.staging.selection import Filter
+from slurm_scratch.staging.sources import open_source
+from tests.rigs import trees
+
+pytestmark = pytest.mark.needs("zip", "bsdtar", "7z")
+
+NOISE = random.Random(1).randbytes(2_500_000)
+FILES = {"a.txt": "a", "é 数据/b.wav": "bb" * 5000, "empty": "", "noise": NOISE, "zeros": bytes(5_000_000)}
+WINDOWS, UNIX = 0, 3
+
+
+def sh(scratch, script):
+    subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=scratch.home, env=scratch.env, check=True)
+
+
+def pack(scratch, *members, system=UNIX):
+    """Each member is a name, its contents, and perhaps a mode."""
+    with zipfile.ZipFile(scratch.home / "set.zip", "w") as archive:
+        for name, contents, *mode in members:
+            member = zipfile.ZipInfo(name)
+            member.create_system, member.external_attr = system, (*mode, 0o644)[0] << 16
+            archive.writestr(member, contents)
+    return scratch.home / "set.zip"
+
+
+def patch(path, old, new):
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+def refused(scratch):
+    done = scratch("stage-in", "--extract", "set.zip", status=1)
+    assert (done.stdout, list(scratch.dir.glob("[!.]*"))) == ("", [])
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "zip -qr ../set.zip .",
+        "zip -qr -0 -D ../set.zip .",
+        "zip -qr -Z bzip2 ../set.zip .",
+        "zip -qr -fz ../set.zip .",
+        "zip -qr - . | cat >../set.zip",
+        "echo comment | zip -qrz ../set.zip .",
+        "bsdtar --format=zip -cf - . >../set.zip",
+        "7z a -mm=Deflate64 ../set.zip . >/dev/null",
+        "7z a -mm=XZ ../set.zip . >/dev/null",
+    ],
+)
+def test_what_each_tool_writes(scratch, command):
+    trees.write(scratch.home / "data", FILES)
+    sh(scratch, f"cd data; {command}")
+    assert scratch("stage-in", "--extract", "set.zip").stdout == f"{scratch.dir}/set\n"
+    sh(scratch, "diff -r data $LOCAL_SCRATCH/set")
+
+
+def test_modes_times_symlinks_and_empty_directories_are_kept(scratch):
+    trees.write(scratch.home / "data", {"bin/tool": "x", os.fsdecode(b"\xff\\"): "x"})
+    sh(scratch, "cd data; mkdir -m 700 empty; chmod 750 bin/tool; ln -s bin/tool link")
+    sh(scratch, "cd data; find . -exec touch -h -d @1500000001 {} +; zip -qry ../set.zip .")
+    scratch("stage-in", "--extract", "set.zip")
+    assert trees.describe(scratch.dir / "set") == trees.describe(scratch.home / "data")
+
+
+def test_the_style_of_windows(scratch):
+    path = pack(scratch, ("dir\\", ""), ("dir\\sub\\a", "a"), ("caf#", "b"), ("数据", "c"), system=WINDOWS)
+    patch(path, b"caf#", "café".encode("cp437"))
+    scratch("stage-in", "--extract", "set.zip")
+    assert trees.read(scratch.dir / "set") == {"dir/sub/a": "a", "café": "b", "数据": "c"}
+    assert (scratch.dir / "set/café").stat().st_mode & 0o777 == 0o644
+
+
+def test_a_name_in_the_unicode_field_comes_first(scratch):
+    member, name = zipfile.ZipInfo("plain"), "данные".encode()
+    member.extra = struct.pack("<HHBI", 0x7075, 5 + len(name), 1, zlib.crc32(b"plain")) + name
+    with zipfile.ZipFile(scratch.home / "set.zip", "w") as archive:
+        archive.writestr(member, "a")
+    scratch("stage-in", "--extract", "set.zip")
+    assert trees.read(scratch.dir / "set") == {"данные": "a"}
+
+
+def test_the_style_of_macos(scratch):
+    path = pack(scratch, ("set/cafe##", "a"), ("__MACOSX/set/._cafe##", "fork"))
+    patch(path, b"##", "\u0301".encode())  # UTF-8, without the flag that says so.
+    scratch("stage-in", "--extract", "set.zip", "--exclude", "__MACOSX")
+    assert trees.read(scratch.dir / "set") == {"set/cafe\u0301": "a"}
+
+
+def test_offsets_that_wrap_round_past_4_gib(scratch, monkeypatch):
+    with open(scratch.home / "set.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
+        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1 << 32)
+        for gigabytes in 0, 3, 5:
+            archive.start_dir = gigabytes << 30
+            archive.writestr(str(gigabytes), "text")
+            archive.filelist[-1].header_offset &= 0xFFFFFFFF
+        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1 << 40)
+        whole = struct.pack
+        monkeypatch.setattr(
+            struct,
+            "pack",
+            lambda form, *v: whole(form, *(n & 0xFFFFFFFF if isinstance(n, int) else n for n in v)),
+        )
+    monkeypatch.undo()
+    scratch("stage-in", "--extract", "set.zip")
+    assert trees.read(scratch.dir / "set") == dict.fromkeys("035", "text")
+
+
+def test_more_members_than_the_old_format_can_count(scratch):
+    pack(scratch, *((f"{number % 9}/{number}", str(number)) for number in range(66_000)))
+    scratch("stage-in", "--extract", "set.zip", "--include", "6599?")
+    assert trees.read(scratch.dir / "set") == {f"{n % 9}/{n}": str(n) for n in range(65_990, 66_000)}
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_later_member_replaces_an_earlier_one(scratch):
+    pack(scratch, ("a", NOISE), ("b", "b"), ("./a", "x"), ("a", "new"))
+    scratch("stage-in", "--extract", "set.zip")
+    assert trees.read(scratch.dir / "set") == {"a": "new", "b": "b"}
+
+
+def test_a_repeat_unpacks_what_is_missing_and_notices_a_new_archive(scratch):
+    pack(scratch, ("a", "old"), ("b", "b"))
+    scratch("stage-in", "--extract", "set.zip")
+    (scratch.dir / "set/b").unlink()
+    assert json.loads(scratch("stage-in", "--extract", "set.zip", "--json").stdout)[0]["copied_files"] == 1
+    pack(scratch, ("a", "new"), ("b", "b"))
+    scratch("stage-in", "--extract", "set.zip")
+    assert trees.read(scratch.dir / "set") == {"a": "new", "b": "b"}
+
+
+@pytest.mark.parametrize(
+    ("members", "system", "why"),
+    [
+        ([("../../../../home/victim", "x")], UNIX, "would land outside the destination"),
+        ([("..\\victim", "x")], WINDOWS, "would land outside the destination"),
+        ([("{home}/victim", "x")], UNIX, "would land outside the destination"),
+        ([("out", "{home}", stat.S_IFLNK), ("out/victim", "x")], UNIX, "could land outside the destination"),
+        ([("null", "", stat.S_IFCHR | 0o666)], UNIX, "null is a device node"),
+        ([("a", "x"), ("a/b", "x")], UNIX, "a is both a file and a directory"),
+        ([("link", "", stat.S_IFLNK)], UNIX, "link is a link to no possible name"),
+    ],
+)
+def test_a_member_that_cannot_be_unpacked_safely_is_refused(scratch, members, system, why):
+    victim = trees.write(scratch.home, {"victim": "precious"}) / "victim"
+    filled = [
+        [f.format(home=scratch.home) if isinstance(f, str) else f for f in member] for member in members
+    ]
+    pack(scratch, *filled, system=system)
+    assert why in refused(scratch)
+    assert victim.read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("command", "why"),
+    [
+        ("zip -q -P secret set.zip noise", "noise is encrypted"),
+        ("7z a -mm=PPMd set.zip zeros >/dev/null", "zeros uses compression method 98"),
+        ("zip -q -s 1m set.zip noise", "one part of a split archive"),
+        ("zip -q set.zip noise; truncate -s 2M set.zip", "set.zip is truncated"),
+        ("zip -q in.zip a.txt; zip -q0 set.zip in.zip; truncate -s -98 set.zip", "set.zip is truncated"),
+    ],
+)
+def test_an_archive_that_cannot_be_read_is_refused(scratch, command, why):
+    trees.write(scratch.home, FILES)
+    sh(scratch, command)
+    assert why in refused(scratch)
+
+
+def test_a_corrupt_member_does_not_replace_an_older_copy(scratch):
+    path = pack(scratch, ("noise", NOISE))
+    scratch("stage-in", "--extract", "set.zip")
+    patch(path, NOISE[:20], bytes(20))
+    assert "noise does not match its checksum" in scratch("stage-in", "--extract", "set.zip", status=1).stderr
+    assert (scratch.dir / "set/noise").read_bytes() == NOISE
+
+
+def read_through(path):
+    source = open_source(str(path), extract=True, follow_symlinks=False)
+    files = [entry for entry in source.entries(Filter(), True) if entry.kind == FILE]
+    return [bytes(piece.data) for batch in source.read(files, len(files), 0) for piece in batch]
+
+
+def test_no_cut_or_flipped_bit_changes_what_is_unpacked(scratch):
+    trees.write(scratch.home, {"a": "text " * 50, "b": "b"})
+    sh(scratch, "zip -q set.zip a b")
+    whole, refusals = (scratch.home / "set.zip").read_bytes(), 0
+    for at in range(len(whole)):
+        (scratch.home / "bad").write_bytes(whole[:at])
+        with pytest.raises(ScratchError):
+            read_through(scratch.home / "bad")
+        (scratch.home / "bad").write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        try:
+            assert read_through(scratch.home / "bad") == [b"text " * 50, b"b"]
+        except ScratchError:
+            refusals += 1
+    assert refusals > 50
