@@ -51,7 +51,7 @@ class Node:
     def __init__(self, name: str) -> None:
         self.name, self.meter = name, Meter()
         self.workers: dict[type[Worker], Worker] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # One worker may ask for another as it is made.
 
     def worker(self, kind: type[W]) -> W:
         """This node's one worker of a kind."""

@@ -25,7 +25,10 @@ class Laptop:
 
     def __call__(self, *arguments, status=0, stdin=""):
         with self.start(*arguments) as child:
-            stdout, stderr = child.communicate(stdin)
+            try:
+                stdout, stderr = child.communicate(stdin)
+            finally:
+                child.kill()
         assert (child.returncode, "Traceback" in stderr) == (status, False), stderr
         return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
