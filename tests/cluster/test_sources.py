@@ -68,7 +68,8 @@ def same_everywhere(*names):
 def test_every_node_gets_each_source_from_one_read(cluster, bytes_served, via):
     lines = run(
         cluster,
-        f"""scratch stage-in --json --via {via} --extract plain.tar zipped.zip s3://sets/{{data,packed.tar.zst}} >report
+        f"""sources=(plain.tar zipped.zip s3://sets/data s3://sets/packed.tar.zst)
+        scratch stage-in --json --via {via} --extract "${{sources[@]}}" >report
         {same_everywhere("plain", "zipped", "data", "packed")}
         srun find "$LOCAL_SCRATCH/.scratch-work" -type f -size +1k""",
     )
@@ -88,7 +89,8 @@ def test_shards_hold_each_wanted_file_once(cluster, bytes_served, via):
         cluster,
         f"""mkdir -p more/part0; echo new >more/part0/0.wav; ln -f more/part0/0.wav more/twin.wav
         cp plain.tar grown.tar; tar -rf grown.tar -C more part0/0.wav twin.wav
-        scratch stage-in --via {via} --shard --include '*.wav' --extract grown.tar zipped.zip s3://sets/data >&2
+        sources=(grown.tar zipped.zip s3://sets/data)
+        scratch stage-in --via {via} --shard --include '*.wav' --extract "${{sources[@]}}" >&2
         srun bash -c 'cd "$LOCAL_SCRATCH"; find * -type f -printf "$(hostname) %p %s\\n"'""",
     )
     found = [line.split() for line in lines]
