@@ -1,0 +1,202 @@
+"""However a two-node job ends, what it declared with `scratch run --out` comes back."""
+
+import os
+import re
+import shutil
+
+import pytest
+
+from tests.rigs import slowfs, trees
+from tests.rigs.cluster import Cluster, wait_until
+
+pytestmark = pytest.mark.needs(*slowfs.NEEDS)
+
+CONF = """PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=urgent Nodes=ALL PriorityTier=9
+"""
+SETUP = "sed -i 's/^KillWait=.*/KillWait=5/' /etc/slurm/slurm.conf\n"
+SETUP += "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small\n"
+
+# Writes at its start, and again in its handler, as a program that takes checkpoints would.
+TRAIN = """
+import os, signal, sys, time
+node, attempt = os.environ["SLURMD_NODENAME"], os.environ.get("SLURM_RESTART_COUNT", "0")
+os.chdir(os.environ["LOCAL_SCRATCH"] + "/ckpt")
+def write(name, text):
+    with open(name, "a") as file:
+        file.write(text)
+def handle(number, _):
+    write(f"{node}-{signal.Signals(number).name}", "handled")
+    if number == signal.SIGTERM:
+        os._exit(0)
+for number in signal.SIGTERM, signal.SIGUSR1:
+    signal.signal(number, handle)
+write(f"{node}-state", attempt)
+write("log", node * (attempt == "0"))
+for number in range(int(os.environ.get("FILES", 0))):
+    write(f"{node}-{number}", node * 10_000)
+print(f"{node} ready {attempt}", flush=True)
+while not os.path.exists(os.path.expanduser(f"~/end{attempt}")):
+    time.sleep(0.1)
+sys.exit(int(os.environ.get("STATUS", 0)))
+"""
+STARTED = {"n1-state": "0", "n2-state": "0", "log": "n1", "log.n2": "n2"}
+TERMINATED = STARTED | {"n1-SIGTERM": "handled", "n2-SIGTERM": "handled"}
+
+
+@pytest.fixture(scope="module")
+def running():
+    with Cluster(2, conf=CONF, setup=SETUP + slowfs.mount("slow", 300_000)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    trees.write(running.home(), {"train.py": TRAIN})
+    yield running
+    assert not running.drained()
+    wait_until(lambda: not running.processes(), "all of the job's processes to end")
+    for path in running.home().iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def start(cluster, *options, before="", flags="", dest="~/r"):
+    line = f"{before} scratch run --out ckpt:{dest} {flags} -- srun python train.py"
+    job = cluster.submit(line, "--nodes=2", *options)
+    for node in cluster.nodes:
+        job.wait_for(f"{node} ready 0")
+    return job
+
+
+def settle(cluster):
+    """Wait until no node holds anything of a job's."""
+    places = "/local/scratch/*/* /local/.slurm-scratch/parked/*"
+    for node in cluster.nodes:
+        wait_until(lambda: not cluster.on(node, f"ls -d {places}", check=False).stdout, "rescues")  # noqa: B023
+
+
+def results(cluster, dest=None):
+    """What is at DEST, with rescued files under the names that they would have had."""
+    settle(cluster)
+    found = {}
+    for name, text in sorted(trees.read(dest or cluster.home() / "r").items()):
+        if not (rescued := re.fullmatch(r"rescued-[\d.]+/(n\d)(?:/(.*)|\.txt)", name)):
+            found[name] = text
+        elif rescued[2]:
+            found["log.n2" if rescued.groups() == ("n2", "log") else rescued[2]] = text
+    return found
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_an_ordinary_end(cluster, status):
+    job = start(cluster, before=f"STATUS={status}")
+    (cluster.home() / "end0").touch()
+    job.wait()
+    assert job.field("ExitCode") == f"{status}:0"
+    settle(cluster)
+    assert trees.read(cluster.home() / "r") == STARTED
+
+
+@pytest.mark.parametrize("before", ["", "exec"])
+def test_scancel(cluster, before):
+    job = start(cluster, before=before)
+    cluster.shell(f"scancel {job.id}")
+    assert job.wait() == "CANCELLED"
+    assert results(cluster) == TERMINATED
+    assert sorted(os.listdir(cluster.home() / "r")) == sorted(TERMINATED), "the job itself should save them"
+
+
+def test_the_time_limit_and_its_warning(cluster):
+    job = start(cluster, "--time=1", "--signal=USR1@60")
+    wait_until(
+        lambda: "n2-SIGUSR1" in cluster.on("n2", "ls /local/scratch/alice/*/ckpt").stdout, "the warning"
+    )
+    assert job.wait() == "TIMEOUT"
+    assert results(cluster) == TERMINATED | {"n1-SIGUSR1": "handled", "n2-SIGUSR1": "handled"}
+
+
+def test_a_warning_for_the_batch_shell_reaches_the_tasks_once(cluster):
+    job = start(cluster, before="exec", flags="--every 1s")
+    cluster.shell(f"scancel --batch --signal=USR1 {job.id}")
+    wait_until((cluster.home() / "r/n2-SIGUSR1").exists, "a pass to save what the handler wrote")
+    (cluster.home() / "end0").touch()
+    assert job.wait() == "COMPLETED"
+    assert results(cluster) == STARTED | {"n1-SIGUSR1": "handled", "n2-SIGUSR1": "handled"}
+
+
+def test_a_preempted_job_carries_on_from_its_checkpoint(cluster):
+    job = start(cluster, "--exclusive", "--requeue", flags="--resume")
+    (cluster.home() / "end1").touch()
+    cluster.run("true", "--partition=urgent", "--nodes=2", "--exclusive", user="bob")
+    cluster.on("login", f"scontrol update job={job.id} starttime=now")
+    assert job.wait() == "COMPLETED"
+    assert results(cluster) == TERMINATED | {"n1-state": "01", "n2-state": "01"}
+
+
+def test_sigkill_of_everything(cluster):
+    job = start(cluster)
+    cluster.on("login", "pkill -STOP -u alice; pkill -KILL -u alice")
+    assert job.wait() == "FAILED"
+    assert results(cluster) == STARTED
+    for node in cluster.nodes:
+        place = f"rescued-{job.id}.0/{node}"
+        assert f"/home/alice/r/{place}" in (cluster.home() / f"r/{place}.txt").read_text()
+        assert f"{node} rescued the rest (2 files, 3 B) to /home/alice/r/{place}" in job.output
+
+
+def test_a_copy_that_takes_longer_than_killwait(cluster):
+    job = start(cluster, before="FILES=100", dest="/slow/r")
+    cluster.shell(f"scancel {job.id}")
+    job.wait()
+    many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(100)}
+    assert results(cluster) == TERMINATED | many
+    assert "rescued the rest" in job.output
+
+
+def test_a_dest_that_is_full_and_later_freed(cluster):
+    job = start(cluster, dest="/small/r")
+    cluster.shell("cat /dev/zero >/small/filler; touch end0", check=False)
+    job.wait()
+    assert job.field("ExitCode") == "74:0"
+    for node in cluster.nodes:
+        job.wait_for(f"{node} could not rescue the results of job {job.id}")
+    cluster.shell("rm /small/filler")
+    for node in cluster.nodes:
+        cluster.on(node, "while pgrep -f 'jobs[.]rescue'; do sleep 0.1; done; scratch sweep")
+    settle(cluster)
+    cluster.shell("mv /small/r r")
+    assert results(cluster) == STARTED
+
+
+def test_a_node_that_comes_back_never_replaces_a_later_attempts_file(cluster):
+    job = start(cluster, "--no-requeue")
+    cluster.crash("n2")
+    cluster.on("login", "scontrol update nodename=n2 state=down reason=power")
+    wait_until((cluster.home() / f"r/rescued-{job.id}.0/n1.txt").exists, "the other node's rescue")
+    cluster.shell("echo -n later >r/n2-state")
+    cluster.boot("n2")
+    cluster.on("n2", "scratch sweep")
+    cluster.on("login", "scontrol update nodename=n2 state=resume", check=False)
+    job.wait()
+    assert results(cluster).items() >= STARTED.items()
+    assert (cluster.home() / "r/n2-state").read_text() == "later"
+
+
+def test_a_rescue_reads_and_writes_only_what_its_user_could(cluster):
+    cluster.on("n1", "install -m 600 /etc/hostname /etc/secret")
+    outputs = [
+        ["/etc/secret", "/home/alice/r"],
+        ["x", "/etc/planted"],
+        ["x", "/home/bob"],
+        ["x", "/home/alice/r"],
+    ]
+    note = str({"format": 1, "outputs": outputs, "token": "t", "log": "/etc/secret"}).replace("'", '"')
+    script = f"cd $LOCAL_SCRATCH; echo 1 >x; mkdir .scratch-notes; echo '{note}' >.scratch-notes/t.json"
+    cluster.run(script, "--nodelist=n1")
+    wait_until(lambda: "permission denied" in cluster.on("n1", "scratch status").stdout, "the rescue to fail")
+    assert [name.rpartition("/")[2] for name in sorted(trees.read(cluster.home() / "r"))] == ["n1.txt", "x"]
+    cluster.on(
+        "n1", "cmp /etc/hostname /etc/secret && [[ ! -e /etc/planted && -z $(ls /home/bob/rescued*) ]]"
+    )
+    cluster.on("n1", "rm -r /local/.slurm-scratch/parked/*")
