@@ -136,7 +136,9 @@ def test_a_preempted_job_carries_on_from_its_checkpoint(cluster):
 
 def test_sigkill_of_everything(cluster):
     job = start(cluster)
-    cluster.on("login", "pkill -STOP -u alice; pkill -KILL -u alice")
+    everything = cluster.pids("n1") + cluster.pids("n2")
+    cluster.kill("STOP", everything)
+    cluster.kill("KILL", everything)
     assert job.wait() == "FAILED"
     assert results(cluster) == STARTED
     for node in cluster.nodes:

@@ -17,7 +17,7 @@ EACH = "srun --overlap --ntasks-per-node=1"
 @pytest.fixture(scope="module")
 def cluster():
     setup = slowfs.mount("shared", 100, uncached=True) + f"install {CACHE}/sgather /usr/local/bin"
-    with Cluster(3, setup=setup, conf="GresTypes=gpu", node="Gres=gpu:2") as cluster:
+    with Cluster(3, setup=setup, conf="GresTypes=token", node="Gres=token:2") as cluster:
         yield cluster
         assert not cluster.drained()
 
@@ -63,8 +63,8 @@ SHAPES = {
     "many tasks": ("-N2 -n5", "{}"),
     "one node": ("-N1", "{}"),
     "no environment": ("-N2 --export=NONE", "PATH={bin}:$PATH; {}"),
-    "all memory and a GRES": ("-N2 --ntasks-per-node=8 --mem-per-cpu=1024 --gres=gpu:2", "{}"),
-    "beside a step": ("-N2 --gres=gpu:2", "srun sleep 60 & sleep 0.5; {}; kill $!"),
+    "all memory and a GRES": ("-N2 --ntasks-per-node=8 --mem-per-cpu=1024 --gres=token:2", "{}"),
+    "beside a step": ("-N2 --gres=token:2", "srun sleep 60 & sleep 0.5; {}; kill $!"),
     "inside a step": ("-N3", "srun -N1 -n1 --relative=1 bash -c '{}'"),
     "hostile variables": ("-N2", "export SLURM_LABELIO=1 SBCAST_COMPRESS=x SLURM_STDINMODE=none; {}"),
     "heterogeneous": ("-N2 --exclusive : -N1", "{}"),

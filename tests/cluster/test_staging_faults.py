@@ -15,7 +15,6 @@ CONFIG = "staging:\n  ports: 50000-50001\n  stall_timeout: 6s\n"
 FILES = {f"{number}.bin": random.Random(number).randbytes(8 << 20) for number in range(6)}
 # The job stays, so that its scratch can be looked at.
 HOLD = 'echo "status $?"; until [[ -e go ]]; do sleep 0.1; done'
-ON_NODE = "--ns $$ --nslist uts -u alice"
 
 STRANGER = """
 import os, socket
@@ -85,7 +84,7 @@ def failure(job, status=1):
 )
 def test_a_lost_agent_is_named(cluster, via, signal, message):
     job = under_way(cluster, f"scratch stage-in --via {via} data")
-    cluster.on("n2", f"pkill -{signal} {ON_NODE} -f 'staging[.]agent'")
+    cluster.kill(signal, cluster.pids("n2", "staging[.]agent"))
     (line,) = [line for line in failure(job).splitlines() if message in line]
     assert line.startswith("scratch: n2: the agent ")
     assert ".bin" in line
@@ -96,7 +95,7 @@ def test_ctrl_c_stops_a_copy_and_a_repeat_resumes_it(cluster):
         cluster, "scratch stage-in data", after="scratch stage-in data; diff -r data $LOCAL_SCRATCH/data"
     )
     wait_until(lambda: any(path.name in FILES for path in held(job, "n3")), "one whole file")
-    cluster.on("n1", f"pkill -INT {ON_NODE} -f 'scratch stage[-]in'")
+    cluster.kill("INT", cluster.pids("n1", "scratch stage-in"))
     assert "interrupted" in failure(job, 130)
     (cluster.home() / "go").touch()
     assert job.wait() == "COMPLETED"

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shlex
 import subprocess
 import time
 from dataclasses import dataclass
@@ -121,6 +122,15 @@ class Cluster:
 
     def boot(self, node):
         self._call("boot", node)
+
+    def pids(self, node, pattern=".", user="alice"):
+        """A user's processes on a node whose command lines match. Nothing outside the cluster is visible."""
+        script = f"pgrep --ns $$ --nslist uts --euid {user} --full {shlex.quote(pattern)} | grep -vx $$"
+        return self.on(node, script, check=False).stdout.split()
+
+    def kill(self, signal, pids):
+        assert pids
+        self.on("login", f"kill -{signal} {' '.join(pids)}", check=False)
 
     def processes(self, user="alice"):
         """The command lines of a user's live processes, on all nodes."""

@@ -1,0 +1,91 @@
+"""The config file, and sizes and times as people type them."""
+
+import codecs
+import re
+
+import pytest
+
+from slurm_scratch import config, units
+from slurm_scratch.config import Config
+from slurm_scratch.errors import UsageError
+from tests.rigs.installed import CHECKOUT
+
+DEFAULT = (CHECKOUT / "etc/config.yaml").read_text()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        (tmp_path / "c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return config.load(str(tmp_path / "c.yaml"))
+
+    return load
+
+
+def test_the_shipped_file_shows_every_key_with_its_default(load):
+    uncommented = re.sub(r"^( *)#(\w+:)", r"\1\2", DEFAULT, flags=re.MULTILINE)
+    assert load(DEFAULT) == load(uncommented) == Config()
+    keys = [
+        key for name, value in Config()._asdict().items() for key in (name, *getattr(value, "_fields", ()))
+    ]
+    assert re.findall(r"^ *(\w+):", uncommented, re.MULTILINE) == keys
+
+
+@pytest.mark.parametrize("content", ["", "\n", "---\n", "# nothing", codecs.BOM_UTF8, "rescue:\n"])
+def test_a_file_with_no_settings_gives_the_defaults(load, content):
+    assert load(content) == Config()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_from_windows_works(load, encoding):
+    loaded = load("root: /nvme/\r\nrescue:\r\n  keep: 1-00:00:00\r\n  retry: 10:00\r\n".encode(encoding))
+    assert (loaded.root, loaded.rescue.keep, loaded.rescue.retry) == ("/nvme", 86400, 600)
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "hint"),
+    [
+        ("\nrescue:\n  kep: 1d", ":3: unknown key 'rescue.kep'", "did you mean 'keep'?"),
+        ("keep: 1d", ":1: unknown key 'keep'", "indented under 'rescue:'"),
+        ("root: /a\nroot: /b", ":2: 'root' is already set on line 1", "keep one"),
+        ("rescue:\n\tkeep: 1d", ":2: YAML does not allow a tab", "use spaces"),
+        ("root: /", ":1: root: / belongs to the system", "/local"),
+        ("root: //home/x", ":1: root: /home/x belongs to the system", "/local"),
+        ("root: /local/../etc", "not an absolute path", "leave out '..'"),
+        ("root: /a b", "must be a path of letters", "/local"),
+        ("staging:\n  ports: 80-90", ":2: staging.ports", "50000-50100"),
+        ("- root", "must hold 'key: value' lines", "root, jobs"),
+        ("root: [", ":1: ", "key: value"),
+    ],
+)
+def test_a_mistake_gets_its_file_line_and_fix(load, content, message, hint):
+    with pytest.raises(UsageError, match=r"c\.yaml:\d") as caught:
+        load(content)
+    assert message in str(caught.value)
+    assert hint in caught.value.hint
+
+
+def test_a_named_file_must_exist(monkeypatch, tmp_path):
+    monkeypatch.setenv("SCRATCH_CONFIG", str(tmp_path / "missing"))
+    with pytest.raises(UsageError, match="no such file"):
+        config.load()
+
+
+def test_sizes():
+    assert {units.parse_size(text) for text in ("100G", "100 GiB", "100gb", "102400M")} == {100 << 30}
+    assert units.parse_size("1.5K") == 1536
+    assert [units.format_size(size) for size in (0, 1536, 147 << 30)] == ["0 B", "1.5 KiB", "147 GiB"]
+    assert units.share_of(units.parse_share("25%"), 1000) == 250
+
+
+def test_times():
+    typed = {"10m": 600, "1h30m": 5400, "3 days": 259200, "1-00:00:00": 86400, "1-12": 129600, "2:03": 123}
+    assert {text: units.parse_duration(text) for text in typed} == typed
+    assert [units.format_duration(seconds) for seconds in (0.44, 185, 3600)] == ["0.4s", "3m 5s", "1h"]
+
+
+@pytest.mark.parametrize("parse", [units.parse_size, units.parse_share, units.parse_duration])
+@pytest.mark.parametrize("text", ["", "100", "-1m", "1e3m", "nan", "1 parsec", "101%", "\u0661m"])
+def test_what_could_be_misread_is_refused(parse, text):
+    with pytest.raises(ValueError, match="such as"):
+        parse(text)
