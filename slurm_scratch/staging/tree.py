@@ -176,6 +176,8 @@ class Tree:
             for offset, length, is_hole in extents(span, file):
                 data = b"" if is_hole else _read(file, offset, min(length, BLOCK))
                 complete = complete and (is_hole or len(data) == length)
+                if entry.stored < entry.size and data == bytes(length):  # NFSv3 cannot say where holes are.
+                    data = b""
                 batch.append(Piece(entry, offset, length, data))
             self.check(entry, file, complete)
         except OSError as error:

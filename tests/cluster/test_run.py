@@ -129,7 +129,7 @@ def test_a_preempted_job_carries_on_from_its_checkpoint(cluster):
     job = start(cluster, "--exclusive", "--requeue", flags="--resume")
     (cluster.home() / "end1").touch()
     cluster.run("true", "--partition=urgent", "--nodes=2", "--exclusive", user="bob")
-    cluster.on("login", f"scontrol update job={job.id} starttime=now")
+    job.restart()
     assert job.wait() == "COMPLETED"
     assert results(cluster) == TERMINATED | {"n1-state": "01", "n2-state": "01"}
 
