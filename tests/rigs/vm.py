@@ -1,5 +1,6 @@
 """Drives the `vm` script: a guest with emulated disks, systemd, Slurm and the package installed."""
 
+import compileall
 import fcntl
 import functools
 import hashlib
@@ -24,7 +25,6 @@ VENV = "/opt/slurm-scratch"
 
 _INSTALL = f"""
 tar -xf /share/package.tar -C {VENV}/lib/python3.11/site-packages
-{VENV}/bin/python -m compileall -q {VENV}/lib/python3.11/site-packages/slurm_scratch
 printf '%s\\n' '#!{VENV}/bin/python' 'from slurm_scratch.cli.main import main' 'main()' >{VENV}/bin/scratch
 chmod 755 {VENV}/bin/scratch
 ln -s {VENV}/bin/scratch /usr/local/bin/
@@ -102,6 +102,8 @@ class Guest:
             self.share.mkdir()
             with zipfile.ZipFile(wheel()) as archive:
                 archive.extractall(self._dir / "package")
+            # Compiling is slow under emulation. A guest with another Python ignores these files.
+            compileall.compile_dir(self._dir / "package", quiet=1)
             tar = ["tar", "-cf", self.share / "package.tar", "--mode=u=rwX,go=rX", "."]
             subprocess.run(tar, cwd=self._dir / "package", check=True)
             self._boot(self._disks, "node1")
@@ -126,7 +128,8 @@ class Guest:
     def _boot(self, disks, hostname):
         specs = [f"{d.kind}:{self.file(d)}:{d.nsid or d.serial}:{d.properties}" for d in disks]
         self._qemu = subprocess.Popen(
-            [SCRIPT, "boot", image(), self.share, *specs],
+            # A test run that is killed must not leave its guest running.
+            ["setpriv", "--pdeathsig=KILL", SCRIPT, "boot", image(), self.share, *specs],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -195,7 +198,7 @@ class Guest:
             "/etc/systemd/system/munge.service.d/address.conf",
             "[Service]\nExecStartPre=+/bin/busybox ifconfig lo:1 192.0.2.1\n",
         )
-        self.run(f"{users}\nsystemctl -q enable munge slurmctld slurmd")
+        self.run(f"{users}\nsystemctl -q --no-reload enable munge slurmctld slurmd")
 
     def start_slurm(self, conf="", node=""):
         """The same as `set_up_slurm`, but start it now and wait for the node."""

@@ -70,6 +70,16 @@ def test_a_disk_that_never_answers_does_not_hang_the_check_or_pile_up_probes(nod
         node.run("fsfreeze --unfreeze /local")
 
 
+def test_a_filesystem_that_has_shut_down_fails_the_write(node):
+    source = node.mount()["source"]
+    node.run("xfs_io -x -c shutdown /local")
+    try:
+        (fault,) = check(node)
+    finally:
+        node.run(f"umount /local; mount -o prjquota {source} /local")
+    assert fault.startswith("critical: cannot write to /local: input/output error")
+
+
 def test_a_lost_member_is_named_and_then_the_missing_mount(node):
     node.unplug(B)
     assert any("(raid0) has lost a member (nvme" in line for line in check(node))
