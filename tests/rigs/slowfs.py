@@ -27,4 +27,4 @@ def mount(name, microseconds=1000, uncached=False):
 
 
 def bytes_read(cluster, name):
-    return int(cluster.on("login", f"getfattr --only-values -n user.bytes_read /{name}").stdout)
+    return int(cluster.on("n1", f"getfattr --only-values -n user.bytes_read /{name}").stdout)

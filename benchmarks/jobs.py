@@ -1,0 +1,25 @@
+"""Times shell commands inside jobs on a test cluster. Each gets a job, and so an empty scratch, of its own."""
+
+import re
+import statistics
+
+from tests.rigs import slowfs
+from tests.rigs.cluster import wait_until
+
+
+def timed(cluster, command, *, before=":", check=":", slow=False):
+    """With `slow`, /slow on the first node is a new mount of the user's home, at 1 ms an operation."""
+    wait_until(
+        lambda: cluster.on("login", "pgrep -f 'scratch[.]jobs'", check=False).returncode, "sweeps", 600
+    )
+    if slow:
+        cluster.on("n1", f"umount /slow; rmdir /slow; {slowfs.mount('slow')}")
+    script = f"cd $LOCAL_SCRATCH; {before}; sync; TIMEFORMAT='took %R'; time {{ {command}; }}; {check}"
+    output = cluster.run(script, f"--nodes={len(cluster.nodes)}", timeout=900)
+    return float(re.search(r"^took (\S+)$", output, re.MULTILINE)[1])
+
+
+def medians(cluster, rounds, commands, **options):
+    """The commands take turns, so that a busy moment costs each of them alike."""
+    times = [[timed(cluster, command, **options) for command in commands] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
