@@ -1,4 +1,4 @@
-"""Times shell commands inside jobs on a test cluster. Each gets a job, and so an empty scratch, of its own."""
+"""Times shell commands on a test cluster. Each gets a job, and so an empty scratch, of its own."""
 
 import re
 import statistics

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 
 import pytest
@@ -70,7 +71,8 @@ def under_way(cluster, command="scratch stage-in data", after=""):
 def failure(job, status=1):
     job.wait_for("status")
     assert f"status {status}\n" in job.output, job.output
-    wait_until(lambda: not [p for p in job.cluster.processes() if "scratch" in p], "agents to end", 20)
+    own = re.compile(r"sleep|slurm_script")
+    wait_until(lambda: all(map(own.search, job.cluster.processes())), "all but the script to end", 10)
     for node in job.cluster.nodes:
         assert not (job.cluster.local(node) / "scratch/alice" / job.id / "data").exists()
         for path in held(job, node):
