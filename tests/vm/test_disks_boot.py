@@ -1,4 +1,4 @@
-"""The boot unit, in an image with Slurm, across reboots that change the disks."""
+"""The boot unit, in an image with Slurm, across reboots that change the disks. The tests run in order."""
 
 import json
 
@@ -8,6 +8,7 @@ from tests.rigs.provisioning import Node, link, name
 from tests.rigs.vm import Disk
 
 DISKS = A, B, C = [Disk(serial) for serial in ("AAA", "BBB", "CCC")]
+NEW = Disk("NEW")
 UNIT = "slurm-scratch-provision.service"
 # This boot's lines. The guest keeps its journal in memory.
 LOG = "journalctl --boot --quiet --output=cat --identifier=slurm-scratch"
@@ -18,9 +19,10 @@ READ = "cat /local/home/file"
 def node():
     with Node(*DISKS) as node:
         node.run("scratch install --provision-at-boot")
-        node.set_up_slurm()
         node.set(expect=3, wait="5m")
         node.run(f"systemctl start {UNIT}; echo kept >/local/home/file")
+        offer = node.run("scratch slurm-conf --slurmd").stdout.strip()
+        node.set_up_slurm("TmpFS=/local\nGresTypes=scratch", offer)
         yield node
 
 
@@ -34,12 +36,24 @@ def outcome(node):
 def test_the_array_is_found_under_other_device_and_host_names(node):
     node.set(wait="5m")
     before = node.run(f"realpath {link(A)}").stdout
-    node.reboot(Disk("NEW"), C, B, A, hostname="renamed")
+    node.reboot(NEW, C, B, A, hostname="renamed")
     assert outcome(node) == "active"
     assert node.run(f"realpath {link(A)}").stdout != before
     assert node.run(f"hostname; {READ}").stdout == "renamed\nkept\n"
     assert node.members() == ["AAA", "BBB", "CCC"]
     assert "prjquota" in node.mount()["options"]
+
+
+def test_a_late_member_is_not_replaced_by_a_blank_disk_that_came_first(node):
+    node.set(wait="5m")
+    node.run(f"test -b {link(NEW)}")
+    node.release()
+    node.unplug(B)
+    node.run(f"systemctl restart --no-block {UNIT}")
+    node.wait_until(f"[[ $({LOG} --lines=1) == *'appear late'* ]]")
+    node.plug_in(B)
+    assert outcome(node) == "active"
+    assert node.run(READ).stdout == "kept\n"
 
 
 def test_slurmd_waits_for_late_disks(node):
@@ -55,19 +69,6 @@ def test_slurmd_waits_for_late_disks(node):
     # This boot also has native multipath off, so one disk shows as two.
     rows = json.loads(node.run("udevadm settle; scratch devices --json").stdout)["disks"]
     assert ["is the same disk" in row["reason"] for row in rows if row["serial"] == "PATHS"] == [True, True]
-
-
-def test_a_late_member_is_not_replaced_by_a_blank_disk_that_came_first(node):
-    node.set(wait="5m")
-    node.reboot(*DISKS, Disk("NEW"))
-    assert outcome(node) == "active"
-    node.release()
-    node.unplug(B)
-    node.run(f"systemctl restart --no-block {UNIT}")
-    node.wait_until(f"[[ $({LOG} --lines=1) == *'appear late'* ]]")
-    node.plug_in(B)
-    assert outcome(node) == "active"
-    assert node.run(READ).stdout == "kept\n"
 
 
 def test_a_lost_member_is_named_and_jobs_are_refused(node):
@@ -87,14 +88,15 @@ def test_a_lost_member_is_named_and_jobs_are_refused(node):
 
 
 def test_from_blank_disks_at_boot_to_a_job_and_its_cleanup(node):
-    node.set(expect=2, wait="5m")
-    node.reboot(Disk("FRESH1"), Disk("FRESH2"))  # As after a cloud's stop and start.
+    node.set(expect=3, wait="5m")
+    node.reboot(*(Disk(f"FRESH{n}") for n in range(3)))  # As after a cloud's stop and start.
     assert outcome(node) == "active"
-    assert "build xfs on RAID0 over 2 blank disks" in node.run(LOG).stdout
+    assert "build xfs on RAID0 over 3 blank disks" in node.run(LOG).stdout
     node.wait_for_slurm()
 
     script = 'cd "$LOCAL_SCRATCH"; head -c 8M /dev/zero >data; pwd; findmnt -no SOURCE --target data'
-    submit = f"sbatch --parsable --wait --output=out --wrap '{script}'; cat out"
+    asks = "--gres=scratch:1 --constraint='nvme&disk_qemu_nvme_ctrl'"
+    submit = f"sbatch --parsable --wait {asks} --output=out --wrap '{script}'; cat out"
     job, directory, source = node.as_user(submit).stdout.split()
     assert directory == f"/local/scratch/alice/{job}"
     assert source == node.mount()["source"]
