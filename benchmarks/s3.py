@@ -13,7 +13,7 @@ from tests.rigs import dataset, s3, seaweedfs
 SHARDS = 8
 # It mounts afresh each time, so that nothing is cached.
 _S3FS = """
-s3fs sets "$HOME/bucket" -o "url=$AWS_ENDPOINT_URL,use_path_request_style,compat_dir,endpoint=us-east-1"
+s3fs sets "$HOME/bucket" -o "url=$AWS_ENDPOINT_URL,use_path_request_style,endpoint=us-east-1"
 trap 'umount "$HOME/bucket"' EXIT
 cp -r "$HOME/bucket/$0" .
 """
