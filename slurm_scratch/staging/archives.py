@@ -23,7 +23,7 @@ def open_archive(blob: Blob) -> Source:
     if is_plain or decoder or not any(start):
         from slurm_scratch.staging.tar import Tar
 
-        return Tar(blob, name, decoder)
+        return Tar(blob, name, decoder or iter)
     size = blob.entry.size
     if start.startswith(b"PK") or b"PK\5\6" in bytes(blob.read(max(0, size - 512), size)):
         from slurm_scratch.staging.zip import Zip

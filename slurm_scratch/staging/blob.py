@@ -94,11 +94,16 @@ class Cursor:
         self._at += len(view)
         return view
 
+    def at_hand(self, size: int) -> memoryview | None:
+        """That many bytes, without a copy, if they lie in one block."""
+        if (end := self._at + size) > len(self._block):
+            return None
+        start, self._at = self._at, end
+        return self._block[start:end]
+
     def take(self, size: int) -> bytes:
-        if (end := self._at + size) <= len(self._block):
-            start, self._at = self._at, end
-            return self._block[start:end].tobytes()
-        return b"".join(self.views(size))
+        view = self.at_hand(size)
+        return b"".join(self.views(size)) if view is None else view.tobytes()
 
     def read(self, size: int) -> bytes:
         """As from a file: fewer bytes only at the end."""

@@ -37,6 +37,7 @@ _FAULTS = (
     obstore.exceptions.BaseError,
     urllib3.exceptions.HTTPError,
     OSError,
+    RuntimeError,
     ValueError,
 )
 _SAFE_TO_SHOW = (
@@ -87,7 +88,7 @@ class Bucket:
         self._store: obstore.store.S3Store | None = None
         try:
             self._connect()
-        except (*_FAULTS, RuntimeError) as error:
+        except _FAULTS as error:
             why = error if isinstance(error, _SAFE_TO_SHOW) else type(error).__name__
             raise ScratchError(f"cannot use the AWS settings: {why}", _SETTINGS_HINT) from None
 

@@ -72,8 +72,8 @@ def unpack(data: bytes, at: int) -> tuple[Entry, int]:
 
 def is_inside(path: bytes) -> bool:
     """Whether `path` is in its shortest form, and stays below the directory that it is relative to."""
-    wrapped = b"/%b/" % path
-    return not path or not (b"//" in wrapped or b"/./" in wrapped or b"/../" in wrapped or 0 in path)
+    wrapped = "/" + path.decode("latin-1") + "/"  # Text is searched faster than bytes.
+    return not path or not ("//" in wrapped or "/./" in wrapped or "/../" in wrapped or "\0" in wrapped)
 
 
 class Manifest:

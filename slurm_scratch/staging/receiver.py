@@ -58,7 +58,7 @@ class Receiver(Worker):
         self._reset()
 
     def _reset(self) -> None:
-        self.manifest = Manifest()
+        self.manifest, self.node.meter.file = Manifest(), ""
         self._locks: list[Handle] = []
         self._landing: landing.Landing | None = None
         self._seal: Callable[[], None] | None = None
@@ -213,11 +213,12 @@ class Receiver(Worker):
         assert self._landing
         destination, expected = self._destination, self._files
         with self._watching_space():
-            if self._order["is_stream"]:
-                self._make_directories()
             directories = Manifest()
             for entry in self._mine(self.manifest):
                 if entry.kind == DIRECTORY:
+                    if self._order["is_stream"]:
+                        destination.make_directory(entry)
+                        self.node.meter.advance(0)
                     directories.add(entry)
                 elif entry.kind == FILE:
                     expected += self._order["is_stream"]

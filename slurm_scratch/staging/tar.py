@@ -29,7 +29,7 @@ _MOST_PIECES = 128
 
 
 class Tar(Stream):
-    def __init__(self, blob: Blob, name: str, decoder: Decoder | None) -> None:
+    def __init__(self, blob: Blob, name: str, decoder: Decoder) -> None:
         self.label, self.name, self._blob, self._decoder = blob.label, name, blob, decoder
         self.version = repr(blob.entry)
         # Links, empty files and replaced members take up room in the archive and next to none on disk.
@@ -39,9 +39,7 @@ class Tar(Stream):
         blocks = self._blob.blocks(0, self._blob.entry.size)
         batch, size = [], 0
         try:
-            for piece in self._pieces(
-                parallel.ahead(self._decoder(blocks)) if self._decoder else blocks, wanted
-            ):
+            for piece in self._pieces(parallel.ahead(self._decoder(blocks)), wanted):
                 if piece:
                     batch.append(piece)
                     size += len(piece.data)
@@ -65,7 +63,10 @@ class Tar(Stream):
         for header in tar_format.headers(first, cursor):
             entry = _entry(header, next(numbers), members)
             if entry and members.admit(entry) and links.pass_on(entry):
-                yield from _data(entry, header, cursor)
+                if header.runs is None and (whole := cursor.at_hand(entry.size)) is not None:
+                    yield Piece(entry, 0, entry.size, whole)
+                else:
+                    yield from _data(entry, header, cursor)
                 continue
             yield None
             yield from (None for _ in cursor.views(header.stored))

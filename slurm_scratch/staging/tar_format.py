@@ -4,7 +4,7 @@ The standard library's reader takes a stream that stops between two members for 
 longer on a header than tar does on a file. Faults are raised as ValueError or EOFError.
 """
 
-import itertools
+import functools
 import struct
 import zlib
 from collections.abc import Iterator
@@ -49,25 +49,25 @@ def is_header(record: bytes) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=4096)  # Modes, times and checksums repeat.
 def _number(field: bytes) -> int:
     if field[0] < 0x80:
         return int(field.partition(b"\0")[0].strip() or b"0", 8)
     return int.from_bytes(field[1:], "big") - ((field[0] == 0xFF) << 8 * (len(field) - 1))
 
 
-def headers(first: bytes, cursor: Cursor) -> Iterator[Header]:
-    """The caller takes each member's `stored` bytes from the cursor before it asks for the next."""
+def headers(record: bytes, cursor: Cursor) -> Iterator[Header]:
+    """`record` is the first. The caller takes each member's `stored` bytes before it asks for the next."""
     shared: dict[bytes, bytes] = {}
     extended: dict[bytes, bytes] = {}
-    for block in itertools.chain([first], map(cursor.take, itertools.repeat(RECORD))):
-        if not (record := _after_end(cursor, bool(extended)) if block == _ZEROS else block):
-            return
+    while record != _ZEROS or (record := _after_end(cursor, bool(extended))):
         if not is_header(record):
             raise ValueError("a member's header is corrupt")
         try:
             header = _parse(record)
             if header.type in _EXTENSIONS:
                 (shared if header.type == b"g" else extended).update(_extension(header, cursor))
+                record = cursor.take(RECORD)
                 continue
             if header.type == b"S":
                 header = _with_runs(header, _number(record[483:495]), _gnu_map(record, cursor))
@@ -80,7 +80,8 @@ def headers(first: bytes, cursor: Cursor) -> Iterator[Header]:
         except (ValueError, LookupError):
             raise ValueError("a member's header is malformed") from None
         yield header
-        cursor.take(-header.stored % RECORD)
+        padding = -header.stored % RECORD
+        record = cursor.take(padding + RECORD)[padding:]
 
 
 def _after_end(cursor: Cursor, is_mid_member: bool) -> bytes:

@@ -10,6 +10,7 @@ import zipfile
 import zlib
 
 import pytest
+import zstandard
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.manifest import FILE
@@ -68,6 +69,15 @@ def test_what_each_tool_writes(scratch, command):
     sh(scratch, f"cd data; {command}")
     assert scratch("stage-in", "--extract", "set.zip").stdout == f"{scratch.dir}/set\n"
     sh(scratch, "diff -r data $LOCAL_SCRATCH/set")
+
+
+def test_a_member_compressed_with_zstd(scratch):
+    with zipfile.ZipFile(scratch.home / "set.zip", "w") as archive:
+        archive.writestr("noise", zstandard.compress(NOISE))
+        member = archive.filelist[0]
+        member.compress_type, member.file_size, member.CRC = 93, len(NOISE), zlib.crc32(NOISE)
+    scratch("stage-in", "--extract", "set.zip")
+    assert (scratch.dir / "set/noise").read_bytes() == NOISE
 
 
 def test_modes_times_symlinks_and_empty_directories_are_kept(scratch):

@@ -208,6 +208,19 @@ def test_retries_are_bounded(scratch, server, bucket):
     assert len(server.reads()) == 3
 
 
+def test_a_signal_ends_a_read_that_hangs(scratch, server, bucket):
+    bucket.put({"model/weights": LARGE})
+    asked, over = threading.Event(), threading.Event()
+    server.meddle = lambda request: request.range and (asked.set() or over.wait(100)) and None
+    with scratch.start("stage-in", f"{bucket.url}/model") as child:
+        assert asked.wait(60)
+        child.terminate()
+        stderr = child.communicate()[1]
+    over.set()
+    assert (child.returncode, stderr.splitlines()[-1]) == (143, "scratch: interrupted")
+    assert not (scratch.dir / "model").exists()
+
+
 def test_a_server_that_is_down(scratch):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
