@@ -3,7 +3,10 @@
     cache/$USER/KEY/     an entry; whoever fills, pins or removes it holds a flock on this directory
       data/NAME          the read-only copy
       pins/JOBID         a job that has used it; this directory's mtime is the last use
-      entry.json         format, source, files and bytes; written last, so it marks a whole entry
+      entry.json         format, boot, source, files and bytes; written last, so it marks a whole entry
+
+An entry is good for one boot. A flush would make the first read slower than an uncached one, and without
+it a power cut can leave files that look whole and are not.
 
 A user owns all of that, so it is read through descriptors, following no link and trusting no size.
 """
@@ -17,6 +20,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slurm_scratch import layout
+from slurm_scratch.boot import boot_id
 
 FORMAT = 1
 DATA, PINS, DESCRIPTION = "data", "pins", "entry.json"
@@ -76,7 +80,8 @@ def read_entry(root: str, user: str, key: str, directory: int) -> Entry:
         running = _names(layout.user_dir(root, user))
         jobs = [job for job in running if job.isdigit() and _exists(job, pins)]
     source, version = str(description.get("source", "")), number("format")
-    whole, newer = version == FORMAT, version > FORMAT
+    boot = boot_id()
+    whole, newer = version == FORMAT and description.get("boot", boot) == boot, version > FORMAT
     return Entry(user, key, source, number("files"), number("bytes"), last_used, whole, newer, tuple(jobs))
 
 

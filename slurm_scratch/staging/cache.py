@@ -5,6 +5,7 @@ import os
 import stat
 
 from slurm_scratch import cachedir
+from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import explain
 from slurm_scratch.staging import descriptors, landing
 from slurm_scratch.staging.descriptors import Handle
@@ -19,6 +20,7 @@ class Slot:
     """One entry, whether or not it has been filled."""
 
     def __init__(self, root: str, user: str, key: str) -> None:
+        key = f"{key}-{boot_id()[:8]}"  # What an earlier boot left is not even resumed.
         self._root, self._user, self._key = root, user, key
         self.path = f"{cachedir.user_cache(root, user)}/{key}"
         try:
@@ -49,12 +51,8 @@ class Slot:
         )
 
     def seal(self, source: str, files: int, size: int) -> None:
-        """Without a flush first, a power cut could leave an entry that looks whole and has empty files."""
-        import ctypes
-
-        if ctypes.CDLL(None, use_errno=True).syncfs(self.directory.fd):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.path)
-        description = {"format": cachedir.FORMAT, "source": source, "files": files, "bytes": size}
+        description = {"format": cachedir.FORMAT, "boot": boot_id()}
+        description |= {"source": source, "files": files, "bytes": size}
         descriptors.write_text(self.directory, cachedir.DESCRIPTION, json.dumps(description))
 
     def use(self, job: str, parent: Handle, name: str) -> None:

@@ -160,7 +160,8 @@ class Crew:
             yield _CALLER, {}
 
     def _lose(self, node: str, why: str) -> None:
-        file = self._beats.get(node, (0, 0, self.meter.file))[2]
+        # An agent may not have said where it was. In a stage-in, the sender is near the same file.
+        file = self._beats.get(node, (0, 0, ""))[2] or self.meter.file
         kind = KnockOn if node == _CALLER else ScratchError
         self.lost.setdefault(node, kind(f"{why}, at {file}" if file else why))
 

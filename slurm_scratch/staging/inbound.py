@@ -102,6 +102,7 @@ class StageIn:
                 if nodes := self._lacking(source, staged.path, states):
                     self._deliver(source, listing, nodes, staged)
                 crew.call(Receiver.release, True)
+                crew.meter.file = ""
         staged.files, staged.bytes, staged.seconds = (
             listing.files,
             listing.size,

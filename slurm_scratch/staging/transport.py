@@ -1,6 +1,7 @@
 """How batches get from the caller to the `Receiver` on each of some nodes."""
 
 import abc
+import os
 from collections.abc import Iterable, Iterator
 
 from slurm_scratch.staging.crew import Crew
@@ -23,7 +24,7 @@ class Transport(abc.ABC):
 
     def metered(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            self.crew.meter.advance(0)
+            self.crew.meter.advance(0, os.fsdecode(batch[-1].entry.path) if batch else None)
             if batch:
                 yield batch
 

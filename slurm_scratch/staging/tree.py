@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import frames, parallel
 from slurm_scratch.staging.descriptors import Handle
@@ -84,8 +85,7 @@ class Tree:
         kernel, the second for a file server. Nodes cloned from one image agree in all else."""
         found = os.stat(self._name, dir_fd=self.top.fd)
         inode = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
-        with open("/proc/sys/kernel/random/boot_id") as boot:
-            here = f"{boot.read().strip()} {found.st_dev} {inode}"
+        here = f"{boot_id()} {found.st_dev} {inode}"
         device = f"{os.major(found.st_dev)}:{os.minor(found.st_dev)}".encode()
         with open("/proc/self/mountinfo", "rb") as mounts:
             kinds = [line.partition(b" - ")[2].split()[0] for line in mounts if line.split()[2] == device]

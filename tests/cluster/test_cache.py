@@ -105,3 +105,11 @@ def test_a_plain_stage_in_replaces_the_link_and_leaves_the_entry_alone(cluster):
     script = f"{STAGE}; scratch stage-in /shared/audio; touch $LOCAL_SCRATCH/audio/mine"
     cluster.run(script, "--nodelist=n1")
     assert read_by(cluster, CHECKED, "--nodelist=n1") == 0
+
+
+def test_what_a_power_cut_may_have_damaged_is_not_used(cluster):
+    cluster.run(STAGE, "--nodelist=n2")
+    cluster.crash("n2")
+    cluster.boot("n2")
+    assert cached(cluster, "n2") == []
+    assert read_by(cluster, CHECKED, "--nodelist=n2") == SIZE
