@@ -22,9 +22,12 @@ INCLUDE = f"{ETC}/slurm.conf"
 _UNITS = "/etc/systemd/system"
 _PROVISION = "slurm-scratch-provision.service"
 _TIMER = "slurm-scratch-sweep.timer"
+_SHARE = "/usr/local/share"
 _ELSEWHERE = {
-    "profile.d/slurm-scratch.sh": "/etc/profile.d/slurm-scratch.sh",
-    "completion/scratch.bash": "/usr/local/share/bash-completion/completions/scratch",
+    "profile.d/slurm-scratch.sh": ["/etc/profile.d/slurm-scratch.sh"],
+    "completion/scratch.bash": [
+        f"{_SHARE}/bash-completion/completions/{command}" for command in ("scratch", "slurm-scratch")
+    ],
 }
 
 
@@ -44,10 +47,10 @@ def files() -> list[File]:
     for source in sorted((data / "etc").rglob("[!.]*")):
         if source.is_file():
             name = str(source.relative_to(data / "etc"))
-            found.append(File(source, _ELSEWHERE.get(name, f"{ETC}/{name}")))
+            found += (File(source, target) for target in _ELSEWHERE.get(name, [f"{ETC}/{name}"]))
     found += (File(unit, f"{_UNITS}/{unit.name}") for unit in sorted((data / "systemd").glob("[!.]*")))
     for page in sorted((data / "docs/man").glob("*.[15]")):
-        found.append(File(page, f"/usr/local/share/man/man{page.suffix[1:]}/{page.name}"))
+        found.append(File(page, f"{_SHARE}/man/man{page.suffix[1:]}/{page.name}"))
     return found
 
 
@@ -60,7 +63,9 @@ def install(root: str = "", *, provision_at_boot: bool = False) -> Iterator[str]
     for file in files():
         if file.target == config.DEFAULT_PATH and os.path.lexists(_below(root, file.target)):
             continue
-        if _put(root, file.target, file.text()):
+        if _is_read_only(root, file.target):
+            yield f"left out {file.target}, as {_SHARE} is read-only"
+        elif _put(root, file.target, file.text()):
             changed = True
             yield f"wrote {file.target}"
         if file.source.name == _TIMER or (file.source.name == _PROVISION and provision_at_boot):
@@ -87,7 +92,7 @@ def uninstall(root: str = "") -> Iterator[str]:
         for link in _links(file):
             yield from _remove(root, link)
         path = _below(root, file.target)
-        if not os.path.exists(path):
+        if not os.path.exists(path) or _is_read_only(root, file.target):
             continue
         if still_called and file.target.startswith(f"{HOOKS}/"):
             if _put(root, file.target, _stand_in(chained.get(file.source.name, ""))):
@@ -114,6 +119,13 @@ def _below(root: str, path: str) -> str:
     ):
         raise ScratchError(f"{root}{path} leads outside {root}", "run the command inside it, with chroot")
     return root + path
+
+
+def _is_read_only(root: str, target: str) -> bool:
+    """Many clusters mount /usr/local from a file server. Nothing there is needed to run a job."""
+    if not target.startswith(f"{_SHARE}/"):
+        return False
+    return not os.access(next(filter(Path.exists, Path(root + target).absolute().parents)), os.W_OK)
 
 
 def _put(root: str, target: str, text: str) -> bool:
