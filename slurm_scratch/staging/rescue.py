@@ -5,6 +5,7 @@ Exit status 0 means that everything is at its DEST. Otherwise the last line on s
 
 import argparse
 import contextlib
+import itertools
 import os
 import stat
 import sys
@@ -12,7 +13,7 @@ import threading
 import time
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.staging import agent, descriptors, merging, notes, paths, resuming
+from slurm_scratch.staging import agent, descriptors, merging, notes, parallel, paths, resuming
 from slurm_scratch.staging.copying import is_current, same_contents
 from slurm_scratch.staging.destination import TEMPORARY, Destination
 from slurm_scratch.staging.export import Export, Plan, open_destination
@@ -92,7 +93,9 @@ class Rescue:
 
         firsts = {entry.target for entry in output.manifest if entry.kind == HARDLINK}
         tagged = (as_file(e._replace(target=e.path) if e.path in firsts else e) for e in output.manifest)
-        return Manifest(join_hard_links(with_parents(tagged, is_unsaved)))
+        listing, workers = Manifest(tagged), parallel.workers_for(saved.root.fd)
+        verdicts = bytes(parallel.ordered(is_unsaved, listing, workers))
+        return Manifest(join_hard_links(with_parents(listing, lambda entry: bool(verdicts[entry.number]))))
 
     def _report(self, directory: str, path: str, rescued: Manifest, is_news: bool) -> None:
         amount = f"{counted(rescued.files, 'file')}, {format_size(rescued.size)}"
@@ -125,12 +128,22 @@ class Rescue:
 
 def _remove_leftovers(saved: Destination, listing: Manifest, token: str) -> None:
     """The temporary files of the copy that was killed."""
-    for path in {b"": None, **{entry.path: None for entry in listing if entry.kind == DIRECTORY}}:
+
+    def found_in(path: bytes) -> list[bytes]:
         with contextlib.suppress(OSError):
             directory = descriptors.below(saved.root, path, None)
-            for name in os.listdir(directory.fd):
-                if os.fsencode(name).startswith(TEMPORARY + token.encode()):
-                    os.unlink(name, dir_fd=directory.fd)
+            names = map(os.fsencode, os.listdir(directory.fd))
+            return [os.path.join(path, name) for name in names if name.startswith(TEMPORARY + token.encode())]
+        return []
+
+    def remove(path: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(path, dir_fd=saved.root.fd)
+
+    workers = parallel.workers_for(saved.root.fd)
+    directories = itertools.chain([b""], (e.path for e in listing if e.kind == DIRECTORY and e.path))
+    leftovers = itertools.chain.from_iterable(parallel.ordered(found_in, directories, workers))
+    parallel.for_each(remove, leftovers, workers)
 
 
 def main() -> None:

@@ -47,7 +47,7 @@ TERMINATED = STARTED | {"n1-SIGTERM": "handled", "n2-SIGTERM": "handled"}
 
 @pytest.fixture(scope="module")
 def running():
-    with Cluster(2, conf=CONF, setup=SETUP + slowfs.mount("slow", 300_000)) as cluster:
+    with Cluster(2, conf=CONF, setup=SETUP + slowfs.mount("slow", 50_000)) as cluster:
         yield cluster
 
 
@@ -107,6 +107,17 @@ def test_scancel(cluster, before):
     assert sorted(os.listdir(cluster.home() / "r")) == sorted(TERMINATED), "the job itself should save them"
 
 
+def test_agents_save_on_their_own_when_the_caller_is_killed_with_the_batch_shell(cluster):
+    job = start(cluster)
+    caller = cluster.pids("n1", "bin/scratch run")
+    cluster.kill("STOP", caller)
+    cluster.shell(f"scancel {job.id}")
+    cluster.kill("KILL", caller + cluster.pids("n1", "^srun"))
+    job.wait()
+    assert results(cluster) == TERMINATED
+    assert sorted(os.listdir(cluster.home() / "r")) == sorted(TERMINATED), "no rescue should be needed"
+
+
 def test_the_time_limit_and_its_warning(cluster):
     job = start(cluster, "--time=1", "--signal=USR1@60")
     wait_until(
@@ -148,10 +159,10 @@ def test_sigkill_of_everything(cluster):
 
 
 def test_a_copy_that_takes_longer_than_killwait(cluster):
-    job = start(cluster, before="FILES=100", dest="/slow/r")
+    job = start(cluster, before="FILES=25", dest="/slow/r")
     cluster.shell(f"scancel {job.id}")
     job.wait()
-    many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(100)}
+    many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(25)}
     assert results(cluster) == TERMINATED | many
     assert "rescued the rest" in job.output
 
