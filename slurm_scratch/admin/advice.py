@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_scratch import config
+from slurm_scratch import config, readiness
 from slurm_scratch.admin import slurm_config
 from slurm_scratch.admin.install import HOOKS, INCLUDE, calls_our_hook
 from slurm_scratch.errors import UsageError
@@ -19,9 +19,12 @@ Advice = tuple[str, str | None]
 
 def after_install(root: str = "") -> Iterator[Advice]:
     try:
-        config.load(root + config.DEFAULT_PATH)
+        site = config.load(root + config.DEFAULT_PATH)
     except UsageError as error:
         yield f"warning: {error}", error.hint
+    else:
+        if not root and (refusal := readiness.refusal(site)):
+            yield f"warning: {refusal}, so the prolog would refuse jobs", "run `scratch provision`, or reboot"
     yield from on_interpreter([sys.executable, str(Path(__file__).parents[1])])
     if not root and not os.path.isdir("/run/systemd/system"):
         line = f"*/5 * * * * root {sys.executable} -I -m slurm_scratch.jobs.sweep"

@@ -1,11 +1,13 @@
 """check, status, slurm-conf and bench, under a real slurmctld and slurmd."""
 
 import json
+import re
 import shlex
 import subprocess
 
 import pytest
 
+from tests.rigs import manual
 from tests.rigs.cluster import Cluster, wait_until
 
 CONFIG = "/etc/slurm-scratch/config.yaml"
@@ -145,6 +147,15 @@ def test_bench_runs_on_all_nodes_and_names_the_one_that_fails(cluster):
 
 
 @pytest.mark.needs("fio")
+@pytest.mark.parametrize("words", ["--quick", "--all-nodes", "--baseline"])
+def test_the_manuals_bench_examples_at_a_smaller_size(cluster, words):
+    script = manual.example("docs/bench.md", words).replace("=32", "=1").replace("=16", "=2 --wait -o out")
+    script = script.replace("scratch bench", f"scratch bench {TINY} --runtime=0.1s --tolerance=99")
+    done = cluster.on("n1", f"set -e; mkdir -p /project/data; cd /home; : >out\n{script}cat out")
+    assert re.search("excellent|acceptable|stalls|collapse", done.stdout)
+
+
+@pytest.mark.needs("fio")
 def test_bench_marks_a_slow_node(cluster):
     throttled = (
         'case $SLURMD_NODENAME$(hostname) in n2*) set -- "$@" --rate_iops=20 ;; esac; exec /usr/bin/fio "$@"'
@@ -177,7 +188,7 @@ def test_slurm_accepts_what_slurm_conf_prints():
         edit = "sed -i -e /^NodeName/d -e /config_overrides/d /etc/slurm/slurm.conf"
         cluster.on("login", f"{edit}; cat >>/etc/slurm/slurm.conf; slurmctld -c", stdin=printed)
         cluster.on("n1", "slurmd")
-        cluster.on("n2", 'slurmd -Z --conf "$(scratch slurm-conf --slurmd)"')
+        cluster.on("n2", manual.example("docs/health.md", "slurmd -Z"))
         idle = "sinfo --noheader --states=idle --Node --format='%N %d %G'"
         expected = "n1 101376 scratch:95\nn2 101376 scratch:95\n"
         wait_until(lambda: cluster.on("login", idle, check=False).stdout == expected, "both nodes")

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from tests.rigs import manual
 from tests.rigs.provisioning import Node, link, name
 from tests.rigs.vm import Disk
 
@@ -25,6 +26,19 @@ def booted():
 def node(booted):
     booted.start_again(*DISKS)
     return booted
+
+
+def test_the_manuals_examples(node):
+    wipe, build = (
+        manual.example("docs/disks.md", words).replace("sudo ", "") for words in ("wipe", "devices")
+    )
+    wipe = wipe.replace("nvme-MODEL_SERIAL1", name(A)).replace("nvme-MODEL_SERIAL2", name(B))
+    assert "mdadm --create" in node.run(f"set -e\n{wipe}").stdout
+    assert not node.members()
+    node.run(f"set -e\n{build}")
+    assert node.members() == ["AAA", "BBB", "CCC", "DDD"]
+    warning = node.run("umount /local; scratch install; scratch uninstall").stderr
+    assert "the prolog would refuse jobs" in warning
 
 
 def shim(node, program, script):
