@@ -1,9 +1,10 @@
 export SCRATCH_DEV_CACHE ?= /var/cache/slurm-scratch-dev
 BIN := $(SCRATCH_DEV_CACHE)/venv/bin
+PYTHONS ?= 3.10 3.15
 SHELL_SCRIPTS = $(shell grep -rIlE '^\#!/bin/(ba)?sh|^\# shellcheck shell=' --exclude='*.py' --exclude='*.md' \
 	.ci etc tests benchmarks $(wildcard packaging))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench package soak test-pythons test-slurm-24.11
 
 demo:
 	@tests/rigs/setup demo
@@ -24,3 +25,24 @@ lint:
 bench:
 	@tests/rigs/setup bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+package:
+	@tests/rigs/setup package
+	$(BIN)/python packaging/build.py --output dist --cache $(SCRATCH_DEV_CACHE)/wheels $(if $(MACHINE),--machine $(MACHINE))
+
+soak:
+	@tests/rigs/setup soak
+	$(BIN)/python -m tests.soak $(SOAK)
+
+test-pythons:
+	@tests/rigs/setup test-pythons $(PYTHONS)
+	status=0; for version in $(PYTHONS); do \
+		$(SCRATCH_DEV_CACHE)/python$$version/venv/bin/pytest tests/unit tests/package/test_environment.py || status=1; \
+	done; exit $$status
+
+# Debian 13 has this Slurm, and Python 3.13.
+test-slurm-24.11:
+	@tests/rigs/setup test-slurm-24.11
+	SCRATCH_TEST_DEBIAN=trixie $(BIN)/pytest tests/package/test_deb.py
+	tests/rigs/debian trixie tests/rigs/setup test-cluster
+	tests/rigs/debian trixie /var/cache/slurm-scratch-dev/venv/bin/pytest tests/cluster tests/package/test_running_jobs.py

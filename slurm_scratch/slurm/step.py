@@ -17,8 +17,9 @@ from slurm_scratch.slurm.job import Job, client_env
 
 Message = dict[str, Any]
 
-# Agents import what the caller would, whatever a TaskProlog does to their environment.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from {} import main; main()"
+# Agents import what the caller would, whatever a TaskProlog does to their environment. The node's own
+# path comes last, for when it has another release of the package than the caller's node.
+_START = "import sys; sys.path[:0] = sys.argv[1:]; from {} import main; main()"
 
 
 def step_env(job: Job) -> dict[str, str]:

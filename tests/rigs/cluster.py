@@ -27,11 +27,14 @@ def wait_until(condition, what, timeout=90):
 
 class Cluster:
     """Use as a context manager. `config` is config.yaml, `conf` is extra slurm.conf lines, and `setup` is
-    shell that runs as root after `scratch install`. See the script for `local`, `rate` and `node`."""
+    shell that runs as root after `scratch install`. `bin` is where `scratch` is, if not in a new install
+    of the wheel. See the script for `local`, `rate` and `node`."""
 
-    def __init__(self, nodes=2, *, hooks=True, config="", conf="", setup="", local="dir", rate="", node=""):
+    def __init__(
+        self, nodes=2, *, hooks=True, config="", conf="", setup="", local="dir", rate="", node="", bin=None
+    ):
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
-        self.bin = environment() / "bin"
+        self.bin = bin or environment() / "bin"
         self.dir = public_directory("cluster")
         self._scripts = itertools.count()
         include = "Include /etc/slurm-scratch/slurm.conf\n" if hooks else ""
