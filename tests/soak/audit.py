@@ -1,0 +1,104 @@
+"""Compares what the jobs say they wrote with what is on the disks."""
+
+import os
+import time
+from typing import NamedTuple
+
+from tests.rigs.cluster import USERS
+from tests.soak.nodes import SWEEP
+
+SITE_FILE = "/local/home/site-file"
+# An idle node should hold only the top directories, an empty one for each user, and the reserve.
+_LEFTOVERS = """
+exec 2>&1; cd /local
+find scratch cache .slurm-scratch -mindepth 2 -path .slurm-scratch/reserve/'*' -prune -o -printf '%s %p\\n'
+find /run/slurm-scratch/jobs -type f -printf '%s %p\\n'
+"""
+
+
+class Entry(NamedTuple):
+    """A line that job.sh reported."""
+
+    user: str
+    job: str
+    what: str
+    attempt: str
+    node: str
+    details: list[str]
+
+    def __str__(self):
+        return f"{self.job} of {self.user}, attempt {self.attempt} on {self.node}: {' '.join(self.details)}"
+
+
+def ledger(cluster):
+    entries = []
+    for user in USERS:
+        for file in sorted((cluster.home(user) / "ledger").iterdir()):
+            for what, attempt, node, *details in map(str.split, file.read_text().splitlines()):
+                entries.append(Entry(user, file.name, what, attempt, node, details))
+    return entries
+
+
+def declared_results(entries):
+    """What was made under `scratch run`, or before a `scratch stage-out` that succeeded."""
+    declared = {(entry.job, entry.attempt) for entry in entries if entry.what == "declared"}
+    return [entry for entry in entries if entry.what == "made" and (entry.job, entry.attempt) in declared]
+
+
+def where_saved(cluster, result):
+    """'saved', 'rescued' or 'lost'. Only the documented names count, and only with every byte right."""
+    stem, size = result.details
+    expected = f"{result.job} {result.attempt} {result.node} {stem}".ljust(int(size))
+    dest, name = cluster.home(result.user) / "results" / result.job, f"{stem}.{result.attempt}"
+    places = {
+        "saved": [dest / name, dest / f"{name}.{result.node}"],
+        "rescued": dest.glob(f"rescued-*.{result.attempt}/{result.node}/{name}"),
+    }
+    for outcome, paths in places.items():
+        if any(path.is_file() and path.read_text() == expected for path in paths):
+            return outcome
+    return "lost"
+
+
+def leftovers(cluster, patience=60):
+    """Each path that the timer's sweeps do not remove, with its size. An empty file counts as one byte."""
+    deadline = time.monotonic() + patience
+    while True:
+        found = {}
+        for node in cluster.nodes:
+            for line in cluster.on(node, f"{SWEEP}\n{_LEFTOVERS}", check=False).stdout.splitlines():
+                size, _, path = line.partition(" ")
+                found[f"{node}:{path}"] = max(int(size), 1) if size.isdigit() else 1
+        if not found or time.monotonic() > deadline:
+            return found
+        time.sleep(2)
+
+
+def bystanders_deleted(cluster):
+    """The jobs leave links to these."""
+    gone = [
+        f"{node}:{SITE_FILE}"
+        for node in cluster.nodes
+        if not (cluster.local(node) / "home/site-file").exists()
+    ]
+    return gone + [f"~{user}/data" for user in USERS if not (cluster.home(user) / "data/large").exists()]
+
+
+def temporary_files(cluster):
+    """A copy that is killed cannot remove its own from DEST."""
+    walks = (os.walk(cluster.home(user) / "results") for user in USERS)
+    return [
+        f"{top}/{name}"
+        for walk in walks
+        for top, directories, files in walk
+        for name in directories + files
+        if name.startswith(".scratch-")
+    ]
+
+
+def logs(cluster):
+    return {
+        log.name: log.read_text(errors="replace")
+        for user in USERS
+        for log in (cluster.home(user) / "logs").iterdir()
+    }
