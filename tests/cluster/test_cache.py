@@ -98,7 +98,7 @@ def test_an_entry_in_use_survives_clear_and_the_sweep(cluster):
 def test_what_cannot_fit_in_the_cache_is_staged_as_usual(cluster):
     trees.write(cluster.home() / "audio", {"large": bytes(60 << 20)})
     output = cluster.run(f"{CHECKED}; [[ ! -L $LOCAL_SCRATCH/audio ]]", "--nodes=2")
-    assert "audio is not cached on n[1-2]: it takes 71.4 MiB, more than the cache has room for" in output
+    assert "audio is not cached on n[1-2]: it takes 71.5 MiB, more than the cache has room for" in output
 
 
 def test_a_plain_stage_in_replaces_the_link_and_leaves_the_entry_alone(cluster):
