@@ -225,3 +225,15 @@ def test_hooks_import_nothing_slow(node, hook):
     imported = {line.split("|")[-1].strip() for line in listing.splitlines()}
     assert f"slurm_scratch.jobs.{hook}" in imported
     assert not imported & {"dataclasses", "pathlib", "subprocess", "yaml", "typer", "psutil", "pyudev"}
+
+
+def test_a_full_run_directory_leaves_no_script_without_its_variables(node):
+    node.prolog(6)
+    node.run(
+        "mount -t tmpfs -o size=4k,mode=755 tmpfs /run/slurm-scratch/jobs; echo >/run/slurm-scratch/jobs/6"
+    )
+    try:
+        node.prolog(7)
+        assert "LOCAL_SCRATCH=/nonexistent" in node.as_user(f"SLURM_JOB_ID=7 {HOOKS}/task-prolog").stdout
+    finally:
+        node.run("umount /run/slurm-scratch/jobs")
