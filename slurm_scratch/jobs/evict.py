@@ -14,6 +14,7 @@ from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.units import format_duration, format_size
 
 _HOUR = 3600
+_MOST_REMEMBERED = 1000
 
 
 def trim(config: Config, report: Report, tick: Callable[[], None]) -> None:
@@ -23,7 +24,7 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> None:
         # Users set these times. One in the future must not keep an entry for ever.
         entry._replace(last_used=0) if entry.last_used > now + _HOUR else entry
         for entry in cachedir.entries(root)
-        if entry.whole or not os.path.exists(places.inherited(root, cachedir.user_cache(root, entry.user)))
+        if entry.whole or not places.why_foreign(root, cachedir.user_cache(root, entry.user))
     ]
     limit, needed = space.share(root, config.cache.max_size), space.shortfall(config)
     disk = os.statvfs(root)
@@ -70,5 +71,7 @@ def _sizes(root: str, entries: list[Entry], tick: Callable[[], None]) -> dict[st
         sizes[path] = known[key] if key in known else tree.measure(path, tick)
         if entry.whole:
             measured[key] = sizes[path]
-    places.write(file, json.dumps(measured), 0o600)
+    # The file is in memory, and users choose how many entries there are.
+    largest = sorted(measured.items(), key=lambda item: -item[1])[:_MOST_REMEMBERED]
+    places.write(file, json.dumps(dict(largest)), 0o600)
     return sizes

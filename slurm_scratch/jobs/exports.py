@@ -36,6 +36,11 @@ def for_task(job: str, *, in_step: bool) -> list[str]:
     return [line for line in lines if line.startswith("export ")] if in_step else lines or _NO_PROLOG
 
 
+def is_published(job: str) -> bool:
+    """Whether a prolog has run for the job since boot, even one that failed, and no epilog yet."""
+    return os.path.exists(f"{places.RUN}/jobs/{job}")
+
+
 def withdraw(*jobs: str) -> None:
     for job in jobs:
         places.remove(f"{places.RUN}/jobs/{job}")

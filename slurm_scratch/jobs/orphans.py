@@ -9,12 +9,13 @@ import os
 import pwd
 import re
 import time
+from collections.abc import Collection
 from functools import partial
 
 from slurm_scratch import layout
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import parked, places, records, reserve, retire, site, trash
+from slurm_scratch.jobs import exports, parked, places, records, reserve, retire, site, trash
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
@@ -45,11 +46,15 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
     """Unless `thorough`, a job that has a record from this boot is taken to be running."""
     root, controller = config.root, _Controller(report)
     listed = [(record, _stamp(root, record)) for record in records.read_all(root)]
-    strays = [user for user in places.names(layout.scratch_dir(root)) if _has_strays(root, user, report)]
+    users = places.names(layout.scratch_dir(root))
+    emptied = {job for job in records.damaged(root) if not exports.is_published(job)}
+    lost = [record for user in users if emptied for record in _lost_records(config, user, emptied)]
+    strays = [user for user in users if _has_strays(root, user, report)]
     with_steps = _jobs_with_steps() if thorough and listed else set()
     for record, stamp in listed:
         ids = {record.job, *record.components}
-        if records.is_from_earlier_boot(record):
+        # A requeued job whose prolog could not replace the record runs in the old directory.
+        if records.is_from_earlier_boot(record) and not exports.is_published(record.job):
             reason = f"job {record.job} ran before this boot"
         elif thorough and not ids & with_steps and _lacks(controller.jobs_on(record.node), ids):
             reason = f"Slurm has no job {record.job} on {record.node}"
@@ -57,12 +62,21 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
             continue
         retiring = partial(_retire, config, record, stamp)
         report.attempt(Outcome(retire.fate(config, record), record.directory(root), reason), retiring)
+    for record in lost:
+        if _lacks(controller.jobs_on(record.node), {record.job}):
+            _park(config, record, report)
     for user in strays:
-        if (jobs := controller.jobs_on(site.node())) is not None:
+        if (
+            all(record.user != user for record in lost)
+            and (jobs := controller.jobs_on(site.node())) is not None
+        ):
             _clear(config, user, jobs, report)
     if thorough and not report.dry_run:
         with places.Lock():
-            records.remove_damaged(root)
+            # Their directories are then strays, which go only on Slurm's word.
+            for name in records.damaged(root).difference(record.job for record in lost):
+                places.remove(records.path(root, name))
+            parked.finish_interrupted(root)
 
 
 def _lacks(jobs: dict[str, int] | None, ids: set[str]) -> bool:
@@ -123,12 +137,11 @@ def _has_strays(root: str, user: str, report: Report) -> bool:
         return False
     with directory, os.scandir(directory.fd) as entries:
         empty, in_use = next(entries, None) is None, _is_in_use(root, user, directory)
-    if os.path.exists(mark := places.inherited(root, layout.user_dir(root, user))):
+    if reason := places.why_foreign(root, path := layout.user_dir(root, user)):
         if not empty:
-            reason = f"it was there before slurm-scratch; delete {mark} to have it cleaned"
-            report.add(Outcome("keep", layout.user_dir(root, user), reason))
+            report.add(Outcome("keep", path, reason))
         elif not report.dry_run:
-            places.remove(mark)
+            places.remove(places.inherited(root, path))
         return False
     return not empty and not in_use
 
@@ -144,7 +157,20 @@ def _clear(config: Config, user: str, jobs: dict[str, int], report: Report) -> N
                 return False
             return reserve.with_room(root, lambda: trash.put(root, user, scratch.fd, "stray"))
 
-    def park(record: Record) -> bool:
+    with directory:
+        if os.fstat(directory.fd).st_uid in jobs.values() or any(map(directory.has, jobs)):
+            return
+        unsaved = _lost_records(config, user, os.listdir(directory.fd))
+        for record in unsaved:
+            _park(config, record, report)
+        if not unsaved:
+            report.attempt(Outcome("trash", layout.user_dir(root, user), f"{user} has no job here"), discard)
+
+
+def _park(config: Config, record: Record, report: Report) -> None:
+    root = config.root
+
+    def park() -> bool:
         with places.Lock():
             if records.load(records.path(root, record.job)):
                 return False
@@ -152,29 +178,23 @@ def _clear(config: Config, user: str, jobs: dict[str, int], report: Report) -> N
             retire.retire(config, record)
             return True
 
+    reason = f"it holds unsaved results, and Slurm has no job {record.job} on {record.node}"
+    report.attempt(Outcome("park", record.directory(root), reason), park)
+
+
+def _lost_records(config: Config, user: str, names: Collection[str]) -> list[Record]:
+    """New records for those of `names` that are job directories of the user's with unsaved results."""
+    if not config.rescue.enabled or not (directory := _open(config.root, user)):
+        return []
     with directory:
-        if os.fstat(directory.fd).st_uid in jobs.values() or any(map(directory.has, jobs)):
-            return
-        unsaved = _lost_records(user, directory) if config.rescue.enabled else []
-        for record in unsaved:
-            reason = f"it holds unsaved results, and {user} has no job here"
-            report.attempt(Outcome("park", record.directory(root), reason), partial(park, record))
-        if not unsaved:
-            report.attempt(Outcome("trash", layout.user_dir(root, user), f"{user} has no job here"), discard)
-
-
-def _lost_records(user: str, directory: Directory) -> list[Record]:
-    """Records for the job directories with unsaved results. A power cut can empty a new record."""
-    try:
-        account = pwd.getpwnam(user)
-    except KeyError:
-        found = os.fstat(directory.fd)
-        uid, gid = found.st_uid, found.st_gid
-    else:
-        uid, gid = account.pw_uid, account.pw_gid
-    host, boot = os.uname().nodename, records.boot_id()
-    return [
-        Record(job, user, uid, gid, 0, site.node(), host, boot, time.time(), [job])
-        for job in os.listdir(directory.fd)
-        if re.fullmatch("[0-9]{1,10}", job) and retire.has_notes(directory, job, uid)
-    ]
+        try:
+            uid, gid = pwd.getpwnam(user)[2:4]
+        except KeyError:
+            found = os.fstat(directory.fd)
+            uid, gid = found.st_uid, found.st_gid
+        host, boot = os.uname().nodename, records.boot_id()
+        return [
+            Record(job, user, uid, gid, 0, site.node(), host, boot, time.time(), [job])
+            for job in names
+            if re.fullmatch("[0-9]{1,10}", job) and retire.has_notes(directory, job, uid)
+        ]

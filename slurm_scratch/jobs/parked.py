@@ -4,14 +4,19 @@ parked/NAME/record       the job's record; it arrives last, and its mtime is the
 parked/NAME/data/JOBID   the job's directory, below one that only its user can enter
 parked/NAME/tries        how often a rescue has started, when it last did or ended, and the size
 parked/NAME/reason       why the last one failed; the user's file, since it may name their paths
+
+NAME is JOBID.ATTEMPT.START.UID.GID. No hook waits for the disk, so a power cut can leave the record
+empty; the filesystem's journal keeps the name, and that is enough for a rescue.
 """
 
 import contextlib
 import json
 import os
+import pwd
+import re
 from typing import NamedTuple
 
-from slurm_scratch.jobs import places, records, reserve, trash
+from slurm_scratch.jobs import places, records, reserve, site, trash
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
 
@@ -39,7 +44,19 @@ class Parked(NamedTuple):
 
 
 def path(root: str, record: Record) -> str:
-    return places.state(root, f"parked/{record.job}.{record.attempt}.{int(record.started * 1000)}")
+    name = f"{record.job}.{record.attempt}.{int(record.started * 1000)}.{record.uid}.{record.gid}"
+    return places.state(root, f"parked/{name}")
+
+
+def _record_from(directory: str) -> Record | None:
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+){4}", name := os.path.basename(directory)):
+        return None
+    job, attempt, started, uid, gid = map(int, name.split("."))
+    try:
+        user = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        user = str(uid)
+    return Record(str(job), user, uid, gid, attempt, site.node(), "", "", started / 1000, [])
 
 
 def move_in(root: str, record: Record, user_directory: Directory) -> None:
@@ -56,12 +73,28 @@ def commit(root: str, record: Record) -> None:
     os.rename(records.path(root, record.job), f"{path(root, record)}/record")
 
 
+def finish_interrupted(root: str) -> None:
+    """Under the lock: do what `commit` would have, where a power cut has left no record to retire again."""
+    known, newer = records.survey(root)
+    pending = {path(root, record) for record in known}
+    for name in places.names(places.state(root, "parked")):
+        directory = places.state(root, f"parked/{name}")
+        if directory in pending or os.path.exists(f"{directory}/record") or name.partition(".")[0] in newer:
+            continue
+        # One that a rescue has just discarded is gone, and a full disk can wait for the next sweep.
+        with contextlib.suppress(OSError), Directory(f"{directory}/data") as data:
+            if record := _record_from(directory):
+                data.give(record.uid, record.gid, 0o700)
+                places.write(f"{directory}/record", "")
+
+
 def load(directory: str) -> Parked | None:
     """None if it is gone, not yet complete, or from a newer version."""
     try:
-        if not (record := records.load(f"{directory}/record")):
+        since = os.stat(f"{directory}/record").st_mtime
+        if not (record := records.load(f"{directory}/record") or _record_from(directory)):
             return None
-        found = Parked(directory, record, os.stat(f"{directory}/record").st_mtime)
+        found = Parked(directory, record, since)
     except (records.NewerFormatError, FileNotFoundError, NotADirectoryError):
         return None
     try:
@@ -94,16 +127,6 @@ def owners(root: str) -> set[int]:
         with contextlib.suppress(FileNotFoundError):
             uids.add(os.lstat(f"{directory}/{name}/data").st_uid)
     return uids
-
-
-def damaged(root: str) -> list[str]:
-    """The names of those with no record that any version could read."""
-    directory, names = places.state(root, "parked"), []
-    for name in places.names(directory):
-        with contextlib.suppress(records.NewerFormatError, OSError):
-            if not records.load(f"{directory}/{name}/record") and os.path.isdir(f"{directory}/{name}"):
-                names.append(name)
-    return names
 
 
 def lock(name: str) -> places.Lock:

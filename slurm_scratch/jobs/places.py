@@ -1,5 +1,6 @@
 """Where root keeps what it knows, and how it writes and locks there. No user can write to these places."""
 
+import contextlib
 import fcntl
 import os
 import time
@@ -20,6 +21,16 @@ def state(root: str, name: str) -> str:
 def inherited(root: str, path: str) -> str:
     """A mark that exists if this user's directory is older than the hooks, so its files are not ours."""
     return state(root, f"inherited{path.removeprefix(root)}")
+
+
+def why_foreign(root: str, path: str) -> str:
+    """Why a directory among the users' is the site's to clean, if it is."""
+    if os.path.exists(mark := inherited(root, path)):
+        return f"it was there before slurm-scratch; delete {mark} to have it cleaned"
+    with contextlib.suppress(FileNotFoundError):
+        if os.lstat(path).st_uid == 0 and os.path.basename(path) != "root":
+            return "it belongs to root, so no prolog made it"
+    return ""
 
 
 def lay_out(root: str) -> None:

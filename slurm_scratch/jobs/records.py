@@ -8,6 +8,8 @@ from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import places
 
+# This rises whenever the format of notes does. Root cannot trust a note's own version, which its user
+# writes, so it is the record that makes an older release leave a newer one's results alone.
 FORMAT = 1
 
 
@@ -79,12 +81,11 @@ def read_all(root: str) -> list[Record]:
     return survey(root)[0]
 
 
-def remove_damaged(root: str) -> None:
-    """Under the lock. Their directories are then strays, which go only on Slurm's word."""
+def damaged(root: str) -> set[str]:
+    """The names in the records' directory that are no record of any version."""
+    names = set(os.listdir(places.state(root, "jobs")))
     found, newer = survey(root)
-    directory = places.state(root, "jobs")
-    for name in set(os.listdir(directory)).difference(newer, (record.job for record in found)):
-        places.remove(f"{directory}/{name}")
+    return names.difference(newer, (record.job for record in found))
 
 
 def is_from_earlier_boot(record: Record) -> bool:

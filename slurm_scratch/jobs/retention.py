@@ -1,12 +1,11 @@
 """When parked results are tried again, and when they are given up."""
 
-import os
 import time
 from collections import Counter
 from functools import partial
 
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import background, parked, places, space
+from slurm_scratch.jobs import background, parked, space
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.units import format_duration, format_size
@@ -31,14 +30,6 @@ def tend(config: Config, report: Report, *, at_once: bool) -> None:
             report.attempt(Outcome("rescue", item.directory, reason), start)
         elif has_expired(config, item):
             drop_expired(config, item, report)
-    for name in parked.damaged(config.root):
-        path = places.state(config.root, f"parked/{name}")
-        # The margin is for one that a hook is parking just now.
-        if time.time() > os.stat(path).st_mtime + config.rescue.keep + 3600:
-            discard = partial(parked.discard, config.root, name)
-            report.attempt(
-                Outcome("drop", path, "its record is damaged, and rescue.keep has passed"), discard
-            )
 
 
 def drop_expired(config: Config, item: Parked, report: Report) -> None:

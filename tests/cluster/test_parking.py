@@ -223,3 +223,40 @@ def test_results_with_a_newer_versions_note_stay_parked(real):
     end_with_real_note(real, [["out", "/home/alice/newer"]], version=2)
     assert "failed: a later version of slurm-scratch" in real.log()
     assert real.run(f"cat {STATE}/parked/*/data/7/out/result").stdout == "precious\n"
+
+
+@pytest.mark.parametrize("when", ["running", "parked", "half-parked"])
+def test_results_are_rescued_after_a_power_cut_that_empties_the_record(real, when):
+    note = json.dumps({"format": 1, "outputs": [["out", f"/home/alice/{when}/\0"]], "token": "a1", "log": ""})
+    make = "mkdir out .scratch-notes; echo precious >out/result; cat >.scratch-notes/a1.json"
+    real.as_user(f"cd {real.prolog(900)}; {make}", stdin=note)
+    if when != "running":
+        real.epilog(900)
+    real.settle()
+    if when == "half-parked":
+        real.run(f"cd {STATE}/parked/*; chown 0:0 data; mv record ../../jobs/900")
+    real.run(f"find {STATE} -name record -o -path '*/jobs/900' | xargs truncate --size=0")
+    real.run("rm -r /run/slurm-scratch")
+    # The user's next job must not keep the results waiting.
+    job = real.cluster.submit("echo started; sleep 300")
+    try:
+        job.wait_for("started")
+        real.as_user(f"mkdir /home/alice/{when}")
+        real.sweep()
+        look = f"cd /home/alice/{when}/n1/rescued-900.0/n1; stat -c %U:%G result; cat result"
+        assert real.run(look, check=False).stdout == "alice:alice\nprecious\n"
+        assert (parked(real), real.names(f"{STATE}/jobs")) == ([], [job.id])
+    finally:
+        real.cluster.shell(f"scancel {job.id}")
+        job.wait()
+
+
+def test_an_emptied_record_is_kept_until_slurm_says_that_its_job_has_ended(node):
+    node.run("install -d -o alice /local/scratch/alice; touch /local/scratch/alice/older-than-the-hooks")
+    node.as_user(f"cd {node.prolog(900)}; mkdir .scratch-notes; echo 1/0 >.scratch-notes/script")
+    node.run(f": >{STATE}/jobs/900; rm -r /run/slurm-scratch")
+    node.run("printf '#!/bin/sh\\nexit 1' >/tmp/squeue; chmod +x /tmp/squeue")
+    assert "squeue failed" in node.run("PATH=/tmp:$PATH scratch sweep", check=False).stdout
+    assert parked(node) == []
+    node.sweep()
+    assert parked(node) == ["900"]

@@ -109,12 +109,32 @@ def test_with_the_controller_down_hooks_work_and_only_an_earlier_boot_is_proof(n
     try:
         ended, earlier, unproven = node.prolog(900), node.prolog(901), node.prolog(902)
         edit_record(node, 901, boot="another")
+        node.run("rm /run/slurm-scratch/jobs/901")
         node.epilog(900)
         assert any("squeue" in outcome["error"] for outcome in node.sweep(check=False))
         assert [node.exists(path) for path in (ended, earlier, unproven)] == [False, False, True]
         assert node.names(f"{STATE}/trash") == []
     finally:
         node.cluster.on("login", "kill -CONT $(</run/slurmctld.pid)")
+
+
+def test_a_running_job_is_kept_although_its_prolog_could_not_replace_an_earlier_boots_record(node):
+    job = node.cluster.submit("touch $LOCAL_SCRATCH/file; echo started; sleep 300", "-wn1", "--hold")
+    directory = node.prolog(job.id)
+    node.run(f"rm /run/slurm-scratch/jobs/{job.id}; mount --bind {directory} {directory}")
+    edit_record(node, job.id, boot="another")
+    try:
+        node.cluster.on("login", f"scontrol release {job.id}")
+        job.wait_for("started")
+        node.settle()
+        node.run(f"umount {directory}")
+        assert "cannot make" in job.output
+        assert node.sweep() == []
+        assert node.exists(f"{directory}/file")
+    finally:
+        node.cluster.shell(f"scancel {job.id}")
+        job.wait()
+    assert not node.exists(directory)
 
 
 def test_a_newer_versions_record_and_directory_are_left_alone(node):
@@ -145,6 +165,15 @@ def test_an_older_cache_and_a_directory_with_the_wrong_owner_are_kept_too(node):
     node.epilog(900)
     node.sweep()
     node.run("ls /local/scratch/alice.*/thesis /local/cache/images/layers")
+
+
+def test_what_root_adds_beside_the_users_directories_is_kept(node):
+    node.prolog(900)
+    node.epilog(900)
+    node.settle()
+    node.run("mkdir -p /local/{scratch,cache}/images/layers; touch -d '1 year ago' /local/*/images/layers")
+    assert actions(node.sweep()) == [("keep", "/local/scratch/images")]
+    assert node.names("/local/scratch/images") == node.names("/local/cache/images") == ["layers"]
 
 
 def test_a_crashed_nodes_jobs_go_after_its_boot(node):
@@ -194,6 +223,19 @@ def test_the_cache_loses_what_is_old_or_abandoned_unless_it_is_in_use_or_newer(c
     assert cache.names("/local/cache/alice") == ["locked", "newer", "pinned", "recent"]
     cache.cluster.shell(f"scancel {job.id}")
     job.wait()
+
+
+def test_more_cache_entries_than_their_list_of_sizes_can_hold_stop_no_sweep(cache):
+    cache.configure("cache:\n  max_size: 50M\n")
+    script = """
+import os
+for number in range(6000):
+    os.mkdir(key := b"/local/cache/alice/%d" % number + b"\\xff" * 250)
+    with open(key + b"/entry.json", "w") as file:
+        file.write('{"format": 1}')
+"""
+    cache.as_user("head -c 40M /dev/zero >/local/cache/alice/filler; python", stdin=script)
+    assert cache.sweep() == cache.sweep() == []
 
 
 def test_a_new_job_on_a_full_disk_takes_space_from_the_trash_and_then_the_cache(cache):

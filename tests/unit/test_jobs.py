@@ -11,6 +11,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import records, retention, tree
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.slurm import queue
+from slurm_scratch.staging import notes
 
 RECORD = records.Record("7", "alice", 1000, 1000, 0, "n1", "n1", "boot", 1.5, ["7"])
 
@@ -78,8 +79,11 @@ def test_records_are_told_from_damaged_and_newer_ones(tmp_path):
     for name, text in {"8": "", "9": "[]", "10": '{"format": 1}', "11": '{"format": 2}'}.items():
         (directory / name).write_text(text)
     assert records.survey(root) == ([RECORD], ["11"])
-    records.remove_damaged(root)
-    assert sorted(os.listdir(directory)) == ["11", "7"]
+    assert records.damaged(root) == {"8", "9", "10"}
+
+
+def test_a_release_with_a_new_format_of_notes_has_a_new_format_of_records():
+    assert records.FORMAT >= notes.FORMAT
 
 
 def test_only_this_hosts_record_with_another_boot_id_is_from_an_earlier_boot():
