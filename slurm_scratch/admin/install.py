@@ -43,7 +43,7 @@ class File:
 def files() -> list[File]:
     package = Path(__file__).parents[1]
     data = package / "data" if (package / "data").is_dir() else package.parent
-    found = []
+    found: list[File] = []
     for source in sorted((data / "etc").rglob("[!.]*")):
         if source.is_file():
             name = str(source.relative_to(data / "etc"))
@@ -101,8 +101,8 @@ def uninstall(root: str = "") -> Iterator[str]:
             yield f"kept {file.target}, which was edited"
         elif not (still_called and file.target == INCLUDE):
             yield from _remove(root, file.target)
-    yield from _remove(root, places.LAST_CONFIG)
-    for directory in (HOOKS, ETC, os.path.dirname(places.LAST_CONFIG)):
+    yield from _remove(root, config.SAVED_PATH)
+    for directory in (HOOKS, ETC, os.path.dirname(config.SAVED_PATH)):
         with contextlib.suppress(OSError):
             os.rmdir(_below(root, directory))
     if not root:

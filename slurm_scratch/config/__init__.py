@@ -4,13 +4,17 @@ Hooks import this for every job, so it uses named tuples rather than dataclasses
 imported only when there is a file to parse. A field's annotation tells `parse` how to read it.
 """
 
+import json
 import os
 from typing import Annotated, Any, Literal, NamedTuple
 
+from slurm_scratch import __version__
 from slurm_scratch.errors import UsageError, explain
 from slurm_scratch.units import GiB, MiB
 
 DEFAULT_PATH = "/etc/slurm-scratch/config.yaml"
+# Hooks keep the last valid config here: the package's version, the file's text, and its settings.
+SAVED_PATH = "/var/lib/slurm-scratch/config.json"
 
 Count = Annotated[int, "count"]
 PositiveCount = Annotated[int, "positive count"]
@@ -120,6 +124,19 @@ def load(path: str | None = None) -> Config:
         if named == DEFAULT_PATH and isinstance(error, FileNotFoundError):
             return Config()
         raise UsageError(f"cannot read {named}: {explain(error)}") from None
+    last_valid, is_current = saved(content.decode("utf-8", "surrogateescape"))
+    if last_valid and is_current:
+        return last_valid
     from slurm_scratch.config.parse import parse
 
     return from_settings(parse(content, named))
+
+
+def saved(text: str | None) -> tuple[Config | None, bool]:
+    """The last valid config, and whether `text` would give the same. That spares the import of YAML."""
+    try:
+        with open(SAVED_PATH, "rb") as file:
+            kept = json.load(file)
+        return from_settings(kept["settings"]), (kept["version"], kept["text"]) == (__version__, text)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None, False

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from slurm_scratch import layout, process, readiness
+from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
 from slurm_scratch.disks import inventory
 from slurm_scratch.disks.choice import out_of_scope
@@ -87,7 +88,7 @@ def data_below(root: str) -> str:
 
 def running_job(root: str) -> str:
     """A job needs its directory even while that is empty. The prolog's records hold the boot's id."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+    boot = boot_id().encode()
     for record in Path(layout.state_dir(root)).glob("jobs/[!.]*"):
         with contextlib.suppress(FileNotFoundError):
             if boot in record.read_bytes():

@@ -37,7 +37,7 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> None:
         if now - entry.last_used > config.cache.max_age:
             reason = f"no job has used it for {format_duration(config.cache.max_age)}"
         elif not entry.whole and now - entry.last_used > _HOUR:
-            reason = "its copy was never finished"
+            reason = "its copy was never finished, or is from an earlier boot"
         elif held > limit:
             reason = f"the cache holds {format_size(held)}, and cache.max_size is {format_size(limit)}"
         elif needed > 0:

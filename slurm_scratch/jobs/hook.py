@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping
 
+from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.jobs import exports, records, settings, site
 from slurm_scratch.jobs.log import log
@@ -53,7 +54,7 @@ def _describe(job: str, env: Mapping[str, str]) -> records.Record:
         attempt=_number(env, "SLURM_JOB_RESTART_COUNT", default=0),
         node=env.get("SLURMD_NODENAME") or host.partition(".")[0],
         host=host,
-        boot=records.boot_id(),
+        boot=boot_id(),
         started=time.time(),
         components=[job],
     )

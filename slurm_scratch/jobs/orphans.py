@@ -13,6 +13,7 @@ from collections.abc import Collection
 from functools import partial
 
 from slurm_scratch import layout
+from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import exports, parked, places, records, reserve, retire, site, trash
@@ -192,7 +193,7 @@ def _lost_records(config: Config, user: str, names: Collection[str]) -> list[Rec
         except KeyError:
             found = os.fstat(directory.fd)
             uid, gid = found.st_uid, found.st_gid
-        host, boot = os.uname().nodename, records.boot_id()
+        host, boot = os.uname().nodename, boot_id()
         return [
             Record(job, user, uid, gid, 0, site.node(), host, boot, time.time(), [job])
             for job in names

@@ -9,7 +9,6 @@ from slurm_scratch import layout
 
 # In memory, so it is never short of space when the scratch disk is, and a boot empties it.
 RUN = "/run/slurm-scratch"
-LAST_CONFIG = "/var/lib/slurm-scratch/config.json"
 
 _MODES = {"parked": 0o755, "trash": 0o700, "reserve": 0o700, "jobs": 0o755}
 

@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from slurm_scratch import layout
+from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import places
 
@@ -37,13 +38,6 @@ class Record(NamedTuple):
 
 class NewerFormatError(ScratchError):
     """A later version wrote this record. It, and all that it describes, is left alone."""
-
-
-def boot_id() -> str:
-    """Raises if it is unknown, which must not pass for a new boot."""
-    # A read of /proc/sys that asks for megabytes fails with ENOMEM.
-    with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as file:
-        return file.read(64).decode().strip()
 
 
 def path(root: str, job: str) -> str:

@@ -24,7 +24,7 @@ def cpus() -> int:
 def workers_for(directory: int) -> int:
     """How many operations to keep in flight below a directory: 1 where there is no latency to hide."""
     fastest = 1.0
-    for _ in range(4):
+    for _ in range(2):
         unknown = b".scratch-" + os.urandom(8).hex().encode()  # No cache can answer for this name.
         start = time.perf_counter()
         os.access(unknown, os.F_OK, dir_fd=directory)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from slurm_scratch import layout, readiness
+from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config, Disks
 from slurm_scratch.disks import node, probe
 from slurm_scratch.disks.inventory import Disk, Signature
@@ -39,7 +40,7 @@ def test_a_job_of_this_boot_must_not_be_hidden(tmp_path):
     record = records.Record("7", "alice", 1, 1, 0, "n1", "n1", "an earlier boot", 0, ["7"])
     records.save(str(tmp_path), record)
     assert node.running_job(str(tmp_path)) == ""
-    records.save(str(tmp_path), record._replace(boot=records.boot_id()))
+    records.save(str(tmp_path), record._replace(boot=boot_id()))
     assert node.running_job(str(tmp_path)) == "the directory of job 7"
 
 
