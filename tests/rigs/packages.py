@@ -46,7 +46,7 @@ def built(version=__version__):
     atexit.register(shutil.rmtree, directory)
     script = copy_sources(directory / "source", version) / "packaging/build.py"
     subprocess.run([sys.executable, script, "--output", directory, "--cache", CACHE / "wheels"], check=True)
-    return Built(*(next(directory.glob(f"*.{kind}")) for kind in Built._fields))
+    return Built(*(next(directory.glob(f"*.{kind}")) for kind in ("whl", "deb", "rpm")))
 
 
 class Image:

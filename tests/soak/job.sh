@@ -32,7 +32,7 @@ leave_a_mess() {
   deep) for _ in 1 2 3; do path=$(printf 'd/%.0s' {1..700}) && mkdir -p "$path" && cd -P "$path" || return; done ;;
   many) for number in {1..1500}; do : >"$number"; done ;;
   names) touch -- $'new\nline' $'\xff\xfe' -rf '*' ' ' "$(printf 'x%.0s' {1..255})" ;;
-  links) ln -s /local/home /local/scratch ~/data .. loop . && ln -s /local/scratch/"$USER" mine ;;
+  links) ln -s /local/home /local/scratch ~/data loop . && ln -s .. up && ln -s /local/scratch/"$USER" mine ;;
   special) mkfifo fifo && truncate -s 1T sparse && ln sparse twin ;;
   open) chmod 777 . "$LOCAL_SCRATCH" ;;
   stray) echo stray >"/local/scratch/$USER/stray-$name" ;;

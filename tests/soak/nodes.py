@@ -39,7 +39,7 @@ class Nodes:
     @contextlib.contextmanager
     def troubled(self):
         # With the mean seconds between two of each.
-        chores = {self._sweep: 5, self._kill_sweep: 1, self._restart_slurmd: 20, self.watch: 4}
+        chores = {self._sweep: 5, self._kill_sweep: 0.7, self._restart_slurmd: 20, self.watch: 4}
         with ThreadPoolExecutor(len(chores)) as pool:
             loops = [pool.submit(self._repeat, *chore) for chore in chores.items()]
             try:
@@ -58,11 +58,13 @@ class Nodes:
         self._cluster.on(node, f"setsid -f {SWEEP} </dev/null &>/dev/null")
         self.events["timer sweeps"] += 1
 
-    def _kill_sweep(self, node, rng):
-        kind = rng.choice(["sweep", "rescue"])
-        pids = self._cluster.pids(node, f"slurm_scratch[.]jobs[.]{kind}", "root")
-        if pids and not self._cluster.on(node, f"kill -KILL {rng.choice(pids)}", check=False).returncode:
-            self.events[f"{kind}s killed"] += 1
+    def _kill_sweep(self, _, rng):
+        """On any node: the login host sees the processes of the cluster, and no others."""
+        find = "pgrep --list-full --full '^[^ ]*python[^ ]* -I -m slurm_scratch[.](jobs[.]sweep|[a-z]+[.]rescue)'"
+        if found := self._cluster.on("login", find, check=False).stdout.splitlines():
+            pid, _, command = rng.choice(found).partition(" ")
+            if not self._cluster.on("login", f"kill -KILL {pid}", check=False).returncode:
+                self.events["sweeps killed" if "jobs.sweep" in command else "rescues killed"] += 1
 
     def _restart_slurmd(self, node, _):
         self._cluster.on(node, _RESTART_SLURMD)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tests.rigs.cluster import USERS
 
 MESSES = ("none", "closed", "deep", "many", "names", "links", "special", "open", "stray", "writer")
-FATES = {"none": 55, "cancel": 15, "requeue": 12, "kill agent": 12, "kill caller": 6}
+FATES = {"none": 50, "cancel": 15, "requeue": 10, "kill agent": 10, "kill caller": 5, "kill both": 10}
 
 
 @dataclass(frozen=True)

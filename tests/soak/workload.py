@@ -13,9 +13,8 @@ from tests.rigs.cluster import ENDED, USERS
 from tests.soak.plan import Planned
 
 _IN_QUEUE = 12
-# See Job.restart.
-_REQUEUE_PAUSE = 3
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
+_VICTIMS["kill both"] = "|".join(_VICTIMS.values())
 
 
 @dataclass
@@ -25,7 +24,8 @@ class Submitted:
     state: str = "PENDING"
     strike_at: float | None = None
     struck: bool = False
-    requeued_at: float | None = None
+    # A requeued job waits out Slurm's pause of two minutes.
+    paused: bool = False
 
 
 def furnish_homes(cluster, seed):
@@ -58,7 +58,7 @@ class Workload:
         """Returns when these jobs have ended. Any that were submitted before may still be running."""
         waiting, earlier = list(plans)[::-1], len(self.jobs)
         while waiting or any(job.state not in ENDED for job in self.jobs[earlier:]):
-            while waiting and len(self.unfinished()) < _IN_QUEUE:
+            while waiting and sum(not job.paused for job in self.unfinished()) < _IN_QUEUE:
                 self.submit(waiting.pop())
                 if len(self.jobs) % 100 == 0:
                     print(f"{len(self.jobs)} jobs submitted", flush=True)
@@ -79,11 +79,12 @@ class Workload:
         for line in listing.stdout.splitlines():
             job_id, state, reason = line.split(None, 2)
             job = jobs[job_id]
-            job.state = state
+            job.state, job.paused = state, reason == "BeginTime"
             if state == "RUNNING" and job.plan.fate != "none" and not job.struck:
                 self._strike_when_due(job)
-            elif state == "PENDING" and (reason == "BeginTime" or "held" in reason.lower()):
-                self._restart_when_due(job, reason)
+            elif state == "PENDING" and "held" in reason.lower():
+                self.events[f"held by Slurm ({reason})"] += 1
+                self._root(f"scontrol release {job.id}")
 
     def _strike_when_due(self, job):
         plan = job.plan
@@ -107,16 +108,9 @@ class Workload:
             done
         """
         pids = self._root(script).stdout.split()
-        return bool(pids) and not self._root(f"kill -KILL {self._rng.choice(pids)}").returncode
-
-    def _restart_when_due(self, job, reason):
-        job.requeued_at = job.requeued_at or time.monotonic()
-        if time.monotonic() > job.requeued_at + _REQUEUE_PAUSE:
-            job.requeued_at = None
-            if reason != "BeginTime":
-                self.events[f"held by Slurm ({reason})"] += 1
-                self._root(f"scontrol release {job.id}")
-            self._root(f"scontrol update job={job.id} StartTime=now")
+        if pids and job.plan.fate != "kill both":
+            pids = [self._rng.choice(pids)]
+        return bool(pids) and not self._root(f"kill -KILL {' '.join(pids)}").returncode
 
     def _root(self, script):
         return self._cluster.on("login", script, check=False)
