@@ -124,8 +124,15 @@ class Export:
         if not needed.count:
             return 0
         # After the files were looked at: one that is closed now, and the same when it is read, is whole.
-        busy = processes.open_for_writing() if self._is_interim else set()
-        self._unsaved.update(entry.path for entry in needed if busy and self._real_path(entry) in busy)
+        writers = processes.Writers()
+        for entry in (entry for entry in needed if self._real_path(entry) in writers):
+            if self._is_interim:
+                self._unsaved.add(entry.path)
+                continue
+            # A write through a mapping moves a file's times only if the page was clean.
+            with contextlib.suppress(OSError, ScratchError):
+                file = self._output.tree.open(entry)
+                os.fdatasync(file.fd)
         settled = (entry for entry in needed if entry.path not in self._unsaved)
         copier = Copier(self._output.tree, self.destination, self._meter, self._plan.rename, self._fail)
         # Even on a local disk, several flushes in flight share the wait.

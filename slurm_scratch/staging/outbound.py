@@ -83,6 +83,7 @@ def stage_out(path: str, dest: str, options: Options, config: Config) -> Saved:
         work.look()
         saved = work.saved
         if options.dry_run:
+            work.list_files()
             amount = f"{counted(saved.files, 'file')}, {format_size(saved.bytes)}"
             say(f"would save {saved.path} ({amount}) from {counted(saved.nodes, 'node')} to {saved.dest}")
             return saved
@@ -140,6 +141,16 @@ class StageOut:
         special = {node: holding["special"] for node, holding in holdings.items() if holding["special"]}
         if special and not is_interim:
             say(f"left out, as it is a FIFO, socket or device: {hostlist.fold_messages(special)}")
+
+    def list_files(self) -> None:
+        nodes = self._holders
+        while nodes:
+            found = self._crew.on(nodes).call(Saver.more_files)
+            nodes = [node for node, files in found.items() if files]
+            for node in nodes:
+                where = f" from {node}" * (len(self._crew.nodes) > 1)
+                for path, size in found[node]:
+                    say(f"would copy {path} ({format_size(size)}){where}")
 
     def indirect_nodes(self, via: str) -> list[str]:
         """The nodes whose files must go through sgather."""

@@ -14,19 +14,33 @@ def _others() -> Iterator[str]:
                 yield f"/proc/{name}"
 
 
-def open_for_writing() -> set[bytes]:
-    """The real paths of files that are open, or mapped, for writing."""
-    paths = set()
-    for process in _others():
-        with contextlib.suppress(OSError):
-            for number in os.listdir(f"{process}/fd"):
-                with contextlib.suppress(OSError):
-                    if os.lstat(link := f"{process}/fd/{number}").st_mode & stat.S_IWUSR:
-                        paths.add(os.readlink(link.encode()))
-            with open(f"{process}/maps", "rb") as maps:
-                mappings = (line.rstrip(b"\n").split(None, 5) for line in maps if b" rw-s " in line)
-                paths.update(fields[5] for fields in mappings if len(fields) == 6)
-    return paths
+class Writers:
+    """Holds the real path of each file that is open, or mapped, for writing."""
+
+    def __init__(self) -> None:
+        # A process in a container knows a file by another path, but by the same name.
+        # For each name: the links in /proc to the open files, and the inodes of the mapped ones.
+        self._names: dict[bytes, set[bytes | int]] = {}
+        for process in _others():
+            with contextlib.suppress(OSError):
+                for number in os.listdir(f"{process}/fd"):
+                    with contextlib.suppress(OSError):
+                        if os.lstat(link := f"{process}/fd/{number}".encode()).st_mode & stat.S_IWUSR:
+                            self._add(os.readlink(link), link)
+                with open(f"{process}/maps", "rb") as maps:
+                    for fields in (line.rstrip(b"\n").split(None, 5) for line in maps if b" rw-s " in line):
+                        self._add(fields[-1], int(fields[4]))
+
+    def _add(self, path: bytes, file: bytes | int) -> None:
+        self._names.setdefault(os.path.basename(path), set()).add(file)
+
+    def __contains__(self, path: bytes) -> bool:
+        for file in self._names.get(path.rpartition(b"/")[2], ()):
+            with contextlib.suppress(OSError):
+                found = os.stat(path)
+                if found.st_ino == file if isinstance(file, int) else os.path.samestat(found, os.stat(file)):
+                    return True
+        return False
 
 
 def job_is_working() -> bool:

@@ -35,7 +35,7 @@ def remove_saved(plan: Plan, destination: Destination | None) -> Tally:
 
 def _verified(plan: Plan, destination: Destination | None, kept: Tally) -> Manifest:
     """All are verified before any is removed, since removing one name of a file moves its ctime."""
-    output, source, busy = plan.output, plan.output.tree, processes.open_for_writing()
+    output, source, busy = plan.output, plan.output.tree, processes.Writers()
 
     def is_saved(entry: Entry) -> bool:
         with contextlib.suppress(ScratchError, OSError):

@@ -14,7 +14,7 @@ from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import Job, current_job, user_name
-from slurm_scratch.staging import agent, command, descriptors, inbound, outbound, parallel
+from slurm_scratch.staging import agent, command, descriptors, inbound, outbound, parallel, paths
 from slurm_scratch.staging.crew import Crew
 from slurm_scratch.staging.keeper import Keeper
 from slurm_scratch.staging.output import Wish
@@ -151,9 +151,10 @@ def _wishes(scratch: str, outputs: Sequence[str]) -> list[Wish]:
             raise UsageError(f"--out takes PATH:DEST, not '{text}'", "for example: --out ckpt:~/results/%j")
         wish = outbound.make_wish(scratch, path, dest)
         for other in wishes:
-            if os.path.normpath(other["dest"]) == os.path.normpath(wish["dest"]):
-                hint = "their files could replace one another; give each a directory of its own"
-                raise UsageError(f"two outputs have {dest} as their DEST", hint)
+            outer, inner = sorted(os.path.realpath(paths.on_node(w["dest"], "%N")) for w in (wish, other))
+            if paths.is_within(inner, outer):
+                hint = "their files could replace one another; give each a directory of its own, side by side"
+                raise UsageError(f"two outputs would be saved in {outer}", hint)
         wishes.append(wish)
     return wishes
 

@@ -53,12 +53,17 @@ class Saver(Worker):
         )
         self._plan = Plan(output, self.node.name)
         listing = output.manifest
+        self._files = (entry for entry in listing if entry.kind == FILE)
         return {
             "exists": output.exists,
             "files": listing.files,
             "bytes": listing.size,
             "special": str(output.special),
         }
+
+    def more_files(self) -> list[tuple[str, int]]:
+        """The path and size of the next few files that `look` found."""
+        return [(self.output.tree.describe(e.path), e.size) for e in itertools.islice(self._files, 256)]
 
     def names(self, nodes: list[str]) -> tuple[str, str]:
         keys, flags = self.output.names(nodes)

@@ -1,6 +1,7 @@
 """stage-out on one machine, through the real command."""
 
 import json
+import mmap
 import os
 
 import pytest
@@ -77,8 +78,26 @@ def test_one_file_that_cannot_be_written_does_not_stop_the_rest(scratch, out):
     assert trees.read(out) == FILES
 
 
-def test_a_dry_run_makes_nothing(scratch, out):
-    assert "(3 files, 14 B)" in scratch("stage-out", "--dry-run", "--remove", "out", "results").stderr
+def test_remove_spares_a_file_that_is_open_under_another_path_as_in_a_container(scratch, out):
+    os.link(out / "log", scratch.dir / "log")
+    trees.write(scratch.dir, {"1.pt": "another file"})
+    with open(scratch.dir / "log", "a"), open(scratch.dir / "1.pt", "a"):
+        scratch("stage-out", "out", "results", "--remove", status=1)
+    assert trees.read(out) == {"log": "one"}
+
+
+def test_a_repeat_notices_writes_through_a_mapping(scratch, out):
+    with open(out / "log", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+        for text in b"two", b"six":
+            mapping[:] = text
+            scratch("stage-out", "out", "results")
+            assert (scratch.home / "results/log").read_bytes() == text
+
+
+def test_a_dry_run_lists_the_files_and_makes_nothing(scratch, out):
+    said = scratch("stage-out", "--dry-run", "--remove", "out", "results").stderr
+    assert f"would copy {out}/ckpt/2.pt (6 B)\n" in said
+    assert (said.count("would copy"), "(3 files, 14 B)" in said) == (3, True)
     assert (os.listdir(scratch.home), trees.read(out)) == ([], FILES)
 
 
