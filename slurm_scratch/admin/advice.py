@@ -23,7 +23,8 @@ def after_install(root: str = "") -> Iterator[Advice]:
     except UsageError as error:
         yield f"warning: {error}", error.hint
     else:
-        if not root and (refusal := readiness.refusal(site)):
+        # An image's chroot may have no /proc.
+        if not root and os.path.isdir("/proc/self") and (refusal := readiness.refusal(site)):
             yield f"warning: {refusal}, so the prolog would refuse jobs", "run `scratch provision`, or reboot"
     yield from on_interpreter([sys.executable, str(Path(__file__).parents[1])])
     if not root and not os.path.isdir("/run/systemd/system"):

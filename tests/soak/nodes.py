@@ -10,6 +10,7 @@ from tests.rigs.cluster import USERS
 
 # What the timer's unit runs.
 SWEEP = "python -I -m slurm_scratch.jobs.sweep"
+_FIND_SWEEPS = "pgrep -af '^[^ ]*python[^ ]* -I -m slurm_scratch[.](jobs[.]sweep|[a-z]+[.]rescue)'"
 _RESTART_SLURMD = """
 pid=$(cat /run/slurmd.pid) && kill "$pid" || exit
 while grep -qsE '^State:\\s+[^Z]' "/proc/$pid/status"; do sleep 0.05; done
@@ -60,8 +61,7 @@ class Nodes:
 
     def _kill_sweep(self, _, rng):
         """On any node: the login host sees the processes of the cluster, and no others."""
-        find = "pgrep --list-full --full '^[^ ]*python[^ ]* -I -m slurm_scratch[.](jobs[.]sweep|[a-z]+[.]rescue)'"
-        if found := self._cluster.on("login", find, check=False).stdout.splitlines():
+        if found := self._cluster.on("login", _FIND_SWEEPS, check=False).stdout.splitlines():
             pid, _, command = rng.choice(found).partition(" ")
             if not self._cluster.on("login", f"kill -KILL {pid}", check=False).returncode:
                 self.events["sweeps killed" if "jobs.sweep" in command else "rescues killed"] += 1
