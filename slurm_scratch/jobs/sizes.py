@@ -38,12 +38,15 @@ def limit_for(settings: Quota, job: str) -> tuple[int, str]:
 
 
 def free_project(root: str) -> int:
-    """The lowest id that no job has and no file is charged to, or 0 if the disk keeps no such count.
+    """An id that no job has and no file is charged to, or 0 if the disk keeps no such count.
 
     Files in the trash, parked or moved elsewhere stay charged, so no job inherits another's use.
     """
     taken = {record.project for record in records.read_all(root)}
-    ids = (project for project in itertools.count(FIRST_PROJECT) if project not in taken)
+    # Users can charge files to any ids. Trying them all in order would let one user slow every prolog.
+    in_order = range(FIRST_PROJECT, FIRST_PROJECT + len(taken) + 256)
+    at_random = (FIRST_PROJECT + int.from_bytes(os.urandom(3), "little") for _ in itertools.count())
+    ids = (project for project in itertools.chain(in_order, at_random) if project not in taken)
     try:
         return next(project for project in ids if not any(quota.usage(root, project)))
     except OSError:

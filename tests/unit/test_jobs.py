@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import records, retention, tree
+from slurm_scratch.jobs import records, retention, sizes, tree
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.slurm import queue
 from slurm_scratch.staging import notes
@@ -135,3 +135,10 @@ def test_a_doubtful_answer_is_not_an_empty_node(tmp_path, script):
     (tmp_path / "squeue").chmod(0o755)
     with pytest.raises(ScratchError, match="squeue"):
         queue.jobs_on("n1", {"PATH": str(tmp_path)}, 10)
+
+
+def test_a_long_run_of_charged_project_ids_is_not_searched_to_its_end(tmp_path, mocker):
+    charged = range(sizes.FIRST_PROJECT, sizes.FIRST_PROJECT + 100_000)
+    usage = mocker.patch.object(sizes.quota, "usage", side_effect=lambda _, project: (project in charged, 0))
+    assert sizes.free_project(str(tmp_path)) >= charged.stop
+    assert usage.call_count < 300
