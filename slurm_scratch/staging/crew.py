@@ -46,6 +46,9 @@ class Crew:
         self._beats: dict[str, tuple[int, int, str]] = {}
         self._silence = dict.fromkeys(self.nodes, 0.0)
         self._ids = itertools.count()
+        # The id of the last call that each node was given, and of the last that it answered.
+        self._asked: dict[str, int] = {}
+        self._answered: dict[str, int | None] = {}
 
     def __enter__(self) -> "Crew":
         return self
@@ -68,7 +71,14 @@ class Crew:
         if "beat" in message:
             self._beats[node] = message["beat"]
         else:
+            self._answered[node] = message.get("id")
             self._inbox.put((node, message))
+
+    def readmit(self) -> None:
+        """Take back the nodes that were given up as stuck, and have answered after all."""
+        for node in list(self.lost):
+            if self._answered.get(node) == self._asked.get(node, -1):
+                del self.lost[node]
 
     def bytes_done(self) -> int:
         return self.local.meter.bytes if self.local else sum(beat[0] for beat in list(self._beats.values()))
@@ -98,7 +108,11 @@ class Crew:
         self.start()
         assert self._step
         number = next(self._ids)
-        self._step.send({"id": number, "call": target, "arguments": arguments, "nodes": call.nodes})
+        # A lost node may still be at an earlier call, which a new one would disturb.
+        if live := [node for node in nodes if node not in self.lost]:
+            self._asked.update(dict.fromkeys(live, number))
+            chosen = live if self.lost else call.nodes
+            self._step.send({"id": number, "call": target, "arguments": arguments, "nodes": chosen})
         if call.beside:
             parallel.spawn(self._run_beside, call.beside, number)
         results, failures = self._gather({*nodes, *[_CALLER] * bool(call.beside)}, number, patient)

@@ -35,9 +35,12 @@ def open_destination(dest: str, token: str = "") -> Destination:
 class Plan:
     """The name at DEST of each of an output's entries."""
 
-    def __init__(self, output: Output, node: str, verdicts: bytes = b"", taken: Iterable[int] = ()) -> None:
-        self.output, self._node, self._taken = output, node, set(taken)
-        self.verdicts = verdicts or bytes(output.manifest.count)
+    def __init__(
+        self, output: Output, node: str, verdicts: bytes = b"", taken: Iterable[int] = (), leads: bool = True
+    ) -> None:
+        """`leads` is false where the trees are merged, for every node but the job's first."""
+        self.output, self._node, self._taken, self._leads = output, node, set(taken), leads
+        self.verdicts = bytearray(verdicts or output.manifest.count)
         self.renamed = Tally()
         contested = set()
         for entry in output.manifest if any(self.verdicts) else ():
@@ -46,6 +49,18 @@ class Plan:
             if self.verdicts[entry.number] == merging.ALIAS:
                 self.renamed.add(os.fsdecode(self.name(entry)))
         self._contested = contested
+
+    def step_aside(self, entry: Entry, destination: Destination) -> bool:
+        """An alias that is at DEST shows that the name is another node's, even if that node has since
+        removed its file or been lost. True if the entry now takes that alias."""
+        if self._leads or self.verdicts[entry.number] == merging.ALIAS:
+            return False
+        if not destination.stat(alias := merging.alias(entry.path, self._node, self._taken)):
+            return False
+        self.verdicts[entry.number] = merging.ALIAS
+        self._contested.add(merging.key(entry.path))
+        self.renamed.add(os.fsdecode(alias))
+        return True
 
     def name(self, entry: Entry) -> bytes:
         is_alias = self.verdicts[entry.number] == merging.ALIAS
@@ -149,14 +164,17 @@ class Export:
         if os.path.dirname(entry.path) in self._new_directories:
             return entry
         name = self._plan.name(entry)
-        current = is_current(entry, self.destination.stat(name))
+        current = is_current(entry, found := self.destination.stat(name))
         # What has a contested name may be another node's file, written in the same instant.
         if current is None or (current and self._plan.verdicts[entry.number] == merging.FIRST):
             current = same_contents(source, entry, self.destination, name, self._meter)
+        if found and not current and self._plan.step_aside(entry, self.destination):
+            return self._if_needed(entry)
         return None if current else entry
 
     def _link(self, entry: Entry) -> Entry | None:
         """The file to copy instead, where a hard link cannot be made."""
+        self._plan.step_aside(entry, self.destination)
         if entry.kind == SYMLINK:
             self.destination.make_link(self._plan.rename(entry))
             return None

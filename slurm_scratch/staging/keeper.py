@@ -22,6 +22,9 @@ class Keeper(Worker):
         self._wishes: list[Wish] = []
         self._note = ""
 
+    def promote(self, wish: Wish) -> None:
+        resuming.promote(wish, self.node.name, self.node.meter)
+
     def prepare(self, wishes: list[Wish], resume: bool) -> int:
         """Returns the number of files that were brought back."""
         count = 0
@@ -43,7 +46,7 @@ class Keeper(Worker):
     def promise(self, wishes: list[Wish], run: str, nodes: list[str], job_dir: str, log: str) -> bool:
         """False if there is no job directory for the note, and so can be no rescue."""
         if job_dir and os.path.isdir(job_dir):
-            self._note = notes.write(job_dir, self._saver.token, wishes, log)
+            self._note = notes.write(job_dir, self._saver.token, wishes, log, run)
         self._wishes, self._run, self._nodes = wishes, run, nodes
         return bool(self._note)
 
@@ -66,19 +69,20 @@ class Keeper(Worker):
         while processes.job_is_working():
             time.sleep(0.2)
         self.node.meter, is_saved = Meter(), True
-        for number, wish in enumerate(self._wishes):
+        for wish in self._wishes:
             try:
-                self._save_alone(number, wish)
+                self._save_alone(wish)
             except (ScratchError, OSError):  # The note stays, and so the node will rescue the rest.
                 is_saved = False
         if is_saved:
             self.fulfil()
 
-    def _save_alone(self, number: int, wish: Wish) -> None:
+    def _save_alone(self, wish: Wish) -> None:
         exists = self._saver.look(wish)["exists"]
         if len(self._nodes) > 1 and paths.NODE not in wish["dest"]:
-            names = self._exchange_names(f"{wish['dest']}/.scratch-names.{self._run}-{number}")
-            self._saver.assign({self.node.name: to_text(names.verdicts()[self.node.name])}, names.taken())
+            names = self._exchange_names(f"{wish['dest']}/{notes.mailbox(self._run)}")
+            verdicts = {self.node.name: to_text(names.verdicts()[self.node.name])}
+            self._saver.assign(verdicts, names.taken(), self._nodes[0])
         if exists:
             self._saver.copy(False)
             self._saver.finish()

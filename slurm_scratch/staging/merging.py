@@ -22,10 +22,14 @@ def key(path: bytes) -> int:
 
 def alias(path: bytes, node: str, taken: "set[int] | frozenset[int]" = frozenset()) -> bytes:
     directory, name = os.path.split(path)
-    suffix = b"." + os.fsencode(node)
-    if len(name + suffix) > _NAME_MAX or key(path + suffix) in taken:
-        suffix += b".%016x" % key(path)
-    return os.path.join(directory, name[: _NAME_MAX - len(suffix)] + suffix)
+    number = 1
+    while True:
+        suffix = (b"~%d." % number if number > 1 else b".") + os.fsencode(node)
+        if len(name + suffix) > _NAME_MAX:
+            suffix = b".%016x" % key(path) + suffix
+        if key(result := os.path.join(directory, name[: _NAME_MAX - len(suffix)] + suffix)) not in taken:
+            return result
+        number += 1
 
 
 class Names:
@@ -37,10 +41,11 @@ class Names:
         self._flags = [flags for _, flags in listed.values()]
 
     def taken(self) -> list[int]:
+        """Also those that --resume brought: each is the only copy of an earlier attempt's file."""
         pairs = (
             pair for node in zip(self._keys, self._flags, strict=True) for pair in zip(*node, strict=True)
         )
-        return list({key for key, flags in pairs if flags & LOOKS_ALIASED and not flags & INHERITED})
+        return list({key for key, flags in pairs if flags & LOOKS_ALIASED})
 
     def verdicts(self, digests: Mapping[str, bytes] | None = None) -> dict[str, bytearray]:
         """One for each entry. Without the digests of contested files, they are all taken to differ."""

@@ -25,16 +25,27 @@ class Note(NamedTuple):
     # The job's output file, or nothing.
     log: str
     saved_until_ns: int
+    # Names the run on all of its nodes.
+    run: str
+    # Where the job's directory was.
+    job_dir: str
 
 
-def write(job_dir: str, token: str, wishes: list[Wish], log: str) -> str:
+def mailbox(run: str) -> str:
+    """The directory in DEST through which agents that have lost their caller compare their files' names."""
+    return f".scratch-names.{run}"
+
+
+def write(job_dir: str, token: str, wishes: list[Wish], log: str, run: str) -> str:
     outputs = []
     for wish in wishes:
         path = os.path.join(wish["scratch"], wish["path"])
         outputs.append(
             [os.path.relpath(path, job_dir) if paths.is_within(path, job_dir) else path, wish["dest"]]
         )
-    text = json.dumps({"format": FORMAT, "outputs": outputs, "token": token, "log": log})
+    text = json.dumps(
+        {"format": FORMAT, "outputs": outputs, "token": token, "log": log, "run": run, "job_dir": job_dir}
+    )
     job, name = descriptors.open_directory(job_dir), f"{token}.json"
     while True:
         directory = descriptors.below(job, layout.NOTES, 0o700)
@@ -67,13 +78,14 @@ def read(job_dir: str, name: str) -> Note:
         if fields["format"] > FORMAT:
             raise ScratchError("a later version of slurm-scratch wrote the note of this job's results")
         outputs = [(path + "", dest + "") for path, dest in fields["outputs"]]
+        token, run, was_at = fields["token"], fields.get("run", "0"), fields.get("job_dir", "") + ""
         if (
             all(os.path.isabs(dest) and "\0" not in path for path, dest in outputs)
-            and fields["token"].isalnum()
+            and token.isalnum()
+            and run.isalnum()
         ):
-            return Note(
-                outputs, fields["token"], fields["log"] + "", os.lstat(name, dir_fd=directory.fd).st_mtime_ns
-            )
+            saved_until_ns = os.lstat(name, dir_fd=directory.fd).st_mtime_ns
+            return Note(outputs, token, fields["log"] + "", saved_until_ns, run, was_at)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass
     raise ScratchError(f"{layout.NOTES}/{name} is not a note of results")

@@ -172,18 +172,18 @@ class StageOut:
             {node: (from_text(keys), from_text(flags)) for node, (keys, flags) in listed.items()}
         )
         verdicts = names.verdicts()
-        if not any(map(any, verdicts.values())):
-            return
-        digests, failures = crew.on(self._working).attempt(Saver.digests, _as_text(verdicts))
-        self._failures |= failures
-        if not failures:
-            verdicts = names.verdicts({node: from_text(text) for node, text in digests.items()})
-        self._failures |= crew.on(self._working).attempt(Saver.assign, _as_text(verdicts), names.taken())[1]
+        if any(map(any, verdicts.values())):
+            digests, failures = crew.on(self._working).attempt(Saver.digests, _as_text(verdicts))
+            self._failures |= failures
+            if not failures:
+                verdicts = names.verdicts({node: from_text(text) for node, text in digests.items()})
+        assigning = crew.on(self._working)
+        self._failures |= assigning.attempt(Saver.assign, _as_text(verdicts), names.taken(), crew.nodes[0])[1]
 
     def save(self, indirect: Sequence[str] = (), spread: tuple[float, threading.Event] | None = None) -> None:
         """`spread` makes it an interim pass: nodes take turns over so many seconds, or until the event."""
         crew, saved = self._crew, self.saved
-        if len(self._holders) > 1 and paths.NODE not in self._wish["dest"]:
+        if len(crew.nodes) > 1 and paths.NODE not in self._wish["dest"]:
             self._settle_names()
         direct = [node for node in self._working if node not in indirect]
         if spread:

@@ -26,6 +26,7 @@ from slurm_scratch.text import counted, printable
 from slurm_scratch.units import KiB, format_size
 
 _TOLD = ".scratch-told"
+_MOST_LINKS = 40
 
 
 class Rescue:
@@ -50,7 +51,9 @@ class Rescue:
         return failures
 
     def _rescue(self, note: notes.Note, path: str, dest: str) -> None:
-        scratch, relative = os.path.split(path.rstrip("/")) if os.path.isabs(path) else (self._parked, path)
+        with contextlib.suppress(OSError):
+            descriptors.remove(descriptors.open_directory(dest), notes.mailbox(note.run))
+        scratch, relative = self._locate(path, note.job_dir)
         wish = Wish(scratch=scratch, path=relative, dest=dest, include=[], exclude=[])
         output = Output(wish, Meter())
         if not output.exists:
@@ -69,6 +72,17 @@ class Rescue:
                 export.finish()
             self._report(directory, path, unsaved, is_news=report["copied_files"] > 0)
         output.raise_problems()
+
+    def _locate(self, path: str, job_dir: str) -> tuple[str, str]:
+        """A directory, and PATH's place in it. A symlink may name the job's directory where it was."""
+        if os.path.isabs(path):
+            return os.path.split(path.rstrip("/"))
+        was_at = os.path.realpath(job_dir)
+        for _ in range(_MOST_LINKS if job_dir else 0):
+            if not paths.is_within(real := os.path.realpath(os.path.join(self._parked, path)), was_at):
+                break
+            path = os.path.relpath(real, was_at)
+        return self._parked, path
 
     def _unsaved(self, output: Output, saved: Destination, saved_until_ns: int) -> Manifest:
         """What is not at DEST, with the directories that lead to it."""

@@ -90,6 +90,10 @@ class _Run:
             if blind := outbound.blind_nodes(crew, wish["dest"], crew.nodes):
                 raise outbound.not_shared(wish["dest"], blind)
         staged = inbound.StageIn(crew, self._scratch, self._config, request.staging).stage(request.inputs)
+        for wish in self._wishes if request.resume else ():
+            writers = crew.nodes if paths.NODE in wish["dest"] else crew.nodes[:1]
+            if failures := crew.on(writers).attempt(Keeper.promote, wish)[1]:
+                say(f"some results stay in their rescued-* directory: {crew.error(failures)}")
         if self._wishes and (count := max(crew.call(Keeper.prepare, self._wishes, request.resume).values())):
             say(f"resumed with {counted(count, 'file')}")
         env = {**os.environ, "LOCAL_SCRATCH": self._scratch}
@@ -119,6 +123,7 @@ class _Run:
                 self._crew.on().attempt(Keeper.end_pass)
 
     def _save(self, wish: Wish, spread: float | None = None) -> ScratchError | None:
+        self._crew.readmit()
         work = outbound.StageOut(self._crew, wish)
         try:
             work.look(is_interim=spread is not None)

@@ -72,8 +72,9 @@ class Saver(Worker):
     def digests(self, verdicts: dict[str, str]) -> str:
         return to_text(self.output.digests(from_text(verdicts[self.node.name]), self._digests))
 
-    def assign(self, verdicts: dict[str, str], taken: list[int]) -> None:
-        self._plan = Plan(self.output, self.node.name, from_text(verdicts[self.node.name]), taken)
+    def assign(self, verdicts: dict[str, str], taken: list[int], first: str) -> None:
+        node = self.node.name
+        self._plan = Plan(self.output, node, from_text(verdicts[node]), taken, leads=node == first)
 
     def copy(self, is_interim: bool) -> Report:
         dest = paths.on_node(self.output.wish["dest"], self.node.name)

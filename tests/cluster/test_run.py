@@ -11,6 +11,7 @@ from tests.rigs.cluster import Cluster, wait_until
 
 pytestmark = pytest.mark.needs(*slowfs.NEEDS)
 
+CONFIG = "staging:\n  stall_timeout: 6s\n"
 CONF = """PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=urgent Nodes=ALL PriorityTier=9
@@ -47,7 +48,7 @@ TERMINATED = STARTED | {"n1-SIGTERM": "handled", "n2-SIGTERM": "handled"}
 
 @pytest.fixture(scope="module")
 def running():
-    with Cluster(2, conf=CONF, setup=SETUP + slowfs.mount("slow", 50_000)) as cluster:
+    with Cluster(2, config=CONFIG, conf=CONF, setup=SETUP + slowfs.mount("slow", 50_000)) as cluster:
         yield cluster
 
 
@@ -143,6 +144,68 @@ def test_a_preempted_job_carries_on_from_its_checkpoint(cluster):
     job.restart()
     assert job.wait() == "COMPLETED"
     assert results(cluster) == TERMINATED | {"n1-state": "01", "n2-state": "01"}
+
+
+def test_resuming_loses_no_nodes_file_of_a_shared_name(cluster):
+    line = (
+        "scratch run --resume --out ckpt:r srun bash -c 'echo $SLURMD_NODENAME-$0 >>$LOCAL_SCRATCH/ckpt/log'"
+    )
+    for attempt in range(3):
+        cluster.run(f"{line} {attempt}", "--nodes=2")
+    lines = "".join(trees.read(cluster.home() / "r").values()).split()
+    assert set(lines) == {f"{node}-{attempt}" for node in cluster.nodes for attempt in range(3)}
+
+
+def test_a_second_run_in_a_job_does_not_prefer_another_nodes_unchanged_copy(cluster):
+    trees.write(cluster.home(), {"r/state": "old\n"})
+    cluster.give(cluster.home() / "r")
+    script = """scratch run --resume --out ckpt:r true
+        scratch run --resume --out ckpt:r srun -N1 -n1 -w n2 bash -c 'echo new >$LOCAL_SCRATCH/ckpt/state'"""
+    cluster.run(script, "--nodes=2")
+    assert trees.read(cluster.home() / "r") == {"state": "new\n"}
+
+
+def test_the_death_of_an_agent_does_not_give_its_names_to_another_node(cluster):
+    job = start(cluster, flags="--every 1s")
+    wait_until(lambda: all((cluster.home() / "r" / name).exists() for name in STARTED), "a pass")
+    cluster.kill("KILL", cluster.pids("n1", "^[^ ]*python[^ ]* -I .*staging.agent"))
+    (cluster.home() / "end0").touch()
+    job.wait()
+    settle(cluster)
+    assert job.field("ExitCode") == "74:0"
+    assert trees.read(cluster.home() / "r") == STARTED
+
+
+def test_an_agent_that_was_stuck_for_a_while_saves_again(cluster):
+    job = start(cluster, flags="--every 1s")
+    agent = cluster.pids("n2", "staging.agent")
+    cluster.kill("STOP", agent)
+    job.wait_for("will try again to save: n2")
+    cluster.kill("CONT", agent)
+    cluster.shell(f"scancel --signal=USR1 {job.id}")
+    wait_until((cluster.home() / "r/n2-SIGUSR1").exists, "a later pass", timeout=20)
+    (cluster.home() / "end0").touch()
+    assert job.wait() == "COMPLETED"
+
+
+def test_a_rescue_clears_what_agents_left_as_they_waited_for_one_another(cluster):
+    job = start(cluster)
+    cluster.kill("KILL", cluster.pids("n2", "staging.agent") + cluster.pids("n1", "bin/scratch run"))
+    job.wait()
+    assert results(cluster).items() >= STARTED.items()
+    assert os.listdir(cluster.home() / "r") == [f"rescued-{job.id}.0"]
+
+
+def test_a_rescue_follows_a_path_that_became_a_link_within_scratch(cluster):
+    script = """cd $LOCAL_SCRATCH; mkdir real; echo 1 >real/x; rmdir ckpt; ln -s $LOCAL_SCRATCH/real ckpt
+        echo ready; sleep 99"""
+    job = cluster.submit(f"scratch run --out ckpt:r bash -c '{script}'", "--nodelist=n1")
+    job.wait_for("ready")
+    everything = cluster.pids("n1")
+    cluster.kill("STOP", everything)
+    cluster.kill("KILL", everything)
+    job.wait()
+    assert results(cluster) == {"x": "1\n"}
 
 
 def test_sigkill_of_everything(cluster):

@@ -171,10 +171,28 @@ def test_different_files_of_one_name_are_all_kept(cluster, home, via):
     )
     assert "different files of one name" in output
     assert {name: text.strip() for name, text in trees.read(home / "r").items()} == {
-        "config": "same", "log": "n1", "log.n2": "n2", "log.n3": "n3",
-        "rank-n1": "n1", "rank-n2": "n2", "rank-n3": "n3",
-        "mixed.n1": "n1", "mixed/x": "inner", "mixed.n3": "n3",
+        "config": "same",
+        "log": "n1",
+        "log.n2": "n2",
+        "log.n3": "n3",
+        "rank-n1": "n1",
+        "rank-n2": "n2",
+        "rank-n3": "n3",
+        "mixed.n1": "n1",
+        "mixed/x": "inner",
+        "mixed.n3": "n3",
     }
+
+
+def test_a_repeat_spares_the_copy_of_a_file_that_another_node_has_removed(cluster, home):
+    cluster.run(
+        f"""{EACH} bash -c 'mkdir $LOCAL_SCRATCH/out; echo $SLURMD_NODENAME >$LOCAL_SCRATCH/out/log'
+        scratch stage-out --remove out r
+        srun -N1 -n1 -w n2 bash -c 'mkdir $LOCAL_SCRATCH/out; echo later >$LOCAL_SCRATCH/out/log'
+        scratch stage-out --remove out r""",
+        "--nodes=2",
+    )
+    assert trees.read(home / "r") == {"log": "n1\n", "log.n2": "later\n"}
 
 
 def test_a_path_on_some_nodes_is_enough_but_not_on_none(cluster, home):

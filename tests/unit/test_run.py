@@ -1,8 +1,10 @@
 """`scratch run` with no Slurm."""
 
+import contextlib
 import os
 import pty
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -67,6 +69,8 @@ def test_results_that_cannot_be_saved_stay_and_the_status_is_74(laptop):
         (["--out", "out"], 2, "--out takes PATH:DEST"),
         (["--out", "../out:r"], 2, "is not inside"),
         (["--out", "a:r", "--out", "b:r/"], 2, "two outputs"),
+        (["--out", "a:r", "--out", "b:x/../r/b"], 2, "two outputs"),
+        (["--out", "a:r/%N", "--out", "b:r"], 2, "two outputs"),
         (["--out", "a:r", "--every", "10"], 2, "is not a time"),
         (["--resume"], 2, "need an --out"),
         (["--in", "missing"], 1, "cannot read missing"),
@@ -125,3 +129,22 @@ def test_resume_prefers_a_newer_finished_rescue(laptop):
         os.utime(dest / name, (1, 1))
     done = laptop("run", "--resume", "--out", "ckpt:r", "sh", "-c", "cd $LOCAL_SCRATCH/ckpt; ls; cat a b")
     assert done.stdout == "a\nb\nnewnew"
+    assert [(dest / name).read_text() for name in "ab"] == ["new", "new"]
+    assert trees.read(dest / "rescued-7.0/n1.replaced") == {"a": "old"}
+
+
+def test_a_run_that_resumes_beside_another_does_not_replace_what_that_one_writes(scratch):
+    files = {f"{number:04}": "" for number in range(3000)}
+    trees.write(scratch.home / "r", files | {"log": "old\n"})
+    command = ["run", "--resume", "--out", "ckpt:r", "sh", "-c", 'echo $0 >>"$LOCAL_SCRATCH/ckpt/log"']
+    with scratch.start(*command, "first") as first:
+        while not (scratch.dir / "ckpt/0000").exists():
+            assert first.poll() is None
+        first.send_signal(signal.SIGSTOP)
+        with scratch.start(*command, "second") as second:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                second.wait(3)
+            first.send_signal(signal.SIGCONT)
+            second.communicate()
+        first.communicate()
+    assert sorted((scratch.dir / "ckpt/log").read_text().split()) == ["first", "old", "second"]
