@@ -170,8 +170,9 @@ def _why_still_called(root: str) -> str | None:
             for key in {"prolog", "epilog", "taskprolog", "healthcheckprogram"}.intersection(line.pairs):
                 if calls_our_hook(root, line.pairs[key]):
                     return f"{line.pairs[key]} leads to them"
-    # It goes by the slurm.conf that it last read.
-    if not root and any(found.info["name"] == "slurmd" for found in psutil.process_iter(["name"])):
+    # It goes by the slurm.conf that it last read. An image's chroot may have no /proc.
+    running = psutil.process_iter(["name"]) if not root and os.path.isdir("/proc/self") else ()
+    if any(found.info["name"] == "slurmd" for found in running):
         return "slurmd is running and may still call them"
     return None
 

@@ -70,13 +70,10 @@ def test_debians_own_scratch_can_be_installed_beside_it(image, tmp_path):
 
 
 def test_a_read_only_usr_local_costs_only_the_short_name_and_the_manual(image):
-    script = f"""
-        dpkg --purge slurm-scratch
-        mount -t tmpfs -o ro tmpfs /usr/local
-        dpkg --install /srv/{built().deb.name}
-        slurm-scratch --version; test -x /etc/slurm-scratch/hooks/prolog
-    """
-    assert "only named slurm-scratch" in image.run(script)
+    image.run("dpkg --purge slurm-scratch")
+    printed = image.run(f"dpkg --install /srv/{built().deb.name}", read_only="/usr/local")
+    assert "only named slurm-scratch" in printed
+    image.run("slurm-scratch --version; test -x /etc/slurm-scratch/hooks/prolog")
 
 
 def test_a_failed_upgrade_leaves_the_old_release_working(image):
@@ -94,7 +91,19 @@ def test_the_environment_follows_a_change_of_the_systems_python(image):
     assert __version__ in image.run("scratch --version")
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mkdir /etc/slurm; echo 'scratch prolog || exit' >/etc/slurm/prolog",
+        "mkdir /etc/nhc; cp /etc/slurm-scratch/nhc.conf /etc/nhc",
+    ],
+)
+def test_removal_is_refused_while_a_sites_script_runs_the_command(image, script):
+    assert "still run by /etc/" in image.run(f"{script}; dpkg --remove slurm-scratch", status=1)
+    assert __version__ in image.run("scratch --version")
+
+
 def test_removing_leaves_only_an_edited_config(image):
     image.run("echo 'root: /nvme' >>/etc/slurm-scratch/config.yaml; dpkg --remove slurm-scratch")
-    left = image.run(r"find /etc /opt /usr /var/lib -path '*scratch*' ! -path '/var/lib/dpkg/*'")
+    left = image.run("find / -path '*scratch*' ! -path '/srv/*' ! -path '/run/*'")
     assert left.split() == ["/etc/slurm-scratch", "/etc/slurm-scratch/config.yaml"]

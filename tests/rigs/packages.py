@@ -66,8 +66,10 @@ class Image:
         shutil.copy(file, self.changes / "srv")
         return f"/srv/{file.name}"
 
-    def run(self, script, status=0):
+    def run(self, script, status=0, read_only=""):
         mount = f"mount -t overlay overlay -o lowerdir={self.clean},upperdir=changes,workdir=work root"
+        if read_only:
+            mount += f" && mount --bind -o ro root{read_only} root{read_only}"
         enter = f'{mount} && exec chroot root bash -euo pipefail -c "$0"'
         done = subprocess.run(
             ["unshare", "--mount", "--net", "sh", "-c", enter, script],
