@@ -34,7 +34,7 @@ def run(hook: str, env: Mapping[str, str]) -> None:
         else:
             from slurm_scratch.jobs import epilog
 
-            outcome, warning = epilog.run(config, job)
+            outcome, warning = epilog.run(config, job, env.get("SLURM_JOB_RESTART_COUNT", ""))
     except ScratchError as error:
         log(f"{hook}: refused job {env.get('SLURM_JOB_ID', 'with no id')}: {error}", warning=True)
         raise

@@ -154,3 +154,17 @@ def test_a_login_shell_finds_its_users_job(cluster):
     assert login("alice") == []
     assert login("alice", f"SLURM_JOB_ID={first.id}") == [directory, f"{directory}/.tmp"]
     cluster.shell(f"scancel {first.id} {second.id}")
+
+
+def test_requeued_jobs_get_their_prolog_on_a_busy_node():
+    """Other jobs keep slurmd from forgetting the first attempt in time, unless the epilog pauses."""
+    script = 'test -d "$LOCAL_SCRATCH" || exit; [[ $SLURM_RESTART_COUNT ]] || { echo running; sleep 300; }'
+    with Cluster(1, conf="AuthInfo=cred_expire=5") as cluster:
+        jobs = [cluster.submit(script, "--requeue") for _ in range(6)]
+        cluster.submit("while srun true; do :; done")
+        for job in jobs:
+            job.wait_for("running")
+        for job in jobs:
+            cluster.on("login", f"scontrol requeue {job.id}")
+            wait_until(lambda job=job: job.field("JobState") != "COMPLETING", "the epilog")
+        assert [job.wait() for job in jobs] == ["COMPLETED"] * len(jobs)

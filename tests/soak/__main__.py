@@ -44,12 +44,11 @@ def report(cluster, workload, nodes):
     def reported(what):
         return [entry for entry in entries if entry.what == what]
 
-    failed = [job.plan.name for job in workload.jobs if not job.struck and job.state != "COMPLETED"]
+    failed = [job.plan.name for job in workload.jobs if job.should_complete and job.state != "COMPLETED"]
     facts = workload.events + nodes.events
     facts.update(f"jobs {job.state.lower()}" for job in workload.jobs)
     facts.update(f"declared results {outcome}" for _, outcome in results if outcome != "lost")
-    facts["starts without a prolog"] = len(reported("homeless"))
-    facts["jobs that failed with no fault aimed at them"] = len(failed)
+    facts["jobs that failed though not cancelled or killed"] = len(failed)
     facts["temporary files left in DEST"] = len(audit.temporary_files(cluster))
     _print("What happened", dict(sorted(facts.items())))
     for name in failed[:10]:
@@ -61,6 +60,8 @@ def report(cluster, workload, nodes):
         "declared results lost": [result for result, outcome in results if outcome == "lost"],
         "directories readable by another user": sorted(nodes.exposed),
         "bytes left over": list(left),
+        "starts without a directory": reported("homeless")
+        + [name for name, log in logs.items() if "the prolog makes it" in log],
         "wrong copies staged in": reported("miscopied"),
         "jobs that met a bug": [
             name for name, log in logs.items() if "Traceback" in log or "a bug in" in log

@@ -62,7 +62,7 @@ task() {
   look_at_files
 }
 
-work=(srun --quiet --ntasks-per-node=1 "$0" task "$name" "$mess" "$seconds")
+work=(srun --quiet --ntasks-per-node=1 ~/job.sh task "$name" "$mess" "$seconds")
 [[ -d $LOCAL_SCRATCH ]] || { report homeless; exit 1; }
 case $kind in
 task) task ;;

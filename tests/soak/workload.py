@@ -27,6 +27,10 @@ class Submitted:
     # A requeued job waits out Slurm's pause of two minutes.
     paused: bool = False
 
+    @property
+    def should_complete(self):
+        return not self.struck or self.plan.fate == "requeue"
+
 
 def furnish_homes(cluster, seed):
     rng = random.Random(seed)
