@@ -104,7 +104,9 @@ class Copier:
         try:
             while start < end and (copied := os.copy_file_range(file.fd, fd, end - start, start, start)):
                 start += copied
-        except OSError:  # If it is a real fault, plain reads and writes will say on which side.
+        # If it is a real fault, plain reads and writes will say on which side. A Python that was built
+        # for an old C library, as conda's are, lacks the call.
+        except (OSError, AttributeError):
             raise _NotInKernel from None
         if start < end:
             raise _NotInKernel

@@ -149,3 +149,12 @@ def test_the_python_functions(scratch, data, monkeypatch):
     assert trees.read(dest) == {"a.txt": "a", "train/deep/d.txt": "dddd"}
     with pytest.raises(slurm_scratch.ScratchError, match="does not exist"):
         slurm_scratch.stage_out("data", dest)
+
+
+def test_a_python_without_copy_file_range_still_copies(scratch):
+    """conda's Pythons lack it."""
+    (scratch.home / "sitecustomize.py").write_text("import os; vars(os).pop('copy_file_range', None)")
+    scratch.env["PYTHONPATH"] = str(scratch.home)
+    (scratch.home / "large").write_bytes(content := os.urandom(3 << 20))
+    scratch("stage-in", "large")
+    assert (scratch.dir / "large").read_bytes() == content
