@@ -100,7 +100,7 @@ class Step:
                     with contextlib.suppress(ScratchError):
                         for node in hostlist.expand(ended[1]):
                             self._receive(node, {"lost": f"the agent ended ({why})"})
-                elif line and "cpu-bind" not in line:
+                elif line and not re.search("cpu.bind", line):
                     last_words = line
         reader.join()
         for node in nodes:

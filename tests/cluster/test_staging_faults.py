@@ -92,6 +92,14 @@ def test_a_lost_agent_is_named(cluster, via, signal, message):
     assert ".bin" in line
 
 
+def test_a_killed_srun_is_not_blamed_on_its_warning_about_cpu_binding(cluster):
+    job = under_way(cluster)
+    cluster.kill("KILL", cluster.pids("n1", "^srun"))
+    job.wait_for("status 1")
+    assert "the agent ended" in job.output
+    assert "binding" not in job.output
+
+
 def test_ctrl_c_stops_a_copy_and_a_repeat_resumes_it(cluster):
     job = under_way(
         cluster, "scratch stage-in data", after="scratch stage-in data; diff -r data $LOCAL_SCRATCH/data"
