@@ -73,6 +73,8 @@ class Delivery:
                     return transport.name, files, size
                 assert isinstance(source, OnDisk)
                 path, follow = source.label, source.tree.follow
+                # Where a node is taken to be until it says otherwise.
+                crew.meter.file = source.tree.describe(next(receiver.marked(listing, needed)).path)
                 if len(readers) == len(nodes) and (is_sharded or len(nodes) == 1):
                     for wave in parallel.batched(nodes, self._settings.readers):
                         crew.on(wave).call(Receiver.fetch, path, follow)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slurm_scratch import location
+from slurm_scratch import layout, location
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError, explain
 from slurm_scratch.slurm import hostlist, transfer
@@ -57,11 +57,15 @@ class Saved:
 
 
 def make_wish(
-    scratch: str, path: str, dest: str, include: Sequence[str] = (), exclude: Sequence[str] = ()
+    root: str, scratch: str, path: str, dest: str, include: Sequence[str] = (), exclude: Sequence[str] = ()
 ) -> Wish:
     Filter(include, exclude)  # Refuses a bad pattern here, and not on every node.
     relative, filled = paths.inside(scratch, path), paths.destination(dest)
-    if paths.is_within(os.path.realpath(paths.common_part(filled)), os.path.realpath(scratch)):
+    real, swept = (
+        os.path.realpath(paths.common_part(filled)),
+        [layout.scratch_dir(root), layout.cache_dir(root)],
+    )
+    if any(paths.is_within(real, os.path.realpath(directory)) for directory in (scratch, *swept)):
         raise UsageError(
             f"{dest} is inside scratch, which goes when the job ends", "give a DEST on shared storage"
         )
@@ -77,7 +81,7 @@ def make_wish(
 def stage_out(path: str, dest: str, options: Options, config: Config) -> Saved:
     if options.via not in ROUTES:
         raise UsageError(f"'{options.via}' is not a route", f"choose from {', '.join(ROUTES)}")
-    wish = make_wish(str(location.job_dir(config)), path, dest, options.include, options.exclude)
+    wish = make_wish(config.root, str(location.job_dir(config)), path, dest, options.include, options.exclude)
     with Crew(current_job(), config.staging.stall_timeout) as crew:
         work = StageOut(crew, wish)
         work.look()

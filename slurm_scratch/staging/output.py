@@ -38,7 +38,7 @@ class Output:
         self.problems: list[ScratchError] = []
         self.special, self.manifest = Tally(), Manifest()
         path = os.path.join(wish["scratch"], wish["path"]).rstrip("/")
-        self.exists, is_directory = os.path.exists(path), os.path.isdir(path)
+        self.exists, is_directory = _exists(path), os.path.isdir(path)
         real_scratch, real = os.path.realpath(wish["scratch"]), os.path.realpath(path)
         self.is_scratch = real == real_scratch
         if not self.exists:
@@ -113,3 +113,12 @@ class Output:
             self.meter.advance(0)
         self.tree.check(entry, file)
         return digest.intdigest()
+
+
+def _exists(path: str) -> bool:
+    """What cannot be looked at is a failure, since a PATH that is missing is not kept for a rescue."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True

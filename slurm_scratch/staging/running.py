@@ -63,7 +63,7 @@ class _Run:
 
     def run(self) -> int:
         request = self._request
-        self._wishes = _wishes(self._scratch, request.outputs)
+        self._wishes = _wishes(self._config.root, self._scratch, request.outputs)
         if (request.every or request.resume) and not self._wishes:
             raise UsageError("--every and --resume need an --out")
         with self._crew:
@@ -148,13 +148,13 @@ class _Run:
         return not failures
 
 
-def _wishes(scratch: str, outputs: Sequence[str]) -> list[Wish]:
+def _wishes(root: str, scratch: str, outputs: Sequence[str]) -> list[Wish]:
     wishes: list[Wish] = []
     for text in outputs:
         path, _, dest = text.partition(":")
         if not path or not dest:
             raise UsageError(f"--out takes PATH:DEST, not '{text}'", "for example: --out ckpt:~/results/%j")
-        wish = outbound.make_wish(scratch, path, dest)
+        wish = outbound.make_wish(root, scratch, path, dest)
         for other in wishes:
             outer, inner = sorted(os.path.realpath(paths.on_node(w["dest"], "%N")) for w in (wish, other))
             if paths.is_within(inner, outer):

@@ -221,3 +221,13 @@ def test_nodes_that_share_their_scratch_get_one_copy():
         trees.write(cluster.home() / "data", {"a": "1"})
         cluster.run("scratch stage-in data; scratch run --out data:r true", "--nodes=2")
         assert trees.read(cluster.home() / "r") == {"a": "1"}
+
+
+def test_a_dest_that_would_be_swept_and_a_path_that_cannot_be_seen_are_failures(cluster, home):
+    output = cluster.run(
+        """cd $LOCAL_SCRATCH; mkdir -p a/b
+        scratch stage-out a ../kept || echo status $?
+        chmod 0 a; scratch stage-out a/b ~/r || echo status $?"""
+    )
+    assert "../kept is inside scratch" in output
+    assert "a/b: permission denied\nstatus 1" in output
