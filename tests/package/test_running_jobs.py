@@ -33,7 +33,10 @@ class Site:
         self.cluster, self._kind = cluster, kind
 
     def install(self, version=__version__):
-        self.cluster.on("login", f"{COMMANDS[self._kind][0]} {getattr(built(version), self._kind)}")
+        done = self.cluster.on("login", f"{COMMANDS[self._kind][0]} {getattr(built(version), self._kind)}")
+        # rpm succeeds even if the package's script fails.
+        found = self.cluster.on("login", "scratch --version", check=False).stdout
+        assert found == f"slurm-scratch {version}\n", done.stdout + done.stderr
 
     def remove(self):
         return self.cluster.on("login", COMMANDS[self._kind][1]).stdout
@@ -64,6 +67,8 @@ class Site:
 
 @pytest.fixture(params=COMMANDS)
 def site(request):
+    if request.param == "rpm" and not any(Path("/usr/bin").glob("python3.1[12]")):
+        pytest.skip("the .rpm is for Python 3.11 and 3.12")
     with Cluster(hooks=False, setup=PRIVATE_SYSTEM, bin=Path("/usr/local/bin")) as cluster:
         yield Site(cluster, request.param)
     assert not list(Path("/usr/bin").glob("slurm-scratch")), "the package reached the machine itself"

@@ -14,6 +14,7 @@ from slurm_scratch import __version__
 from tests.rigs.installed import CACHE, CHECKOUT, public_directory
 
 HOME = "/opt/slurm-scratch"
+_SUITE = os.environ.get("SCRATCH_TEST_DEBIAN", "bookworm")
 _SOURCES = (
     "slurm_scratch",
     "etc",
@@ -53,7 +54,7 @@ class Image:
     """A minimal Debian in a chroot, as an image is built: no network, no /proc, and no disks in /dev."""
 
     def __init__(self, directory):
-        self.clean = CACHE / "debian" / os.environ.get("SCRATCH_TEST_DEBIAN", "bookworm")
+        self.clean = CACHE / "debian" / _SUITE
         assert self.clean.is_dir(), "`sudo make test` makes this root"
         self._directory, self.changes = directory, directory / "changes"
         for name in ("changes", "work", "root"):
