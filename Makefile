@@ -1,5 +1,7 @@
 export SCRATCH_DEV_CACHE ?= /var/cache/slurm-scratch-dev
 BIN := $(SCRATCH_DEV_CACHE)/venv/bin
+# Most tests wait for daemons more than they compute. A file's tests share one cluster or guest.
+PARALLEL ?= --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 PYTHONS ?= 3.10 3.15
 SHELL_SCRIPTS = $(shell grep -rIlE '^\#!/bin/(ba)?sh|^\# shellcheck shell=' --exclude='*.py' --exclude='*.md' \
 	.ci etc tests benchmarks $(wildcard packaging))
@@ -13,7 +15,7 @@ demo:
 test:
 	@tests/rigs/setup test
 	@$(MAKE) --no-print-directory lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 lint:
 	$(BIN)/ruff check .

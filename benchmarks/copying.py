@@ -2,10 +2,11 @@
 
 from benchmarks.jobs import medians, timed
 from benchmarks.result import Result
-from tests.rigs import dataset
+from tests.rigs import dataset, seaweedfs
 from tests.rigs.cluster import Cluster
 
-RCLONE = "rclone copy --config /dev/null --transfers 64 --checkers 64"
+# Debian's is old, and stands in only where there is no other.
+RCLONE = f"PATH={seaweedfs.BIN}:$PATH rclone copy --config /dev/null --transfers 64 --checkers 64"
 
 
 def small_files_in(cluster):

@@ -50,9 +50,8 @@ class Saved:
 
     def closing_line(self) -> str:
         where = f"from {counted(self.nodes, 'node')} to {self.dest}"
-        name = os.path.basename(self.path)
         return progress.closing_line(
-            "saved", name, self.files, self.bytes, self.copied_bytes, where, self.seconds
+            "saved", self.path, self.files, self.bytes, self.copied_bytes, where, self.seconds
         )
 
 

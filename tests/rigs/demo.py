@@ -5,8 +5,9 @@ from tests.rigs.cluster import Cluster
 
 JOB = """DATA=$(scratch stage-in ~/audio)
 stat -c '%A %U %n' "$LOCAL_SCRATCH"
-srun bash -c "cat $DATA/*/*.wav | cksum >$LOCAL_SCRATCH/\\$(hostname).sum"
-scratch stage-out . ~/results/%j --include '*.sum'"""
+cd "$LOCAL_SCRATCH"
+srun bash -c "mkdir out; cat $DATA/*/*.wav | cksum >out/\\$(hostname)"
+scratch stage-out out ~/results/%j"""
 
 
 def _show(command, output=""):

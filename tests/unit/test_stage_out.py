@@ -20,7 +20,7 @@ def out(scratch):
 
 def test_what_is_in_a_directory_joins_what_is_at_dest(scratch, out):
     trees.write(scratch.home / "results", {"log": "older", "theirs": "kept"})
-    assert "saved out (3 files, 14 B) from 1 node" in scratch("stage-out", "out/", "~/results").stderr
+    assert "/out (3 files, 14 B) from 1 node" in scratch("stage-out", "out/", "~/results").stderr
     assert trees.read(scratch.home / "results") == FILES | {"theirs": "kept"}
     assert trees.read(out) == FILES
 
