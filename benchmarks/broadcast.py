@@ -57,6 +57,15 @@ def scaling():
         yield Result(f"{name} to 16 nodes, 200 Mbit/s", times[name, 16], "to 2 nodes", times[name, 2], 1.2)
 
 
+def fast_link():
+    """Here the processors are the limit, as they would be at 100 Gbit/s."""
+    with Cluster(2, local="tmpfs:2G") as cluster:
+        size = dataset.size_of(dataset.make("model", cluster.home(), 4))
+        yield Result(
+            "1 GiB to 2 nodes, no link limit", _ours(cluster, "model"), "wire time", _wire_time(cluster, size)
+        )
+
+
 def bytes_read():
     with Cluster(8, local="tmpfs:1G", setup=slowfs.mount("shared", 0, uncached=True)) as cluster:
 
@@ -74,4 +83,5 @@ def bytes_read():
 def measure():
     yield from against_peers()
     yield from scaling()
+    yield from fast_link()
     yield from bytes_read()
