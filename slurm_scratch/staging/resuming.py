@@ -133,3 +133,5 @@ def _keep(target: Destination, path: bytes, aside: str) -> None:
     except FileExistsError:
         if not os.path.samestat(os.lstat(kept), found):
             raise
+    except OSError:  # Not every file server has hard links. A later --resume would fill the gap.
+        os.rename(path, kept, src_dir_fd=target.root.fd)

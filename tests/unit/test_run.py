@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+from slurm_scratch.staging import resuming
+from slurm_scratch.staging.worker import Meter
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 
@@ -148,3 +150,11 @@ def test_a_run_that_resumes_beside_another_does_not_replace_what_that_one_writes
             second.communicate()
         first.communicate()
     assert sorted((scratch.dir / "ckpt/log").read_text().split()) == ["first", "old", "second"]
+
+
+def test_a_rescued_file_takes_its_name_on_a_dest_with_no_hard_links(tmp_path, mocker):
+    dest = trees.write(tmp_path / "r", {"a": "old", "rescued-7.0/n1/a": "new", "rescued-7.0/n1.txt": ""})
+    os.utime(dest / "a", (1, 1))
+    mocker.patch("os.link", side_effect=PermissionError)
+    resuming.promote({"scratch": str(tmp_path), "path": "ckpt", "dest": str(dest)}, "n1", Meter())
+    assert [(dest / name).read_text() for name in ("a", "rescued-7.0/n1.replaced/a")] == ["new", "old"]
