@@ -56,7 +56,7 @@ def report(cluster, workload, nodes):
 
     harm = {
         "drained nodes": nodes.drains,
-        "live files deleted": reported("deleted") + audit.bystanders_deleted(cluster),
+        "live files deleted": sorted(set(map(str, reported("deleted")))) + audit.bystanders_deleted(cluster),
         "declared results lost": [result for result, outcome in results if outcome == "lost"],
         "directories readable by another user": sorted(nodes.exposed),
         "bytes left over": list(left),
