@@ -42,9 +42,12 @@ class Plan:
         self.output, self._node, self._taken, self._leads = output, node, set(taken), leads
         self.verdicts = bytearray(verdicts or output.manifest.count)
         self.renamed = Tally()
-        contested = set()
-        for entry in output.manifest if any(self.verdicts) else ():
-            if self.verdicts[entry.number]:
+        # Of the contested names, only those that hard links lead to are remembered.
+        contested, linked = set(), set[int]()
+        for entry in reversed(output.manifest) if any(self.verdicts) else ():
+            if entry.kind == HARDLINK:
+                linked.add(merging.key(entry.target))
+            elif linked and self.verdicts[entry.number] and merging.key(entry.path) in linked:
                 contested.add(merging.key(entry.path))
             if self.verdicts[entry.number] == merging.ALIAS:
                 self.renamed.add(os.fsdecode(self.name(entry)))
