@@ -37,8 +37,9 @@ def download(python: str, machine: str, cache: Path) -> list[Path]:
         cache.mkdir(parents=True, exist_ok=True)
         unfinished = tempfile.mkdtemp(dir=cache)
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
-        # The oldest C library that RHEL 8 and everything after it satisfy.
-        pip += [f"--platform=manylinux{level}_{machine}" for level in ("2014", "_2_28")]
+        # Up to the C library of RHEL 8. pip takes each tag literally.
+        levels = ["2014", *(f"_2_{minor}" for minor in range(17, 29))]
+        pip += [f"--platform=manylinux{level}_{machine}" for level in levels]
         subprocess.run([*pip, f"--python-version={python}", f"--dest={unfinished}", *wanted], check=True)
         os.rename(unfinished, directory)
     return sorted(directory.glob("*.whl"))
