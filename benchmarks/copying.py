@@ -29,7 +29,7 @@ def large_file(cluster):
         dataset.make("model", cluster.home(), scale)
         for top, place in ("~", "the page cache"), ("/slow", "slowfs"):
             commands = [f"{command} {top}/model/weights.bin" for command in ("scratch stage-in", "cp -t .")]
-            ours, peer = medians(cluster, 3, commands, slow=True, check="cmp weights.bin ~/model/weights.bin")
+            ours, peer = medians(cluster, 5, commands, slow=True, check="cmp weights.bin ~/model/weights.bin")
             yield Result(f"one file of {size} from {place}", ours, "cp", peer, 1)
 
 

@@ -12,7 +12,7 @@ IS_DIRECTORY, INHERITED, LOOKS_ALIASED = 1, 2, 4
 # Verdicts. FIRST takes the name, SAME has the contents of FIRST, and ALIAS becomes NAME.NODE.
 ALONE, FIRST, SAME, ALIAS = range(4)
 
-_BUCKET = 100_000
+_BUCKET = 20_000
 _NAME_MAX = 255
 
 
@@ -65,14 +65,16 @@ class Names:
 
     def _contests(self) -> Iterator[Sequence[tuple[int, int]]]:
         """A bucket at a time, as a dict of millions of names would not fit a small job's memory."""
-        buckets = [array("Q") for _ in range(sum(map(len, self._flags)) // _BUCKET + 1)]
+        bits = max(map(len, self._flags), default=0).bit_length()
+        kind = "I" if len(self._nodes) << bits <= 1 << 32 else "Q"
+        buckets = [array(kind) for _ in range(sum(map(len, self._flags)) // _BUCKET + 1)]
         for node, (keys, flags) in enumerate(zip(self._keys, self._flags, strict=True)):
             for index, name in enumerate(keys):
                 if not flags[index] & INHERITED:
-                    buckets[name % len(buckets)].append(node << 32 | index)
+                    buckets[name % len(buckets)].append(node << bits | index)
         for bucket in buckets:
             holders: dict[int, list[tuple[int, int]]] = {}
             for place in bucket:
-                node, index = place >> 32, place & 0xFFFFFFFF
+                node, index = divmod(place, 1 << bits)
                 holders.setdefault(self._keys[node][index], []).append((node, index))
             yield from (places for places in holders.values() if len(places) > 1)

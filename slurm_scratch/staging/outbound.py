@@ -171,15 +171,14 @@ class StageOut:
         crew = self._crew
         listed, failures = crew.on(self._working).attempt(Saver.names, crew.nodes)
         self._failures |= failures
-        names = merging.Names(
-            {node: (from_text(keys), from_text(flags)) for node, (keys, flags) in listed.items()}
-        )
+        # Each text is dropped as it is decoded: for a million files, it has 10 MB.
+        names = merging.Names({node: _decoded(*listed.pop(node)) for node in list(listed)})
         verdicts = names.verdicts()
         if any(map(any, verdicts.values())):
             digests, failures = crew.on(self._working).attempt(Saver.digests, _as_text(verdicts))
             self._failures |= failures
             if not failures:
-                verdicts = names.verdicts({node: from_text(text) for node, text in digests.items()})
+                verdicts = names.verdicts({node: from_text(digests.pop(node)) for node in list(digests)})
         assigning = crew.on(self._working)
         self._failures |= assigning.attempt(Saver.assign, _as_text(verdicts), names.taken(), crew.nodes[0])[1]
 
@@ -241,3 +240,7 @@ class Missing(ScratchError):
 
 def _as_text(verdicts: dict[str, bytearray]) -> dict[str, str]:
     return {node: to_text(verdict) for node, verdict in verdicts.items()}
+
+
+def _decoded(keys: str, flags: str) -> tuple[bytes, bytes]:
+    return from_text(keys), from_text(flags)
