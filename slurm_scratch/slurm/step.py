@@ -79,14 +79,14 @@ class Step:
                     stop()
 
     def _read_messages(self, stdout: IO[bytes]) -> None:
-        parts: dict[str, list[str]] = {}
+        parts: dict[str, bytearray] = {}
         with stdout:
             for line in stdout:
                 if part := task.parse_line(line):
                     node, text, is_last = part
-                    parts.setdefault(node, []).append(text)
+                    parts.setdefault(node, bytearray()).extend(text.encode())
                     if is_last:
-                        self._receive(node, json.loads("".join(parts.pop(node))))
+                        self._receive(node, json.loads(parts.pop(node).decode()))
 
     def _watch(self, srun: "subprocess.Popen[bytes]", nodes: list[str]) -> None:
         assert srun.stdout and srun.stderr
