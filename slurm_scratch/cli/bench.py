@@ -51,7 +51,7 @@ def bench(
     buffered: Annotated[bool, typer.Option("--buffered", help="Use the page cache, not direct I/O.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure directories with a data loader's pattern, and give a verdict for each."""
+    """Rate directories under a data loader's pattern."""
     from slurm_scratch.admin import bench, bench_report, comparison, fio
     from slurm_scratch.slurm.job import current_job
 

@@ -18,7 +18,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 @app.command()
 def devices(as_json: AsJson = False) -> None:
-    """List every disk, and why it is or is not eligible for scratch."""
+    """List every disk, and why it is or is not eligible."""
     from slurm_scratch import config
     from slurm_scratch.disks import describe, inventory, probe
     from slurm_scratch.disks.choice import out_of_scope
@@ -40,7 +40,7 @@ def provision(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Build or reassemble the array, mount it, and lay out the directories."""
+    """Build or reassemble the array, and mount it."""
     from slurm_scratch.disks import describe
     from slurm_scratch.disks.provision import provision
 

@@ -25,7 +25,7 @@ def status(
     as_json: _AsJson = False,
     prometheus: Annotated[bool, typer.Option("--prometheus", help="Print this node's metrics.")] = False,
 ) -> None:
-    """Show a job's use and limit on each node, or what this node holds.
+    """Show a job's use on each node, or what this node holds.
 
     Root sees every job and what awaits deletion or rescue. A user sees their own.
     """
@@ -120,7 +120,7 @@ def slurm_conf(
     ] = False,
     as_json: _AsJson = False,
 ) -> None:
-    """Print the slurm.conf lines for this node, from its real hardware."""
+    """Print the slurm.conf lines for this node's hardware."""
     from dataclasses import asdict
 
     from slurm_scratch import config

@@ -68,7 +68,7 @@ def sweep(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Remove what ended jobs left, start rescues, and empty the trash."""
+    """Clean up after ended jobs, and start rescues."""
     from slurm_scratch.jobs import settings
     from slurm_scratch.jobs import sweep as sweeper
 
@@ -85,7 +85,7 @@ def sweep(
 
 @app.command()
 def prolog() -> None:
-    """Give a job its directory; for a site's own Prolog to call."""
+    """Give a job its directory; for a site's own Prolog."""
     from slurm_scratch.jobs import hook
 
     _need_root("prolog")
@@ -94,7 +94,7 @@ def prolog() -> None:
 
 @app.command()
 def epilog() -> None:
-    """Take a job's directory away; for a site's own Epilog to call."""
+    """Take a job's directory away; for a site's own Epilog."""
     from slurm_scratch.jobs import hook
 
     _need_root("epilog")
@@ -103,7 +103,7 @@ def epilog() -> None:
 
 @app.command("task-prolog")
 def task_prolog() -> None:
-    """Print a job's export lines; for a site's own TaskProlog to call."""
+    """Print a job's export lines; for a site's own TaskProlog."""
     from slurm_scratch.jobs import exports
     from slurm_scratch.slurm.job import job_id
 

@@ -88,7 +88,7 @@ def stage_in(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Copy each SOURCE to scratch on every node, and print its path."""
+    """Copy each SOURCE to every node, and print its path."""
     from slurm_scratch import config
     from slurm_scratch.staging import inbound
 

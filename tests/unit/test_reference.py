@@ -61,3 +61,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_no_summary_in_the_help_is_cut_short(scratch):
+    summaries = scratch("--help").stdout.partition("Commands:")[2]
+    assert "stage-in" in summaries
+    assert "..." not in summaries
