@@ -40,6 +40,8 @@ def _compose(content: bytes) -> yaml.Node | None:
     for number, line in enumerate(text.split("\n")):
         if "\t" in line.partition("#")[0].rstrip():
             raise _Mistake(number, "YAML does not allow a tab here", "use spaces")
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+            raise _Mistake(number, "a no-break space, as text from a web page may have", "use spaces")
     try:
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -49,6 +49,7 @@ def test_a_file_from_windows_works(load, encoding):
         ("keep: 1d", ":1: unknown key 'keep'", "indented under 'rescue:'"),
         ("root: /a\nroot: /b", ":2: 'root' is already set on line 1", "keep one"),
         ("rescue:\n\tkeep: 1d", ":2: YAML does not allow a tab", "use spaces"),
+        ("\nroot:\xa0/nvme", ":2: a no-break space", "use spaces"),
         ("root: /", ":1: root: / belongs to the system", "/local"),
         ("root: //home/x", ":1: root: /home/x belongs to the system", "/local"),
         ("root: /local/../etc", "not an absolute path", "leave out '..'"),
