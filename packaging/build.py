@@ -4,6 +4,7 @@ The last two hold wheels, and no interpreter: environment.py unpacks the set tha
 """
 
 import argparse
+import fcntl
 import hashlib
 import os
 import platform
@@ -33,15 +34,17 @@ def requirements(python: str, machine: str) -> list[str]:
 def download(python: str, machine: str, cache: Path) -> list[Path]:
     wanted = requirements(python, machine)
     directory = cache / f"{python}-{machine}-{hashlib.sha256(' '.join(wanted).encode()).hexdigest()[:12]}"
-    if not directory.is_dir():
-        cache.mkdir(parents=True, exist_ok=True)
-        unfinished = tempfile.mkdtemp(dir=cache)
-        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
-        # Up to the C library of RHEL 8. pip takes each tag literally.
-        levels = ["2014", *(f"_2_{minor}" for minor in range(17, 29))]
-        pip += [f"--platform=manylinux{level}_{machine}" for level in levels]
-        subprocess.run([*pip, f"--python-version={python}", f"--dest={unfinished}", *wanted], check=True)
-        os.rename(unfinished, directory)
+    cache.mkdir(parents=True, exist_ok=True)
+    with open(cache / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Builds may share the cache.
+        if not directory.is_dir():
+            unfinished = tempfile.mkdtemp(dir=cache)
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+            # Up to the C library of RHEL 8. pip takes each tag literally.
+            levels = ["2014", *(f"_2_{minor}" for minor in range(17, 29))]
+            pip += [f"--platform=manylinux{level}_{machine}" for level in levels]
+            subprocess.run([*pip, f"--python-version={python}", f"--dest={unfinished}", *wanted], check=True)
+            os.rename(unfinished, directory)
     return sorted(directory.glob("*.whl"))
 
 

@@ -2,10 +2,18 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 
 from slurm_scratch.process import SYSTEM_PATH
+
+
+def pytest_configure():
+    """`nohup` and `&` ignore these. Children would inherit that, but they do not inherit a handler."""
+    for number, handler in (signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, lambda *_: None):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 def _lacks(requirement):

@@ -154,8 +154,10 @@ class Job:
 
     @property
     def output(self):
-        path = self.cluster.home(self.user) / f"slurm-{self.id}.out"
-        return os.fsdecode(path.read_bytes()) if path.exists() else ""
+        """For an array, that of all its tasks."""
+        home = self.cluster.home(self.user)
+        paths = [*home.glob(f"slurm-{self.id}.out"), *sorted(home.glob(f"slurm-{self.id}_*.out"))]
+        return "".join(os.fsdecode(path.read_bytes()) for path in paths)
 
     def wait_for(self, text, timeout=90):
         """Wait until the job has printed `text`."""

@@ -19,11 +19,12 @@ import os, signal, sys, time
 def note(number, _):
     with open(os.environ["LOCAL_SCRATCH"] + "/out/signals", "a") as file:
         print(signal.Signals(number).name, file=file)
+    os.write(1, signal.Signals(number).name.encode() + b"\\n")
 for number in signal.SIGTERM, signal.SIGINT, signal.SIGUSR1:
     signal.signal(number, note)
 print("ready", flush=True)
 sys.stdin.read()
-time.sleep(1)
+time.sleep(1)  # For a second copy to arrive.
 """
 
 
@@ -91,6 +92,7 @@ def test_the_command_gets_each_signal_once(laptop, send):
         assert run.stdout.readline() == "ready\n"
         for number in signal.SIGUSR1, signal.SIGINT, signal.SIGTERM:
             send(run.pid, number)
+            assert run.stdout.readline() == f"{number.name}\n"
         run.communicate()
     assert run.returncode == 0
     assert sorted((laptop.home / "r/signals").read_text().split()) == ["SIGINT", "SIGTERM", "SIGUSR1"]
