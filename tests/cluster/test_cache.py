@@ -58,7 +58,7 @@ def test_a_later_job_reads_no_data_and_gets_a_read_only_copy(cluster):
 
 @pytest.mark.parametrize("change", ["echo 1 >>speaker0/00000.wav", "touch new", "rm speaker1/*"])
 def test_any_change_is_noticed(cluster, change):
-    cluster.run(f"{STAGE}; (cd audio; {change}); sleep 1.1; {CHECKED}", "--nodelist=n1")
+    cluster.run(f"{STAGE}; (cd audio; {change}); {CHECKED}", "--nodelist=n1")
     assert len(cached(cluster)) == 2
 
 
