@@ -20,6 +20,8 @@ Message = dict[str, Any]
 # Agents import what the caller would, whatever a TaskProlog does to their environment. The node's own
 # path comes last, for when it has another release of the package than the caller's node.
 _START = "import sys; sys.path[:0] = sys.argv[1:]; from {} import main; main()"
+# These explain no failure. The second is srun's word on an agent's checking that it is still there.
+_CHATTER = re.compile("cpu.bind|eio_message_socket_accept")
 
 
 def step_env(job: Job) -> dict[str, str]:
@@ -100,7 +102,7 @@ class Step:
                     with contextlib.suppress(ScratchError):
                         for node in hostlist.expand(ended[1]):
                             self._receive(node, {"lost": f"the agent ended ({why})"})
-                elif line and not re.search("cpu.bind", line):
+                elif line and not _CHATTER.search(line):
                     last_words = line
         reader.join()
         for node in nodes:
@@ -122,9 +124,16 @@ def _line(message: Message) -> bytes:
 
 def _feed(stdin: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
     with contextlib.suppress(OSError), stdin:
-        while line := lines.get():
+        while line := _next_or_pulse(lines):
             stdin.write(line)
             stdin.flush()
+
+
+def _next_or_pulse(lines: "queue.SimpleQueue[bytes]") -> bytes:
+    try:
+        return lines.get(timeout=task.PULSE)
+    except queue.Empty:
+        return b"\n"
 
 
 def run_on_each_node(job: Job, command: Sequence[str], *, timeout: float) -> dict[str, str]:

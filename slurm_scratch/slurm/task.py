@@ -1,7 +1,9 @@
 """The node's end of a `step.Step`."""
 
+import io
 import json
 import os
+import select
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +12,34 @@ from typing import Any
 _MARK = b"\x1eslurm-scratch "
 _PART = 640
 _writing = threading.Lock()
+# The caller sends an empty line after this many seconds with nothing to say.
+PULSE = 1.0
+
+
+class _Stdin(io.RawIOBase):
+    """It ends when srun does. Slurm leaves it open if srun is killed, as it is with a cancelled batch script."""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        wait = 2 * PULSE
+        while not select.select([0], [], [], wait)[0]:
+            if _has_srun_gone():  # Silence alone is no proof: the caller may only be stopped.
+                return 0
+            wait = min(1.2 * wait, 60)
+        return os.readv(0, [buffer])
+
+
+def _has_srun_gone() -> bool:
+    import socket
+
+    try:
+        address = os.environ["SLURM_SRUN_COMM_HOST"], int(os.environ["SLURM_SRUN_COMM_PORT"])
+        socket.create_connection(address, timeout=5).close()
+    except (OSError, KeyError, ValueError) as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def name() -> str:
@@ -18,7 +48,7 @@ def name() -> str:
 
 def messages() -> Iterator[dict[str, Any]]:
     """What the caller sends, until it goes away."""
-    lines = (json.loads(line) for line in open(0, "rb", closefd=False) if line.endswith(b"\n"))  # noqa: SIM115
+    lines = (json.loads(line) for line in io.BufferedReader(_Stdin()) if line.endswith(b"}\n"))
     # Components of a heterogeneous job may share a node, which needs only one agent.
     if name() in next(lines, {"nodes": []})["nodes"]:
         yield from lines

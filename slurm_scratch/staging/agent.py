@@ -14,7 +14,7 @@ from slurm_scratch.slurm import task
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.worker import KnockOn, Node, Stopped
 
-# Seconds between signs of life, in each direction.
+# Seconds between signs of life.
 BEAT = 0.5
 # Signals that are meant for the job's own programs reach every step. An agent ends with its caller.
 _IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")

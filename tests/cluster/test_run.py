@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 
 import pytest
 
@@ -117,6 +118,18 @@ def test_agents_save_on_their_own_when_the_caller_is_killed_with_the_batch_shell
     job.wait()
     assert results(cluster) == TERMINATED
     assert sorted(os.listdir(cluster.home() / "r")) == sorted(TERMINATED), "no rescue should be needed"
+
+
+def test_agents_wait_for_a_caller_that_is_only_stopped(cluster):
+    job = start(cluster)
+    caller = cluster.pids("n1", "bin/scratch run")
+    cluster.kill("STOP", caller)
+    (cluster.home() / "end0").touch()
+    time.sleep(6)  # Long enough for the agents to ask after their srun twice.
+    cluster.kill("CONT", caller)
+    assert job.wait() == "COMPLETED", job.output
+    assert "error" not in job.output
+    assert trees.read(cluster.home() / "r") == STARTED
 
 
 def test_the_time_limit_and_its_warning(cluster):
