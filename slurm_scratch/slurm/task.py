@@ -17,7 +17,7 @@ PULSE = 1.0
 
 
 class _Stdin(io.RawIOBase):
-    """It ends when srun does. Slurm leaves it open if srun is killed, as it is with a cancelled batch script."""
+    """It ends when srun does. Slurm leaves it open after a SIGKILL, which a batch script's end can bring."""
 
     def readable(self) -> bool:
         return True
