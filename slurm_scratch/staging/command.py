@@ -55,8 +55,9 @@ def run(
 ) -> int:
     """COMMAND's exit status, as a shell would give it."""
     pipe, numbers = subprocess.PIPE, [str(int(number)) for number in _PASSED_ON]
+    # If this process is killed, the witness's last words would only puzzle the user.
     with subprocess.Popen(
-        [sys.executable, "-IS", "-c", _WITNESS, *numbers], stdin=pipe, stdout=pipe
+        [sys.executable, "-IS", "-c", _WITNESS, *numbers], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
     ) as witness:
         assert witness.stdout
         os.read(witness.stdout.fileno(), 1)

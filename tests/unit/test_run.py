@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from slurm_scratch.staging import resuming
@@ -96,6 +97,19 @@ def test_the_command_gets_each_signal_once(laptop, send):
         run.communicate()
     assert run.returncode == 0
     assert sorted((laptop.home / "r/signals").read_text().split()) == ["SIGINT", "SIGTERM", "SIGUSR1"]
+
+
+def test_a_killed_run_leaves_no_traceback_from_its_helper(laptop):
+    with laptop.start("run", "sh", "-c", "echo $$; exec cat") as run:
+        command = int(run.stdout.readline())
+        (witness,) = [child for child in psutil.Process(run.pid).children() if child.pid != command]
+        witness.suspend()
+        wait_until(lambda: witness.status() == psutil.STATUS_STOPPED, "the helper to stop")
+        run.kill()
+        run.wait()
+        witness.send_signal(signal.SIGUSR1)
+        witness.resume()
+        assert run.communicate() == ("", "")
 
 
 def test_the_command_keeps_the_terminal(laptop):
