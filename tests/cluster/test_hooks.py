@@ -116,6 +116,7 @@ def test_a_full_disk_stops_no_hook(node):
     node.epilog(7)
     node.settle()
     node.as_user("head -c 100M /dev/zero >/local/scratch/alice/12/file")
+    node.sweep()  # XFS frees space in the background, so the epilog's own sweep may have found no room yet.
     assert len(node.names(f"{STATE}/reserve")) == 32
 
 
