@@ -12,6 +12,8 @@ from tests.rigs.installed import CACHE
 pytestmark = pytest.mark.needs(*slowfs.NEEDS, "scp")
 
 EACH = "srun --overlap --ntasks-per-node=1"
+# Asked for any two, Slurm passes over a node whose last epilog is still running.
+FIRST_TWO = "--nodelist=n1,n2"
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +86,7 @@ def test_staging_reaches_every_node_whatever_the_shape(cluster, home, shape):
 @pytest.mark.parametrize("via", ["relay", "sbcast"])
 def test_a_salloc_shell_on_the_login_host_can_stage_and_keeps_its_stdin(cluster, home, via):
     script = f"scratch stage-in --via {via} data; scratch stage-out data r/%N; cat"
-    done = cluster.shell(f"salloc -N2 bash -ec '{script}'", stdin="for cat")
+    done = cluster.shell(f"salloc {FIRST_TWO} bash -ec '{script}'", stdin="for cat")
     assert done.stdout.startswith("/local/scratch/alice/")
     assert done.stdout.endswith("/data\nfor cat")
     assert trees.read(home / "r") == {"n1/a": "1", "n1/sub/b": "2", "n2/a": "1", "n2/sub/b": "2"}
@@ -114,7 +116,7 @@ def test_a_path_that_each_node_has_for_itself_is_read_on_the_callers(cluster, ho
 def test_a_tree_made_in_scratch_can_be_sent_to_the_other_nodes(cluster, home):
     cluster.run(
         "cp -r data $LOCAL_SCRATCH; scratch stage-in $LOCAL_SCRATCH/data; scratch stage-out data/sub r/%N",
-        "--nodes=2",
+        FIRST_TWO,
     )
     assert trees.read(home / "r") == {"n1/b": "2", "n2/b": "2"}
 
@@ -190,7 +192,7 @@ def test_a_repeat_spares_the_copy_of_a_file_that_another_node_has_removed(cluste
         scratch stage-out --remove out r
         srun -N1 -n1 -w n2 bash -c 'mkdir $LOCAL_SCRATCH/out; echo later >$LOCAL_SCRATCH/out/log'
         scratch stage-out --remove out r""",
-        "--nodes=2",
+        FIRST_TWO,
     )
     assert trees.read(home / "r") == {"log": "n1\n", "log.n2": "later\n"}
 
@@ -199,7 +201,7 @@ def test_a_path_on_some_nodes_is_enough_but_not_on_none(cluster, home):
     output = cluster.run(
         """srun -N1 -n1 -w n2 bash -c 'echo 2 >$LOCAL_SCRATCH/only'
         scratch stage-out only r; ! scratch stage-out nowhere r""",
-        "--nodes=2",
+        FIRST_TWO,
     )
     assert "nowhere does not exist on any node" in output
     assert trees.read(home / "r") == {"only": "2\n"}
@@ -210,7 +212,7 @@ def test_a_dest_that_is_not_shared_is_refused_or_reached_through_sgather(cluster
         f"""{EACH} bash -c 'mkdir -p /tmp/dest; hostname >$LOCAL_SCRATCH/$(hostname)'
         if scratch stage-out --via direct . /tmp/dest; then exit 1; fi
         scratch stage-out . /tmp/dest; cp -r /tmp/dest r""",
-        "--nodes=2",
+        FIRST_TWO,
     )
     assert "n2: /tmp/dest is not the directory that it is here" in output
     assert trees.read(home / "r") == {"n1": "n1\n", "n2": "n2\n"}
