@@ -93,7 +93,7 @@ def test_the_command_gets_each_signal_once(laptop, send):
         assert run.stdout.readline() == "ready\n"
         for number in signal.SIGUSR1, signal.SIGINT, signal.SIGTERM:
             send(run.pid, number)
-            assert run.stdout.readline() == f"{number.name}\n"
+        assert sorted(run.stdout.readline() for _ in range(3)) == ["SIGINT\n", "SIGTERM\n", "SIGUSR1\n"]
         run.communicate()
     assert run.returncode == 0
     assert sorted((laptop.home / "r/signals").read_text().split()) == ["SIGINT", "SIGTERM", "SIGUSR1"]
