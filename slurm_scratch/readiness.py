@@ -7,6 +7,7 @@ provisioning knows of an array comes from the disks.
 import os
 from typing import Literal
 
+from slurm_scratch import mounts
 from slurm_scratch.config import Config
 
 OUTCOME_FILE = "/run/slurm-scratch/provision"
@@ -37,11 +38,8 @@ def reported() -> tuple[str, str]:
 
 def is_mount_point(path: str) -> bool:
     """Unlike os.path.ismount, this sees a bind mount from the same filesystem."""
-    wanted = os.fsencode(os.path.realpath(path))
-    for byte in b"\\ \t\n":  # The kernel lists these in octal.
-        wanted = wanted.replace(bytes([byte]), b"\\%03o" % byte)
-    with open("/proc/self/mountinfo", "rb") as mounts:
-        return any(line.split(b" ")[4] == wanted for line in mounts)
+    wanted = os.path.realpath(path)
+    return any(mount.point == wanted for mount in mounts.read_all())
 
 
 def refusal(config: Config) -> str | None:

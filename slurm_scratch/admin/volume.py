@@ -8,7 +8,7 @@ import stat
 import tempfile
 from collections.abc import Iterator
 
-from slurm_scratch import layout, readiness
+from slurm_scratch import layout, mounts, readiness
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config
 from slurm_scratch.errors import explain
@@ -105,9 +105,4 @@ def _access(found: os.stat_result) -> str:
 
 
 def _mount_options(path: str) -> set[str]:
-    device = os.stat(path).st_dev
-    with open("/proc/self/mountinfo", errors="replace") as mounts:
-        for fields in map(str.split, mounts):
-            if fields[2] == f"{os.major(device)}:{os.minor(device)}":
-                return set(fields[-1].split(","))
-    return set()
+    return {option for mount in mounts.on_device(os.stat(path).st_dev) for option in mount.options}

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from slurm_scratch import process
+from slurm_scratch import mounts, process
 from slurm_scratch.disks.inventory import MD_MEMBER, Array, Disk, Membership, Signature
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.units import MiB
@@ -88,11 +88,8 @@ def busy(path: str, holders: tuple[str, ...] = ()) -> str:
     except OSError as error:
         if error.errno != errno.EBUSY:
             raise
-        number = os.stat(path).st_rdev
-        for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
-            if line.split(" ")[2] == f"{os.major(number)}:{os.minor(number)}":
-                return f"mounted at {line.split(' ')[4]}"
-        return "in use"
+        mounted = mounts.on_device(os.stat(path).st_rdev)
+        return f"mounted at {mounted[0].point}" if mounted else "in use"
     return ""
 
 

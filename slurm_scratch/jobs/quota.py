@@ -7,6 +7,7 @@ import os
 import struct
 from typing import NamedTuple
 
+from slurm_scratch import mounts
 from slurm_scratch.jobs.tree import Directory
 
 _Q_GETQUOTA, _Q_SETQUOTA, _PRJQUOTA, _QIF_LIMITS = 0x800007, 0x800008, 2, 5
@@ -65,12 +66,7 @@ def not_enforced(root: str) -> OSError:
 
 
 def _device(root: str) -> bytes:
-    number = os.stat(root).st_dev
-    wanted = f"{os.major(number)}:{os.minor(number)}".encode()
-    with open("/proc/self/mountinfo", "rb") as mounts:
-        for line in mounts:
-            if line.split(b" ")[2] == wanted and os.path.exists(
-                source := line.split(b" - ")[1].split(b" ")[1]
-            ):
-                return source
+    for mount in mounts.on_device(os.stat(root).st_dev):
+        if os.path.exists(mount.source):
+            return os.fsencode(mount.source)
     raise not_enforced(root)

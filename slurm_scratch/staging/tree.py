@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from slurm_scratch import mounts
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import frames, parallel
@@ -86,10 +87,7 @@ class Tree:
         found = os.stat(self._name, dir_fd=self.top.fd)
         inode = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
         here = f"{boot_id()} {found.st_dev} {inode}"
-        device = f"{os.major(found.st_dev)}:{os.minor(found.st_dev)}".encode()
-        with open("/proc/self/mountinfo", "rb") as mounts:
-            kinds = [line.partition(b" - ")[2].split()[0] for line in mounts if line.split()[2] == device]
-        kind = kinds[0].decode() if kinds else ""
+        kind = next((mount.filesystem for mount in mounts.on_device(found.st_dev)), "")
         return here, f"{kind} {inode}" if kind.startswith(_NETWORK) and kind != "fuseblk" else ""
 
     def open(self, entry: Entry) -> Handle:
