@@ -50,7 +50,7 @@ def load(file: str) -> Record | None:
         fields = json.loads(places.read(file) or "")
         if fields["format"] > FORMAT:
             raise NewerFormatError(f"{file} is from a newer version of slurm-scratch")
-        return Record(**{name: fields[name] for name in Record._fields})
+        return Record(**{name: fields[name] for name in Record._fields if name in fields})
     except (ValueError, KeyError, TypeError):
         return None
 

@@ -1,5 +1,6 @@
 """The parts of the hooks and the sweep that need no root."""
 
+import json
 import os
 import random
 import subprocess
@@ -80,6 +81,15 @@ def test_records_are_told_from_damaged_and_newer_ones(tmp_path):
         (directory / name).write_text(text)
     assert records.survey(root) == ([RECORD], ["11"])
     assert records.damaged(root) == {"8", "9", "10"}
+
+
+def test_a_record_may_lack_the_fields_that_have_a_default(tmp_path):
+    required = {name: getattr(RECORD, name) for name in RECORD._fields if name not in RECORD._field_defaults}
+    (tmp_path / "7").write_text(json.dumps({"format": 1, **required}))
+    assert records.load(tmp_path / "7") == RECORD
+    del required["uid"]
+    (tmp_path / "7").write_text(json.dumps({"format": 1, **required}))
+    assert records.load(tmp_path / "7") is None
 
 
 def test_a_release_with_a_new_format_of_notes_has_a_new_format_of_records():
