@@ -6,7 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slurm_scratch import config, location
-from slurm_scratch.staging import agent, inbound, outbound, paths
+from slurm_scratch.staging import paths
+from slurm_scratch.staging.agents import server as agent
+from slurm_scratch.staging.stage_in import caller as inbound
+from slurm_scratch.staging.stage_out import caller as outbound
 
 _Path = str | os.PathLike[str]
 

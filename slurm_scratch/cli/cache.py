@@ -50,7 +50,7 @@ def clear() -> None:
     """Delete those that no running job uses."""
     from slurm_scratch import config
     from slurm_scratch.slurm.job import user_name
-    from slurm_scratch.staging import cache
+    from slurm_scratch.staging.stage_in import cache
     from slurm_scratch.units import format_size
 
     removed, kept = cache.clear(config.load().root, user_name())

@@ -90,7 +90,7 @@ def stage_in(
 ) -> None:
     """Copy each SOURCE to every node, and print its path."""
     from slurm_scratch import config
-    from slurm_scratch.staging import inbound
+    from slurm_scratch.staging.stage_in import caller as inbound
 
     _tidy_up_on_signals()
     options = inbound.Options(
@@ -121,7 +121,7 @@ def stage_out(
 ) -> None:
     """Copy PATH, or what is in it, from every node into DEST."""
     from slurm_scratch import config
-    from slurm_scratch.staging import outbound
+    from slurm_scratch.staging.stage_out import caller as outbound
 
     _tidy_up_on_signals()
     options = outbound.Options(remove, via.value, include or (), exclude or (), dry_run)
@@ -158,7 +158,8 @@ def run(
 ) -> None:
     """Stage in, run COMMAND, and save its results however it ends."""
     from slurm_scratch import config, units
-    from slurm_scratch.staging import inbound, running
+    from slurm_scratch.staging.run import caller as running
+    from slurm_scratch.staging.stage_in import caller as inbound
 
     try:
         seconds = None if every is None else units.parse_duration(every)

@@ -13,9 +13,9 @@ import pytest
 import zstandard
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.staging.manifest import FILE
-from slurm_scratch.staging.selection import Filter
-from slurm_scratch.staging.sources import open_source
+from slurm_scratch.staging.files.manifest import FILE
+from slurm_scratch.staging.files.selection import Filter
+from slurm_scratch.staging.sources.base import open_source
 from tests.rigs import trees
 
 pytestmark = pytest.mark.needs("zip", "bsdtar", "7z")

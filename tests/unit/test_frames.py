@@ -7,10 +7,11 @@ import struct
 import pytest
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.staging import descriptors, frames, manifest, tree
-from slurm_scratch.staging.destination import Destination
-from slurm_scratch.staging.frames import BLOCK, Piece
-from slurm_scratch.staging.manifest import FILE, HARDLINK, SYMLINK, Entry, Manifest
+from slurm_scratch.staging.files import descriptors, frames, manifest
+from slurm_scratch.staging.files import reader as tree
+from slurm_scratch.staging.files.frames import BLOCK, Piece
+from slurm_scratch.staging.files.manifest import FILE, HARDLINK, SYMLINK, Entry, Manifest
+from slurm_scratch.staging.files.writer import Destination
 
 
 def entry(path, size=0, kind=FILE, target=b"", number=0):

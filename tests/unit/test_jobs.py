@@ -12,7 +12,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import records, retention, sizes, tree
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.slurm import queue
-from slurm_scratch.staging import notes
+from slurm_scratch.staging.run import notes
 
 RECORD = records.Record("7", "alice", 1000, 1000, 0, "n1", "n1", "boot", 1.5, ["7"])
 

@@ -10,8 +10,8 @@ import sys
 import psutil
 import pytest
 
-from slurm_scratch.staging import resuming
-from slurm_scratch.staging.worker import Meter
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.run import resume as resuming
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 

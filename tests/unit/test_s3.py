@@ -370,6 +370,8 @@ def test_a_missing_extra_is_named(scratch, server):
 
 
 def test_a_plain_stage_in_loads_no_archive_or_s3_code():
-    code = "import sys, slurm_scratch.staging.inbound; print(*sys.modules)"
+    code = "import sys, slurm_scratch.staging.stage_in.caller; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert not {"botocore", "obstore", "zstandard", "slurm_scratch.staging.archives"} & set(loaded.split())
+    assert not {"botocore", "obstore", "zstandard", "slurm_scratch.staging.sources.archives"} & set(
+        loaded.split()
+    )

@@ -1,0 +1,1 @@
+"""Listing, reading and writing trees on one node."""

@@ -1,0 +1,118 @@
+"""Copies files from a tree to a destination on one node, and tells whether a copy is up to date."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import reader as tree
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.frames import BLOCK
+from slurm_scratch.staging.files.manifest import Entry
+from slurm_scratch.staging.files.reader import Span, Task, Tree
+from slurm_scratch.staging.files.writer import Destination
+
+_SECOND = 10**9
+
+
+def is_current(entry: Entry, copy: os.stat_result | None) -> bool | None:
+    """Whether `copy` has the entry's contents. None where only reading both can tell."""
+    if not copy or not stat.S_ISREG(copy.st_mode) or copy.st_size != entry.size:
+        return False
+    # A program can set an mtime back, but not a ctime: the copy must be younger than the last change.
+    if copy.st_mtime_ns == entry.mtime_ns and copy.st_ctime_ns % _SECOND:
+        return copy.st_ctime_ns > entry.ctime_ns or None
+    if copy.st_mtime_ns == entry.mtime_ns - entry.mtime_ns % _SECOND:  # Lustre keeps whole seconds.
+        return copy.st_ctime_ns > entry.ctime_ns + _SECOND or None
+    return False
+
+
+def same_contents(source: Tree, entry: Entry, destination: Destination, path: bytes, meter: Meter) -> bool:
+    found = destination.stat(path)
+    if not found or not stat.S_ISREG(found.st_mode) or found.st_size != entry.size:
+        return False
+    original = source.open(entry)
+    try:
+        directory, name = destination.place(path, None)
+        copy = Handle(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory.fd))
+        for offset in range(0, entry.size, BLOCK):
+            if os.pread(original.fd, BLOCK, offset) != os.pread(copy.fd, BLOCK, offset):
+                return False
+            meter.advance(0)
+    except OSError:
+        return False
+    source.check(entry, original)
+    return True
+
+
+class Copier:
+    """`rename` gives an entry's path at the destination. With `on_error`, one file's failure stops
+    only that file."""
+
+    def __init__(
+        self,
+        source: Tree,
+        destination: Destination,
+        meter: Meter,
+        rename: Callable[[Entry], Entry] = lambda entry: entry,
+        on_error: Callable[[Entry, ScratchError], None] | None = None,
+    ) -> None:
+        self._source, self._destination, self._meter = source, destination, meter
+        self._rename, self._on_error = rename, on_error
+        self._failed: set[int] = set()
+        self._in_kernel = True
+
+    def copy(self, entries: Iterable[Entry], files: int, size: int, workers: int = 1) -> None:
+        plan = self._source.plan(tree.whole(entries), files, size, max(workers, self._source.workers))
+        parallel.for_each(self._run, *plan)
+        for number in self._failed:  # Another thread may have been opening it as it failed.
+            self._destination.abandon(number)
+
+    def _run(self, task: Task) -> None:
+        done = 0
+        for span in task.spans:
+            entry = span.entry
+            if entry.number in self._failed:
+                continue
+            try:
+                self._copy(span, task.open(entry))
+                done += span.end - span.start
+            except ScratchError as error:
+                if not self._on_error:
+                    raise
+                self._destination.abandon(entry.number)
+                if entry.number not in self._failed:
+                    self._failed.add(entry.number)
+                    self._on_error(entry, error)
+        self._meter.advance(done, self._source.describe(task.spans[-1].entry.path))
+
+    def _copy(self, span: Span, file: Handle) -> None:
+        entry, target = span.entry, self._rename(span.entry)
+        if self._in_kernel and entry.stored == entry.size >= BLOCK:
+            try:
+                self._destination.fill(target, span.end - span.start, lambda fd: self._splice(span, file, fd))
+                return
+            except _NotInKernel:
+                self._in_kernel = False
+        for piece in self._source.pieces(span, file):
+            self._destination.write(piece if target is entry else piece._replace(entry=target))
+
+    def _splice(self, span: Span, file: Handle, fd: int) -> None:
+        """The kernel shares the blocks where it can, and has a file server copy them itself."""
+        entry, start, end = span
+        try:
+            while start < end and (copied := os.copy_file_range(file.fd, fd, end - start, start, start)):
+                start += copied
+        # If it is a real fault, plain reads and writes will say on which side. A Python that was built
+        # for an old C library, as conda's are, lacks the call.
+        except (OSError, AttributeError):
+            raise _NotInKernel from None
+        if start < end:
+            raise _NotInKernel
+        self._source.check(entry, file)
+
+
+class _NotInKernel(Exception):
+    pass

@@ -1,0 +1,225 @@
+"""Reads the files of a tree on disk, in parallel, and notices any that is not as the manifest says."""
+
+import errno
+import functools
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from slurm_scratch import mounts
+from slurm_scratch.boot import boot_id
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files import frames
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
+from slurm_scratch.staging.files.manifest import Entry
+from slurm_scratch.units import KiB
+
+_SMALL_BATCH = 512 * KiB
+# With a block in flight on each, more would cost memory and hide no more latency.
+_LARGE_WORKERS = 24
+# Filesystems whose inode numbers and times mean the same on every node that mounts them.
+_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "cifs", "smb3", "virtiofs", "fuse")
+
+
+class Changed(ScratchError):
+    """A file is no longer what was listed."""
+
+
+class Span(NamedTuple):
+    entry: Entry
+    start: int
+    end: int
+
+
+def whole(entries: Iterable[Entry]) -> Iterator[Span]:
+    return (Span(entry, 0, entry.size) for entry in entries)
+
+
+def share(entries: Iterable[Entry], index: int, count: int, total: int) -> Iterator[Span]:
+    """One of `count` consecutive parts of the files, whose sizes plus one each add up to `total`."""
+    low, high, position = total * index // count, total * (index + 1) // count, 0
+    for entry in entries:
+        # A block belongs to the part in which it starts.
+        start, end = (max(0, -((position - limit) // BLOCK)) * BLOCK for limit in (low, high))
+        if start < min(end, entry.size) or (start == 0 < end):
+            yield Span(entry, start, min(end, entry.size))
+        position += entry.size + 1
+        if position >= high:
+            return
+
+
+class Tree:
+    """A directory, or a single file, whose entry then has the empty path."""
+
+    def __init__(self, path: str, follow: bool = False) -> None:
+        self.path, self.follow = path, follow
+        self.real_path = real = os.fsencode(os.path.realpath(path))
+        directory, self._name = (real, b".") if os.path.isdir(real) else os.path.split(real)
+        try:
+            self.top = Handle(os.open(directory, os.O_PATH | os.O_DIRECTORY))
+        except OSError as error:
+            raise ScratchError(f"cannot read {path}: {explain(error)}") from None
+        # O_NONBLOCK, since a file may have become a FIFO.
+        self._flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if follow else os.O_NOFOLLOW)
+
+    @functools.cached_property
+    def workers(self) -> int:
+        return parallel.workers_for(self.top.fd)
+
+    def relative(self, path: bytes) -> bytes:
+        return path or self._name
+
+    def describe(self, path: bytes) -> str:
+        return os.path.join(self.path, os.fsdecode(path)) if path else self.path
+
+    def is_below(self, link: bytes) -> bool:
+        """Whether the whole tree lies in the directory that one of its links leads to."""
+        return self.real_path.startswith(
+            os.path.join(os.path.realpath(os.path.join(self.real_path, link)), b"")
+        )
+
+    def fingerprint(self) -> tuple[str, str]:
+        """Two nodes see the same tree if either part is equal and not empty: the first speaks for one
+        kernel, the second for a file server. Nodes cloned from one image agree in all else."""
+        found = os.stat(self._name, dir_fd=self.top.fd)
+        inode = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+        here = f"{boot_id()} {found.st_dev} {inode}"
+        kind = next((mount.filesystem for mount in mounts.on_device(found.st_dev)), "")
+        return here, f"{kind} {inode}" if kind.startswith(_NETWORK) and kind != "fuseblk" else ""
+
+    def open(self, entry: Entry) -> Handle:
+        try:
+            return Handle(os.open(entry.path or self._name, self._flags, dir_fd=self.top.fd))
+        except OSError as error:
+            raise self.failure(entry, error) from None
+
+    def failure(self, entry: Entry, error: OSError) -> ScratchError:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return Changed(f"{self.describe(entry.path)} vanished while it was being copied")
+        return ScratchError(f"cannot read {self.describe(entry.path)}: {explain(error)}")
+
+    def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
+        """Call this after every read, so that a copy never mixes two versions of a file."""
+        now = os.fstat(file.fd)
+        if not complete or (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != (
+            entry.size,
+            entry.mtime_ns,
+            entry.ctime_ns,
+        ):
+            hint = "copy it when nothing is writing to it"
+            raise Changed(f"{self.describe(entry.path)} changed while it was being copied", hint)
+
+    def refreshed(self, entry: Entry) -> Entry:
+        """A file's entry as it would be listed now."""
+        try:
+            now = os.stat(self.relative(entry.path), dir_fd=self.top.fd, follow_symlinks=self.follow)
+        except OSError as error:
+            raise self.failure(entry, error) from None
+        if not stat.S_ISREG(now.st_mode):
+            raise Changed(f"{self.describe(entry.path)} is no longer a file")
+        stored = min(now.st_size, now.st_blocks * 512)
+        return entry._replace(
+            size=now.st_size, stored=stored, mtime_ns=now.st_mtime_ns, ctime_ns=now.st_ctime_ns
+        )
+
+    def plan(
+        self, spans: Iterable[Span], files: int, size: int, workers: int
+    ) -> tuple[Iterator["Task"], int]:
+        """Tasks for so many files and bytes, and the number of threads to give them."""
+        if size > files * 64 * KiB:
+            workers = min(max(workers, min(parallel.cpus(), 8)), _LARGE_WORKERS)
+        return self._tasks(spans, min(128, 1 + files // (4 * workers))), workers
+
+    def _tasks(self, spans: Iterable[Span], most_files: int) -> Iterator["Task"]:
+        batch: list[Span] = []
+        weight = 0
+        for span in spans:
+            if span.entry.size > _SMALL_BATCH:
+                yield from self._blocks(span)
+                continue
+            batch.append(span)
+            weight += span.entry.size + len(span.entry.path)
+            if weight >= _SMALL_BATCH or len(batch) >= most_files:
+                yield Task(batch, self.open)
+                batch, weight = [], 0
+        if batch:
+            yield Task(batch, self.open)
+
+    def _blocks(self, span: Span) -> Iterator["Task"]:
+        entry, start, end = span
+        opened: list[Handle] = []
+        lock = threading.Lock()
+
+        def open_once(entry: Entry) -> Handle:
+            with lock:
+                opened[:] = opened or [self.open(entry)]
+            return opened[0]
+
+        while start < end:
+            stop = start + BLOCK
+            if entry.stored < entry.size - 16 * BLOCK:
+                try:
+                    stop = max(stop, _seek(open_once(entry), start, os.SEEK_DATA, end))
+                except ScratchError:  # The task will meet this too, and report it.
+                    stop = end
+            yield Task([Span(entry, start, min(stop, end))], open_once)
+            start = stop
+
+    def pieces(self, span: Span, file: Handle) -> Batch:
+        entry, batch, complete = span.entry, [], True
+        try:
+            for offset, length, is_hole in extents(span, file):
+                data = b"" if is_hole else _read(file, offset, min(length, BLOCK))
+                complete = complete and (is_hole or len(data) == length)
+                if entry.stored < entry.size and data == bytes(length):  # NFSv3 cannot say where holes are.
+                    data = b""
+                batch.append(Piece(entry, offset, length, data))
+            self.check(entry, file, complete)
+        except OSError as error:
+            raise self.failure(entry, error) from None
+        return batch
+
+    def read(self, spans: Iterable[Span], files: int, size: int) -> Iterator[frames.Batch]:
+        def batch(task: Task) -> Batch:
+            return [piece for span in task.spans for piece in self.pieces(span, task.open(span.entry))]
+
+        return parallel.ordered(batch, *self.plan(spans, files, size, self.workers))
+
+
+class Task(NamedTuple):
+    """One thread's next work: a few small files, or a block of a large one."""
+
+    spans: list[Span]
+    open: Callable[[Entry], Handle]
+
+
+def extents(span: Span, file: Handle) -> list[tuple[int, int, bool]]:
+    """The offset and length of each run of data or hole, and whether it is a hole."""
+    entry, start, end = span
+    if entry.stored >= entry.size:
+        return [(start, end - start, False)]
+    runs = []
+    while start < end:
+        data = _seek(file, start, os.SEEK_DATA, end)
+        stop = data if data > start else max(start + 1, _seek(file, start, os.SEEK_HOLE, end))
+        runs.append((start, stop - start, data > start))
+        start = stop
+    return runs
+
+
+def _seek(file: Handle, start: int, whence: int, end: int) -> int:
+    try:
+        return min(end, os.lseek(file.fd, start, whence))
+    except OSError as error:  # ENXIO: there is no more data. Otherwise holes cannot be found here.
+        return end if error.errno == errno.ENXIO or whence == os.SEEK_HOLE else start
+
+
+def _read(file: Handle, offset: int, length: int) -> bytes:
+    data = os.pread(file.fd, length, offset) if length else b""
+    while len(data) < length and (more := os.pread(file.fd, length - len(data), offset + len(data))):
+        data += more
+    return data

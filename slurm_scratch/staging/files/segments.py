@@ -1,0 +1,40 @@
+"""Frames in files of a bounded size, for the tools of Slurm's that move one file at a time."""
+
+import os
+from collections.abc import Iterator
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging.files import frames
+from slurm_scratch.staging.files.frames import Batch
+from slurm_scratch.units import MiB
+
+
+def size_for(directory: str) -> int:
+    """Each segment is a request to the controller, but needs room beside the data."""
+    disk = os.statvfs(directory)
+    return max(2 * MiB, min(256 * MiB, disk.f_bavail * disk.f_frsize // 32))
+
+
+def write(path: str, batches: Iterator[Batch], limit: int) -> bool:
+    """Fill a segment with the next batches. False if there were none left."""
+    size = 0
+    try:
+        with open(path, "wb") as segment:
+            while size < limit and (batch := next(batches, None)) is not None:
+                header, payload, _ = frames.encode(batch)
+                size += segment.write(header) + segment.write(payload)
+            segment.write(frames.END)
+    except OSError as error:
+        raise ScratchError(f"cannot write {path}: {explain(error)}") from None
+    return size > 0
+
+
+def read(path: str) -> Iterator[Batch]:
+    """The segment is deleted as it is opened."""
+    try:
+        with open(path, "rb") as segment:
+            os.unlink(path)
+            for frame in frames.read_frames(segment.read):
+                yield frames.decode(frame.payload)
+    except (FileNotFoundError, EOFError):
+        raise ScratchError("a segment did not arrive whole") from None

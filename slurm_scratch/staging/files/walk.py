@@ -1,0 +1,165 @@
+"""Lists a tree, in the same order on every run, with many lookups in flight."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, HARDLINK, SYMLINK, Entry
+from slurm_scratch.staging.files.reader import Tree
+
+_KINDS = {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE, stat.S_IFLNK: SYMLINK}
+
+# The directories that lead to an entry, each as (device, inode, the one above), to notice a loop.
+_Trail = tuple[int, int, Any] | None
+_Found = tuple[bytes, _Trail, os.stat_result, bytes]
+
+
+class Tally:
+    """Things of one kind, for a single message that names the first and counts the rest."""
+
+    def __init__(self) -> None:
+        self.count, self.first = 0, ""
+
+    def add(self, text: str) -> None:
+        self.count, self.first = self.count + 1, self.first or text
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def __str__(self) -> str:
+        return self.first + (f" (and {self.count - 1:,} more)" if self.count > 1 else "")
+
+
+class Walk:
+    """Iterate over it once. With `on_error`, it goes on past what it cannot read."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        *,
+        start: bytes = b"",
+        prune: Callable[[bytes], bool] = lambda path: False,
+        on_error: Callable[[ScratchError], None] | None = None,
+    ) -> None:
+        self._tree, self._start, self._prune, self._on_error = tree, start, prune, on_error
+        self.special, self.loops = Tally(), Tally()
+
+    def __iter__(self) -> Iterator[Entry]:
+        workers, user = self._tree.workers, os.geteuid()
+        names: Iterable[tuple[bytes, _Trail]] = [(self._start, None)]
+        while names:
+            level: list[tuple[bytes, _Trail]] = []
+            for batch in parallel.ordered(self._stat, _growing_batches(names), workers):
+                for path, trail, found, target in batch:
+                    kind = _KINDS.get(stat.S_IFMT(found.st_mode))
+                    if kind is None:
+                        self.special.add(self._tree.describe(path))
+                        continue
+                    if kind == DIRECTORY:
+                        level.append((path, (found.st_dev, found.st_ino, trail)))
+                    yield _entry(kind, path, found, target, user)
+            listings = parallel.ordered(self._list, level, workers)
+            names = (name for listing in listings for name in listing) if level else ()
+
+    def _list(self, directory: tuple[bytes, _Trail]) -> Iterable[tuple[bytes, _Trail]]:
+        path, trail = directory
+        try:
+            fd = os.open(self._tree.relative(path), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._tree.top.fd)
+            try:
+                with os.scandir(fd) as listing:
+                    names = sorted(os.fsencode(child.name) for child in listing)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            self._fail(path, error)
+            return ()
+        prefix = path + b"/" if path else b""
+        return ((prefix + name, trail) for name in names if not self._prune(prefix + name))
+
+    def _stat(self, names: list[tuple[bytes, _Trail]]) -> list[_Found]:
+        batch, top = [], self._tree.top.fd
+        for path, trail in names:
+            relative, target = self._tree.relative(path), b""
+            try:
+                found = os.stat(relative, dir_fd=top, follow_symlinks=False)
+                if stat.S_ISLNK(found.st_mode):
+                    target = os.readlink(relative, dir_fd=top)
+                    if self._tree.follow and (followed := self._follow(path, trail)):
+                        found, target = followed, b""
+            except OSError as error:
+                self._fail(path, error)
+            else:
+                batch.append((path, trail, found, target))
+        return batch
+
+    def _follow(self, path: bytes, trail: _Trail) -> os.stat_result | None:
+        """What a link leads to; None for one that stays a link, as it leads nowhere or back up."""
+        try:
+            found = os.stat(self._tree.relative(path), dir_fd=self._tree.top.fd)
+        except PermissionError:
+            raise
+        except OSError:
+            self.loops.add(self._tree.describe(path))
+            return None
+        while trail and trail[:2] != (found.st_dev, found.st_ino):
+            trail = trail[2]
+        if trail or (stat.S_ISDIR(found.st_mode) and self._tree.is_below(path)):
+            self.loops.add(self._tree.describe(path))
+            return None
+        return found
+
+    def _fail(self, path: bytes, error: OSError) -> None:
+        failure = ScratchError(f"cannot read {self._tree.describe(path)}: {explain(error)}")
+        if not self._on_error:
+            raise failure from None
+        if not isinstance(error, FileNotFoundError):
+            self._on_error(failure)
+
+
+def _growing_batches(names: Iterable[tuple[bytes, _Trail]]) -> Iterator[list[tuple[bytes, _Trail]]]:
+    """Small at first, so that a few names still spread over many threads."""
+    batch = []
+    for count, name in enumerate(names):
+        batch.append(name)
+        if len(batch) >= min(64, 2 + count // 32):
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _entry(kind: int, path: bytes, found: os.stat_result, target: bytes, user: int) -> Entry:
+    mode, size = stat.S_IMODE(found.st_mode), found.st_size if kind == FILE else 0
+    if kind == FILE:
+        if found.st_uid != user:  # The copy will be ours, and must not run as us for others.
+            mode &= ~(stat.S_ISUID | stat.S_ISGID)
+        if found.st_nlink > 1:
+            target = b"%d:%d" % (found.st_dev, found.st_ino)
+    stored = min(size, found.st_blocks * 512)
+    return Entry(0, kind, mode, size, stored, found.st_mtime_ns, found.st_ctime_ns, EVERY_NODE, path, target)
+
+
+def join_hard_links(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Make each later name of a file a link to its first. `Walk` tags such files with their inode."""
+    seen = None
+    try:
+        for entry in entries:
+            if entry.kind != FILE or not entry.target:
+                yield entry
+                continue
+            if not seen:
+                import sqlite3
+
+                seen = sqlite3.connect("")  # On disk once it is large: every file may have two names.
+                seen.execute("create table first (inode blob primary key, path blob) without rowid")
+            if first := seen.execute("select path from first where inode = ?", [entry.target]).fetchone():
+                yield entry._replace(kind=HARDLINK, target=first[0])
+            else:
+                seen.execute("insert into first values (?, ?)", [entry.target, entry.path])
+                yield entry._replace(target=b"")
+    finally:
+        if seen:
+            seen.close()

@@ -1,0 +1,276 @@
+"""Writes entries below one directory, through no symlink. A file appears whole or not at all."""
+
+import contextlib
+import errno
+import os
+import stat
+import threading
+from collections.abc import Callable
+
+import xxhash
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.frames import Piece
+from slurm_scratch.staging.files.manifest import HARDLINK, SYMLINK, Entry
+from slurm_scratch.units import MiB
+
+TEMPORARY = b".scratch-tmp."
+
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_OPEN_DIRECTORIES = 128
+# Flushing now and then keeps the last fsync short enough not to look like a stall.
+_FLUSH_EVERY = 256 * MiB
+# What a filesystem with no modes, times or directory fsync answers, or a directory of someone else's.
+_NOT_SUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+
+
+class NoSpace(ScratchError):
+    """The disk or a quota is full."""
+
+
+class _Unfinished:
+    """A file that is being written, and where it is meanwhile."""
+
+    def __init__(self, size: int) -> None:
+        self.left, self.lock = size, threading.Lock()
+        self.opened: tuple[Handle, Handle, bytes] | None = None
+
+
+class Destination:
+    """Entries go to `top`/PATH below `root`; `label` is that place as messages name it.
+
+    durable      flush each file before it takes its name
+    hidden       nobody looks here yet, so a small file needs no temporary name
+    temporaries  where unfinished files are kept, if not beside their final names
+    """
+
+    def __init__(
+        self,
+        root: Handle,
+        top: bytes,
+        label: str,
+        *,
+        durable: bool = False,
+        hidden: bool = False,
+        read_only: bool = False,
+        temporaries: Handle | None = None,
+        token: str = "",
+    ) -> None:
+        self.root, self.label = root, label
+        self._top, self._durable, self._hidden, self._temporaries = top, durable, hidden, temporaries
+        self._prefix = top + b"/" if top else b""
+        self._mask = 0o7555 if read_only else 0o7777
+        self._token = (token or os.urandom(6).hex()).encode()
+        self._directories: dict[bytes, Handle] = {}
+        self._unfinished: dict[int, _Unfinished] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        # The modes that a new file has been seen to get just by asking, whatever the umask.
+        self._granted: set[int] = set()
+        self.files = 0
+
+    def describe(self, path: bytes) -> str:
+        return os.path.join(self.label, os.fsdecode(path)) if path else self.label
+
+    def failure(self, entry: Entry, error: OSError) -> ScratchError:
+        kind = NoSpace if error.errno in (errno.ENOSPC, errno.EDQUOT) else ScratchError
+        in_the_way = error.errno in (errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY)
+        hint = "something of another kind has that name, or its directory's; move it away" * in_the_way
+        return kind(f"cannot write {self.describe(entry.path)}: {explain(error)}", hint or None)
+
+    def _directory(self, path: bytes, mode: int | None = 0o777) -> Handle:
+        if not (directory := self._directories.get(path)):
+            parent, _, name = path.rpartition(b"/")
+            known = self._directories.get(parent)
+            directory = descriptors.below(known or self.root, name if known else path, mode)
+            with self._lock:
+                if len(self._directories) >= _OPEN_DIRECTORIES:
+                    del self._directories[next(iter(self._directories))]
+                self._directories[path] = directory
+        return directory
+
+    def place(self, path: bytes, mode: int | None = 0o777) -> tuple[Handle, bytes]:
+        parent, _, name = (self._prefix + path if path else self._top).rpartition(b"/")
+        return self._directory(parent, mode), name or b"."
+
+    def stat(self, path: bytes) -> os.stat_result | None:
+        try:
+            return descriptors.lstat(*self.place(path, None))
+        except OSError:
+            return None
+
+    def temporary_name(self, path: bytes) -> bytes:
+        return b"%b%b.%b" % (TEMPORARY, self._token, xxhash.xxh3_64_hexdigest(path).encode())
+
+    def write(self, piece: Piece) -> None:
+        entry, offset, length, data = piece
+        if not self._hidden or len(data) != entry.size:
+            self.fill(entry, length, lambda fd: descriptors.write_all(fd, data, offset), sparse=not data)
+            return
+        try:
+            directory, name = self.place(entry.path)
+            fd = self._create(directory, name, entry)
+            try:
+                descriptors.write_all(fd, data, 0)
+                self._stamp(fd, entry)
+            except BaseException:
+                os.unlink(name, dir_fd=directory.fd)
+                raise
+            finally:
+                os.close(fd)
+        except OSError as error:
+            raise self.failure(entry, error) from None
+        with self._lock:
+            self.files += 1
+
+    def fill(self, entry: Entry, length: int, write: Callable[[int], object], sparse: bool = False) -> None:
+        """Have `write` put `length` more of a file's bytes in place. The last ones give it its name."""
+        with self._lock:
+            if self._closed:
+                raise ScratchError("the copy was stopped")
+            unfinished = self._unfinished.setdefault(entry.number, _Unfinished(entry.size))
+        try:
+            file, directory, name = self._open(entry, unfinished)
+            write(file.fd)
+            if sparse:
+                os.ftruncate(file.fd, entry.size)
+            with unfinished.lock:
+                unfinished.left = left = unfinished.left - length
+            if not left:
+                self._commit(entry, file, directory, name)
+            elif self._durable and left // _FLUSH_EVERY != (left + length) // _FLUSH_EVERY:
+                os.fdatasync(file.fd)
+        except OSError as error:
+            raise self.failure(entry, error) from None
+
+    def _open(self, entry: Entry, unfinished: _Unfinished) -> tuple[Handle, Handle, bytes]:
+        with unfinished.lock:
+            if self._unfinished.get(entry.number) is not unfinished:
+                raise ScratchError(f"the copy of {self.describe(entry.path)} was stopped")
+            if not unfinished.opened:
+                directory, name = (
+                    self._temporaries or self.place(entry.path)[0],
+                    self.temporary_name(entry.path),
+                )
+                unfinished.opened = Handle(self._create(directory, name, entry)), directory, name
+            return unfinished.opened
+
+    def _create(self, directory: Handle, name: bytes, entry: Entry) -> int:
+        mode = entry.mode & self._mask & 0o777
+        try:
+            return os.open(name, _CREATE, mode, dir_fd=directory.fd)
+        except FileExistsError:
+            os.unlink(name, dir_fd=directory.fd)
+            return os.open(name, _CREATE, mode, dir_fd=directory.fd)
+
+    def _stamp(self, fd: int, entry: Entry) -> None:
+        mode = entry.mode & self._mask
+        try:
+            os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
+            if mode in self._granted:
+                return
+            if stat.S_IMODE(os.fstat(fd).st_mode) == mode:
+                self._granted.add(mode)
+            else:
+                os.fchmod(fd, mode)
+        except OSError as error:
+            if error.errno not in _NOT_SUPPORTED:
+                raise
+
+    def _commit(self, entry: Entry, file: Handle, directory: Handle, temporary: bytes) -> None:
+        # Data first: on a file server, writes that are flushed later would set the time again.
+        if self._durable:
+            os.fsync(file.fd)
+        self._stamp(file.fd, entry)
+        parent, name = self.place(entry.path)
+        os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=parent.fd)
+        with self._lock:
+            self._unfinished.pop(entry.number, None)
+            self.files += 1
+
+    def abandon(self, number: int) -> None:
+        """Delete what there is of an unfinished file."""
+        with self._lock:
+            unfinished = self._unfinished.pop(number, None)
+        # A thread that is stuck on a dead server may hold the lock for ever.
+        if unfinished and unfinished.lock.acquire(timeout=2):
+            with contextlib.suppress(OSError):
+                if unfinished.opened:
+                    os.unlink(unfinished.opened[2], dir_fd=unfinished.opened[1].fd)
+            unfinished.lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for number in list(self._unfinished):
+            self.abandon(number)
+
+    def make_directory(self, entry: Entry) -> bool:
+        """True if it is new. It stays writable until `finish_directory`."""
+        try:
+            parent, name = self.place(entry.path)
+            try:
+                os.mkdir(name, entry.mode & 0o777 | 0o700, dir_fd=parent.fd)
+                return True
+            except FileExistsError:
+                found = os.stat(name, dir_fd=parent.fd, follow_symlinks=False)
+                if not stat.S_ISDIR(found.st_mode):
+                    raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
+                if found.st_mode & 0o700 != 0o700 and found.st_uid == os.geteuid():
+                    os.chmod(name, stat.S_IMODE(found.st_mode) | 0o700, dir_fd=parent.fd)
+                return False
+        except OSError as error:
+            raise self.failure(entry, error) from None
+
+    def has_link(self, entry: Entry) -> bool:
+        if not (found := self.stat(entry.path)):
+            return False
+        if entry.kind == HARDLINK:
+            return bool((first := self.stat(entry.target)) and os.path.samestat(first, found))
+        parent, name = self.place(entry.path)
+        return stat.S_ISLNK(found.st_mode) and os.readlink(name, dir_fd=parent.fd) == entry.target
+
+    def make_link(self, entry: Entry) -> None:
+        try:
+            if self.has_link(entry):
+                return
+            (parent, name), temporary = self.place(entry.path), self.temporary_name(entry.path)
+            descriptors.remove(parent, temporary)
+            try:
+                if entry.kind == SYMLINK:
+                    os.symlink(entry.target, temporary, dir_fd=parent.fd)
+                    with contextlib.suppress(OSError):
+                        os.utime(temporary, ns=(entry.mtime_ns,) * 2, dir_fd=parent.fd, follow_symlinks=False)
+                else:
+                    home, first = self.place(entry.target, None)
+                    os.link(first, temporary, src_dir_fd=home.fd, dst_dir_fd=parent.fd, follow_symlinks=False)
+                os.rename(temporary, name, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
+            except BaseException:
+                descriptors.remove(parent, temporary)
+                raise
+        except OSError as error:
+            raise self.failure(entry, error) from None
+
+    def finish_directory(self, entry: Entry) -> None:
+        """Set its mode and time, once nothing more will be written in it."""
+        try:
+            directory = descriptors.below(*self.place(entry.path), None)
+            if entry.path or self._top:  # The root is the user's own, and stays as it is.
+                # A project's directory hands down its group through this bit.
+                inherited = os.fstat(directory.fd).st_mode & stat.S_ISGID
+                _if_supported(os.fchmod, directory.fd, entry.mode & self._mask | inherited)
+                _if_supported(os.utime, directory.fd, ns=(entry.mtime_ns, entry.mtime_ns))
+            if self._durable:
+                _if_supported(os.fsync, directory.fd)
+        except OSError as error:
+            raise self.failure(entry, error) from None
+
+
+def _if_supported(operation: Callable[..., None], *arguments: object, **options: object) -> None:
+    try:
+        operation(*arguments, **options)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise

@@ -1,0 +1,1 @@
+"""`scratch run`: stage in, run a command, and save its results however it ends."""

@@ -1,0 +1,177 @@
+"""`scratch run`: stage in, run a command, and save its results however it ends."""
+
+import contextlib
+import os
+import signal
+import stat
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slurm_scratch import layout, location
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.slurm.job import Job, current_job, user_name
+from slurm_scratch.staging import parallel, paths
+from slurm_scratch.staging.agents import server as agent
+from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.run import signals as command
+from slurm_scratch.staging.run.node import Keeper
+from slurm_scratch.staging.stage_in import caller as inbound
+from slurm_scratch.staging.stage_out import caller as outbound
+from slurm_scratch.staging.stage_out.listing import Wish
+from slurm_scratch.text import counted, say
+
+NOT_SAVED = os.EX_IOERR
+
+
+@dataclass(frozen=True)
+class Request:
+    command: Sequence[str]
+    inputs: Sequence[str]
+    staging: inbound.Options
+    outputs: Sequence[str]
+    every: float | None
+    resume: bool
+
+
+def run(request: Request, config: Config) -> int:
+    """The exit status."""
+    job = current_job()
+    if job or os.environ.get("LOCAL_SCRATCH"):
+        return _Run(request, config, job, str(location.job_dir(config))).run()
+    scratch = tempfile.mkdtemp(prefix="scratch-")
+    work = _Run(request, config, None, scratch)
+    try:
+        return work.run()
+    finally:
+        if work.has_unsaved:
+            say(f"the results are still in {scratch}")
+        else:
+            with contextlib.suppress(OSError):
+                descriptors.remove(
+                    descriptors.open_directory(os.path.dirname(scratch)), os.path.basename(scratch)
+                )
+
+
+class _Run:
+    def __init__(self, request: Request, config: Config, job: Job | None, scratch: str) -> None:
+        self._request, self._config, self._scratch = request, config, scratch
+        # No step can start once a job is being killed, so the agents that will save are started now.
+        self._crew = Crew(job, config.staging.stall_timeout, outlive=bool(request.outputs))
+        self._ended = threading.Event()
+        self._wishes: list[Wish] = []
+        self._can_rescue = self.has_unsaved = False
+
+    def run(self) -> int:
+        request = self._request
+        self._wishes = _wishes(self._config.root, self._scratch, request.outputs)
+        if (request.every or request.resume) and not self._wishes:
+            raise UsageError("--every and --resume need an --out")
+        with self._crew:
+            env = self._prepare()
+            with command.signals_caught() as caught:
+                self._promise()
+                passes = parallel.spawn(self._save_now_and_then, request.every) if request.every else None
+                try:
+                    status = command.run(request.command, env, caught)
+                except command.CannotStart as error:
+                    say(str(error))
+                    status = error.exit_status
+                self._ended.set()
+                if not self._crew.job:  # With no node to rescue them, the results just stay where they are.
+                    signal.signal(signal.SIGINT, signal.default_int_handler)
+                if passes:
+                    passes.join()
+                return status if self._save_finally() else status or NOT_SAVED
+
+    def _prepare(self) -> dict[str, str]:
+        """Returns COMMAND's environment."""
+        crew, request = self._crew, self._request
+        for wish in self._wishes:
+            if blind := outbound.blind_nodes(crew, wish["dest"], crew.nodes):
+                raise outbound.not_shared(wish["dest"], blind)
+        staged = inbound.StageIn(crew, self._scratch, self._config, request.staging).stage(request.inputs)
+        for wish in self._wishes if request.resume else ():
+            writers = crew.nodes if paths.NODE in wish["dest"] else crew.nodes[:1]
+            if failures := crew.on(writers).attempt(Keeper.promote, wish)[1]:
+                say(f"some results stay in their rescued-* directory: {crew.error(failures)}")
+        if self._wishes and (count := max(crew.call(Keeper.prepare, self._wishes, request.resume).values())):
+            say(f"resumed with {counted(count, 'file')}")
+        env = {**os.environ, "LOCAL_SCRATCH": self._scratch}
+        env.pop("SCRATCH_IN", None)
+        return env | ({"SCRATCH_IN": staged[0].path} if staged else {})
+
+    def _promise(self) -> None:
+        if not self._wishes:
+            return
+        crew, job = self._crew, self._crew.job
+        job_dir = layout.job_dir(self._config.root, user_name(), job.id) if job else ""
+        noted = crew.call(
+            Keeper.promise, self._wishes, os.urandom(6).hex(), crew.nodes, job_dir, _job_output()
+        )
+        self.has_unsaved = True
+        self._can_rescue = self._config.rescue.enabled and any(noted.values())
+        if job and (without := [node for node, has_note in noted.items() if not has_note]):
+            say(f"{hostlist.fold(without)}: {job_dir} does not exist, so no results can be rescued")
+
+    def _save_now_and_then(self, every: float) -> None:
+        while not self._ended.wait(every):
+            self._crew.on().attempt(Keeper.begin_pass)
+            failures = [error for wish in self._wishes if (error := self._save(wish, every / 2))]
+            for error in failures:
+                say(f"will try again to save: {error}", error.hint)
+            if not failures:
+                self._crew.on().attempt(Keeper.end_pass)
+
+    def _save(self, wish: Wish, spread: float | None = None) -> ScratchError | None:
+        self._crew.readmit()
+        work = outbound.StageOut(self._crew, wish)
+        try:
+            work.look(is_interim=spread is not None)
+            work.save(spread=None if spread is None else (spread, self._ended))
+        except Exception as error:  # Whatever it was, COMMAND and the other outputs go on.
+            return None if spread and isinstance(error, outbound.Missing) else agent.as_failure(error)
+        if spread is None:
+            say(work.saved.closing_line())
+        return None
+
+    def _save_finally(self) -> bool:
+        failures = [error for wish in self._wishes if (error := self._save(wish))]
+        for error in failures:
+            say(str(error), error.hint)
+        if all(isinstance(error, outbound.Missing) for error in failures):
+            self.has_unsaved = False
+            self._crew.on(None if self._wishes else []).attempt(Keeper.fulfil)
+        elif self._can_rescue:
+            say("not all results were saved; when the job ends, each node will rescue what it holds")
+        elif self._crew.job:
+            say("not all results were saved, and they will be deleted when the job ends")
+        return not failures
+
+
+def _wishes(root: str, scratch: str, outputs: Sequence[str]) -> list[Wish]:
+    wishes: list[Wish] = []
+    for text in outputs:
+        path, _, dest = text.partition(":")
+        if not path or not dest:
+            raise UsageError(f"--out takes PATH:DEST, not '{text}'", "for example: --out ckpt:~/results/%j")
+        wish = outbound.make_wish(root, scratch, path, dest)
+        for other in wishes:
+            outer, inner = sorted(os.path.realpath(paths.on_node(w["dest"], "%N")) for w in (wish, other))
+            if paths.is_within(inner, outer):
+                hint = "their files could replace one another; give each a directory of its own, side by side"
+                raise UsageError(f"two outputs would be saved in {outer}", hint)
+        wishes.append(wish)
+    return wishes
+
+
+def _job_output() -> str:
+    for fd in (2, 1):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(os.fstat(fd).st_mode):
+                return os.readlink(f"/proc/self/fd/{fd}")
+    return ""

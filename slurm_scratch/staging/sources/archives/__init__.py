@@ -1,0 +1,1 @@
+"""tar and zip, unpacked as they are read."""

@@ -1,0 +1,118 @@
+"""The bytes of one archive, wherever it is kept."""
+
+import abc
+import os
+from collections.abc import Iterator
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files.frames import BLOCK
+from slurm_scratch.staging.files.manifest import Entry
+from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.walk import Walk
+
+Bytes = bytes | memoryview
+
+
+class Blob(abc.ABC):
+    """Every read fails once it is no longer as `entry` describes it."""
+
+    label: str
+    name: str
+    entry: Entry
+    # How much to ask for at a time, and how many such reads to keep in flight.
+    part: int
+    workers: int
+
+    @abc.abstractmethod
+    def read(self, start: int, end: int) -> Bytes: ...
+
+    def blocks(self, start: int, end: int) -> Iterator[Bytes]:
+        """Consecutive runs of at most BLOCK bytes."""
+        starts = range(start, end, self.part)
+        workers = min(self.workers, len(starts))
+        for part in parallel.ordered(lambda at: self.read(at, min(at + self.part, end)), starts, workers):
+            yield from split(part)
+
+    def damaged(self, why: str) -> ScratchError:
+        return ScratchError(f"{self.label} is damaged: {why}", "fetch it or make it again")
+
+    def not_an_archive(self) -> ScratchError:
+        hint = "--extract takes zip, and tar that is plain or compressed with gzip, xz, bzip2 or zstd"
+        return ScratchError(f"{self.label} is not a tar or zip archive", hint)
+
+    def cut_short(self) -> ScratchError:
+        hint = "fetch it again, or wait until it is fully written"
+        return ScratchError(f"{self.label} is truncated: it stops before the end of the archive", hint)
+
+
+def split(data: Bytes) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[at : at + BLOCK] for at in range(0, len(view), BLOCK))
+
+
+class File(Blob):
+    part = BLOCK
+
+    def __init__(self, path: str) -> None:
+        self.label, self.name = os.path.realpath(path), os.path.basename(path)
+        self._tree = Tree(path)
+        self.entry = next(iter(Walk(self._tree)))
+        self._file = self._tree.open(self.entry)
+        self.workers = min(self._tree.workers, 24)
+
+    def read(self, start: int, end: int) -> bytes:
+        fd, length = self._file.fd, end - start
+        try:
+            data = os.pread(fd, length, start)
+            while len(data) < length and (more := os.pread(fd, length - len(data), start + len(data))):
+                data += more
+            self._tree.check(self.entry, self._file, len(data) == length)
+        except OSError as error:
+            raise self._tree.failure(self.entry, error) from None
+        return data
+
+
+class Cursor:
+    """Takes any number of bytes at a time from consecutive blocks. Raises EOFError if there are too few."""
+
+    def __init__(self, blocks: Iterator[Bytes]) -> None:
+        self._blocks, self._block, self._at = blocks, memoryview(b""), 0
+
+    def has_more(self) -> bool:
+        while self._at == len(self._block):
+            if (block := next(self._blocks, None)) is None:
+                return False
+            self._block, self._at = memoryview(block), 0
+        return True
+
+    def some(self, most: int) -> memoryview:
+        """At least one byte, without a copy."""
+        if self._at == len(self._block) and not self.has_more():
+            raise EOFError
+        view = self._block[self._at : self._at + most]
+        self._at += len(view)
+        return view
+
+    def at_hand(self, size: int) -> memoryview | None:
+        """That many bytes, without a copy, if they lie in one block."""
+        if (end := self._at + size) > len(self._block):
+            return None
+        start, self._at = self._at, end
+        return self._block[start:end]
+
+    def take(self, size: int) -> bytes:
+        view = self.at_hand(size)
+        return b"".join(self.views(size)) if view is None else view.tobytes()
+
+    def read(self, size: int) -> bytes:
+        """As from a file: fewer bytes only at the end."""
+        data = b""
+        while len(data) < size and self.has_more():
+            data += self.some(size - len(data))
+        return data
+
+    def views(self, size: int) -> Iterator[memoryview]:
+        while size:
+            yield (view := self.some(size))
+            size -= len(view)

@@ -1,0 +1,124 @@
+"""An S3 prefix or object as a source. The calling node reads it, in parallel ranges, for all the nodes."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+
+from slurm_scratch.errors import UsageError
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
+from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, Entry
+from slurm_scratch.staging.files.selection import Filter
+from slurm_scratch.staging.sources import blob
+from slurm_scratch.staging.sources.base import Listed, Source
+from slurm_scratch.staging.sources.members import Members, shortest
+from slurm_scratch.staging.sources.s3.bucket import Bucket, Denied, Missing, Object
+from slurm_scratch.units import MiB
+
+_IN_FLIGHT = 128 * MiB
+_LARGE_WORKERS, _SMALL_WORKERS = 16, 64
+
+
+def open_url(url: str, extract: bool) -> Source:
+    """What lies below PREFIX/ or, if nothing does, the object of that name."""
+    name, _, key = url.removeprefix("s3://").rstrip("/").partition("/")
+    if "@" in name or ":" in name:
+        raise UsageError("an s3:// source cannot hold credentials or a host", "set the AWS_* variables")
+    if not name or not _is_text(url):
+        raise UsageError(f"'{url}' is not a place in S3", "write s3://BUCKET/PREFIX")
+    bucket = Bucket(name)
+    listing, denial = bucket.list(key and f"{key}/"), None
+    try:
+        if first := next(listing, None):
+            return Prefix(bucket, key, first, listing)
+    except Denied as error:  # A policy may let an object be read, and not listed.
+        denial = error
+    try:
+        if not key:
+            raise Missing(f"there is nothing in {bucket.url('')}")
+        item = bucket.find(key)
+    except (Denied, Missing) as error:
+        raise denial or error from None
+    if not extract:
+        return Single(bucket, item)
+    from slurm_scratch.staging.sources.archives import detect as archives
+
+    return archives.open_archive(ObjectBlob(bucket, item))
+
+
+def _is_text(url: str) -> bool:
+    return not any("\ud800" <= char <= "\udfff" for char in url)
+
+
+def _entry(item: Object, path: bytes) -> Entry:
+    # S3's times are whole seconds. The fraction tells apart two versions that were written in the same one.
+    mtime_ns = item.mtime * 10**9 + zlib.crc32(item.etag.encode()) % 10**9
+    target = f"{item.etag}\0{item.key}".encode()
+    return Entry(0, FILE, 0o644, item.size, item.size, mtime_ns, item.mtime * 10**9, EVERY_NODE, path, target)
+
+
+def _object(entry: Entry) -> Object:
+    etag, _, key = entry.target.decode().partition("\0")
+    return Object(key, entry.size, 0, etag)
+
+
+class _Objects(Listed):
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        self._bucket, self.label = bucket, bucket.url(key)
+        self.name = self.label.rpartition("/")[2]
+
+    def read(self, files: Iterable[Entry], count: int, size: int) -> Iterator[Batch]:
+        workers = _LARGE_WORKERS if size > count * BLOCK else _SMALL_WORKERS
+        part = _IN_FLIGHT // workers
+
+        def fetch(task: tuple[Entry, int]) -> list[Piece]:
+            entry, start = task
+            views = blob.split(self._bucket.read(_object(entry), start, min(start + part, entry.size)))
+            pieces = [Piece(entry, start + n * BLOCK, len(view), view) for n, view in enumerate(views)]
+            return pieces or [Piece(entry, 0, 0, b"")]
+
+        tasks = ((entry, start) for entry in files for start in range(0, entry.size or 1, part))
+        for pieces in parallel.ordered(fetch, tasks, workers):
+            yield from ([piece] for piece in pieces)
+
+
+class Prefix(_Objects):
+    def __init__(self, bucket: Bucket, key: str, first: Object, rest: Iterator[Object]) -> None:
+        super().__init__(bucket, key)
+        self._prefix, self._mtime, self._listing = (
+            key and f"{key}/",
+            first.mtime,
+            itertools.chain([first], rest),
+        )
+
+    def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
+        members = Members(self.label, wanted, self._mtime * 10**9)
+        return members.tree(map(self._listed, self._listing), later_replaces=False)
+
+    def _listed(self, item: Object) -> Entry:
+        entry = _entry(item, shortest(item.key.removeprefix(self._prefix).lstrip("/").encode()))
+        if item.key.endswith("/") and not item.size:
+            return entry._replace(kind=DIRECTORY, mode=0o755, target=b"")
+        return entry
+
+
+class Single(_Objects):
+    def __init__(self, bucket: Bucket, item: Object) -> None:
+        super().__init__(bucket, item.key)
+        self._item = item
+
+    def entries(self, wanted: Filter, hard_links: bool) -> list[Entry]:
+        return [_entry(self._item, b"")]
+
+
+class ObjectBlob(blob.Blob):
+    workers, part = _LARGE_WORKERS, _IN_FLIGHT // _LARGE_WORKERS
+
+    def __init__(self, bucket: Bucket, item: Object) -> None:
+        self._bucket, self._item, self.label = bucket, item, bucket.url(item.key)
+        self.name = self.label.rpartition("/")[2]
+        # A zip's members are current only if they were written after this, which S3 has rounded down.
+        self.entry = _entry(item, b"")._replace(ctime_ns=(item.mtime + 1) * 10**9)
+
+    def read(self, start: int, end: int) -> blob.Bytes:
+        return self._bucket.read(self._item, start, end)

@@ -1,0 +1,1 @@
+"""Gets a source to every node. `caller` runs in the user's command, and `node` in each agent."""

@@ -1,0 +1,263 @@
+"""A node's side of stage-in: claim the target, say what is missing, take it in, and put it in place."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, TypedDict
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging.agents.protocol import Node, Worker, from_text, to_text
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.copying import Copier, is_current
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.frames import BLOCK, Batch
+from slurm_scratch.staging.files.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, Entry, Manifest
+from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.writer import Destination, NoSpace
+from slurm_scratch.staging.stage_in import space
+from slurm_scratch.staging.stage_in import target as landing
+
+# busy: another transfer has the target. done: one has just made this very copy.
+# twin: this node shares its scratch with one that does the work. cached: it is in place already.
+State = Literal["busy", "done", "twin", "cached", "claimed"]
+
+
+class CacheOrder(TypedDict):
+    user: str
+    job: str
+    size: int
+    max_size: int | float
+
+
+class Order(TypedDict):
+    """One source, as every node is told of it."""
+
+    transfer: str
+    nodes: list[str]
+    scratch: str
+    # Relative to `scratch`.
+    target: str
+    origin: str
+    # Equal for two transfers that would make the same copy.
+    key: str
+    is_stream: bool
+    is_sharded: bool
+    root: str
+    gres: tuple[str, int]
+    cache: CacheOrder | None
+
+
+def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entry]:
+    return (entry for entry in entries if bitmap[entry.number >> 3] >> (entry.number & 7) & 1)
+
+
+class Receiver(Worker):
+    _order: Order
+    _destination: Destination
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.manifest, self.node.meter.file = Manifest(), ""
+        self._locks: list[Handle] = []
+        self._landing: landing.Landing | None = None
+        self._seal: Callable[[], None] | None = None
+        self._needed: bytearray | None = None
+        self._files = self._size = 0
+        self._is_hopeless = False
+
+    def claim(self, order: Order, waited: float) -> tuple[State, str]:
+        """The state, and why the cache is not used if it was asked for."""
+        self._order, self._index = order, order["nodes"].index(self.node.name)
+        self._work = landing.work_directory(order["scratch"], order["target"])
+        if not landing.hold(self._work, order["transfer"]):
+            return "twin" if landing.is_held_for(self._work, order["transfer"]) else "busy", ""
+        self._locks.append(self._work)
+        if landing.has_receipt(self._work, order["key"], waited):
+            return "done", ""
+        label = os.path.join(order["scratch"], order["target"])
+        directory, self._name = os.path.split(order["target"])
+        try:
+            self._parent = descriptors.below(descriptors.open_directory(order["scratch"]), directory)
+        except OSError as error:
+            raise ScratchError(f"cannot make {os.path.dirname(label)}: {explain(error)}") from None
+        state, notice = self._claim_cache(order["cache"]) if order["cache"] else (None, "")
+        if state in ("busy", "cached"):
+            return state, ""
+        self._landing = self._landing or landing.Landing(self._work, self._parent, self._name, label)
+        return "claimed", notice
+
+    def _claim_cache(self, wish: CacheOrder) -> tuple[State | None, str]:
+        from slurm_scratch.staging.stage_in import cache
+
+        order = self._order
+        key = order["key"] + (f"-{self._index}" if order["is_sharded"] else "")
+        try:
+            cache.check_free_for_link(self._parent, self._name)
+            slot = cache.Slot(order["root"], wish["user"], key)
+            if not slot.try_lock():
+                return "busy", ""
+            if slot.is_whole(self._name):
+                slot.use(wish["job"], self._parent, self._name)
+                return "cached", ""
+            self._landing = slot.prepare(self._name, wish["size"], wish["max_size"])
+        except cache.Unusable as reason:
+            return None, str(reason)
+
+        def seal() -> None:
+            files = size = 0
+            for entry in self._mine(self.manifest):
+                files, size = files + (entry.kind == FILE), size + entry.footprint
+            slot.seal(order["origin"], files, size)
+            slot.use(wish["job"], self._parent, self._name)
+
+        self._locks.append(slot.directory)
+        self._seal = seal
+        return "claimed", ""
+
+    def _mine(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        return (entry for entry in entries if entry.owner in (EVERY_NODE, self._index))
+
+    def _require(self, size: int, inodes: int) -> None:
+        order = self._order
+        space.require(self._destination.root, order["root"], order["gres"], self._name, size, inodes)
+
+    def expect_stream(self, least_size: int) -> None:
+        assert self._landing
+        self._landing.discard()
+        self._destination, _ = self._landing.open(self._order["origin"], self._order["key"], apart=True)
+        self._is_hopeless = True  # A stream cannot be resumed.
+        self._require(least_size, 0)
+        self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b"", b""))
+
+    def survey(self) -> tuple[str, int]:
+        """A bitmap of the files that this node lacks, and their bytes. It refuses what cannot fit."""
+        assert self._landing
+        destination, since = self._landing.open(self._order["origin"], self._order["key"])
+        self._destination, needed = destination, bytearray()
+        is_empty = not destination.stat(b"")
+        growth = inodes = largest_replaced = 0
+        for entry in self.manifest:
+            if not entry.number & 7:
+                needed.append(0)
+                self.node.meter.advance(0)
+            if entry.owner not in (EVERY_NODE, self._index):
+                continue
+            found = None if is_empty else destination.stat(entry.path)
+            if not found:
+                growth, inodes = growth + entry.footprint, inodes + 1
+            if entry.kind != FILE or (found and found.st_ctime_ns >= since and is_current(entry, found)):
+                continue
+            needed[-1] |= 1 << (entry.number & 7)
+            self._files, self._size = self._files + 1, self._size + entry.size
+            if found:
+                replaced = min(entry.footprint, found.st_blocks * 512)
+                growth, largest_replaced = (
+                    growth + entry.footprint - replaced,
+                    max(largest_replaced, replaced),
+                )
+        self._needed = needed
+        self._require(growth + largest_replaced, inodes)
+        self._make_directories()
+        return to_text(needed), self._size
+
+    def _make_directories(self) -> None:
+        for entry in self.manifest:
+            if entry.kind == DIRECTORY:
+                self._destination.make_directory(entry)
+                self.node.meter.advance(0)
+
+    @contextlib.contextmanager
+    def _watching_space(self) -> Iterator[None]:
+        try:
+            yield
+        except NoSpace as error:
+            self._is_hopeless = True
+            error.hint = error.hint or f"free some space, ask for more, or {space.SHARD_HINT}"
+            raise
+
+    def accept(self, batch: Batch) -> None:
+        """Write the pieces that this node needs. Several threads may call this."""
+        done, needed, last = 0, self._needed, None
+        with self._watching_space():
+            for piece in batch:
+                entry = piece.entry
+                if entry.kind == CHUNK:
+                    self.manifest.add_chunk(bytes(piece.data))
+                    continue
+                if needed is not None:
+                    if not needed[entry.number >> 3] >> (entry.number & 7) & 1:
+                        continue
+                elif entry.owner not in (EVERY_NODE, self._index):
+                    continue
+                elif entry.stored > 16 * BLOCK and not piece.offset:
+                    self._require(entry.stored, 1)
+                self._destination.write(piece)
+                done, last = done + piece.length, entry
+        self.node.meter.advance(done, last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/"))
+
+    def fingerprint(self, path: str) -> tuple[str, str]:
+        try:
+            return Tree(path).fingerprint()
+        except (OSError, ScratchError):
+            return "", ""
+
+    def fetch(self, path: str, follow_symlinks: bool) -> None:
+        """Copy what this node needs straight from a tree that it can see."""
+        assert self._needed is not None
+        copier = Copier(Tree(path, follow_symlinks), self._destination, self.node.meter)
+        with self._watching_space():
+            copier.copy(marked(self.manifest, self._needed), self._files, self._size)
+
+    def finish(self) -> None:
+        assert self._landing
+        destination, expected = self._destination, self._files
+        with self._watching_space():
+            directories = Manifest()
+            for entry in self._mine(self.manifest):
+                if entry.kind == DIRECTORY:
+                    if self._order["is_stream"]:
+                        destination.make_directory(entry)
+                        self.node.meter.advance(0)
+                    directories.add(entry)
+                elif entry.kind == FILE:
+                    expected += self._order["is_stream"]
+                else:
+                    destination.make_link(entry)
+                    self.node.meter.advance(0)
+            if destination.files != expected:
+                raise ScratchError(f"{destination.files:,} of {expected:,} files of {self._name} arrived")
+            for entry in reversed(directories):
+                destination.finish_directory(entry)
+                self.node.meter.advance(0)
+        self._landing.publish(self._mine(self.manifest))
+        self._is_hopeless = False
+        if self._seal:
+            self._seal()
+
+    def release(self, is_everywhere: bool) -> None:
+        try:
+            if self._landing:
+                self._landing.close()
+                if self._is_hopeless:
+                    self._landing.discard()
+            if is_everywhere and self._locks:
+                landing.write_receipt(self._work, self._order["key"])
+        except OSError:  # On a full disk; the next transfer tidies up.
+            pass
+        finally:
+            for lock in self._locks:
+                landing.unlock(lock)
+            self._reset()
+
+    def close(self) -> None:
+        self.release(False)
+
+
+def union(bitmaps: Iterable[str]) -> bytes:
+    combined = length = 0
+    for bitmap in map(from_text, set(bitmaps)):
+        combined, length = combined | int.from_bytes(bitmap, "little"), len(bitmap)
+    return combined.to_bytes(length, "little")

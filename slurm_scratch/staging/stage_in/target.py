@@ -1,0 +1,153 @@
+"""Where a source lands on a node. A new tree is built out of sight and takes its name when it is whole."""
+
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterable
+
+import xxhash
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Manifest
+from slurm_scratch.staging.files.writer import Destination
+
+# In the job's directory. It has a work directory for each target, which holds the names below.
+WORK = ".scratch-work"
+_TREE, _TEMPORARIES, _ORIGIN, _WRITING, _RECEIPT, _HOLDER = (
+    "tree",
+    "tmp",
+    "origin",
+    "writing",
+    "receipt",
+    "holder",
+)
+
+
+def work_directory(scratch: str, target: str) -> Handle:
+    try:
+        key = xxhash.xxh3_128_hexdigest(os.fsencode(target))
+        return descriptors.below(descriptors.open_directory(scratch), f"{WORK}/{key}", 0o700)
+    except FileNotFoundError:
+        hint = "the prolog makes it; ask your admin whether the hooks are installed on this node"
+        raise ScratchError(f"{scratch} does not exist", hint) from None
+    except OSError as error:
+        raise ScratchError(f"cannot write in {scratch}: {explain(error)}") from None
+
+
+def try_lock(directory: Handle) -> bool:
+    try:
+        fcntl.flock(directory.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def unlock(directory: Handle) -> None:
+    fcntl.flock(directory.fd, fcntl.LOCK_UN)
+
+
+def hold(work: Handle, transfer: str) -> bool:
+    """Lock a target for one transfer."""
+    if locked := try_lock(work):
+        descriptors.write_text(work, _HOLDER, transfer)
+    return locked
+
+
+def is_held_for(work: Handle, transfer: str) -> bool:
+    """True where nodes share their scratch directory, and another of them does the work."""
+    return descriptors.read_text(work, _HOLDER) == transfer
+
+
+def write_receipt(work: Handle, key: str) -> None:
+    descriptors.write_text(work, _RECEIPT, key)
+
+
+def has_receipt(work: Handle, key: str, within: float) -> bool:
+    """Whether this very copy was completed, on all nodes, in the last `within` seconds."""
+    found = descriptors.lstat(work, _RECEIPT)
+    return (
+        bool(found and found.st_mtime > time.time() - within) and descriptors.read_text(work, _RECEIPT) == key
+    )
+
+
+class Landing:
+    """The caller holds the lock on `work`. What an earlier attempt left there is used again."""
+
+    def __init__(self, work: Handle, parent: Handle, name: str, label: str, read_only: bool = False) -> None:
+        self._work, self._parent, self._name, self.label = work, parent, os.fsencode(name), label
+        self._read_only = read_only
+        self.destination: Destination | None = None
+        self._is_new, self._is_taken = True, False
+
+    def open(self, origin: str, key: str, apart: bool = False) -> tuple[Destination, int]:
+        """The destination, and the time from which the files in it have come from `origin`.
+
+        With `apart`, an older copy is not touched before `publish`: a stream's checksum comes at its end."""
+        work = self._work
+        if descriptors.read_text(work, _ORIGIN) != origin:
+            self.discard()
+            descriptors.write_text(work, _ORIGIN, origin)
+        # A writer that was killed may have left a short file, which only the same copy is sure to replace.
+        if descriptors.read_text(work, _WRITING) not in ("", key):
+            self.discard()
+        descriptors.write_text(work, _WRITING, key)
+        descriptors.remove(work, _TEMPORARIES)
+        found = descriptors.lstat(self._parent, self._name)
+        self._is_taken = bool(found and not stat.S_ISLNK(found.st_mode))
+        self._is_new = apart or not self._is_taken
+        root, top = (work, _TREE.encode()) if self._is_new else (self._parent, self._name)
+        temporaries = descriptors.below(work, _TEMPORARIES, 0o700)
+        self.destination = Destination(
+            root, top, self.label, hidden=self._is_new, read_only=self._read_only, temporaries=temporaries
+        )
+        return self.destination, os.stat(_ORIGIN, dir_fd=work.fd).st_ctime_ns
+
+    def publish(self, entries: Iterable[Entry] = ()) -> None:
+        """`entries` are those that were written, if they were written `apart`."""
+        if not self._is_new:
+            return
+        if self._is_taken:
+            self._merge(entries)
+            return
+        work, parent, name = self._work.fd, self._parent.fd, self._name
+        built = os.stat(_TREE, dir_fd=work, follow_symlinks=False)
+        if is_directory := stat.S_ISDIR(built.st_mode):
+            os.chmod(_TREE, 0o700, dir_fd=work)  # Moving a directory writes to it.
+            if (found := descriptors.lstat(self._parent, name)) and stat.S_ISLNK(found.st_mode):
+                os.unlink(name, dir_fd=parent)
+        os.rename(_TREE, name, src_dir_fd=work, dst_dir_fd=parent)
+        if is_directory:
+            os.chmod(name, stat.S_IMODE(built.st_mode), dir_fd=parent)
+            os.utime(name, ns=(built.st_atime_ns, built.st_mtime_ns), dir_fd=parent)
+
+    def _merge(self, entries: Iterable[Entry]) -> None:
+        """Move each new file over the older copy's."""
+        older = Destination(self._parent, self._name, self.label)
+        newer = Destination(self._work, _TREE.encode(), self.label)
+        directories, others = Manifest(), Manifest()
+        for entry in entries:
+            (directories if entry.kind == DIRECTORY else others).add(entry)
+        for entry in directories:  # This makes them writable.
+            newer.make_directory(entry)
+            older.make_directory(entry)
+        for entry in others:
+            try:
+                (here, name), (there, _) = newer.place(entry.path), older.place(entry.path)
+                if descriptors.lstat(here, name):  # A name may be listed twice.
+                    os.rename(name, name, src_dir_fd=here.fd, dst_dir_fd=there.fd)
+            except OSError as error:
+                raise older.failure(entry, error) from None
+        for entry in reversed(directories):
+            older.finish_directory(entry)
+        self.discard()
+
+    def discard(self) -> None:
+        descriptors.remove(self._work, _TREE)
+
+    def close(self) -> None:
+        if self.destination:
+            self.destination.close()
+            descriptors.remove(self._work, _WRITING)

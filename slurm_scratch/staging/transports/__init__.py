@@ -1,0 +1,1 @@
+"""Ways to carry batches of data to a sink on each of a job's nodes."""

@@ -1,0 +1,41 @@
+"""The transport that passes blocks from node to node over TCP, so that each link carries one copy."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from slurm_scratch.slurm.job import node_name
+from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.files import frames
+from slurm_scratch.staging.files.frames import Batch
+from slurm_scratch.staging.transports.base import Transport
+from slurm_scratch.staging.transports.ring import Link, Reading, Ring
+
+
+class Relay(Transport):
+    name = "relay"
+    _link: Link
+
+    def __init__(self, crew: Crew, nodes: list[str], ports: Sequence[int]) -> None:
+        # What the caller sends goes to the first node, which had best be the caller's own.
+        first = nodes.index(node_name()) if node_name() in nodes else 0
+        super().__init__(crew, nodes[first:] + nodes[:first])
+        secret = os.urandom(32).hex()  # It reaches the agents on their stdin.
+        addresses = crew.on(self.nodes).call(Ring.listen, self.nodes, secret, ports)
+
+        def dial() -> None:
+            self._link = Link.dial(self.nodes[0], addresses[self.nodes[0]], secret, 0)
+
+        crew.on(self.nodes, beside=dial).call(Ring.connect, addresses)
+
+    def send(self, batches: Iterable[Batch], in_order: bool = False, reading: Reading | None = None) -> None:
+        """With `reading`, the nodes read those files themselves."""
+
+        def feed() -> None:
+            for batch in self.metered(batches):
+                self._link.send(frames.encode(batch, len(self.nodes) - 1))
+            self._link.send(None)
+
+        self.crew.on(self.nodes, beside=feed).call(Ring.carry, in_order, reading)
+
+    def close(self) -> None:
+        self._link.close()
