@@ -29,7 +29,8 @@ PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _TRIAL = """
 import sys
 sys.path.append(sys.argv[1])
-import slurm_scratch.cli.main, slurm_scratch.jobs.hook, slurm_scratch.staging.run.caller, psutil, yaml, zstandard
+import slurm_scratch.cli.main, slurm_scratch.jobs.hook, slurm_scratch.staging.run.caller
+import psutil, yaml, zstandard
 """
 
 
