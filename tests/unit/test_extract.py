@@ -12,7 +12,7 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.files.selection import Filter
-from slurm_scratch.staging.sources.base import open_source
+from slurm_scratch.staging.sources.open import open_source
 from tests.rigs import trees
 
 pytestmark = pytest.mark.needs("tar", "bsdtar", "xz", "bzip2", "zstd", "pzstd")

@@ -15,7 +15,7 @@ import zstandard
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.files.selection import Filter
-from slurm_scratch.staging.sources.base import open_source
+from slurm_scratch.staging.sources.open import open_source
 from tests.rigs import trees
 
 pytestmark = pytest.mark.needs("zip", "bsdtar", "7z")

@@ -8,7 +8,7 @@ from slurm_scratch.staging.files import manifest
 from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, SYMLINK, Entry
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Tally
-from slurm_scratch.staging.sources.base import leaves
+from slurm_scratch.staging.sources.disk import leaves
 from slurm_scratch.text import say
 
 LEAVE_OUT = "--exclude leaves it out"

@@ -20,7 +20,9 @@ from slurm_scratch.staging.files import selection
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import FILE, Manifest
 from slurm_scratch.staging.files.selection import Filter
-from slurm_scratch.staging.sources.base import Listed, OnDisk, Source, Stream, open_source
+from slurm_scratch.staging.sources.base import Listed, Source, Stream
+from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.sources.open import open_source
 from slurm_scratch.staging.stage_in import claims as turns
 from slurm_scratch.staging.stage_in.delivery import Delivery
 from slurm_scratch.staging.stage_in.node import CacheOrder, Order, Receiver, State

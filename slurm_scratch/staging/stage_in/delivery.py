@@ -11,7 +11,8 @@ from slurm_scratch.staging.agents.protocol import to_text
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import Manifest
-from slurm_scratch.staging.sources.base import Listed, OnDisk
+from slurm_scratch.staging.sources.base import Listed
+from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.stage_in import node as receiver
 from slurm_scratch.staging.stage_in.node import Receiver
 from slurm_scratch.staging.transports.base import InProcess, Transport

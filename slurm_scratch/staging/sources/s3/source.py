@@ -41,9 +41,9 @@ def open_url(url: str, extract: bool) -> Source:
         raise denial or error from None
     if not extract:
         return Single(bucket, item)
-    from slurm_scratch.staging.sources.archives import detect as archives
+    from slurm_scratch.staging.sources.archives.detect import open_archive
 
-    return archives.open_archive(ObjectBlob(bucket, item))
+    return open_archive(ObjectBlob(bucket, item))
 
 
 def _is_text(url: str) -> bool:

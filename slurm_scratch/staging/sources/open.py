@@ -1,0 +1,32 @@
+"""Tells what kind of source the user named. Each kind is imported only when it is needed."""
+
+import os
+
+from slurm_scratch.errors import ScratchError, UsageError, explain
+from slurm_scratch.staging.sources.base import Source
+from slurm_scratch.staging.sources.disk import OnDisk
+
+
+def open_source(given: str, *, extract: bool, follow_symlinks: bool) -> Source:
+    if not given or "\0" in given:
+        raise UsageError(f"'{given}' is not a path", "check that the variable that holds it is set")
+    if given.startswith("s3://"):
+        try:
+            from slurm_scratch.staging.sources.s3.source import open_url
+        except ModuleNotFoundError as error:
+            hint = "install it with: pip install 'slurm-scratch[s3]'"
+            raise ScratchError(f"s3:// sources need {error.name}, which is missing", hint) from None
+        return open_url(given, extract)
+    path = os.path.expanduser(given).rstrip("/") or "/"
+    try:
+        os.stat(path)
+    except OSError as error:
+        raise ScratchError(f"cannot read {path}: {explain(error)}") from None
+    if not os.path.isfile(path) and not os.path.isdir(path):
+        raise ScratchError(f"{path} is neither a file nor a directory", "write it to a file first")
+    if extract and os.path.isfile(path):
+        from slurm_scratch.staging.sources import blob
+        from slurm_scratch.staging.sources.archives.detect import open_archive
+
+        return open_archive(blob.File(path))
+    return OnDisk(path, follow_symlinks)
