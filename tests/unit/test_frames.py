@@ -10,12 +10,12 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.files import descriptors, frames, manifest
 from slurm_scratch.staging.files import reader as tree
 from slurm_scratch.staging.files.frames import BLOCK, Piece
-from slurm_scratch.staging.files.manifest import FILE, HARDLINK, SYMLINK, Entry, Manifest
+from slurm_scratch.staging.files.manifest import FILE, HARDLINK, SYMLINK, Entry, FirstName, LinkText, Manifest
 from slurm_scratch.staging.files.writer import Destination
 
 
-def entry(path, size=0, kind=FILE, target=b"", number=0):
-    return Entry(number, kind, 0o644, size, size, 1, 1, -1, path, target)
+def entry(path, size=0, kind=FILE, detail=None, number=0):
+    return Entry(number, kind, 0o644, size, size, 1, 1, -1, path, detail)
 
 
 def wire(*pieces):
@@ -70,7 +70,7 @@ def test_a_malformed_payload_with_a_good_checksum_is_refused_or_harmless():
 
 @pytest.mark.parametrize("path", [b"..", b"../x", b"/etc/x", b"a/../../x", b"a//b", b"a/.", b"a\0b"])
 def test_a_path_that_leaves_the_destination_is_refused(path):
-    for bad in entry(path), entry(b"link", kind=HARDLINK, target=path):
+    for bad in entry(path), entry(b"link", kind=HARDLINK, detail=FirstName(path)):
         with pytest.raises(ScratchError, match="outside the destination"):
             received(wire(Piece(bad, 0, 0, b"")))
         with pytest.raises(ScratchError, match="outside the destination"):
@@ -81,11 +81,11 @@ def test_nothing_is_written_or_linked_through_a_symlink_that_was_received(tmp_pa
     (tmp_path / "in").mkdir()
     (tmp_path / "secret").touch()
     destination = Destination(descriptors.open_directory(tmp_path / "in"), b"", "in")
-    destination.make_link(entry(b"up", kind=SYMLINK, target=b".."))
+    destination.make_link(entry(b"up", kind=SYMLINK, detail=LinkText(b"..")))
     with pytest.raises(ScratchError):
         destination.write(Piece(entry(b"up/planted", 1), 0, 1, b"x"))
     with pytest.raises(ScratchError):
-        destination.make_link(entry(b"stolen", kind=HARDLINK, target=b"up/secret"))
+        destination.make_link(entry(b"stolen", kind=HARDLINK, detail=FirstName(b"up/secret")))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "secret"]
     assert (tmp_path / "secret").stat().st_nlink == 1
 

@@ -92,5 +92,5 @@ def decode(payload: bytes) -> Batch:
 def manifest_batches(listing: Manifest) -> Iterator[Batch]:
     """A manifest travels as data does. Its receiver must take the batches in order."""
     for chunk in listing.chunks():
-        entry = Entry(0, manifest.CHUNK, 0, len(chunk), 0, 0, 0, manifest.EVERY_NODE, b"", b"")
+        entry = Entry(0, manifest.CHUNK, 0, len(chunk), 0, 0, 0, manifest.EVERY_NODE, b"")
         yield [Piece(entry, 0, len(chunk), chunk)]

@@ -21,6 +21,31 @@ _LATEST = (1 << 63) - 1
 _BLOCK = 4096
 
 
+class LinkText(bytes):
+    """What a symlink says."""
+
+
+class FirstName(bytes):
+    """The path of the file of which a hard link is another name."""
+
+
+class Inode(bytes):
+    """Equal for the names of one file on disk, until `walk.join_hard_links` has joined them."""
+
+
+class ObjectVersion(bytes):
+    """The ETag and key under which a file is in S3."""
+
+
+class ZipPlace(bytes):
+    """Where a file's data is in a zip."""
+
+
+Detail = LinkText | FirstName | Inode | ObjectVersion | ZipPlace
+# In a file's record, the upper half of the kind is an index into these.
+_FILE_DETAILS: tuple[type[Detail], ...] = (Inode, ObjectVersion, ZipPlace)
+
+
 class Entry(NamedTuple):
     number: int
     kind: int
@@ -34,8 +59,17 @@ class Entry(NamedTuple):
     owner: int
     # Relative to the top of the source, whose own path is empty.
     path: bytes
-    # A symlink's text, the path of a hard link's first name, or a source's own tag for a file.
-    target: bytes
+    detail: Detail | None = None
+
+    @property
+    def link_text(self) -> LinkText:
+        assert isinstance(self.detail, LinkText)
+        return self.detail
+
+    @property
+    def first_name(self) -> FirstName:
+        assert isinstance(self.detail, FirstName)
+        return self.detail
 
     @property
     def footprint(self) -> int:
@@ -44,30 +78,37 @@ class Entry(NamedTuple):
 
 
 def pack(entry: Entry, number: int) -> bytes:
-    _, kind, mode, size, stored, mtime, ctime, owner, path, target = entry
+    _, kind, mode, size, stored, mtime, ctime, owner, path, detail = entry
+    if detail and kind == FILE:
+        kind |= _FILE_DETAILS.index(type(detail)) << 4
+    tail = detail or b""
     try:
-        head = _RECORD.pack(number, kind, mode, size, stored, mtime, ctime, owner, len(path), len(target))
+        head = _RECORD.pack(number, kind, mode, size, stored, mtime, ctime, owner, len(path), len(tail))
     except struct.error:
         if abs(mtime) > _LATEST:
             return pack(entry._replace(mtime_ns=_LATEST if mtime > 0 else -_LATEST), number)
         raise ScratchError(f"{os.fsdecode(path[:200])} has too long a name, or too large a size") from None
-    return head + path + target
+    return head + path + tail
 
 
 def unpack(data: bytes, at: int) -> tuple[Entry, int]:
     """The entry at an offset, and where it ends. Raises ValueError for one that is not safe to write."""
     try:
-        *numbers, path_size, target_size = _RECORD.unpack_from(data, at)
+        number, code, mode, size, stored, mtime, ctime, owner, path_size, tail = _RECORD.unpack_from(data, at)
     except struct.error:
         raise ValueError("an entry is cut short") from None
     middle = at + _RECORD.size + path_size
-    end = middle + target_size
-    entry = Entry._make((*numbers, data[middle - path_size : middle], data[middle:end]))
-    if end > len(data) or entry.kind > CHUNK:
+    end, kind, path = middle + tail, code & 15, data[middle - path_size : middle]
+    if end > len(data) or kind > CHUNK or code >> 4 >= len(_FILE_DETAILS):
         raise ValueError("an entry is malformed")
-    if not is_inside(entry.path) or (entry.kind == HARDLINK and not is_inside(entry.target)):
-        raise ValueError(f"{os.fsdecode(entry.path)} would land outside the destination")
-    return entry, end
+    detail: Detail | None = None
+    if kind in (SYMLINK, HARDLINK):
+        detail = (LinkText if kind == SYMLINK else FirstName)(data[middle:end])
+    elif tail:
+        detail = _FILE_DETAILS[code >> 4](data[middle:end])
+    if not is_inside(path) or (kind == HARDLINK and not is_inside(data[middle:end])):
+        raise ValueError(f"{os.fsdecode(path)} would land outside the destination")
+    return Entry(number, kind, mode, size, stored, mtime, ctime, owner, path, detail), end
 
 
 def is_inside(path: bytes) -> bool:

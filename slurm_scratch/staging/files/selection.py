@@ -109,7 +109,7 @@ def from_stream(batches: Iterable[Batch], shares: int | None, listing: Manifest)
             if piece.entry.number != number:
                 number, chosen = piece.entry.number, piece.entry
                 if dealer and chosen.kind != DIRECTORY:
-                    name = hash(chosen.target if chosen.kind == HARDLINK else chosen.path)
+                    name = hash(chosen.first_name if chosen.kind == HARDLINK else chosen.path)
                     if name not in owners:
                         owners[name] = dealer.deal(chosen.size)
                     chosen = chosen._replace(owner=owners[name])

@@ -7,7 +7,18 @@ from typing import Any
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, HARDLINK, SYMLINK, Entry
+from slurm_scratch.staging.files.manifest import (
+    DIRECTORY,
+    EVERY_NODE,
+    FILE,
+    HARDLINK,
+    SYMLINK,
+    Detail,
+    Entry,
+    FirstName,
+    Inode,
+    LinkText,
+)
 from slurm_scratch.staging.files.reader import Tree
 
 _KINDS = {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE, stat.S_IFLNK: SYMLINK}
@@ -133,21 +144,22 @@ def _growing_batches(names: Iterable[tuple[bytes, _Trail]]) -> Iterator[list[tup
 
 def _entry(kind: int, path: bytes, found: os.stat_result, target: bytes, user: int) -> Entry:
     mode, size = stat.S_IMODE(found.st_mode), found.st_size if kind == FILE else 0
+    detail: Detail | None = LinkText(target) if kind == SYMLINK else None
     if kind == FILE:
         if found.st_uid != user:  # The copy will be ours, and must not run as us for others.
             mode &= ~(stat.S_ISUID | stat.S_ISGID)
         if found.st_nlink > 1:
-            target = b"%d:%d" % (found.st_dev, found.st_ino)
+            detail = Inode(b"%d:%d" % (found.st_dev, found.st_ino))
     stored = min(size, found.st_blocks * 512)
-    return Entry(0, kind, mode, size, stored, found.st_mtime_ns, found.st_ctime_ns, EVERY_NODE, path, target)
+    return Entry(0, kind, mode, size, stored, found.st_mtime_ns, found.st_ctime_ns, EVERY_NODE, path, detail)
 
 
 def join_hard_links(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Make each later name of a file a link to its first. `Walk` tags such files with their inode."""
+    """Make each later name of a file a link to its first."""
     seen = None
     try:
         for entry in entries:
-            if entry.kind != FILE or not entry.target:
+            if not isinstance(entry.detail, Inode):
                 yield entry
                 continue
             if not seen:
@@ -155,11 +167,11 @@ def join_hard_links(entries: Iterable[Entry]) -> Iterator[Entry]:
 
                 seen = sqlite3.connect("")  # On disk once it is large: every file may have two names.
                 seen.execute("create table first (inode blob primary key, path blob) without rowid")
-            if first := seen.execute("select path from first where inode = ?", [entry.target]).fetchone():
-                yield entry._replace(kind=HARDLINK, target=first[0])
+            if first := seen.execute("select path from first where inode = ?", [entry.detail]).fetchone():
+                yield entry._replace(kind=HARDLINK, detail=FirstName(first[0]))
             else:
-                seen.execute("insert into first values (?, ?)", [entry.target, entry.path])
-                yield entry._replace(target=b"")
+                seen.execute("insert into first values (?, ?)", [entry.detail, entry.path])
+                yield entry._replace(detail=None)
     finally:
         if seen:
             seen.close()

@@ -228,9 +228,9 @@ class Destination:
         if not (found := self.stat(entry.path)):
             return False
         if entry.kind == HARDLINK:
-            return bool((first := self.stat(entry.target)) and os.path.samestat(first, found))
+            return bool((first := self.stat(entry.first_name)) and os.path.samestat(first, found))
         parent, name = self.place(entry.path)
-        return stat.S_ISLNK(found.st_mode) and os.readlink(name, dir_fd=parent.fd) == entry.target
+        return stat.S_ISLNK(found.st_mode) and os.readlink(name, dir_fd=parent.fd) == entry.link_text
 
     def make_link(self, entry: Entry) -> None:
         try:
@@ -240,11 +240,11 @@ class Destination:
             descriptors.remove(parent, temporary)
             try:
                 if entry.kind == SYMLINK:
-                    os.symlink(entry.target, temporary, dir_fd=parent.fd)
+                    os.symlink(entry.link_text, temporary, dir_fd=parent.fd)
                     with contextlib.suppress(OSError):
                         os.utime(temporary, ns=(entry.mtime_ns,) * 2, dir_fd=parent.fd, follow_symlinks=False)
                 else:
-                    home, first = self.place(entry.target, None)
+                    home, first = self.place(entry.first_name, None)
                     os.link(first, temporary, src_dir_fd=home.fd, dst_dir_fd=parent.fd, follow_symlinks=False)
                 os.rename(temporary, name, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
             except BaseException:

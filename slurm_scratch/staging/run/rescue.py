@@ -18,7 +18,7 @@ from slurm_scratch.staging.agents import server as agent
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.copying import is_current, same_contents
-from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Manifest
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Inode, Manifest
 from slurm_scratch.staging.files.selection import with_parents
 from slurm_scratch.staging.files.walk import join_hard_links
 from slurm_scratch.staging.files.writer import TEMPORARY, Destination
@@ -108,10 +108,14 @@ class Rescue:
 
         def as_file(entry: Entry) -> Entry:
             """Tagged for `join_hard_links` again, since a link's first name may be left out."""
-            return entry._replace(kind=FILE) if entry.kind not in (DIRECTORY, SYMLINK) else entry
+            return (
+                entry._replace(kind=FILE, detail=Inode(entry.first_name)) if entry.kind == HARDLINK else entry
+            )
 
-        firsts = {entry.target for entry in output.manifest if entry.kind == HARDLINK}
-        tagged = (as_file(e._replace(target=e.path) if e.path in firsts else e) for e in output.manifest)
+        firsts = {entry.first_name for entry in output.manifest if entry.kind == HARDLINK}
+        tagged = (
+            as_file(e._replace(detail=Inode(e.path)) if e.path in firsts else e) for e in output.manifest
+        )
         listing, workers = Manifest(tagged), parallel.workers_for(saved.root.fd)
         verdicts = bytes(parallel.ordered(is_unsaved, listing, workers))
         return Manifest(join_hard_links(with_parents(listing, lambda entry: bool(verdicts[entry.number]))))

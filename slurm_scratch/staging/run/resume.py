@@ -49,7 +49,7 @@ def promote(wish: Wish, node: str, meter: Meter) -> None:
                     _keep(target, entry.path, rescue + _REPLACED_SUFFIX)
                 meter.advance(0)
             _overlay(source, newer, target, meter)
-            target.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b"", b""))
+            target.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
 
 
 def bring_back(wish: Wish, node: str, meter: Meter) -> set[int]:

@@ -40,5 +40,5 @@ class OnDisk(Listed):
 
 
 def leaves(link: Entry) -> bool:
-    reached = os.path.normpath(os.path.join(os.path.dirname(link.path), link.target))
+    reached = os.path.normpath(os.path.join(os.path.dirname(link.path), link.link_text))
     return reached.split(b"/")[0] in (b"", b"..")

@@ -27,7 +27,7 @@ class Members:
 
     def __init__(self, label: str, wanted: Filter, mtime_ns: int) -> None:
         self._label, self._wanted = label, wanted
-        self._implied = Entry(0, DIRECTORY, 0o755, 0, 0, mtime_ns, 0, EVERY_NODE, b"", b"")
+        self._implied = Entry(0, DIRECTORY, 0o755, 0, 0, mtime_ns, 0, EVERY_NODE, b"")
         self._directories = {b"": self._implied}
         self._is_filtered = bool(wanted.include or wanted.exclude)
         self._leaving, self.special = Tally(), Tally()
@@ -53,7 +53,7 @@ class Members:
         if entry.kind == DIRECTORY:
             self._directories[entry.path] = entry._replace(mode=entry.mode | 0o500)
             return False
-        if entry.kind == SYMLINK and (not entry.target or 0 in entry.target):
+        if entry.kind == SYMLINK and (not entry.link_text or 0 in entry.link_text):
             raise self.refusal(entry.path, "is a link to no possible name")
         if entry.kind == SYMLINK and leaves(entry):
             self._leaving.add(os.fsdecode(entry.path))

@@ -130,7 +130,7 @@ class Receiver(Worker):
         self._destination, _ = self._landing.open(self._order["origin"], self._order["key"], apart=True)
         self._is_hopeless = True  # A stream cannot be resumed.
         self._require(least_size, 0)
-        self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b"", b""))
+        self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b""))
 
     def survey(self) -> tuple[str, int]:
         """A bitmap of the files that this node lacks, and their bytes. It refuses what cannot fit."""

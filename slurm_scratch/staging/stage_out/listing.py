@@ -106,7 +106,7 @@ class Output:
     def _digest(self, entry: Entry) -> int:
         digest = xxhash.xxh3_64(entry.path + b"\0", seed=entry.kind == SYMLINK)
         if entry.kind == SYMLINK:
-            digest.update(entry.target)
+            digest.update(entry.link_text)
             return digest.intdigest()
         file = self.tree.open(entry)
         for offset in range(0, entry.size, BLOCK):

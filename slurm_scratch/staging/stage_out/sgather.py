@@ -44,7 +44,7 @@ class _Arrivals:
     def finish(self) -> None:
         for entry in reversed(self._directories):
             self.destination.finish_directory(entry)
-        self.destination.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b"", b""))
+        self.destination.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
 
 
 def gather(crew: Crew, wish: Wish, nodes: list[str]) -> dict[str, Report]:

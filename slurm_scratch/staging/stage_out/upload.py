@@ -49,7 +49,7 @@ class Plan:
         contested, linked = set(), set[int]()
         for entry in reversed(output.manifest) if any(self.verdicts) else ():
             if entry.kind == HARDLINK:
-                linked.add(merging.key(entry.target))
+                linked.add(merging.key(entry.first_name))
             elif linked and self.verdicts[entry.number] and merging.key(entry.path) in linked:
                 contested.add(merging.key(entry.path))
             if self.verdicts[entry.number] == merging.ALIAS:
@@ -81,8 +81,8 @@ class Plan:
         """Those that this node writes. A link to a name that may go to another node becomes a file."""
         for entry in self.output.manifest:
             if self.verdicts[entry.number] != merging.SAME and not self.output.is_inherited(entry):
-                is_adrift = entry.kind == HARDLINK and merging.key(entry.target) in self._contested
-                yield entry._replace(kind=FILE, target=b"") if is_adrift else entry
+                is_adrift = entry.kind == HARDLINK and merging.key(entry.first_name) in self._contested
+                yield entry._replace(kind=FILE, detail=None) if is_adrift else entry
 
 
 class Export:
@@ -184,14 +184,14 @@ class Export:
         if entry.kind == SYMLINK:
             self.destination.make_link(self._plan.rename(entry))
             return None
-        first = self.destination.stat(entry.target)
-        if entry.target not in self._unsaved and is_current(entry, first) is not False:
+        first = self.destination.stat(entry.first_name)
+        if entry.first_name not in self._unsaved and is_current(entry, first) is not False:
             with contextlib.suppress(ScratchError):
                 self.destination.make_link(self._plan.rename(entry))
                 return None
         elif self._is_interim:
             return None
-        return entry._replace(kind=FILE, target=b"")
+        return entry._replace(kind=FILE, detail=None)
 
     def finish(self) -> None:
         """After every node has copied, as a directory may be read-only."""
@@ -205,5 +205,5 @@ class Export:
                 self.destination.finish_directory(entry)
 
         self._directories(reversed(self._output.manifest), finish)
-        self.destination.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b"", b""))
+        self.destination.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
         self._output.raise_problems()

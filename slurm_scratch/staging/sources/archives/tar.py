@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import manifest
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
-from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, HARDLINK, SYMLINK, Entry
+from slurm_scratch.staging.files.manifest import (
+    DIRECTORY,
+    EVERY_NODE,
+    FILE,
+    HARDLINK,
+    SYMLINK,
+    Entry,
+    FirstName,
+    LinkText,
+)
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources.archives import tar_format
 from slurm_scratch.staging.sources.archives.compression import Decoder
@@ -80,10 +89,13 @@ def _entry(header: Header, number: int, members: Members) -> Entry | None:
     code, name, link, mode, mtime_ns, size, stored, _ = header
     path, kind = shortest(name), _KINDS.get(code)
     if kind == FILE and not name.endswith(b"/"):  # The oldest format has no type for a directory.
-        return Entry(number, FILE, mode & 0o777, size, stored, mtime_ns, 0, EVERY_NODE, path, b"")
+        return Entry(number, FILE, mode & 0o777, size, stored, mtime_ns, 0, EVERY_NODE, path)
     if kind is not None:
-        kind, link = DIRECTORY if kind == FILE else kind, shortest(link) if kind == HARDLINK else link
-        return Entry(number, kind, mode & 0o1777, 0, 0, mtime_ns, 0, EVERY_NODE, path, link)
+        detail = (
+            FirstName(shortest(link)) if kind == HARDLINK else LinkText(link) if kind == SYMLINK else None
+        )
+        kind = DIRECTORY if kind == FILE else kind
+        return Entry(number, kind, mode & 0o1777, 0, 0, mtime_ns, 0, EVERY_NODE, path, detail)
     if code != _VOLUME_LABEL and members.wants(path):
         if code != _FIFO:
             raise members.refusal(path, _REFUSED.get(code, "is of an unknown type"))
@@ -117,17 +129,17 @@ class _Links:
     def pass_on(self, entry: Entry) -> bool:
         """True for a file."""
         if entry.kind == HARDLINK:
-            if not entry.target or not manifest.is_inside(entry.target):
+            if not entry.first_name or not manifest.is_inside(entry.first_name):
                 raise self._members.refusal(entry.path, "is a hard link to a file outside the destination")
-            if not self._members.wants(entry.target):
-                why = f"is a hard link to {os.fsdecode(entry.target)}, which is left out"
+            if not self._members.wants(entry.first_name):
+                why = f"is a hard link to {os.fsdecode(entry.first_name)}, which is left out"
                 raise self._members.refusal(entry.path, why, "include both, or neither")
-            if first := self._links.get(entry.target):
+            if first := self._links.get(entry.first_name):
                 entry = first._replace(path=entry.path)
-            if entry.kind == HARDLINK and entry.target == entry.path:  # tar was given one file twice.
+            if entry.kind == HARDLINK and entry.first_name == entry.path:  # tar was given one file twice.
                 return False
             if entry.kind == HARDLINK:
-                self._replaced.setdefault(entry.target, -1)
+                self._replaced.setdefault(entry.first_name, -1)
         if entry.path in self._replaced:
             self._replaced[entry.path] = entry.number
         if entry.kind == FILE:
@@ -139,9 +151,8 @@ class _Links:
     def standing(self) -> Iterator[Entry]:
         for link in self._links.values():
             self._members.check_is_leaf(link)
-            if link.kind == HARDLINK and self._replaced[link.target] > link.number:
-                why = (
-                    f"is a hard link to a version of {os.fsdecode(link.target)} that a later member replaces"
-                )
+            if link.kind == HARDLINK and self._replaced[link.first_name] > link.number:
+                first = os.fsdecode(link.first_name)
+                why = f"is a hard link to a version of {first} that a later member replaces"
                 raise self._members.refusal(link.path, why)
             yield link

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
-from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, SYMLINK, Entry
+from slurm_scratch.staging.files.manifest import (
+    DIRECTORY,
+    EVERY_NODE,
+    FILE,
+    SYMLINK,
+    Entry,
+    LinkText,
+    ZipPlace,
+)
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources.archives import compression, zip_format
 from slurm_scratch.staging.sources.base import Listed
@@ -34,7 +42,7 @@ _GAP = 64 * KiB
 
 
 class _Place(NamedTuple):
-    """Where a file's data is. It is kept as its entry's target."""
+    """Where a file's data is. Its entry keeps this as a `ZipPlace`."""
 
     offset: int
     end: int
@@ -44,7 +52,8 @@ class _Place(NamedTuple):
 
 
 def _place(entry: Entry) -> _Place:
-    return _Place._make(_PLACE.unpack(entry.target))
+    assert isinstance(entry.detail, ZipPlace)
+    return _Place._make(_PLACE.unpack(entry.detail))
 
 
 class Zip(Listed):
@@ -77,10 +86,11 @@ class Zip(Listed):
                 raise members.refusal(path, why, "unpack it with another tool, and stage the directory")
             place = _PLACE.pack(member.offset, member.end, member.compressed, member.crc, member.method)
             mode, size, mtime_ns = member.mode & 0o777, member.size, member.mtime * 10**9
-            entry = Entry(0, kind, mode, size, size, mtime_ns, changed, EVERY_NODE, path, place)
+            entry = Entry(0, kind, mode, size, size, mtime_ns, changed, EVERY_NODE, path, ZipPlace(place))
             if kind != FILE:
                 pieces = self._stream(entry) if kind == SYMLINK and size < 4096 else ()
-                entry = entry._replace(size=0, stored=0, target=b"".join(piece.data for piece in pieces))
+                text = LinkText(b"".join(piece.data for piece in pieces)) if kind == SYMLINK else None
+                entry = entry._replace(size=0, stored=0, detail=text)
             yield entry
 
     def read(self, files: Iterable[Entry], count: int, size: int) -> Iterator[Batch]:

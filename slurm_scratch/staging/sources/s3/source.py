@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from slurm_scratch.errors import UsageError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
-from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, Entry
+from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, Entry, ObjectVersion
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources import blob
 from slurm_scratch.staging.sources.base import Listed, Source
@@ -53,12 +53,15 @@ def _is_text(url: str) -> bool:
 def _entry(item: Object, path: bytes) -> Entry:
     # S3's times are whole seconds. The fraction tells apart two versions that were written in the same one.
     mtime_ns = item.mtime * 10**9 + zlib.crc32(item.etag.encode()) % 10**9
-    target = f"{item.etag}\0{item.key}".encode()
-    return Entry(0, FILE, 0o644, item.size, item.size, mtime_ns, item.mtime * 10**9, EVERY_NODE, path, target)
+    version = ObjectVersion(f"{item.etag}\0{item.key}".encode())
+    return Entry(
+        0, FILE, 0o644, item.size, item.size, mtime_ns, item.mtime * 10**9, EVERY_NODE, path, version
+    )
 
 
 def _object(entry: Entry) -> Object:
-    etag, _, key = entry.target.decode().partition("\0")
+    assert isinstance(entry.detail, ObjectVersion)
+    etag, _, key = entry.detail.decode().partition("\0")
     return Object(key, entry.size, 0, etag)
 
 
@@ -98,7 +101,7 @@ class Prefix(_Objects):
     def _listed(self, item: Object) -> Entry:
         entry = _entry(item, shortest(item.key.removeprefix(self._prefix).lstrip("/").encode()))
         if item.key.endswith("/") and not item.size:
-            return entry._replace(kind=DIRECTORY, mode=0o755, target=b"")
+            return entry._replace(kind=DIRECTORY, mode=0o755, detail=None)
         return entry
 
 
