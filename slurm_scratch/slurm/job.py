@@ -10,6 +10,15 @@ from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 
+# After `salloc -M`, only the last but one leads srun to the job's cluster. The last is for auth/slurm.
+_CLIENT_VARIABLES = (
+    "LD_LIBRARY_PATH",
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_WORKING_CLUSTER",
+    "SLURM_SACK_SOCKET",
+)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -49,8 +58,27 @@ def current_job(env: Mapping[str, str] = os.environ) -> Job | None:
 
 def client_env(env: Mapping[str, str] = os.environ) -> dict[str, str]:
     """All that Slurm's commands need. They would read some ninety other variables as options."""
-    kept = {name: env[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "LD_LIBRARY_PATH") if name in env}
+    kept = {name: env[name] for name in _CLIENT_VARIABLES if name in env}
     return {"PATH": ":".join(filter(None, [env.get("PATH"), process.SYSTEM_PATH])), **kept}
+
+
+def slurm_version(program: str) -> tuple[int, ...] | None:
+    """The release of one of Slurm's programs, such as (24, 11, 5), or None if it does not say."""
+    try:
+        said = process.run([program, "-V"], timeout=2, env=client_env()).stdout
+    except ScratchError:
+        return None
+    found = re.search(r"([0-9]+)\.([0-9]+)\.([0-9]+)", said)
+    return tuple(map(int, found.groups())) if found else None
+
+
+def step_network() -> str:
+    """The --network for our steps. On Slingshot, each would take one of the NIC's few services.
+
+    Other switch plugins ignore the value, but Slingshot's refuses it in releases that do not know it.
+    """
+    is_old = os.path.isdir("/sys/class/cxi") and (slurm_version("srun") or ()) < (23, 2, 4)
+    return "" if is_old else "no_vni"
 
 
 def node_name(env: Mapping[str, str] = os.environ) -> str:
