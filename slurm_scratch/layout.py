@@ -10,6 +10,10 @@ TMP = ".tmp"
 # A directory with one note for each `scratch run` whose results are not yet saved. Its existence,
 # which is all that root looks at, means that the job's directory is parked rather than trashed.
 NOTES = ".scratch-notes"
+# A directory with an empty file for each use of the cache, named HIT + "BYTES.RANDOM".
+HITS, HIT = ".scratch-hits", ".scratch-hit."
+# In a parked directory, from its rescue: {"bytes": N, "total": N}.
+PROGRESS = ".scratch-progress"
 
 _STATE = ".slurm-scratch"
 # Users pass through the state directory to reach their own parked results, but cannot list it.

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.jobs import exports, records, settings, site
-from slurm_scratch.jobs.log import log
+from slurm_scratch.log import log
 from slurm_scratch.text import say
 
 # Tells the scripts in etc/hooks that we mean to fail. Python that cannot start exits with 1 or 2.

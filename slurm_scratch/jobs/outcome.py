@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.jobs.log import log
+from slurm_scratch.log import log
 
 _PAST = {
     "delete": "deleted",

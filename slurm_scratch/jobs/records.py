@@ -11,7 +11,7 @@ from slurm_scratch.jobs import places
 
 # This rises whenever the format of notes does. Root cannot trust a note's own version, which its user
 # writes, so it is the record that makes an older release leave a newer one's results alone.
-FORMAT = 1
+FORMAT = 2
 
 
 class Record(NamedTuple):

@@ -18,10 +18,10 @@ import time
 from slurm_scratch.config import Config
 from slurm_scratch.errors import explain
 from slurm_scratch.jobs import emptying, parked, places, reserve, retention, settings, tree
-from slurm_scratch.jobs.log import log
 from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.records import Record
+from slurm_scratch.log import log
 from slurm_scratch.process import SYSTEM_PATH
 from slurm_scratch.units import format_duration
 

@@ -5,7 +5,7 @@ import json
 from slurm_scratch import __version__, config
 from slurm_scratch.errors import UsageError, explain
 from slurm_scratch.jobs import places
-from slurm_scratch.jobs.log import log
+from slurm_scratch.log import log
 
 
 def load() -> config.Config:

@@ -11,8 +11,8 @@ from slurm_scratch import readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.jobs import emptying, orphans, places, retention, settings, space
-from slurm_scratch.jobs.log import log
 from slurm_scratch.jobs.outcome import Outcome, Report
+from slurm_scratch.log import log
 
 # A hook's sweep follows every job, so it leaves alone what costs the controller or the disk more.
 # An admin's waits its turn behind the others, and retries rescues without their pause.

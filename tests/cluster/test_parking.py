@@ -165,7 +165,7 @@ def test_results_are_parked_without_an_epilog_too(node, how):
 
 def test_a_newer_versions_parked_job_is_left_alone(node):
     end_with_note(node, 7, FAIL)
-    node.run(f"cd {STATE}/parked/*; echo '{{\"format\": 2}}' >record; touch -d '1 year ago' record .")
+    node.run(f"cd {STATE}/parked/*; echo '{{\"format\": 99}}' >record; touch -d '1 year ago' record .")
     assert (node.sweep(), parked(node)) == ([], ["7"])
 
 
@@ -220,7 +220,7 @@ def test_the_real_copy_reaches_nothing_that_its_user_could_not(real, output):
 
 
 def test_results_with_a_newer_versions_note_stay_parked(real):
-    end_with_real_note(real, [["out", "/home/alice/newer"]], version=2)
+    end_with_real_note(real, [["out", "/home/alice/newer"]], version=99)
     assert "failed: a later version of slurm-scratch" in real.log()
     assert real.run(f"cat {STATE}/parked/*/data/7/out/result").stdout == "precious\n"
 

@@ -139,7 +139,7 @@ def test_a_running_job_is_kept_although_its_prolog_could_not_replace_an_earlier_
 
 def test_a_newer_versions_record_and_directory_are_left_alone(node):
     directory = node.prolog(900)
-    edit_record(node, 900, format=2, boot="another")
+    edit_record(node, 900, format=99, boot="another")
     node.epilog(900)
     assert node.sweep() == []
     assert node.exists(directory)

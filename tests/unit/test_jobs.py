@@ -77,7 +77,7 @@ def test_records_are_told_from_damaged_and_newer_ones(tmp_path):
     root = str(tmp_path)
     records.save(root, RECORD)
     directory = tmp_path / ".slurm-scratch/jobs"
-    for name, text in {"8": "", "9": "[]", "10": '{"format": 1}', "11": '{"format": 2}'}.items():
+    for name, text in {"8": "", "9": "[]", "10": '{"format": 1}', "11": '{"format": 99}'}.items():
         (directory / name).write_text(text)
     assert records.survey(root) == ([RECORD], ["11"])
     assert records.damaged(root) == {"8", "9", "10"}
