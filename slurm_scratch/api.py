@@ -49,7 +49,7 @@ def stage_in(
     The arguments are those of `scratch stage-in`. Raises ScratchError.
     """
     directory = None if to is None else os.fspath(to)
-    options = inbound.Options(
+    options = inbound.StageInOptions(
         directory, via, shard, cache, extract, _patterns(include), _patterns(exclude), follow_symlinks
     )
     with _our_errors():
@@ -70,7 +70,7 @@ def stage_out(
     The arguments are those of `scratch stage-out`. Returns `dest` with its patterns filled in, or with
     %N the directory that holds each node's. Raises ScratchError.
     """
-    options = outbound.Options(remove, via, _patterns(include), _patterns(exclude))
+    options = outbound.StageOutOptions(remove, via, _patterns(include), _patterns(exclude))
     with _our_errors():
         outbound.stage_out(os.fspath(path), os.fspath(dest), options, config.load())
         return Path(paths.common_part(paths.destination(os.fspath(dest))))

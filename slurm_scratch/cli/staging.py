@@ -93,7 +93,7 @@ def stage_in(
     from slurm_scratch.staging.stage_in import caller as inbound
 
     _tidy_up_on_signals()
-    options = inbound.Options(
+    options = inbound.StageInOptions(
         to, via.value, shard, cache, extract, include or (), exclude or (), follow_symlinks, dry_run
     )
     results = inbound.stage_in(sources, options, config.load())
@@ -124,7 +124,7 @@ def stage_out(
     from slurm_scratch.staging.stage_out import caller as outbound
 
     _tidy_up_on_signals()
-    options = outbound.Options(remove, via.value, include or (), exclude or (), dry_run)
+    options = outbound.StageOutOptions(remove, via.value, include or (), exclude or (), dry_run)
     saved = outbound.stage_out(path, dest, options, config.load())
     if as_json:
         _print_json(saved)
@@ -168,7 +168,7 @@ def run(
     if seconds == 0:
         raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
     _tidy_up_on_signals()
-    staging = inbound.Options(None, via.value, shard, cache, extract, follow_symlinks=follow_symlinks)
+    staging = inbound.StageInOptions(None, via.value, shard, cache, extract, follow_symlinks=follow_symlinks)
     request = running.Request(command, inputs or (), staging, outputs or (), seconds, resume)
     raise typer.Exit(running.run(request, config.load()))
 

@@ -71,18 +71,18 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int) -> Ite
 def ahead(items: Iterable[T]) -> Iterator[T]:
     """The same items, made on another thread while the last few are being used."""
     outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    wishes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     iterator, end, abandoned = iter(items), object(), threading.Event()
-    spawn(_work, lambda _: next(iterator, end), wishes, abandoned)
+    spawn(_work, lambda _: next(iterator, end), requests, abandoned)
     try:
         for _ in range(8):
-            wishes.put((None, outcomes))
+            requests.put((None, outcomes))
         while (item := _result(outcomes)) is not end:
-            wishes.put((None, outcomes))
+            requests.put((None, outcomes))
             yield item
     finally:
         abandoned.set()
-        wishes.put(None)
+        requests.put(None)
 
 
 def for_each(function: Callable[[T], object], items: Iterable[T], workers: int) -> None:

@@ -7,8 +7,7 @@ import struct
 import pytest
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.staging.files import descriptors, frames, manifest
-from slurm_scratch.staging.files import reader as tree
+from slurm_scratch.staging.files import descriptors, frames, manifest, reader
 from slurm_scratch.staging.files.frames import BLOCK, Piece
 from slurm_scratch.staging.files.manifest import FILE, HARDLINK, SYMLINK, Entry, FirstName, LinkText, Manifest
 from slurm_scratch.staging.files.writer import Destination
@@ -105,7 +104,7 @@ def test_readers_shares_cover_every_byte_and_every_empty_file_once(seed):
     files = [entry(b"f", size, number=number) for number, size in enumerate(sizes)]
     readers, reached = rng.randint(1, 16), {}
     for index in range(readers):
-        for file, start, end in tree.share(files, index, readers, sum(sizes) + len(sizes)):
+        for file, start, end in reader.share(files, index, readers, sum(sizes) + len(sizes)):
             assert start == reached.get(file, 0)
             assert end > start or file not in reached
             reached[file] = end

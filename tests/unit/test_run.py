@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.run import resume as resuming
+from slurm_scratch.staging.run import resume
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 
@@ -172,5 +172,5 @@ def test_a_rescued_file_takes_its_name_on_a_dest_with_no_hard_links(tmp_path, mo
     dest = trees.write(tmp_path / "r", {"a": "old", "rescued-7.0/n1/a": "new", "rescued-7.0/n1.txt": ""})
     os.utime(dest / "a", (1, 1))
     mocker.patch("os.link", side_effect=PermissionError)
-    resuming.promote({"scratch": str(tmp_path), "path": "ckpt", "dest": str(dest)}, "n1", Meter())
+    resume.promote({"scratch": str(tmp_path), "path": "ckpt", "dest": str(dest)}, "n1", Meter())
     assert [(dest / name).read_text() for name in ("a", "rescued-7.0/n1.replaced/a")] == ["new", "old"]

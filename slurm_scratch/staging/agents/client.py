@@ -12,7 +12,7 @@ from slurm_scratch.slurm.job import Job, node_name
 from slurm_scratch.slurm.step import Message, Step
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents import server as agent
-from slurm_scratch.staging.agents.protocol import KnockOn, Meter, Node, Stopped, W
+from slurm_scratch.staging.agents.protocol import Meter, NodeContext, SecondaryError, Stopped, W
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,14 +23,16 @@ _CALLER = ""
 
 def folded(failures: Mapping[str, ScratchError], name_nodes: bool = True) -> ScratchError:
     """One error for all, without those that only follow from another."""
-    causes = {node: error for node, error in failures.items() if not isinstance(error, KnockOn)} or failures
+    causes = {
+        node: error for node, error in failures.items() if not isinstance(error, SecondaryError)
+    } or failures
     if _CALLER in causes or not name_nodes:
         return causes.get(_CALLER) or next(iter(causes.values()))
     hint = next(filter(None, (error.hint for error in causes.values())), None)
     return ScratchError(hostlist.fold_messages({node: str(error) for node, error in causes.items()}), hint)
 
 
-class Crew:
+class Agents:
     """Use as a context manager. With one node that is this one, or no job, it all runs in this process,
     unless `outlive` asks for agents, which go on when this process is killed."""
 
@@ -38,7 +40,7 @@ class Crew:
         self.job, self._stall_timeout = job, stall_timeout
         self.nodes = job.nodes if job else [node_name()]
         is_here = not job or (self.nodes == [node_name()] and not outlive)
-        self.local = Node(self.nodes[0]) if is_here else None
+        self.local = NodeContext(self.nodes[0]) if is_here else None
         # The caller's own work, such as reading a source for the nodes.
         self.meter = Meter()
         self.lost: dict[str, ScratchError] = {}
@@ -51,7 +53,7 @@ class Crew:
         self._asked: dict[str, int] = {}
         self._answered: dict[str, int | None] = {}
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "Agents":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -137,7 +139,7 @@ class Crew:
             waiting.difference_update(failures)
             if failures and not patient:
                 # Wait a moment for nodes that fail alike, and longer if the cause is still unknown.
-                known = not all(isinstance(error, KnockOn) for error in failures.values())
+                known = not all(isinstance(error, SecondaryError) for error in failures.values())
                 deadline = min(deadline, time.monotonic() + (0.5 if known else 5))
             if not waiting or time.monotonic() > deadline:
                 return results, failures
@@ -149,7 +151,7 @@ class Crew:
                 if "result" in message:
                     results[node] = message["result"]
                 else:
-                    kind = KnockOn if message.get("knock_on") else ScratchError
+                    kind = SecondaryError if message.get("is_secondary") else ScratchError
                     failures[node] = message.get("failure") or kind(message["error"], message["hint"])
 
     def _messages(self, waiting: set[str]) -> Iterator[tuple[str, Message]]:
@@ -177,23 +179,25 @@ class Crew:
     def _lose(self, node: str, why: str) -> None:
         # An agent may not have said where it was. In a stage-in, the sender is near the same file.
         file = self._beats.get(node, (0, 0, ""))[2] or self.meter.file
-        kind = KnockOn if node == _CALLER else ScratchError
+        kind = SecondaryError if node == _CALLER else ScratchError
         self.lost.setdefault(node, kind(f"{why}, at {file}" if file else why))
 
 
 class Call:
-    def __init__(self, crew: Crew, nodes: Sequence[str] | None, beside: Callable[[], None] | None) -> None:
-        self.crew, self.nodes, self.beside = crew, nodes, beside
+    def __init__(
+        self, agents: Agents, nodes: Sequence[str] | None, beside: Callable[[], None] | None
+    ) -> None:
+        self.agents, self.nodes, self.beside = agents, nodes, beside
 
     def call(self, method: Callable[Concatenate[W, P], R], *args: P.args, **_: P.kwargs) -> dict[str, R]:
         """Each node's result. The first failure ends it. Arguments and results travel as JSON."""
-        results, failures = self.crew.run(self, method, args, patient=False)
+        results, failures = self.agents.run(self, method, args, patient=False)
         if failures:
-            raise self.crew.error(failures)
+            raise self.agents.error(failures)
         return results
 
     def attempt(
         self, method: Callable[Concatenate[W, P], R], *args: P.args, **_: P.kwargs
     ) -> tuple[dict[str, R], dict[str, ScratchError]]:
         """The results and the failures, when every node has one or the other."""
-        return self.crew.run(self, method, args, patient=True)
+        return self.agents.run(self, method, args, patient=True)

@@ -1,4 +1,4 @@
-"""What runs on each node: objects whose methods a `crew.Crew` calls, in an agent or in its own process."""
+"""What runs on each node: objects whose methods a `agents.Agents` calls, in an agent or in its own process."""
 
 import binascii
 import threading
@@ -12,7 +12,7 @@ class Stopped(Exception):
     """The caller no longer wants this work."""
 
 
-class KnockOn(ScratchError):
+class SecondaryError(ScratchError):
     """A failure that is likely to be the effect of another node's, whose message is the one to show."""
 
 
@@ -34,7 +34,7 @@ class Meter:
 
 
 class Worker:
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: "NodeContext") -> None:
         self.node = node
 
     def close(self) -> None:
@@ -47,7 +47,7 @@ class Worker:
 W = TypeVar("W", bound=Worker)
 
 
-class Node:
+class NodeContext:
     def __init__(self, name: str) -> None:
         self.name, self.meter = name, Meter()
         self.workers: dict[type[Worker], Worker] = {}

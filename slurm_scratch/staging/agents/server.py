@@ -1,4 +1,4 @@
-"""The process that a `crew.Crew` starts on each node. It runs calls, and reports that it is alive."""
+"""The process that a `agents.Agents` starts on each node. It runs calls, and reports that it is alive."""
 
 import contextlib
 import importlib
@@ -12,7 +12,7 @@ from typing import Any
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import task
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents.protocol import KnockOn, Node, Stopped
+from slurm_scratch.staging.agents.protocol import NodeContext, SecondaryError, Stopped
 
 # Seconds between signs of life.
 BEAT = 0.5
@@ -23,7 +23,7 @@ _IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")
 def main() -> None:
     for name in _IGNORED:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
-    node = Node(task.name())
+    node = NodeContext(task.name())
     inbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
     parallel.spawn(_listen, inbox)
     parallel.spawn(_beat, node)
@@ -42,7 +42,7 @@ def main() -> None:
 
 
 def _serve(
-    node: Node, inbox: "queue.SimpleQueue[dict[str, Any] | None]", calls: list[threading.Thread]
+    node: NodeContext, inbox: "queue.SimpleQueue[dict[str, Any] | None]", calls: list[threading.Thread]
 ) -> bool:
     """True if the caller said goodbye."""
     while message := inbox.get():
@@ -61,23 +61,27 @@ def _listen(inbox: "queue.SimpleQueue[dict[str, Any] | None]") -> None:
         inbox.put(None)
 
 
-def _beat(node: Node) -> None:
+def _beat(node: NodeContext) -> None:
     meter = node.meter
     while True:
         _reply({"beat": [meter.bytes, meter.steps, meter.file[-200:]]})
         time.sleep(BEAT)
 
 
-def _call(node: Node, message: dict[str, Any]) -> None:
+def _call(node: NodeContext, message: dict[str, Any]) -> None:
     try:
         outcome = {"result": bound(node, message["call"])(*message["arguments"])}
     except Exception as error:
         failure = as_failure(error)
-        outcome = {"error": str(failure), "hint": failure.hint, "knock_on": isinstance(failure, KnockOn)}
+        outcome = {
+            "error": str(failure),
+            "hint": failure.hint,
+            "is_secondary": isinstance(failure, SecondaryError),
+        }
     _reply({"id": message["id"], **outcome})
 
 
-def bound(node: Node, target: list[str]) -> Any:
+def bound(node: NodeContext, target: list[str]) -> Any:
     module, kind, method = target
     return getattr(node.worker(getattr(importlib.import_module(module), kind)), method)
 
@@ -86,7 +90,7 @@ def as_failure(error: Exception) -> ScratchError:
     if isinstance(error, ScratchError):
         return error
     if isinstance(error, Stopped):
-        return KnockOn("the copy was stopped")
+        return SecondaryError("the copy was stopped")
     if isinstance(error, OSError):
         named = isinstance(error.filename, str | bytes)
         return ScratchError(f"{os.fsdecode(error.filename)}: {explain(error)}" if named else explain(error))

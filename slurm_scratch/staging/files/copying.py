@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files import reader as tree
+from slurm_scratch.staging.files import reader
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import Entry
@@ -65,7 +65,7 @@ class Copier:
         self._in_kernel = True
 
     def copy(self, entries: Iterable[Entry], files: int, size: int, workers: int = 1) -> None:
-        plan = self._source.plan(tree.whole(entries), files, size, max(workers, self._source.workers))
+        plan = self._source.plan(reader.whole(entries), files, size, max(workers, self._source.workers))
         parallel.for_each(self._run, *plan)
         for number in self._failed:  # Another thread may have been opening it as it failed.
             self._destination.abandon(number)

@@ -70,13 +70,13 @@ def _translate(pattern: str) -> str:
     )
 
 
-class Dealer:
+class Balancer:
     """Gives each file to the node that has the fewest bytes so far."""
 
     def __init__(self, nodes: int) -> None:
         self._loads = [(0, node) for node in range(nodes)]
 
-    def deal(self, size: int) -> int:
+    def assign(self, size: int) -> int:
         load, node = self._loads[0]
         heapq.heapreplace(self._loads, (load + size + 1, node))
         return node
@@ -84,22 +84,24 @@ class Dealer:
 
 def shard(manifest: Manifest, nodes: int) -> Manifest:
     """The same entries with an owner for each file and symlink. The largest are dealt first."""
-    dealer = Dealer(nodes)
+    balancer = Balancer(nodes)
     sizes = ((entry.size, -entry.number) for entry in manifest if entry.kind == FILE)
-    largest = {-number: dealer.deal(size) for size, number in heapq.nlargest(max(10_000, 16 * nodes), sizes)}
+    largest = {
+        -number: balancer.assign(size) for size, number in heapq.nlargest(max(10_000, 16 * nodes), sizes)
+    }
 
     def owned(entry: Entry) -> Entry:
         if entry.kind not in (FILE, SYMLINK):
             return entry
         owner = largest.get(entry.number)
-        return entry._replace(owner=dealer.deal(entry.size) if owner is None else owner)
+        return entry._replace(owner=balancer.assign(entry.size) if owner is None else owner)
 
     return Manifest(map(owned, manifest))
 
 
 def from_stream(batches: Iterable[Batch], shares: int | None, listing: Manifest) -> Iterator[Batch]:
     """The pieces of the files. Each entry is added to `listing` as it goes by."""
-    dealer = Dealer(shares) if shares else None
+    balancer = Balancer(shares) if shares else None
     # By the hash of a name, so that a later file of that name goes to the same node and replaces it.
     owners: dict[int, int] = {}
     number, chosen = -1, None
@@ -108,12 +110,12 @@ def from_stream(batches: Iterable[Batch], shares: int | None, listing: Manifest)
         for piece in batch:
             if piece.entry.number != number:
                 number, chosen = piece.entry.number, piece.entry
-                if dealer and chosen.kind != DIRECTORY:
+                if balancer and chosen.kind != DIRECTORY:
                     name = hash(chosen.first_name if chosen.kind == HARDLINK else chosen.path)
                     if name not in owners:
-                        owners[name] = dealer.deal(chosen.size)
+                        owners[name] = balancer.assign(chosen.size)
                     chosen = chosen._replace(owner=owners[name])
                 listing.add(chosen)
             if chosen and chosen.kind == FILE:
-                kept.append(piece._replace(entry=chosen) if dealer else piece)
+                kept.append(piece._replace(entry=chosen) if balancer else piece)
         yield kept

@@ -16,13 +16,13 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import Job, current_job, user_name
 from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents import server as agent
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.run import signals as command
-from slurm_scratch.staging.run.node import Keeper
+from slurm_scratch.staging.run import signals
+from slurm_scratch.staging.run.node import OutputWorker
 from slurm_scratch.staging.stage_in import caller as inbound
 from slurm_scratch.staging.stage_out import caller as outbound
-from slurm_scratch.staging.stage_out.listing import Wish
+from slurm_scratch.staging.stage_out.listing import OutputSpec
 from slurm_scratch.text import counted, say
 
 NOT_SAVED = os.EX_IOERR
@@ -32,7 +32,7 @@ NOT_SAVED = os.EX_IOERR
 class Request:
     command: Sequence[str]
     inputs: Sequence[str]
-    staging: inbound.Options
+    staging: inbound.StageInOptions
     outputs: Sequence[str]
     every: float | None
     resume: bool
@@ -61,28 +61,28 @@ class _Run:
     def __init__(self, request: Request, config: Config, job: Job | None, scratch: str) -> None:
         self._request, self._config, self._scratch = request, config, scratch
         # No step can start once a job is being killed, so the agents that will save are started now.
-        self._crew = Crew(job, config.staging.stall_timeout, outlive=bool(request.outputs))
+        self._agents = Agents(job, config.staging.stall_timeout, outlive=bool(request.outputs))
         self._ended = threading.Event()
-        self._wishes: list[Wish] = []
+        self._specs: list[OutputSpec] = []
         self._can_rescue = self.has_unsaved = False
 
     def run(self) -> int:
         request = self._request
-        self._wishes = _wishes(self._config.root, self._scratch, request.outputs)
-        if (request.every or request.resume) and not self._wishes:
+        self._specs = _specs(self._config.root, self._scratch, request.outputs)
+        if (request.every or request.resume) and not self._specs:
             raise UsageError("--every and --resume need an --out")
-        with self._crew:
+        with self._agents:
             env = self._prepare()
-            with command.signals_caught() as caught:
-                self._promise()
+            with signals.signals_caught() as caught:
+                self._register()
                 passes = parallel.spawn(self._save_now_and_then, request.every) if request.every else None
                 try:
-                    status = command.run(request.command, env, caught)
-                except command.CannotStart as error:
+                    status = signals.run(request.command, env, caught)
+                except signals.CannotStart as error:
                     say(str(error))
                     status = error.exit_status
                 self._ended.set()
-                if not self._crew.job:  # With no node to rescue them, the results just stay where they are.
+                if not self._agents.job:  # With no node to rescue them, the results just stay where they are.
                     signal.signal(signal.SIGINT, signal.default_int_handler)
                 if passes:
                     passes.join()
@@ -90,28 +90,30 @@ class _Run:
 
     def _prepare(self) -> dict[str, str]:
         """Returns COMMAND's environment."""
-        crew, request = self._crew, self._request
-        for wish in self._wishes:
-            if blind := outbound.blind_nodes(crew, wish["dest"], crew.nodes):
-                raise outbound.not_shared(wish["dest"], blind)
-        staged = inbound.StageIn(crew, self._scratch, self._config, request.staging).stage(request.inputs)
-        for wish in self._wishes if request.resume else ():
-            writers = crew.nodes if paths.NODE in wish["dest"] else crew.nodes[:1]
-            if failures := crew.on(writers).attempt(Keeper.promote, wish)[1]:
-                say(f"some results stay in their rescued-* directory: {crew.error(failures)}")
-        if self._wishes and (count := max(crew.call(Keeper.prepare, self._wishes, request.resume).values())):
+        agents, request = self._agents, self._request
+        for spec in self._specs:
+            if blind := outbound.blind_nodes(agents, spec["dest"], agents.nodes):
+                raise outbound.not_shared(spec["dest"], blind)
+        staged = inbound.StageIn(agents, self._scratch, self._config, request.staging).stage(request.inputs)
+        for spec in self._specs if request.resume else ():
+            writers = agents.nodes if paths.NODE in spec["dest"] else agents.nodes[:1]
+            if failures := agents.on(writers).attempt(OutputWorker.promote, spec)[1]:
+                say(f"some results stay in their rescued-* directory: {agents.error(failures)}")
+        if self._specs and (
+            count := max(agents.call(OutputWorker.prepare, self._specs, request.resume).values())
+        ):
             say(f"resumed with {counted(count, 'file')}")
         env = {**os.environ, "LOCAL_SCRATCH": self._scratch}
         env.pop("SCRATCH_IN", None)
         return env | ({"SCRATCH_IN": staged[0].path} if staged else {})
 
-    def _promise(self) -> None:
-        if not self._wishes:
+    def _register(self) -> None:
+        if not self._specs:
             return
-        crew, job = self._crew, self._crew.job
+        agents, job = self._agents, self._agents.job
         job_dir = layout.job_dir(self._config.root, user_name(), job.id) if job else ""
-        noted = crew.call(
-            Keeper.promise, self._wishes, os.urandom(6).hex(), crew.nodes, job_dir, _job_output()
+        noted = agents.call(
+            OutputWorker.register, self._specs, os.urandom(6).hex(), agents.nodes, job_dir, _job_output()
         )
         self.has_unsaved = True
         self._can_rescue = self._config.rescue.enabled and any(noted.values())
@@ -120,16 +122,16 @@ class _Run:
 
     def _save_now_and_then(self, every: float) -> None:
         while not self._ended.wait(every):
-            self._crew.on().attempt(Keeper.begin_pass)
-            failures = [error for wish in self._wishes if (error := self._save(wish, every / 2))]
+            self._agents.on().attempt(OutputWorker.begin_pass)
+            failures = [error for spec in self._specs if (error := self._save(spec, every / 2))]
             for error in failures:
                 say(f"will try again to save: {error}", error.hint)
             if not failures:
-                self._crew.on().attempt(Keeper.end_pass)
+                self._agents.on().attempt(OutputWorker.end_pass)
 
-    def _save(self, wish: Wish, spread: float | None = None) -> ScratchError | None:
-        self._crew.readmit()
-        work = outbound.StageOut(self._crew, wish)
+    def _save(self, spec: OutputSpec, spread: float | None = None) -> ScratchError | None:
+        self._agents.readmit()
+        work = outbound.StageOut(self._agents, spec)
         try:
             work.look(is_interim=spread is not None)
             work.save(spread=None if spread is None else (spread, self._ended))
@@ -140,33 +142,33 @@ class _Run:
         return None
 
     def _save_finally(self) -> bool:
-        failures = [error for wish in self._wishes if (error := self._save(wish))]
+        failures = [error for spec in self._specs if (error := self._save(spec))]
         for error in failures:
             say(str(error), error.hint)
         if all(isinstance(error, outbound.Missing) for error in failures):
             self.has_unsaved = False
-            self._crew.on(None if self._wishes else []).attempt(Keeper.fulfil)
+            self._agents.on(None if self._specs else []).attempt(OutputWorker.mark_saved)
         elif self._can_rescue:
             say("not all results were saved; when the job ends, each node will rescue what it holds")
-        elif self._crew.job:
+        elif self._agents.job:
             say("not all results were saved, and they will be deleted when the job ends")
         return not failures
 
 
-def _wishes(root: str, scratch: str, outputs: Sequence[str]) -> list[Wish]:
-    wishes: list[Wish] = []
+def _specs(root: str, scratch: str, outputs: Sequence[str]) -> list[OutputSpec]:
+    specs: list[OutputSpec] = []
     for text in outputs:
         path, _, dest = text.partition(":")
         if not path or not dest:
             raise UsageError(f"--out takes PATH:DEST, not '{text}'", "for example: --out ckpt:~/results/%j")
-        wish = outbound.make_wish(root, scratch, path, dest)
-        for other in wishes:
-            outer, inner = sorted(os.path.realpath(paths.on_node(w["dest"], "%N")) for w in (wish, other))
+        spec = outbound.output_spec(root, scratch, path, dest)
+        for other in specs:
+            outer, inner = sorted(os.path.realpath(paths.on_node(w["dest"], "%N")) for w in (spec, other))
             if paths.is_within(inner, outer):
                 hint = "their files could replace one another; give each a directory of its own, side by side"
                 raise UsageError(f"two outputs would be saved in {outer}", hint)
-        wishes.append(wish)
-    return wishes
+        specs.append(spec)
+    return specs
 
 
 def _job_output() -> str:

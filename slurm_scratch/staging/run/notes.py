@@ -13,7 +13,7 @@ from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.stage_out.listing import Wish
+from slurm_scratch.staging.stage_out.listing import OutputSpec
 
 FORMAT = 1
 
@@ -37,12 +37,12 @@ def mailbox(run: str) -> str:
     return f".scratch-names.{run}"
 
 
-def write(job_dir: str, token: str, wishes: list[Wish], log: str, run: str) -> str:
+def write(job_dir: str, token: str, specs: list[OutputSpec], log: str, run: str) -> str:
     outputs = []
-    for wish in wishes:
-        path = os.path.join(wish["scratch"], wish["path"])
+    for spec in specs:
+        path = os.path.join(spec["scratch"], spec["path"])
         outputs.append(
-            [os.path.relpath(path, job_dir) if paths.is_within(path, job_dir) else path, wish["dest"]]
+            [os.path.relpath(path, job_dir) if paths.is_within(path, job_dir) else path, spec["dest"]]
         )
     text = json.dumps(
         {"format": FORMAT, "outputs": outputs, "token": token, "log": log, "run": run, "job_dir": job_dir}

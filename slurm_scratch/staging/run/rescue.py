@@ -22,10 +22,9 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYML
 from slurm_scratch.staging.files.selection import with_parents
 from slurm_scratch.staging.files.walk import join_hard_links
 from slurm_scratch.staging.files.writer import TEMPORARY, Destination
-from slurm_scratch.staging.run import notes
-from slurm_scratch.staging.run import resume as resuming
-from slurm_scratch.staging.stage_out import conflicts as merging
-from slurm_scratch.staging.stage_out.listing import Output, Wish
+from slurm_scratch.staging.run import notes, resume
+from slurm_scratch.staging.stage_out import conflicts
+from slurm_scratch.staging.stage_out.listing import Output, OutputSpec
 from slurm_scratch.staging.stage_out.upload import Export, Plan, open_destination
 from slurm_scratch.text import counted, printable
 from slurm_scratch.units import KiB, format_size
@@ -59,8 +58,8 @@ class Rescue:
         with contextlib.suppress(OSError):
             descriptors.remove(descriptors.open_directory(dest), notes.mailbox(note.run))
         scratch, relative = self._locate(path, note.job_dir)
-        wish = Wish(scratch=scratch, path=relative, dest=dest, include=[], exclude=[])
-        output = Output(wish, Meter())
+        spec = OutputSpec(scratch=scratch, path=relative, dest=dest, include=[], exclude=[])
+        output = Output(spec, Meter())
         if not output.exists:
             return
         # A DEST that is gone may be a filesystem that is not mounted, and must not be made on this disk.
@@ -70,7 +69,7 @@ class Rescue:
         _remove_leftovers(saved, output.manifest, note.token)
         output.manifest = unsaved = self._unsaved(output, saved, note.saved_until_ns)
         if any(entry.path for entry in unsaved):
-            directory = resuming.rescue_directory(dest, self._job, self._attempt, self._node)
+            directory = resume.rescue_directory(dest, self._job, self._attempt, self._node)
             with contextlib.closing(open_destination(directory, note.token)) as destination:
                 export = Export(Plan(output, self._node), destination)
                 report = export.copy()
@@ -104,7 +103,7 @@ class Rescue:
         def is_unsaved(entry: Entry) -> bool:
             if entry.kind == DIRECTORY:
                 return not ((found := saved.stat(entry.path)) and stat.S_ISDIR(found.st_mode))
-            return not (is_at(entry, entry.path) or is_at(entry, merging.alias(entry.path, self._node)))
+            return not (is_at(entry, entry.path) or is_at(entry, conflicts.alias(entry.path, self._node)))
 
         def as_file(entry: Entry) -> Entry:
             """Tagged for `join_hard_links` again, since a link's first name may be left out."""
@@ -126,7 +125,7 @@ class Rescue:
         line += f"{self._node} rescued the rest ({amount}) to {directory}"
         parent, name = (
             descriptors.open_directory(os.path.dirname(directory)),
-            self._node + resuming.REPORT_SUFFIX,
+            self._node + resume.REPORT_SUFFIX,
         )
         if is_news or not descriptors.lstat(parent, name):
             advice = "What was saved in time is one directory up. `scratch run --resume` reads both."

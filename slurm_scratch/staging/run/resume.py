@@ -16,8 +16,8 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK, Entry
 from slurm_scratch.staging.files.reader import Tree
 from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.files.writer import Destination
-from slurm_scratch.staging.stage_in import target as landing
-from slurm_scratch.staging.stage_out.listing import Wish
+from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
+from slurm_scratch.staging.stage_out.listing import OutputSpec
 from slurm_scratch.staging.stage_out.node import version
 from slurm_scratch.staging.stage_out.upload import open_destination
 
@@ -38,11 +38,11 @@ def _finished_rescues(dest: str) -> Iterator[str]:
             yield from (f"{dest}/{name}/{node}" for node in nodes if node + REPORT_SUFFIX in nodes)
 
 
-def promote(wish: Wish, node: str, meter: Meter) -> None:
+def promote(spec: OutputSpec, node: str, meter: Meter) -> None:
     """Give each rescued file its own name in DEST, unless a newer file has it."""
-    dest = paths.on_node(wish["dest"], node)
+    dest = paths.on_node(spec["dest"], node)
     for rescue in _finished_rescues(dest) if os.path.isdir(dest) else ():
-        with _turn(wish, meter), contextlib.closing(open_destination(dest)) as target:
+        with _turn(spec, meter), contextlib.closing(open_destination(dest)) as target:
             newer = _newer(source := Tree(rescue), target, meter)
             for entry in newer:
                 if entry.kind != DIRECTORY:
@@ -52,15 +52,15 @@ def promote(wish: Wish, node: str, meter: Meter) -> None:
             target.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
 
 
-def bring_back(wish: Wish, node: str, meter: Meter) -> set[int]:
+def bring_back(spec: OutputSpec, node: str, meter: Meter) -> set[int]:
     """The `saver.version` of each file and link that was brought, or was there already."""
-    dest, path = paths.on_node(wish["dest"], node), os.path.join(wish["scratch"], wish["path"])
+    dest, path = paths.on_node(spec["dest"], node), os.path.join(spec["scratch"], spec["path"])
     if not os.path.isdir(dest):
         return set()
     if not os.path.isdir(path):
         raise ScratchError(f"cannot resume into {path}, which is not a directory")
     target, brought = Destination(descriptors.open_directory(path), b"", path), set[int]()
-    with _turn(wish, meter), contextlib.closing(target):
+    with _turn(spec, meter), contextlib.closing(target):
         for source in map(Tree, [dest, *_finished_rescues(dest)]):
             newer = _newer(source, target, meter, present=brought)
             _overlay(source, newer, target, meter)
@@ -69,16 +69,16 @@ def bring_back(wish: Wish, node: str, meter: Meter) -> set[int]:
 
 
 @contextlib.contextmanager
-def _turn(wish: Wish, meter: Meter) -> Iterator[None]:
+def _turn(spec: OutputSpec, meter: Meter) -> Iterator[None]:
     """Keeps a slow run from replacing a file that a quicker run's COMMAND has begun to write."""
-    lock = landing.work_directory(wish["scratch"], f"/resume/{wish['path']}")
-    while not landing.try_lock(lock):
+    lock = work_directory(spec["scratch"], f"/resume/{spec['path']}")
+    while not try_lock(lock):
         meter.advance(0)
         time.sleep(0.05)
     try:
         yield
     finally:
-        landing.unlock(lock)
+        unlock(lock)
 
 
 def _is_ours(path: bytes) -> bool:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from slurm_scratch.staging.files import reader as tree
+from slurm_scratch.staging.files import reader
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import SYMLINK, Entry
 from slurm_scratch.staging.files.selection import Filter
@@ -16,7 +16,7 @@ class OnDisk(Listed):
     def __init__(self, path: str, follow_symlinks: bool) -> None:
         self.label = os.path.realpath(path)
         self.name = os.path.basename(self.label if os.path.basename(path) == ".." else os.path.abspath(path))
-        self.tree = tree.Tree(path, follow_symlinks)
+        self.tree = reader.Tree(path, follow_symlinks)
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         walk, leaving = Walk(self.tree, prune=wanted.excludes), Tally()
@@ -36,7 +36,7 @@ class OnDisk(Listed):
             say(f"left out, as it is a FIFO, socket or device: {walk.special}")
 
     def read(self, files: Iterable[Entry], count: int, size: int) -> Iterator[Batch]:
-        return self.tree.read(tree.whole(files), count, size)
+        return self.tree.read(reader.whole(files), count, size)
 
 
 def leaves(link: Entry) -> bool:

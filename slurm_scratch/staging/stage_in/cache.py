@@ -9,7 +9,7 @@ from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import explain
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
-from slurm_scratch.staging.stage_in import target as landing
+from slurm_scratch.staging.stage_in.target import Target
 from slurm_scratch.units import format_size, share_of
 
 
@@ -17,7 +17,7 @@ class Unusable(Exception):
     """Why the data is staged as usual."""
 
 
-class Slot:
+class CacheSlot:
     """One entry, whether or not it has been filled."""
 
     def __init__(self, root: str, user: str, key: str) -> None:
@@ -39,7 +39,7 @@ class Slot:
             raise Unusable("a later version of slurm-scratch wrote its cache entry")
         return entry.whole and bool(descriptors.lstat(self.directory, f"{cachedir.DATA}/{name}"))
 
-    def prepare(self, name: str, size: int, max_size: int | float) -> landing.Landing:
+    def prepare(self, name: str, size: int, max_size: int | float) -> Target:
         disk = os.statvfs(self.directory.fd)
         room = min(disk.f_bavail * disk.f_frsize, share_of(max_size, disk.f_blocks * disk.f_frsize))
         if size > room:
@@ -47,9 +47,7 @@ class Slot:
             raise Unusable(f"it takes {format_size(size)}, more than the cache has room for")
         descriptors.remove(self.directory, cachedir.DESCRIPTION)
         data = descriptors.below(self.directory, cachedir.DATA, 0o700)
-        return landing.Landing(
-            self.directory, data, name, f"{self.path}/{cachedir.DATA}/{name}", read_only=True
-        )
+        return Target(self.directory, data, name, f"{self.path}/{cachedir.DATA}/{name}", read_only=True)
 
     def seal(self, source: str, files: int, size: int) -> None:
         description = {"format": cachedir.FORMAT, "boot": boot_id()}

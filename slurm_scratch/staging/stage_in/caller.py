@@ -15,7 +15,7 @@ from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import current_job, node_name, user_name
 from slurm_scratch.staging import paths, progress
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import selection
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import FILE, Manifest
@@ -23,9 +23,9 @@ from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources.base import Listed, Source, Stream
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.open import open_source
-from slurm_scratch.staging.stage_in import claims as turns
+from slurm_scratch.staging.stage_in import claims
 from slurm_scratch.staging.stage_in.delivery import Delivery
-from slurm_scratch.staging.stage_in.node import CacheOrder, Order, Receiver, State
+from slurm_scratch.staging.stage_in.node import CacheSpec, Receiver, State, TransferSpec
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
 
@@ -33,7 +33,7 @@ TRANSPORTS = ("auto", "relay", "sbcast")
 
 
 @dataclass(frozen=True)
-class Options:
+class StageInOptions:
     to: str | None = None
     via: str = "auto"
     shard: bool = False
@@ -61,21 +61,21 @@ class Staged:
     seconds: float = 0
 
 
-def stage_in(given: Sequence[str], options: Options, config: Config) -> list[Staged]:
-    with Crew(current_job(), config.staging.stall_timeout) as crew:
-        return StageIn(crew, str(location.job_dir(config)), config, options).stage(given)
+def stage_in(given: Sequence[str], options: StageInOptions, config: Config) -> list[Staged]:
+    with Agents(current_job(), config.staging.stall_timeout) as agents:
+        return StageIn(agents, str(location.job_dir(config)), config, options).stage(given)
 
 
 class StageIn:
-    def __init__(self, crew: Crew, scratch: str, config: Config, options: Options) -> None:
+    def __init__(self, agents: Agents, scratch: str, config: Config, options: StageInOptions) -> None:
         if options.via not in TRANSPORTS:
             raise UsageError(f"'{options.via}' is not a transport", f"choose from {', '.join(TRANSPORTS)}")
         if options.via == "relay" and not config.staging.relay:
             raise UsageError("this site has turned the relay off", "leave out --via")
-        self._crew, self._scratch, self._config, self._options = crew, scratch, config, options
+        self._agents, self._scratch, self._config, self._options = agents, scratch, config, options
         self._directory = "" if options.to is None else paths.inside(scratch, options.to)
         self._filter = Filter(options.include, options.exclude)
-        self._delivery = Delivery(crew, scratch, config.staging, options.via)
+        self._delivery = Delivery(agents, scratch, config.staging, options.via)
         self._asked = time.monotonic()
 
     def stage(self, given: Sequence[str]) -> list[Staged]:
@@ -90,23 +90,23 @@ class StageIn:
         return [self._stage(source) for source in sources.values()]
 
     def _stage(self, source: Source) -> Staged:
-        crew, start = self._crew, time.monotonic()
+        agents, start = self._agents, time.monotonic()
         target = os.path.join(self._directory, source.name)
-        staged = Staged(source.label, os.path.join(self._scratch, target), len(crew.nodes))
+        staged = Staged(source.label, os.path.join(self._scratch, target), len(agents.nodes))
         if self._options.dry_run:
-            return self._rehearse(source, staged)
-        turn = turns.Turn(crew, self._scratch, target)
-        with contextlib.closing(turn):
-            if turn.is_first():
-                crew.start()
+            return self._dry_run(source, staged)
+        claim = claims.Claim(agents, self._scratch, target)
+        with contextlib.closing(claim):
+            if claim.is_first():
+                agents.start()
             listing = self._list(source) if isinstance(source, Listed) else Manifest()
-            order = self._order(source, target, listing)
-            if states := turn.claim(order, self._asked):
+            transfer = self._transfer_spec(source, target, listing)
+            if states := claim.take(transfer, self._asked):
                 staged.cached_nodes = sum(state == "cached" for state in states.values())
                 if nodes := self._lacking(source, staged.path, states):
                     self._deliver(source, listing, nodes, staged)
-                crew.call(Receiver.release, True)
-                crew.meter.file = ""
+                agents.call(Receiver.release, True)
+                agents.meter.file = ""
         staged.files, staged.bytes, staged.seconds = (
             listing.files,
             listing.size,
@@ -119,7 +119,7 @@ class StageIn:
     def _list(self, source: Listed) -> Manifest:
         listing = Manifest(source.entries(self._filter, hard_links=not self._options.shard))
         self._check_matched(source, listing)
-        return selection.shard(listing, len(self._crew.nodes)) if self._options.shard else listing
+        return selection.shard(listing, len(self._agents.nodes)) if self._options.shard else listing
 
     def _check_matched(self, source: Source, listing: Manifest) -> None:
         if self._filter.include and not any(entry.path or entry.kind == FILE for entry in listing):
@@ -128,25 +128,30 @@ class StageIn:
             )
 
     def _select(self, source: Stream, listing: Manifest) -> Iterator[Batch]:
-        nodes = len(self._crew.nodes) if self._options.shard else None
+        nodes = len(self._agents.nodes) if self._options.shard else None
         yield from selection.from_stream(source.batches(self._filter), nodes, listing)
         self._check_matched(source, listing)
 
-    def _order(self, source: Source, target: str, listing: Manifest) -> Order:
-        crew, config, options = self._crew, self._config, self._options
-        shares = len(crew.nodes) if options.shard else 0
+    def _transfer_spec(self, source: Source, target: str, listing: Manifest) -> TransferSpec:
+        agents, config, options = self._agents, self._config, self._options
+        shares = len(agents.nodes) if options.shard else 0
         version, size = listing.digest(), listing.footprint
         if isinstance(source, Stream):
             version, size = repr((source.version, options.include, options.exclude)), source.least_size
-        cache: CacheOrder | None = None
-        if options.cache and crew.job:
+        cache: CacheSpec | None = None
+        if options.cache and agents.job:
             size //= shares or 1
-            cache = {"user": user_name(), "job": crew.job.id, "size": size, "max_size": config.cache.max_size}
+            cache = {
+                "user": user_name(),
+                "job": agents.job.id,
+                "size": size,
+                "max_size": config.cache.max_size,
+            }
         elif options.cache:
             say(f"{source.name} is not cached: this is not a Slurm job")
         return {
-            "transfer": "",
-            "nodes": crew.nodes,
+            "id": "",
+            "nodes": agents.nodes,
             "scratch": self._scratch,
             "target": target,
             "origin": source.label,
@@ -162,10 +167,10 @@ class StageIn:
         nodes = [node for node, state in states.items() if state == "claimed"]
         is_in_place = source.label == os.path.join(os.path.realpath(os.path.dirname(path)), source.name)
         is_in_place &= isinstance(source, OnDisk)
-        if self._options.shard and len(states) > 1 and (is_in_place or "twin" in states.values()):
-            twins = [node for node, state in states.items() if state == "twin"] or [node_name()]
+        if self._options.shard and len(states) > 1 and (is_in_place or "shared" in states.values()):
+            sharing = [node for node, state in states.items() if state == "shared"] or [node_name()]
             raise ScratchError(
-                f"{hostlist.fold(twins)} would hold more than a share in {path}", "leave out --shard"
+                f"{hostlist.fold(sharing)} would hold more than a share in {path}", "leave out --shard"
             )
         if is_in_place and self._options.cache:
             raise UsageError(f"{path} is in scratch already, and cannot be cached", "leave out --cache")
@@ -186,15 +191,15 @@ class StageIn:
             assert isinstance(source, Listed)
             copied = self._delivery.listed(source, listing, nodes, self._options.shard)
             staged.via, staged.copied_files, staged.copied_bytes = copied
-        self._crew.on(nodes).call(Receiver.finish)
+        self._agents.on(nodes).call(Receiver.finish)
 
-    def _rehearse(self, source: Source, staged: Staged) -> Staged:
+    def _dry_run(self, source: Source, staged: Staged) -> Staged:
         listing = self._list(source) if isinstance(source, Listed) else Manifest()
         for _ in self._select(source, listing) if isinstance(source, Stream) else ():
             pass
         for entry in listing:
             if entry.kind == FILE:
-                node = f" to {self._crew.nodes[entry.owner]}" if self._options.shard else ""
+                node = f" to {self._agents.nodes[entry.owner]}" if self._options.shard else ""
                 name = os.path.join(source.name, os.fsdecode(entry.path)).rstrip("/")
                 say(f"would copy {name} ({format_size(entry.size)}){node}")
         amount = f"{counted(listing.files, 'file')}, {format_size(listing.size)}"

@@ -6,35 +6,34 @@ from collections.abc import Iterable
 from slurm_scratch.config import Staging
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel, progress
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import to_text
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import Manifest
 from slurm_scratch.staging.sources.base import Listed
 from slurm_scratch.staging.sources.disk import OnDisk
-from slurm_scratch.staging.stage_in import node as receiver
-from slurm_scratch.staging.stage_in.node import Receiver
+from slurm_scratch.staging.stage_in.node import Receiver, marked, union
 from slurm_scratch.staging.transports.base import InProcess, Transport
 from slurm_scratch.text import say
 
 
 class Delivery:
-    def __init__(self, crew: Crew, scratch: str, settings: Staging, via: str) -> None:
-        self._crew, self._scratch, self._settings = crew, scratch, settings
+    def __init__(self, agents: Agents, scratch: str, settings: Staging, via: str) -> None:
+        self._agents, self._scratch, self._settings = agents, scratch, settings
         self._via = via if settings.relay else "sbcast"
 
     def _transport(self, nodes: list[str]) -> "contextlib.closing[Transport]":
-        crew = self._crew
-        if crew.local:
-            return contextlib.closing(InProcess(crew, nodes))
+        agents = self._agents
+        if agents.local:
+            return contextlib.closing(InProcess(agents, nodes))
         if self._via != "sbcast":
             from slurm_scratch.staging.transports.relay import Relay
 
             try:
-                return contextlib.closing(Relay(crew, nodes, self._settings.ports))
+                return contextlib.closing(Relay(agents, nodes, self._settings.ports))
             except ScratchError as error:
-                if crew.lost:
+                if agents.lost:
                     raise
                 if self._via == "relay":
                     raise ScratchError(str(error), "--via sbcast needs no open port") from None
@@ -42,15 +41,15 @@ class Delivery:
                 self._via = "sbcast"
         from slurm_scratch.staging.transports.sbcast import Sbcast
 
-        return contextlib.closing(Sbcast(crew, nodes, self._scratch, self._settings.stall_timeout))
+        return contextlib.closing(Sbcast(agents, nodes, self._scratch, self._settings.stall_timeout))
 
     def stream(
         self, name: str, batches: Iterable[Batch], listing: Manifest, least: int, nodes: list[str]
     ) -> str:
         """`listing` is complete when `batches` ends. Returns the transport's name."""
-        self._crew.on(nodes).call(Receiver.expect_stream, least)
+        self._agents.on(nodes).call(Receiver.expect_stream, least)
         with self._transport(nodes) as transport:
-            with progress.shown(name, None, lambda: self._crew.bytes_done() / len(nodes)):
+            with progress.shown(name, None, lambda: self._agents.bytes_done() / len(nodes)):
                 transport.send(batches, in_order=True)
             transport.send(frames.manifest_batches(listing), in_order=True)
         return transport.name
@@ -59,28 +58,28 @@ class Delivery:
         self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool
     ) -> tuple[str, int, int]:
         """The transport's name, and the files and bytes that some node lacked."""
-        crew = self._crew
+        agents = self._agents
         with self._transport(nodes) as transport:
             transport.send(frames.manifest_batches(listing), in_order=True)
-            surveys = crew.on(nodes).call(Receiver.survey).values()
-            needed = receiver.union(bitmap for bitmap, _ in surveys)
+            surveys = agents.on(nodes).call(Receiver.survey).values()
+            needed = union(bitmap for bitmap, _ in surveys)
             files = int.from_bytes(needed, "little").bit_count()
             size = listing.size
             if files < listing.files:
-                size = sum(entry.size for entry in receiver.marked(listing, needed))
+                size = sum(entry.size for entry in marked(listing, needed))
             scale = size / max(1, sum(own for _, own in surveys))
             readers = self._readers(source, transport) if files else []
-            with progress.shown(source.name, size, lambda: crew.bytes_done() * scale):
+            with progress.shown(source.name, size, lambda: agents.bytes_done() * scale):
                 if not readers:
-                    transport.send(source.read(receiver.marked(listing, needed), files, size))
+                    transport.send(source.read(marked(listing, needed), files, size))
                     return transport.name, files, size
                 assert isinstance(source, OnDisk)
                 path, follow = source.label, source.tree.follow
                 # Where a node is taken to be until it says otherwise.
-                crew.meter.file = source.tree.describe(next(receiver.marked(listing, needed)).path)
+                agents.meter.file = source.tree.describe(next(marked(listing, needed)).path)
                 if len(readers) == len(nodes) and (is_sharded or len(nodes) == 1):
                     for wave in parallel.batched(nodes, self._settings.readers):
-                        crew.on(wave).call(Receiver.fetch, path, follow)
+                        agents.on(wave).call(Receiver.fetch, path, follow)
                 else:
                     from slurm_scratch.staging.transports.relay import Relay
                     from slurm_scratch.staging.transports.ring import Reading
@@ -102,10 +101,10 @@ class Delivery:
         """The nodes that have shown that they see the caller's source."""
         if not isinstance(source, OnDisk) or transport.name == "sbcast":
             return []
-        if self._crew.local:
+        if self._agents.local:
             return transport.nodes
         ours = source.tree.fingerprint()
-        theirs = self._crew.on(transport.nodes).call(Receiver.fingerprint, source.label)
+        theirs = self._agents.on(transport.nodes).call(Receiver.fingerprint, source.label)
         return [
             node
             for node, marks in theirs.items()

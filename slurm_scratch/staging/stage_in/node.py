@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypedDict
 
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.staging.agents.protocol import Node, Worker, from_text, to_text
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker, from_text, to_text
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.copying import Copier, is_current
 from slurm_scratch.staging.files.descriptors import Handle
@@ -15,24 +15,32 @@ from slurm_scratch.staging.files.manifest import CHUNK, DIRECTORY, EVERY_NODE, F
 from slurm_scratch.staging.files.reader import Tree
 from slurm_scratch.staging.files.writer import Destination, NoSpace
 from slurm_scratch.staging.stage_in import space
-from slurm_scratch.staging.stage_in import target as landing
+from slurm_scratch.staging.stage_in.target import (
+    Target,
+    has_receipt,
+    hold,
+    is_held_for,
+    unlock,
+    work_directory,
+    write_receipt,
+)
 
 # busy: another transfer has the target. done: one has just made this very copy.
-# twin: this node shares its scratch with one that does the work. cached: it is in place already.
-State = Literal["busy", "done", "twin", "cached", "claimed"]
+# shared: this node shares its scratch with one that does the work. cached: it is in place already.
+State = Literal["busy", "done", "shared", "cached", "claimed"]
 
 
-class CacheOrder(TypedDict):
+class CacheSpec(TypedDict):
     user: str
     job: str
     size: int
     max_size: int | float
 
 
-class Order(TypedDict):
+class TransferSpec(TypedDict):
     """One source, as every node is told of it."""
 
-    transfer: str
+    id: str
     nodes: list[str]
     scratch: str
     # Relative to `scratch`.
@@ -44,7 +52,7 @@ class Order(TypedDict):
     is_sharded: bool
     root: str
     gres: tuple[str, int]
-    cache: CacheOrder | None
+    cache: CacheSpec | None
 
 
 def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entry]:
@@ -52,57 +60,57 @@ def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entr
 
 
 class Receiver(Worker):
-    _order: Order
+    _transfer: TransferSpec
     _destination: Destination
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
         self._reset()
 
     def _reset(self) -> None:
         self.manifest, self.node.meter.file = Manifest(), ""
         self._locks: list[Handle] = []
-        self._landing: landing.Landing | None = None
+        self._target: Target | None = None
         self._seal: Callable[[], None] | None = None
         self._needed: bytearray | None = None
         self._files = self._size = 0
-        self._is_hopeless = False
+        self._cannot_resume = False
 
-    def claim(self, order: Order, waited: float) -> tuple[State, str]:
+    def claim(self, transfer: TransferSpec, waited: float) -> tuple[State, str]:
         """The state, and why the cache is not used if it was asked for."""
-        self._order, self._index = order, order["nodes"].index(self.node.name)
-        self._work = landing.work_directory(order["scratch"], order["target"])
-        if not landing.hold(self._work, order["transfer"]):
-            return "twin" if landing.is_held_for(self._work, order["transfer"]) else "busy", ""
+        self._transfer, self._index = transfer, transfer["nodes"].index(self.node.name)
+        self._work = work_directory(transfer["scratch"], transfer["target"])
+        if not hold(self._work, transfer["id"]):
+            return "shared" if is_held_for(self._work, transfer["id"]) else "busy", ""
         self._locks.append(self._work)
-        if landing.has_receipt(self._work, order["key"], waited):
+        if has_receipt(self._work, transfer["key"], waited):
             return "done", ""
-        label = os.path.join(order["scratch"], order["target"])
-        directory, self._name = os.path.split(order["target"])
+        label = os.path.join(transfer["scratch"], transfer["target"])
+        directory, self._name = os.path.split(transfer["target"])
         try:
-            self._parent = descriptors.below(descriptors.open_directory(order["scratch"]), directory)
+            self._parent = descriptors.below(descriptors.open_directory(transfer["scratch"]), directory)
         except OSError as error:
             raise ScratchError(f"cannot make {os.path.dirname(label)}: {explain(error)}") from None
-        state, notice = self._claim_cache(order["cache"]) if order["cache"] else (None, "")
+        state, notice = self._claim_cache(transfer["cache"]) if transfer["cache"] else (None, "")
         if state in ("busy", "cached"):
             return state, ""
-        self._landing = self._landing or landing.Landing(self._work, self._parent, self._name, label)
+        self._target = self._target or Target(self._work, self._parent, self._name, label)
         return "claimed", notice
 
-    def _claim_cache(self, wish: CacheOrder) -> tuple[State | None, str]:
+    def _claim_cache(self, spec: CacheSpec) -> tuple[State | None, str]:
         from slurm_scratch.staging.stage_in import cache
 
-        order = self._order
-        key = order["key"] + (f"-{self._index}" if order["is_sharded"] else "")
+        transfer = self._transfer
+        key = transfer["key"] + (f"-{self._index}" if transfer["is_sharded"] else "")
         try:
             cache.check_free_for_link(self._parent, self._name)
-            slot = cache.Slot(order["root"], wish["user"], key)
+            slot = cache.CacheSlot(transfer["root"], spec["user"], key)
             if not slot.try_lock():
                 return "busy", ""
             if slot.is_whole(self._name):
-                slot.use(wish["job"], self._parent, self._name)
+                slot.use(spec["job"], self._parent, self._name)
                 return "cached", ""
-            self._landing = slot.prepare(self._name, wish["size"], wish["max_size"])
+            self._target = slot.prepare(self._name, spec["size"], spec["max_size"])
         except cache.Unusable as reason:
             return None, str(reason)
 
@@ -110,8 +118,8 @@ class Receiver(Worker):
             files = size = 0
             for entry in self._mine(self.manifest):
                 files, size = files + (entry.kind == FILE), size + entry.footprint
-            slot.seal(order["origin"], files, size)
-            slot.use(wish["job"], self._parent, self._name)
+            slot.seal(transfer["origin"], files, size)
+            slot.use(spec["job"], self._parent, self._name)
 
         self._locks.append(slot.directory)
         self._seal = seal
@@ -121,21 +129,21 @@ class Receiver(Worker):
         return (entry for entry in entries if entry.owner in (EVERY_NODE, self._index))
 
     def _require(self, size: int, inodes: int) -> None:
-        order = self._order
-        space.require(self._destination.root, order["root"], order["gres"], self._name, size, inodes)
+        transfer = self._transfer
+        space.require(self._destination.root, transfer["root"], transfer["gres"], self._name, size, inodes)
 
     def expect_stream(self, least_size: int) -> None:
-        assert self._landing
-        self._landing.discard()
-        self._destination, _ = self._landing.open(self._order["origin"], self._order["key"], apart=True)
-        self._is_hopeless = True  # A stream cannot be resumed.
+        assert self._target
+        self._target.discard()
+        self._destination, _ = self._target.open(self._transfer["origin"], self._transfer["key"], apart=True)
+        self._cannot_resume = True  # A stream cannot be resumed.
         self._require(least_size, 0)
         self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b""))
 
     def survey(self) -> tuple[str, int]:
         """A bitmap of the files that this node lacks, and their bytes. It refuses what cannot fit."""
-        assert self._landing
-        destination, since = self._landing.open(self._order["origin"], self._order["key"])
+        assert self._target
+        destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
         self._destination, needed = destination, bytearray()
         is_empty = not destination.stat(b"")
         growth = inodes = largest_replaced = 0
@@ -174,7 +182,7 @@ class Receiver(Worker):
         try:
             yield
         except NoSpace as error:
-            self._is_hopeless = True
+            self._cannot_resume = True
             error.hint = error.hint or f"free some space, ask for more, or {space.SHARD_HINT}"
             raise
 
@@ -212,18 +220,18 @@ class Receiver(Worker):
             copier.copy(marked(self.manifest, self._needed), self._files, self._size)
 
     def finish(self) -> None:
-        assert self._landing
+        assert self._target
         destination, expected = self._destination, self._files
         with self._watching_space():
             directories = Manifest()
             for entry in self._mine(self.manifest):
                 if entry.kind == DIRECTORY:
-                    if self._order["is_stream"]:
+                    if self._transfer["is_stream"]:
                         destination.make_directory(entry)
                         self.node.meter.advance(0)
                     directories.add(entry)
                 elif entry.kind == FILE:
-                    expected += self._order["is_stream"]
+                    expected += self._transfer["is_stream"]
                 else:
                     destination.make_link(entry)
                     self.node.meter.advance(0)
@@ -232,24 +240,24 @@ class Receiver(Worker):
             for entry in reversed(directories):
                 destination.finish_directory(entry)
                 self.node.meter.advance(0)
-        self._landing.publish(self._mine(self.manifest))
-        self._is_hopeless = False
+        self._target.publish(self._mine(self.manifest))
+        self._cannot_resume = False
         if self._seal:
             self._seal()
 
     def release(self, is_everywhere: bool) -> None:
         try:
-            if self._landing:
-                self._landing.close()
-                if self._is_hopeless:
-                    self._landing.discard()
+            if self._target:
+                self._target.close()
+                if self._cannot_resume:
+                    self._target.discard()
             if is_everywhere and self._locks:
-                landing.write_receipt(self._work, self._order["key"])
+                write_receipt(self._work, self._transfer["key"])
         except OSError:  # On a full disk; the next transfer tidies up.
             pass
         finally:
             for lock in self._locks:
-                landing.unlock(lock)
+                unlock(lock)
             self._reset()
 
     def close(self) -> None:

@@ -73,7 +73,7 @@ def has_receipt(work: Handle, key: str, within: float) -> bool:
     )
 
 
-class Landing:
+class Target:
     """The caller holds the lock on `work`. What an earlier attempt left there is used again."""
 
     def __init__(self, work: Handle, parent: Handle, name: str, label: str, read_only: bool = False) -> None:

@@ -12,11 +12,11 @@ from slurm_scratch.errors import ScratchError, UsageError, explain
 from slurm_scratch.slurm import hostlist, transfer
 from slurm_scratch.slurm.job import current_job
 from slurm_scratch.staging import paths, progress
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import from_text, to_text
 from slurm_scratch.staging.files.selection import Filter
-from slurm_scratch.staging.stage_out import conflicts as merging
-from slurm_scratch.staging.stage_out.listing import Wish
+from slurm_scratch.staging.stage_out import conflicts
+from slurm_scratch.staging.stage_out.listing import OutputSpec
 from slurm_scratch.staging.stage_out.node import Saver
 from slurm_scratch.staging.stage_out.upload import Report, open_destination
 from slurm_scratch.text import counted, say
@@ -27,7 +27,7 @@ _WAVES = 16
 
 
 @dataclass(frozen=True)
-class Options:
+class StageOutOptions:
     remove: bool = False
     via: str = "auto"
     include: Sequence[str] = ()
@@ -56,9 +56,9 @@ class Saved:
         )
 
 
-def make_wish(
+def output_spec(
     root: str, scratch: str, path: str, dest: str, include: Sequence[str] = (), exclude: Sequence[str] = ()
-) -> Wish:
+) -> OutputSpec:
     Filter(include, exclude)  # Refuses a bad pattern here, and not on every node.
     relative, filled = paths.inside(scratch, path), paths.destination(dest)
     real, swept = (
@@ -78,12 +78,14 @@ def make_wish(
     }
 
 
-def stage_out(path: str, dest: str, options: Options, config: Config) -> Saved:
+def stage_out(path: str, dest: str, options: StageOutOptions, config: Config) -> Saved:
     if options.via not in ROUTES:
         raise UsageError(f"'{options.via}' is not a route", f"choose from {', '.join(ROUTES)}")
-    wish = make_wish(config.root, str(location.job_dir(config)), path, dest, options.include, options.exclude)
-    with Crew(current_job(), config.staging.stall_timeout) as crew:
-        work = StageOut(crew, wish)
+    spec = output_spec(
+        config.root, str(location.job_dir(config)), path, dest, options.include, options.exclude
+    )
+    with Agents(current_job(), config.staging.stall_timeout) as agents:
+        work = StageOut(agents, spec)
         work.look()
         saved = work.saved
         if options.dry_run:
@@ -98,7 +100,7 @@ def stage_out(path: str, dest: str, options: Options, config: Config) -> Saved:
         return saved
 
 
-def blind_nodes(crew: Crew, dest: str, nodes: Sequence[str]) -> list[str]:
+def blind_nodes(agents: Agents, dest: str, nodes: Sequence[str]) -> list[str]:
     """Make DEST and check that it can be written. Returns the nodes on which that path is something else."""
     directory = open_destination(paths.common_part(dest)).label
     probe = f"{directory}/.scratch-probe.{os.urandom(8).hex()}"
@@ -107,7 +109,7 @@ def blind_nodes(crew: Crew, dest: str, nodes: Sequence[str]) -> list[str]:
     except OSError as error:
         raise ScratchError(f"cannot write in {directory}: {explain(error)}") from None
     try:
-        return [node for node, sees in crew.on(nodes).call(Saver.sees, probe).items() if not sees]
+        return [node for node, sees in agents.on(nodes).call(Saver.sees, probe).items() if not sees]
     finally:
         os.unlink(probe)
 
@@ -120,12 +122,12 @@ def not_shared(dest: str, nodes: list[str]) -> ScratchError:
 class StageOut:
     """One pass over one output. A node that fails does not keep the others from saving theirs."""
 
-    def __init__(self, crew: Crew, wish: Wish) -> None:
-        self._crew, self._wish, self._start = crew, wish, time.monotonic()
+    def __init__(self, agents: Agents, spec: OutputSpec) -> None:
+        self._agents, self._spec, self._start = agents, spec, time.monotonic()
         self._failures: dict[str, ScratchError] = {}
         self._holders: list[str] = []
         self.saved = Saved(
-            os.path.join(wish["scratch"], wish["path"]).rstrip("/"), paths.on_node(wish["dest"], "%N")
+            os.path.join(spec["scratch"], spec["path"]).rstrip("/"), paths.on_node(spec["dest"], "%N")
         )
 
     @property
@@ -133,10 +135,10 @@ class StageOut:
         return [node for node in self._holders if node not in self._failures]
 
     def look(self, is_interim: bool = False) -> None:
-        holdings, self._failures = self._crew.on().attempt(Saver.look, self._wish)
+        holdings, self._failures = self._agents.on().attempt(Saver.look, self._spec)
         self._holders = [node for node, holding in holdings.items() if holding["exists"]]
         if not self._holders and self._failures:
-            raise self._crew.error(self._failures)
+            raise self._agents.error(self._failures)
         if not self._holders:
             raise Missing(f"{self.saved.path} does not exist" + " on any node" * (len(holdings) > 1))
         self.saved.nodes = len(self._holders)
@@ -149,18 +151,18 @@ class StageOut:
     def list_files(self) -> None:
         nodes = self._holders
         while nodes:
-            found = self._crew.on(nodes).call(Saver.more_files)
+            found = self._agents.on(nodes).call(Saver.more_files)
             nodes = [node for node, files in found.items() if files]
             for node in nodes:
-                where = f" from {node}" * (len(self._crew.nodes) > 1)
+                where = f" from {node}" * (len(self._agents.nodes) > 1)
                 for path, size in found[node]:
                     say(f"would copy {path} ({format_size(size)}){where}")
 
     def indirect_nodes(self, via: str) -> list[str]:
         """The nodes whose files must go through sgather."""
-        dest = self._wish["dest"]
-        blind = blind_nodes(self._crew, dest, [] if via == "sgather" else self._working)
-        if via == "sgather" and not self._crew.local:
+        dest = self._spec["dest"]
+        blind = blind_nodes(self._agents, dest, [] if via == "sgather" else self._working)
+        if via == "sgather" and not self._agents.local:
             return self._working
         if blind and (via == "direct" or not transfer.has_sgather()):
             raise not_shared(dest, blind)
@@ -169,36 +171,38 @@ class StageOut:
         return blind
 
     def _settle_names(self) -> None:
-        crew = self._crew
-        listed, failures = crew.on(self._working).attempt(Saver.names, crew.nodes)
+        agents = self._agents
+        listed, failures = agents.on(self._working).attempt(Saver.names, agents.nodes)
         self._failures |= failures
         # Each text is dropped as it is decoded: for a million files, it has 10 MB.
-        names = merging.Names({node: _decoded(*listed.pop(node)) for node in list(listed)})
+        names = conflicts.Names({node: _decoded(*listed.pop(node)) for node in list(listed)})
         verdicts = names.verdicts()
         if any(map(any, verdicts.values())):
-            digests, failures = crew.on(self._working).attempt(Saver.digests, _as_text(verdicts))
+            digests, failures = agents.on(self._working).attempt(Saver.digests, _as_text(verdicts))
             self._failures |= failures
             if not failures:
                 verdicts = names.verdicts({node: from_text(digests.pop(node)) for node in list(digests)})
-        assigning = crew.on(self._working)
-        self._failures |= assigning.attempt(Saver.assign, _as_text(verdicts), names.taken(), crew.nodes[0])[1]
+        assigning = agents.on(self._working)
+        self._failures |= assigning.attempt(Saver.assign, _as_text(verdicts), names.taken(), agents.nodes[0])[
+            1
+        ]
 
     def save(self, indirect: Sequence[str] = (), spread: tuple[float, threading.Event] | None = None) -> None:
         """`spread` makes it an interim pass: nodes take turns over so many seconds, or until the event."""
-        crew, saved = self._crew, self.saved
-        if len(crew.nodes) > 1 and paths.NODE not in self._wish["dest"]:
+        agents, saved = self._agents, self.saved
+        if len(agents.nodes) > 1 and paths.NODE not in self._spec["dest"]:
             self._settle_names()
         direct = [node for node in self._working if node not in indirect]
         if spread:
             reports = self._copy_in_waves(direct, *spread)
         else:
-            with progress.shown(os.path.basename(saved.path), saved.bytes, crew.bytes_done):
+            with progress.shown(os.path.basename(saved.path), saved.bytes, agents.bytes_done):
                 reports = self._copy(direct, False)
                 if senders := [node for node in self._working if node in indirect]:
                     from slurm_scratch.staging.stage_out.sgather import gather
 
-                    reports |= gather(crew, self._wish, senders)
-        self._failures |= crew.on(self._working).attempt(Saver.finish)[1]
+                    reports |= gather(agents, self._spec, senders)
+        self._failures |= agents.on(self._working).attempt(Saver.finish)[1]
         saved.copied_files = sum(report["copied_files"] for report in reports.values())
         saved.copied_bytes = sum(report["copied_bytes"] for report in reports.values())
         saved.renamed = sum(report["renamed"][0] for report in reports.values())
@@ -210,10 +214,10 @@ class StageOut:
                 "put %N in DEST to give each node a directory of its own",
             )
         if self._failures:
-            raise crew.error(self._failures)
+            raise agents.error(self._failures)
 
     def _copy(self, nodes: list[str], is_interim: bool) -> dict[str, Report]:
-        reports, failures = self._crew.on(nodes).attempt(Saver.copy, is_interim)
+        reports, failures = self._agents.on(nodes).attempt(Saver.copy, is_interim)
         self._failures |= failures
         return reports
 
@@ -228,9 +232,9 @@ class StageOut:
         return reports
 
     def remove(self) -> None:
-        kept = self._crew.on(self._holders).call(Saver.remove)
+        kept = self._agents.on(self._holders).call(Saver.remove)
         if kept := {node: why for node, why in kept.items() if why}:
-            raise self._crew.error(
+            raise self._agents.error(
                 {node: ScratchError(f"did not remove {why}") for node, why in kept.items()}
             )
 

@@ -16,10 +16,10 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK, Entry, Mani
 from slurm_scratch.staging.files.reader import Tree
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Tally, Walk, join_hard_links
-from slurm_scratch.staging.stage_out import conflicts as merging
+from slurm_scratch.staging.stage_out import conflicts
 
 
-class Wish(TypedDict):
+class OutputSpec(TypedDict):
     scratch: str
     # Relative to `scratch`.
     path: str
@@ -33,21 +33,21 @@ class Output:
     """Paths in `manifest` are relative to DEST: a PATH that is a file has one entry, under its name."""
 
     def __init__(
-        self, wish: Wish, meter: Meter, is_inherited: Callable[[Entry], bool] = lambda _: False
+        self, spec: OutputSpec, meter: Meter, is_inherited: Callable[[Entry], bool] = lambda _: False
     ) -> None:
-        self.wish, self.meter, self.is_inherited = wish, meter, is_inherited
+        self.spec, self.meter, self.is_inherited = spec, meter, is_inherited
         self.problems: list[ScratchError] = []
         self.special, self.manifest = Tally(), Manifest()
-        path = os.path.join(wish["scratch"], wish["path"]).rstrip("/")
+        path = os.path.join(spec["scratch"], spec["path"]).rstrip("/")
         self.exists, is_directory = _exists(path), os.path.isdir(path)
-        real_scratch, real = os.path.realpath(wish["scratch"]), os.path.realpath(path)
+        real_scratch, real = os.path.realpath(spec["scratch"]), os.path.realpath(path)
         self.is_scratch = real == real_scratch
         if not self.exists:
             return
         if not paths.is_within(real, real_scratch):
             raise ScratchError(f"{path} leads out of scratch, to {real}", "copy it from there with cp")
         self.tree = Tree(path) if is_directory else Tree(os.path.dirname(path), follow=True)
-        wanted = Filter(wish["include"], wish["exclude"])
+        wanted = Filter(spec["include"], spec["exclude"])
 
         def prune(name: bytes) -> bool:
             is_ours = (
@@ -72,15 +72,15 @@ class Output:
             raise ScratchError(f"{first} (and {more:,} more)" if more else str(first), first.hint)
 
     def names(self, nodes: Collection[str]) -> tuple[bytes, bytes]:
-        """The keys and flags that `merging.Names` takes."""
+        """The keys and flags that `conflicts.Names` takes."""
         suffixes = tuple(b"." + os.fsencode(node) for node in nodes)
         keys, flags = array("Q"), bytearray()
         for entry in self.manifest:
-            keys.append(merging.key(entry.path))
+            keys.append(conflicts.key(entry.path))
             flags.append(
-                merging.IS_DIRECTORY * (entry.kind == DIRECTORY)
-                | merging.INHERITED * self.is_inherited(entry)
-                | merging.LOOKS_ALIASED * entry.path.endswith(suffixes)
+                conflicts.IS_DIRECTORY * (entry.kind == DIRECTORY)
+                | conflicts.INHERITED * self.is_inherited(entry)
+                | conflicts.LOOKS_ALIASED * entry.path.endswith(suffixes)
             )
         return keys.tobytes(), bytes(flags)
 

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents.protocol import Node, Worker, from_text, to_text
-from slurm_scratch.staging.files import reader as tree
-from slurm_scratch.staging.files import segments
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker, from_text, to_text
+from slurm_scratch.staging.files import reader, segments
 from slurm_scratch.staging.files.frames import Batch, Piece
 from slurm_scratch.staging.files.manifest import FILE, Entry
-from slurm_scratch.staging.stage_out.listing import Output, Wish
+from slurm_scratch.staging.stage_out.listing import Output, OutputSpec
 from slurm_scratch.staging.stage_out.removal import remove_saved
 from slurm_scratch.staging.stage_out.upload import Export, Plan, Report, open_destination
 
@@ -29,7 +28,7 @@ class Saver(Worker):
     output: Output
     _plan: Plan
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
         self._export: Export | None = None
         self._digests: dict[Entry, int] = {}
@@ -47,11 +46,11 @@ class Saver(Worker):
                 os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
         return os.path.lexists(probe)
 
-    def look(self, wish: Wish) -> Holding:
+    def look(self, spec: OutputSpec) -> Holding:
         self.close()
-        versions, until = self.inherited.get(wish["path"], (set(), 0))
+        versions, until = self.inherited.get(spec["path"], (set(), 0))
         self.output = output = Output(
-            wish, self.node.meter, lambda entry: entry.ctime_ns <= until and version(entry) in versions
+            spec, self.node.meter, lambda entry: entry.ctime_ns <= until and version(entry) in versions
         )
         self._plan = Plan(output, self.node.name)
         listing = output.manifest
@@ -79,7 +78,7 @@ class Saver(Worker):
         self._plan = Plan(self.output, node, from_text(verdicts[node]), taken, leads=node == first)
 
     def copy(self, is_interim: bool) -> Report:
-        dest = paths.on_node(self.output.wish["dest"], self.node.name)
+        dest = paths.on_node(self.output.spec["dest"], self.node.name)
         destination = open_destination(dest, f"{self.token}-{next(self._exports)}")
         self._export = Export(self._plan, destination, is_interim)
         return self._export.copy()
@@ -106,7 +105,7 @@ class Saver(Worker):
     def _all_batches(self) -> Iterator[Batch]:
         plan, listing = self._plan, self.output.manifest
         yield from ([Piece(plan.rename(entry), 0, 0, b"")] for entry in plan.entries() if entry.kind != FILE)
-        files = tree.whole(entry for entry in plan.entries() if entry.kind == FILE)
+        files = reader.whole(entry for entry in plan.entries() if entry.kind == FILE)
         for batch in self.output.tree.read(files, listing.files, listing.size):
             self.node.meter.advance(sum(piece.length for piece in batch))
             yield [piece._replace(entry=plan.rename(piece.entry)) for piece in batch]

@@ -5,8 +5,7 @@ import os
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.files import open_files as processes
+from slurm_scratch.staging.files import descriptors, open_files
 from slurm_scratch.staging.files.copying import same_contents
 from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK, Entry, Manifest
 from slurm_scratch.staging.files.reader import Tree
@@ -37,7 +36,7 @@ def remove_saved(plan: Plan, destination: Destination | None) -> Tally:
 
 def _verified(plan: Plan, destination: Destination | None, kept: Tally) -> Manifest:
     """All are verified before any is removed, since removing one name of a file moves its ctime."""
-    output, source, busy = plan.output, plan.output.tree, processes.Writers()
+    output, source, busy = plan.output, plan.output.tree, open_files.Writers()
 
     def is_saved(entry: Entry) -> bool:
         with contextlib.suppress(ScratchError, OSError):

@@ -8,12 +8,12 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import transfer
 from slurm_scratch.slurm.job import node_name
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import segments
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, Entry, Manifest
 from slurm_scratch.staging.files.writer import Destination
-from slurm_scratch.staging.stage_in import target as landing
-from slurm_scratch.staging.stage_out.listing import Wish
+from slurm_scratch.staging.stage_in.target import WORK
+from slurm_scratch.staging.stage_out.listing import OutputSpec
 from slurm_scratch.staging.stage_out.node import Saver
 from slurm_scratch.staging.stage_out.upload import Report, open_destination
 
@@ -47,28 +47,28 @@ class _Arrivals:
         self.destination.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
 
 
-def gather(crew: Crew, wish: Wish, nodes: list[str]) -> dict[str, Report]:
-    assert crew.job
-    work = f"{wish['scratch']}/{landing.WORK}"
+def gather(agents: Agents, spec: OutputSpec, nodes: list[str]) -> dict[str, Report]:
+    assert agents.job
+    work = f"{spec['scratch']}/{WORK}"
     outbox = f"{work}/results-{os.urandom(6).hex()}"
-    hosts = crew.on(nodes).call(Saver.start_packing, outbox)
+    hosts = agents.on(nodes).call(Saver.start_packing, outbox)
     with contextlib.ExitStack() as stack:
         inbox = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix=".scratch-gather.", dir=_inbox(crew, work))
+            tempfile.TemporaryDirectory(prefix=".scratch-gather.", dir=_inbox(agents, work))
         )
-        arrivals = {node: _Arrivals(open_destination(paths.on_node(wish["dest"], node))) for node in nodes}
+        arrivals = {node: _Arrivals(open_destination(paths.on_node(spec["dest"], node))) for node in nodes}
         for arrival in arrivals.values():
             stack.callback(arrival.destination.close)
         sending, limit = nodes, 4 * segments.size_for(inbox) // len(nodes)
         while sending := [
-            node for node, has_more in crew.on(sending).call(Saver.pack, limit).items() if has_more
+            node for node, has_more in agents.on(sending).call(Saver.pack, limit).items() if has_more
         ]:
-            transfer.sgather(crew.job, outbox, f"{inbox}/from")
+            transfer.sgather(agents.job, outbox, f"{inbox}/from")
             for node in sending:
                 try:
                     arrivals[node].unpack(f"{inbox}/from.{hosts[node][0]}")
                 except ScratchError as error:
-                    raise crew.error({node: error}) from None
+                    raise agents.error({node: error}) from None
         for step in _Arrivals.link, _Arrivals.finish:
             for arrival in arrivals.values():
                 step(arrival)
@@ -82,7 +82,7 @@ def gather(crew: Crew, wish: Wish, nodes: list[str]) -> dict[str, Report]:
     }
 
 
-def _inbox(crew: Crew, work: str) -> str:
+def _inbox(agents: Agents, work: str) -> str:
     """sgather writes directly under /home and /scratch. Elsewhere it uses scp to the first node."""
     home = os.path.expanduser("~")
     if home.startswith(("/home/", "/scratch/")) and transfer.is_plain(home):
@@ -90,9 +90,9 @@ def _inbox(crew: Crew, work: str) -> str:
             contextlib.suppress(OSError),
             tempfile.NamedTemporaryFile(prefix=".scratch-probe.", dir=home) as probe,
         ):
-            if all(crew.call(Saver.sees, probe.name).values()):
+            if all(agents.call(Saver.sees, probe.name).values()):
                 return home
-    if node_name() != crew.nodes[0]:
-        raise ScratchError("sgather cannot deliver to this host", f"run stage-out on {crew.nodes[0]}")
+    if node_name() != agents.nodes[0]:
+        raise ScratchError("sgather cannot deliver to this host", f"run stage-out on {agents.nodes[0]}")
     os.makedirs(work, 0o700, exist_ok=True)
     return work

@@ -8,14 +8,13 @@ from typing import TypedDict
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.files import open_files as processes
+from slurm_scratch.staging.files import descriptors, open_files
 from slurm_scratch.staging.files.copying import Copier, is_current, same_contents
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Manifest
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.files.writer import Destination
-from slurm_scratch.staging.stage_out import conflicts as merging
+from slurm_scratch.staging.stage_out import conflicts
 from slurm_scratch.staging.stage_out.listing import Output
 
 
@@ -49,39 +48,39 @@ class Plan:
         contested, linked = set(), set[int]()
         for entry in reversed(output.manifest) if any(self.verdicts) else ():
             if entry.kind == HARDLINK:
-                linked.add(merging.key(entry.first_name))
-            elif linked and self.verdicts[entry.number] and merging.key(entry.path) in linked:
-                contested.add(merging.key(entry.path))
-            if self.verdicts[entry.number] == merging.ALIAS:
+                linked.add(conflicts.key(entry.first_name))
+            elif linked and self.verdicts[entry.number] and conflicts.key(entry.path) in linked:
+                contested.add(conflicts.key(entry.path))
+            if self.verdicts[entry.number] == conflicts.ALIAS:
                 self.renamed.add(os.fsdecode(self.name(entry)))
         self._contested = contested
 
     def step_aside(self, entry: Entry, destination: Destination) -> bool:
         """An alias that is at DEST shows that the name is another node's, even if that node has since
         removed its file or been lost. True if the entry now takes that alias."""
-        if self._leads or self.verdicts[entry.number] == merging.ALIAS:
+        if self._leads or self.verdicts[entry.number] == conflicts.ALIAS:
             return False
-        if not destination.stat(alias := merging.alias(entry.path, self._node, self._taken)):
+        if not destination.stat(alias := conflicts.alias(entry.path, self._node, self._taken)):
             return False
-        self.verdicts[entry.number] = merging.ALIAS
-        self._contested.add(merging.key(entry.path))
+        self.verdicts[entry.number] = conflicts.ALIAS
+        self._contested.add(conflicts.key(entry.path))
         self.renamed.add(os.fsdecode(alias))
         return True
 
     def name(self, entry: Entry) -> bytes:
-        is_alias = self.verdicts[entry.number] == merging.ALIAS
-        return merging.alias(entry.path, self._node, self._taken) if is_alias else entry.path
+        is_alias = self.verdicts[entry.number] == conflicts.ALIAS
+        return conflicts.alias(entry.path, self._node, self._taken) if is_alias else entry.path
 
     def rename(self, entry: Entry) -> Entry:
         return (
-            entry._replace(path=self.name(entry)) if self.verdicts[entry.number] == merging.ALIAS else entry
+            entry._replace(path=self.name(entry)) if self.verdicts[entry.number] == conflicts.ALIAS else entry
         )
 
     def entries(self) -> Iterator[Entry]:
         """Those that this node writes. A link to a name that may go to another node becomes a file."""
         for entry in self.output.manifest:
-            if self.verdicts[entry.number] != merging.SAME and not self.output.is_inherited(entry):
-                is_adrift = entry.kind == HARDLINK and merging.key(entry.first_name) in self._contested
+            if self.verdicts[entry.number] != conflicts.SAME and not self.output.is_inherited(entry):
+                is_adrift = entry.kind == HARDLINK and conflicts.key(entry.first_name) in self._contested
                 yield entry._replace(kind=FILE, detail=None) if is_adrift else entry
 
 
@@ -145,7 +144,7 @@ class Export:
         if not needed.count:
             return 0
         # After the files were looked at: one that is closed now, and the same when it is read, is whole.
-        writers = processes.Writers()
+        writers = open_files.Writers()
         for entry in (entry for entry in needed if self._real_path(entry) in writers):
             if self._is_interim:
                 self._unsaved.add(entry.path)
@@ -172,7 +171,7 @@ class Export:
         name = self._plan.name(entry)
         current = is_current(entry, found := self.destination.stat(name))
         # What has a contested name may be another node's file, written in the same instant.
-        if current is None or (current and self._plan.verdicts[entry.number] == merging.FIRST):
+        if current is None or (current and self._plan.verdicts[entry.number] == conflicts.FIRST):
             current = same_contents(source, entry, self.destination, name, self._meter)
         if found and not current and self._plan.step_aside(entry, self.destination):
             return self._if_needed(entry)

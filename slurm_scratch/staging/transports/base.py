@@ -4,7 +4,7 @@ import abc
 import os
 from collections.abc import Iterable, Iterator
 
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.stage_in.node import Receiver
 
@@ -12,8 +12,8 @@ from slurm_scratch.staging.stage_in.node import Receiver
 class Transport(abc.ABC):
     name: str
 
-    def __init__(self, crew: Crew, nodes: list[str]) -> None:
-        self.crew, self.nodes = crew, nodes
+    def __init__(self, agents: Agents, nodes: list[str]) -> None:
+        self.agents, self.nodes = agents, nodes
 
     @abc.abstractmethod
     def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
@@ -24,7 +24,7 @@ class Transport(abc.ABC):
 
     def metered(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            self.crew.meter.advance(0, os.fsdecode(batch[-1].entry.path) if batch else None)
+            self.agents.meter.advance(0, os.fsdecode(batch[-1].entry.path) if batch else None)
             if batch:
                 yield batch
 
@@ -33,7 +33,7 @@ class InProcess(Transport):
     name = "local"
 
     def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
-        assert self.crew.local
-        receiver = self.crew.local.worker(Receiver)
+        assert self.agents.local
+        receiver = self.agents.local.worker(Receiver)
         for batch in batches:
             receiver.accept(batch)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from slurm_scratch.slurm.job import node_name
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.transports.base import Transport
@@ -15,17 +15,17 @@ class Relay(Transport):
     name = "relay"
     _link: Link
 
-    def __init__(self, crew: Crew, nodes: list[str], ports: Sequence[int]) -> None:
+    def __init__(self, agents: Agents, nodes: list[str], ports: Sequence[int]) -> None:
         # What the caller sends goes to the first node, which had best be the caller's own.
         first = nodes.index(node_name()) if node_name() in nodes else 0
-        super().__init__(crew, nodes[first:] + nodes[:first])
+        super().__init__(agents, nodes[first:] + nodes[:first])
         secret = os.urandom(32).hex()  # It reaches the agents on their stdin.
-        addresses = crew.on(self.nodes).call(Ring.listen, self.nodes, secret, ports)
+        addresses = agents.on(self.nodes).call(Ring.listen, self.nodes, secret, ports)
 
         def dial() -> None:
             self._link = Link.dial(self.nodes[0], addresses[self.nodes[0]], secret, 0)
 
-        crew.on(self.nodes, beside=dial).call(Ring.connect, addresses)
+        agents.on(self.nodes, beside=dial).call(Ring.connect, addresses)
 
     def send(self, batches: Iterable[Batch], in_order: bool = False, reading: Reading | None = None) -> None:
         """With `reading`, the nodes read those files themselves."""
@@ -35,7 +35,7 @@ class Relay(Transport):
                 self._link.send(frames.encode(batch, len(self.nodes) - 1))
             self._link.send(None)
 
-        self.crew.on(self.nodes, beside=feed).call(Ring.carry, in_order, reading)
+        self.agents.on(self.nodes, beside=feed).call(Ring.carry, in_order, reading)
 
     def close(self) -> None:
         self._link.close()

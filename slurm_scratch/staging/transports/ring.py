@@ -16,9 +16,8 @@ from typing import TypedDict
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents.protocol import KnockOn, Node, Worker, from_text
-from slurm_scratch.staging.files import frames
-from slurm_scratch.staging.files import reader as tree
+from slurm_scratch.staging.agents.protocol import NodeContext, SecondaryError, Worker, from_text
+from slurm_scratch.staging.files import frames, reader
 from slurm_scratch.staging.files.frames import Batch, Frame
 from slurm_scratch.staging.stage_in.node import Receiver, marked
 
@@ -83,13 +82,13 @@ class Link:
                     self._connection.sendall(frame.header, socket.MSG_MORE)
                 self._connection.sendall(frame.payload if frame else frames.END)
         except OSError:
-            raise KnockOn(f"lost the connection to {self._peer}") from None
+            raise SecondaryError(f"lost the connection to {self._peer}") from None
 
     def frames(self) -> Iterator[Frame]:
         try:
             yield from frames.read_frames(functools.partial(_receive, self._connection))
         except (OSError, EOFError):
-            raise KnockOn(f"lost the connection from {self._peer}") from None
+            raise SecondaryError(f"lost the connection from {self._peer}") from None
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -112,7 +111,7 @@ def _listener(ports: Sequence[int]) -> socket.socket:
 
 
 class Ring(Worker):
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
         self._listener: socket.socket | None = None
         # By station.
@@ -154,7 +153,7 @@ class Ring(Worker):
                     following, addresses[following], self._secret, station + 1
                 )
         if not all(self._arrivals.acquire(timeout=3 * CONNECT_TIMEOUT) for _ in self._stations):
-            raise KnockOn("nothing connected to this node")
+            raise SecondaryError("nothing connected to this node")
         self._stop_listening()
 
     def carry(self, in_order: bool, reading: Reading | None) -> None:
@@ -193,8 +192,8 @@ class Ring(Worker):
     def _read(self, receiver: Receiver, reading: Reading) -> Iterator[Batch]:
         index, count = reading["readers"].index(self.node.name), len(reading["readers"])
         files = marked(receiver.manifest, from_text(reading["needed"]))
-        spans = tree.share(files, index, count, reading["size"] + reading["files"])
-        source = tree.Tree(reading["path"], reading["follow_symlinks"])
+        spans = reader.share(files, index, count, reading["size"] + reading["files"])
+        source = reader.Tree(reading["path"], reading["follow_symlinks"])
         return source.read(spans, reading["files"] // count + 1, reading["size"] // count)
 
     def _stop_listening(self) -> None:

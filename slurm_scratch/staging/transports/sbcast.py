@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterable
 
 from slurm_scratch.slurm import transfer
-from slurm_scratch.staging.agents.client import Crew
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files import segments
 from slurm_scratch.staging.files.frames import Batch
-from slurm_scratch.staging.stage_in import target as landing
 from slurm_scratch.staging.stage_in.node import Receiver
+from slurm_scratch.staging.stage_in.target import WORK
 from slurm_scratch.staging.transports.base import Transport
 
 
@@ -38,17 +38,17 @@ class Unpacker(Worker):
 class Sbcast(Transport):
     name = "sbcast"
 
-    def __init__(self, crew: Crew, nodes: list[str], scratch: str, stall_timeout: float) -> None:
-        super().__init__(crew, nodes)
-        self._path, self._timeout = f"{scratch}/{landing.WORK}/segment-{os.urandom(6).hex()}", stall_timeout
-        self._limit = min(crew.call(Unpacker.prepare, self._path).values())
+    def __init__(self, agents: Agents, nodes: list[str], scratch: str, stall_timeout: float) -> None:
+        super().__init__(agents, nodes)
+        self._path, self._timeout = f"{scratch}/{WORK}/segment-{os.urandom(6).hex()}", stall_timeout
+        self._limit = min(agents.call(Unpacker.prepare, self._path).values())
         # A salloc shell may be on a login host, which has no scratch.
         self._outbox = os.path.dirname(self._path) if os.path.isdir(os.path.dirname(self._path)) else None
 
     def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
-        assert self.crew.job
+        assert self.agents.job
         source = self.metered(batches)
         with tempfile.NamedTemporaryFile(dir=self._outbox, prefix="outgoing-") as segment:
             while segments.write(segment.name, source, self._limit):
-                transfer.sbcast(self.crew.job, segment.name, self._path, self._timeout)
-                self.crew.call(Unpacker.unpack, self.nodes)
+                transfer.sbcast(self.agents.job, segment.name, self._path, self._timeout)
+                self.agents.call(Unpacker.unpack, self.nodes)
