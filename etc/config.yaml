@@ -42,8 +42,8 @@ staging:
   #ports:
   # The most nodes of one job that read shared storage at once.
   #readers: 16
-  # Give up on a copy when a node has been silent, or nothing has moved, for this long.
-  #stall_timeout: 2m
+  # Give up on a copy when nothing has moved for this long. There is a warning after two minutes.
+  #stall_timeout: 30m
 
 rescue:
   # Copy out the results that `scratch run` could not save before its job ended.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slurm_scratch import config, location
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents import server as agent
+from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.stage_in import caller as inbound
 from slurm_scratch.staging.stage_out import caller as outbound
 
@@ -19,7 +19,7 @@ def _our_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise agent.as_failure(error) from error
+        raise as_failure(error) from error
 
 
 def _patterns(given: str | Sequence[str]) -> Sequence[str]:

@@ -7,6 +7,8 @@ from slurm_scratch.errors import ScratchError
 
 # In a job's directory.
 TMP = ".tmp"
+# What staging needs while it works. Nothing in it is a result.
+WORK = ".scratch-work"
 # A directory with one note for each `scratch run` whose results are not yet saved. Its existence,
 # which is all that root looks at, means that the job's directory is parked rather than trashed.
 NOTES = ".scratch-notes"

@@ -1,8 +1,10 @@
-"""What to benchmark, and on which nodes. Run as a module, it is the agent of `on_all_nodes`."""
+"""What to benchmark, and on which nodes."""
 
-import json
+import contextlib
+import math
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,8 +13,10 @@ from slurm_scratch import config, location, readiness
 from slurm_scratch.admin import fio
 from slurm_scratch.admin.fio import Profile, Rates
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.slurm import step
+from slurm_scratch.slurm import task
 from slurm_scratch.slurm.job import Job, job_id, node_name
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.text import counted, say
 
 LOCAL = "local scratch"
@@ -98,11 +102,29 @@ def on_this_node(directories: dict[str, str], profile: Profile) -> Iterator[Resu
 
 def on_all_nodes(job: Job, directories: dict[str, str], profile: Profile) -> Iterator[Result]:
     """One directory after another, so that all the nodes load shared storage at the same time."""
-    for name, path in directories.items():
-        say(f"{path}, on {counted(len(job.nodes), 'node')}: {profile}")
-        agent = [sys.executable, "-m", __name__, json.dumps([name, path, asdict(profile)])]
-        for output in step.run_on_each_node(job, agent, timeout=3 * profile.patience).values():
-            yield Result.from_json(json.loads(output))
+    with Agents(job, 3 * profile.patience, outlive=True, warn_after=math.inf) as agents:
+        for name, path in directories.items():
+            say(f"{path}, on {counted(len(job.nodes), 'node')}: {profile}")
+            yield from agents.call(Bench.measure, name, path, profile).values()
+
+
+class Bench(Worker):
+    def __init__(self, node: NodeContext) -> None:
+        super().__init__(node)
+        self._measuring = threading.Lock()
+
+    def measure(self, name: str, path: str, profile: Profile) -> Result:
+        with self._measuring:
+            return _measure(name, path, profile)
+
+    def close(self) -> None:
+        """Stop fio, and wait until `measure` has deleted its files."""
+        while not self._measuring.acquire(timeout=0.1):
+            import psutil
+
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
 
 
 def _measure(name: str, path: str, profile: Profile) -> Result:
@@ -113,5 +135,4 @@ def _measure(name: str, path: str, profile: Profile) -> Result:
 
 
 if __name__ == "__main__":
-    label, directory, numbers = json.loads(sys.argv[1])
-    print(json.dumps(asdict(_measure(label, directory, Profile(**numbers)))))
+    sys.exit(task.OLDER_CALLER)

@@ -109,7 +109,7 @@ def _workspace(directory: str) -> Iterator[str]:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         for number in _STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
+            if signal.getsignal(number) != signal.SIG_IGN:  # An agent ignores them all.
                 undo.callback(signal.signal, number, signal.signal(number, stop))
         path = tempfile.mkdtemp(prefix=".scratch-bench-", dir=directory)
         undo.callback(shutil.rmtree, path)

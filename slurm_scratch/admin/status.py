@@ -1,7 +1,6 @@
-"""What a node's scratch holds, as far as the caller may know. Run as a module, it reports for one job."""
+"""What a node's scratch holds, as far as the caller may know."""
 
 import contextlib
-import json
 import os
 import re
 import sys
@@ -16,8 +15,9 @@ from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import parked, records, site, trash, tree
 from slurm_scratch.jobs.records import Record
-from slurm_scratch.slurm import step
+from slurm_scratch.slurm import task
 from slurm_scratch.slurm.job import Job, client_env, node_name, user_name
+from slurm_scratch.staging.agents.protocol import Worker
 
 # How long to count the files of any one kind: jobs', parked, or in the trash.
 PATIENCE = 2.0
@@ -80,8 +80,15 @@ def of_this_node(config: Config, job: str | None = None) -> NodeStatus:
 def of_job(config: Config, job: Job) -> list[NodeStatus]:
     if job.nodes == [node_name()]:
         return [of_this_node(config, job.id)]
-    agent = [sys.executable, "-m", __name__, job.id, config.root, str(config.rescue.keep)]
-    return [json.loads(text) for text in step.run_on_each_node(job, agent, timeout=4 * _TIMEOUT).values()]
+    from slurm_scratch.staging.agents.client import Agents
+
+    with Agents(job, 4 * _TIMEOUT) as agents:
+        return list(agents.call(Surveyor.survey, job.id, config.root, config.rescue.keep).values())
+
+
+class Surveyor(Worker):
+    def survey(self, job: str, root: str, keep: float) -> NodeStatus:
+        return of_this_node(configuration.from_settings({"root": root, "rescue": {"keep": keep}}), job)
 
 
 def unready(config: Config, problem: str | None) -> NodeStatus:
@@ -189,5 +196,4 @@ def job_names(jobs: Collection[str]) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    given = {"root": sys.argv[2], "rescue": {"keep": float(sys.argv[3])}}
-    print(json.dumps(of_this_node(configuration.from_settings(given), sys.argv[1])))
+    sys.exit(task.OLDER_CALLER)

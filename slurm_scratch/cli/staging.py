@@ -47,6 +47,18 @@ def _tidy_up_on_signals() -> None:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _leave)
+    sys.unraisablehook = _leave_again
+
+
+def _leave_again(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that a handler raises while a finalizer runs, so send the signal again."""
+    import threading
+
+    if isinstance(lost.exc_value, SystemExit) and isinstance(lost.exc_value.code, int):
+        main = threading.main_thread().ident
+        threading.Timer(0.01, signal.pthread_kill, (main, lost.exc_value.code - 128)).start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def _leave(number: int, _: object) -> None:

@@ -55,7 +55,7 @@ class Staging(NamedTuple):
     relay: bool = True
     ports: Ports = ()
     readers: PositiveCount = 16
-    stall_timeout: Timeout = 120
+    stall_timeout: Timeout = 1800
 
 
 class Rescue(NamedTuple):

@@ -5,17 +5,20 @@ import json
 import os
 import queue
 import re
+import shlex
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import IO, Any
 
+from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import hostlist, task
 from slurm_scratch.slurm.job import Job, client_env
 
 Message = dict[str, Any]
+Receive = Callable[[str, Message], None]
 
 # Agents import what the caller would, whatever a TaskProlog does to their environment. The node's own
 # path comes last, for when it has another release of the package than the caller's node.
@@ -31,11 +34,12 @@ def step_env(job: Job) -> dict[str, str]:
 
 
 class Step:
-    """Runs `module`.main() on every node. `receive` is called, from other threads, with each message
-    and its node. An agent's end is reported as the message {"lost": why}."""
+    """Runs `module`.main() on every node, and sends it `first` with the nodes that are to answer.
+    `receive` is called, from other threads, with each message and its node. An agent's end is reported as
+    the message {"lost": why}."""
 
-    def __init__(self, job: Job, module: str, receive: Callable[[str, Message], None]) -> None:
-        self._receive = receive
+    def __init__(self, job: Job, module: str, first: Message, receive: Receive) -> None:
+        self._first, self._receive = first, receive
         self._sruns: list[tuple[subprocess.Popen[bytes], queue.SimpleQueue[bytes]]] = []
         package_home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         agent = [sys.executable, "-I", "-c", _START.format(module), *filter(os.path.isabs, sys.path[1:])]
@@ -48,6 +52,7 @@ class Step:
 
     def _start(self, command: list[str], env: dict[str, str], nodes: list[str]) -> None:
         pipe = subprocess.PIPE
+        debug.trace(shlex.join(command))
         try:
             # In a session of its own, srun does not take a Ctrl-C that is meant for the caller.
             srun = subprocess.Popen(
@@ -57,15 +62,15 @@ class Step:
             raise ScratchError(
                 f"cannot start srun: {explain(error)}", "put Slurm's commands on PATH"
             ) from None
-        lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        lines.put(_line({"nodes": nodes}))
+        assert srun.stdin
+        lines = feed(srun.stdin)
+        lines.put(as_line({"nodes": nodes, **self._first}))
         self._sruns.append((srun, lines))
-        threading.Thread(target=_feed, args=(srun.stdin, lines), daemon=True).start()
         threading.Thread(target=self._watch, args=(srun, nodes), daemon=True).start()
 
     def send(self, message: Message) -> None:
         """To every agent. This never blocks, even if one of them has stopped reading."""
-        line = _line(message)
+        line = as_line(message)
         for _, lines in self._sruns:
             lines.put(line)
 
@@ -80,23 +85,14 @@ class Step:
                 except subprocess.TimeoutExpired:
                     stop()
 
-    def _read_messages(self, stdout: IO[bytes]) -> None:
-        parts: dict[str, bytearray] = {}
-        with stdout:
-            for line in stdout:
-                if part := task.parse_line(line):
-                    node, text, is_last = part
-                    parts.setdefault(node, bytearray()).extend(text.encode())
-                    if is_last:
-                        self._receive(node, json.loads(parts.pop(node).decode()))
-
     def _watch(self, srun: "subprocess.Popen[bytes]", nodes: list[str]) -> None:
         assert srun.stdout and srun.stderr
-        reader = threading.Thread(target=self._read_messages, args=(srun.stdout,), daemon=True)
+        reader = threading.Thread(target=read_messages, args=(srun.stdout, self._receive), daemon=True)
         reader.start()
         last_words = ""
         with srun.stderr:
             for line in (raw.decode(errors="replace").strip() for raw in srun.stderr):
+                debug.trace(line)
                 if ended := re.match(r"srun: error: (\S+): tasks? [\d,-]+: (.*)", line):
                     why = f"{ended[2].lower()}: {last_words}" if "exit code" in line else ended[2].lower()
                     with contextlib.suppress(ScratchError):
@@ -118,15 +114,33 @@ def _srun(job: Job, count: int) -> list[str]:
     ]
 
 
-def _line(message: Message) -> bytes:
+def read_messages(stdout: IO[bytes], receive: Receive) -> None:
+    parts: dict[str, bytearray] = {}
+    with stdout:
+        for line in stdout:
+            if part := task.parse_line(line):
+                node, text, is_last = part
+                parts.setdefault(node, bytearray()).extend(text.encode())
+                if is_last:
+                    receive(node, json.loads(parts.pop(node).decode()))
+
+
+def as_line(message: Message) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
-def _feed(stdin: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
-    with contextlib.suppress(OSError), stdin:
-        while line := _next_or_pulse(lines):
-            stdin.write(line)
-            stdin.flush()
+def feed(stdin: IO[bytes]) -> "queue.SimpleQueue[bytes]":
+    """Lines that are put in the queue go to `stdin`. An empty one closes it."""
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def write() -> None:
+        with contextlib.suppress(OSError), stdin:
+            while line := _next_or_pulse(lines):
+                stdin.write(line)
+                stdin.flush()
+
+    threading.Thread(target=write, daemon=True).start()
+    return lines
 
 
 def _next_or_pulse(lines: "queue.SimpleQueue[bytes]") -> bytes:
@@ -134,21 +148,3 @@ def _next_or_pulse(lines: "queue.SimpleQueue[bytes]") -> bytes:
         return lines.get(timeout=task.PULSE)
     except queue.Empty:
         return b"\n"
-
-
-def run_on_each_node(job: Job, command: Sequence[str], *, timeout: float) -> dict[str, str]:
-    """What `command` prints on each node. It runs in /, and gets SIGTERM if the caller goes away."""
-    replies: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
-    step = Step(job, task.__name__, lambda node, message: replies.put((node, message)))
-    results: dict[str, Message] = {}
-    try:
-        step.send({"command": list(command)})
-        with contextlib.suppress(queue.Empty):
-            while len(results) < len(job.nodes):
-                results.setdefault(*replies.get(timeout=timeout))
-    finally:
-        step.close()
-    ordered = {node: results.get(node, {"lost": f"no answer in {timeout:g}s"}) for node in job.nodes}
-    if failures := {node: result["lost"] for node, result in ordered.items() if "lost" in result}:
-        raise ScratchError(hostlist.fold_messages(failures))
-    return {node: result["output"] for node, result in ordered.items()}

@@ -8,12 +8,18 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from slurm_scratch import __version__
+
 # Tasks' output is interleaved in pieces of up to 1 KiB, and a site's TaskProlog may print into it.
 _MARK = b"\x1eslurm-scratch "
 _PART = 640
 _writing = threading.Lock()
 # The caller sends an empty line after this many seconds with nothing to say.
 PULSE = 1.0
+# Release 0.1.0 has no handshake, but prints what an agent gives as the reason for its end.
+OLDER_CALLER = (
+    f"it has slurm-scratch {__version__}, but this command is 0.1.0; install one release on all nodes"
+)
 
 
 class _Stdin(io.RawIOBase):
@@ -48,10 +54,7 @@ def name() -> str:
 
 def messages() -> Iterator[dict[str, Any]]:
     """What the caller sends, until it goes away."""
-    lines = (json.loads(line) for line in io.BufferedReader(_Stdin()) if line.endswith(b"}\n"))
-    # Components of a heterogeneous job may share a node, which needs only one agent.
-    if name() in next(lines, {"nodes": []})["nodes"]:
-        yield from lines
+    return (json.loads(line) for line in io.BufferedReader(_Stdin()) if line.endswith(b"}\n"))
 
 
 def reply(message: dict[str, Any]) -> None:
@@ -72,24 +75,6 @@ def parse_line(line: bytes) -> tuple[str, str, bool] | None:
 
 
 def main() -> None:
-    """The agent of `step.run_on_each_node`."""
-    import subprocess
-
-    incoming = messages()
-    if not (request := next(incoming, None)):
-        return
-    pipe = subprocess.PIPE
-    with subprocess.Popen(request["command"], stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe) as child:
-
-        def stop_with_caller() -> None:
-            next(incoming, None)
-            child.terminate()
-
-        threading.Thread(target=stop_with_caller, daemon=True).start()
-        output, errors = map(os.fsdecode, child.communicate())
-    if child.returncode:
-        causes = [line for line in errors.splitlines() if not line.startswith("  hint: ")]
-        reply({"lost": causes[-1].removeprefix("scratch: ") if causes else f"exit status {child.returncode}"})
-    else:
-        reply({"output": output})
-    os._exit(0)
+    """What `status` and `bench` of release 0.1.0 start on each node."""
+    if name() in next(messages(), {"nodes": []})["nodes"]:
+        reply({"lost": OLDER_CALLER})

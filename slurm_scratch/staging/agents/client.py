@@ -1,141 +1,193 @@
 """Calls a worker's method on all of a job's nodes at once, and turns what goes wrong into one error."""
 
-import itertools
+import copy
+import inspect
 import queue
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import Job, node_name
-from slurm_scratch.slurm.step import Message, Step
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents import server as agent
-from slurm_scratch.staging.agents.protocol import Meter, NodeContext, SecondaryError, Stopped, W
+from slurm_scratch.staging.agents import codec, launchers
+from slurm_scratch.staging.agents.connection import Connection
+from slurm_scratch.staging.agents.protocol import (
+    BEAT,
+    Message,
+    Meter,
+    NodeContext,
+    Progress,
+    SecondaryError,
+    W,
+    as_failure,
+)
+from slurm_scratch.staging.agents.server import traced
+from slurm_scratch.text import say
+from slurm_scratch.units import format_duration
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# An agent beats whatever its work is waiting for, so one that is silent for this long is taken for dead.
 _SILENCE = 30.0
+# An agent's first word waits for the scheduler, prologs and a cold start of Python.
+_FIRST_WORD = 600.0
+_TICK = 0.1
 _CALLER = ""
 
 
-def folded(failures: Mapping[str, ScratchError], name_nodes: bool = True) -> ScratchError:
-    """One error for all, without those that only follow from another."""
-    causes = {
-        node: error for node, error in failures.items() if not isinstance(error, SecondaryError)
-    } or failures
-    if _CALLER in causes or not name_nodes:
-        return causes.get(_CALLER) or next(iter(causes.values()))
-    hint = next(filter(None, (error.hint for error in causes.values())), None)
-    return ScratchError(hostlist.fold_messages({node: str(error) for node, error in causes.items()}), hint)
-
-
 class Agents:
-    """Use as a context manager. With one node that is this one, or no job, it all runs in this process,
-    unless `outlive` asks for agents, which go on when this process is killed."""
+    """Use as a context manager, and from one thread at a time; `channel` gives others.
 
-    def __init__(self, job: Job | None, stall_timeout: float, *, outlive: bool = False) -> None:
-        self.job, self._stall_timeout = job, stall_timeout
-        self.nodes = job.nodes if job else [node_name()]
-        is_here = not job or (self.nodes == [node_name()] and not outlive)
-        self.local = NodeContext(self.nodes[0]) if is_here else None
+    With one node that is this one, or no job, the agent is in this process, unless `outlive` asks for one
+    that goes on when this process is killed. A call in which nothing moves draws a warning after
+    `warn_after` seconds, and fails after `stall_timeout`."""
+
+    def __init__(
+        self,
+        job: Job | None,
+        stall_timeout: float,
+        *,
+        outlive: bool = False,
+        warn_after: float = 120,
+        launcher: launchers.Launcher | None = None,
+    ) -> None:
+        if not launcher:
+            is_remote = job and (outlive or job.nodes != [node_name()])
+            launcher = launchers.Srun(job) if job and is_remote else launchers.InProcess(node_name())
+        self.job, self.nodes, self._connection = job, launcher.nodes, Connection(launcher)
+        self.is_in_process = isinstance(launcher, launchers.InProcess)
+        self._stall_timeout, self._warn_after = stall_timeout, warn_after
+        self._open_channel()
+
+    def _open_channel(self) -> None:
+        self._channel, self._inbox = self._connection.open_channel()
+        self._progress = self._connection.progress[self._channel]
         # The caller's own work, such as reading a source for the nodes.
         self.meter = Meter()
-        self.lost: dict[str, ScratchError] = {}
-        self._step: Step | None = None
-        self._inbox: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
-        self._beats: dict[str, tuple[int, int, str]] = {}
-        self._silence = dict.fromkeys(self.nodes, 0.0)
-        self._ids = itertools.count()
-        # The id of the last call that each node was given, and of the last that it answered.
-        self._asked: dict[str, int] = {}
-        self._answered: dict[str, int | None] = {}
+        # Nodes that were given up in a call, with its id. They get no other until they have answered it.
+        self._stuck: dict[str, tuple[object, ScratchError]] = {}
+
+    def channel(self) -> "Agents":
+        """The same agents with workers of their own, whose calls neither wait for nor stall with ours."""
+        other = copy.copy(self)
+        other._open_channel()
+        return other
 
     def __enter__(self) -> "Agents":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.meter.stopped = True
-        if self.local:
-            self.local.close()
-        elif self._step:
-            self._step.send({"goodbye": True})
-            self._step.close(1 if self.lost else 5)
+        self._connection.close(1 if self.lost else 5)
 
     def start(self) -> None:
         """Agents take a moment to start, which the caller can spend on something else."""
-        if self.job and not self.local and not self._step:
-            self._step = Step(self.job, agent.__name__, self._receive)
+        self._connection.start()
 
-    def _receive(self, node: str, message: Message) -> None:
-        self._silence[node] = 0
-        if "beat" in message:
-            self._beats[node] = message["beat"]
-        else:
-            self._answered[node] = message.get("id")
-            self._inbox.put((node, message))
+    @property
+    def lost(self) -> dict[str, ScratchError]:
+        return {node: error for node, (_, error) in self._stuck.items()} | self._connection.lost
 
-    def readmit(self) -> None:
-        """Take back the nodes that were given up as stuck, and have answered after all."""
-        for node in list(self.lost):
-            if self._answered.get(node) == self._asked.get(node, -1):
-                del self.lost[node]
+    def in_process(self) -> NodeContext:
+        """The workers themselves, for data that need not be encoded. One call must have been made."""
+        launcher = self._connection.launcher
+        assert isinstance(launcher, launchers.InProcess)
+        return launcher.agent.channels[self._channel]
 
     def bytes_done(self) -> int:
-        return self.local.meter.bytes if self.local else sum(beat[0] for beat in list(self._beats.values()))
+        return sum(progress.bytes for progress in list(self._progress.values()))
 
-    def on(self, nodes: Sequence[str] | None = None, beside: Callable[[], None] | None = None) -> "Call":
+    def on(self, nodes: Sequence[str] | None = None, beside: Callable[[], object] | None = None) -> "Call":
         """The nodes for a call, if not all, and what the caller does meanwhile."""
-        return Call(self, nodes, beside)
+        return Call(self, self.nodes if nodes is None else nodes, beside)
 
     def call(self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> dict[str, R]:
         return self.on().call(method, *args, **kwargs)
 
+    def here(self, step: str, work: Callable[[], R]) -> R:
+        """Work of the caller's own that may hang on a file server. It shows progress through `meter`."""
+        number = self._connection.new_call(self._channel)
+        parallel.spawn(self._run_here, step, work, number)
+        results, failures = self._gather({_CALLER}, number, patient=True)
+        if failures:
+            raise failures[_CALLER]
+        result: R = results[_CALLER]
+        return result
+
     def error(self, failures: Mapping[str, ScratchError]) -> ScratchError:
-        return folded(failures, name_nodes=self.job is not None)
+        """One error for all, without those that only follow from another."""
+        causes = {node: error for node, error in failures.items() if not isinstance(error, SecondaryError)}
+        causes = causes or dict(failures)
+        if _CALLER in causes or not (self.job or len(self.nodes) > 1):
+            return causes.get(_CALLER) or next(iter(causes.values()))
+        hint = next(filter(None, (error.hint for error in causes.values())), None)
+        return ScratchError(hostlist.fold_messages({node: str(why) for node, why in causes.items()}), hint)
 
-    def run(
-        self, call: "Call", method: Callable[..., R], arguments: Sequence[Any], patient: bool
+    def _run(
+        self, call: "Call", method: Callable[..., R], arguments: Mapping[str, object], patient: bool
     ) -> tuple[dict[str, R], dict[str, ScratchError]]:
-        nodes = self.nodes if call.nodes is None else call.nodes
-        target = [method.__module__, *method.__qualname__.split(".")]
-        if not nodes:
+        if not call.nodes:
             return {}, {}
-        if self.local:
-            try:
-                return {nodes[0]: agent.bound(self.local, target)(*arguments)}, {}
-            except (ScratchError, OSError, Stopped) as error:
-                return {}, {nodes[0]: agent.as_failure(error)}
-        self.start()
-        assert self._step
-        number = next(self._ids)
-        # A lost node may still be at an earlier call, which a new one would disturb.
-        if live := [node for node in nodes if node not in self.lost]:
-            self._asked.update(dict.fromkeys(live, number))
-            chosen = live if self.lost else call.nodes
-            self._step.send({"id": number, "call": target, "arguments": arguments, "nodes": chosen})
+        self._await_greetings(call.nodes)
+        number, lost = self._connection.new_call(self._channel), self.lost
+        if live := [node for node in call.nodes if node not in lost]:
+            if debug.is_on:
+                debug.trace(f"calling {method.__qualname__} on {hostlist.fold(live)}")
+            message = {"id": number, "channel": self._channel, "call": codec.name_of(method)}
+            message |= {"nodes": None if live == self.nodes else live, "arguments": codec.encode(arguments)}
+            self._connection.launcher.send(message)
         if call.beside:
-            parallel.spawn(self._run_beside, call.beside, number)
-        results, failures = self._gather({*nodes, *[_CALLER] * bool(call.beside)}, number, patient)
-        in_order = {node: failures[node] for node in (_CALLER, *nodes) if node in failures}
-        return {node: results[node] for node in nodes if node in results}, in_order
+            parallel.spawn(self._run_here, f"the caller's part of {method.__qualname__}", call.beside, number)
+        results, failures = self._gather({*call.nodes, *[_CALLER] * bool(call.beside)}, number, patient)
+        kind = codec.annotations(method)["return"]
+        return (
+            {node: codec.decode(kind, results.pop(node)) for node in call.nodes if node in results},
+            {node: failures[node] for node in (_CALLER, *call.nodes) if node in failures},
+        )
 
-    def _run_beside(self, work: Callable[[], None], number: int) -> None:
+    def _await_greetings(self, nodes: Sequence[str]) -> None:
+        """No call goes to an agent before it has shown that it is of this release."""
+        connection, waited = self._connection, 0.0
+        connection.start()
+        while not self._inbox.empty():
+            self._take(*self._inbox.get())
+        while late := set(nodes) - connection.greeted - connection.lost.keys():
+            try:
+                self._take(*self._inbox.get(timeout=_TICK))
+            except queue.Empty:
+                waited += _TICK
+            for node in late if waited > _FIRST_WORD else ():
+                connection.lost[node] = ScratchError(f"the agent gave no sign of life for {_FIRST_WORD:g}s")
+
+    def _take(self, node: str, message: Message) -> object:
+        """The id that a message answers."""
+        number = tuple(message.get("id", ()))
+        if node in self._stuck and self._stuck[node][0] == number:
+            del self._stuck[node]
+        return number
+
+    def _run_here(self, step: str, work: Callable[[], object], number: object) -> None:
         try:
-            work()
-            self._inbox.put((_CALLER, {"id": number, "result": None}))
+            with traced(step, self.meter):
+                outcome = {"result": work()}
         except Exception as error:
-            self._inbox.put((_CALLER, {"id": number, "failure": agent.as_failure(error)}))
+            outcome = {"failure": as_failure(error)}
+        self._inbox.put((_CALLER, {"id": number, **outcome}))
 
-    def _gather(self, waiting: set[str], number: int, patient: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _gather(
+        self, waiting: set[str], number: object, patient: bool
+    ) -> tuple[dict[str, Any], dict[str, ScratchError]]:
         results: dict[str, Any] = {}
         failures: dict[str, ScratchError] = {}
         deadline = float("inf")
-        messages = self._messages(waiting)
+        messages = self._messages(waiting, number)
+        self._stuck.pop(_CALLER, None)
         while True:
-            failures.update({node: error for node, error in self.lost.items() if node in waiting})
+            failures |= {node: self._placed(node, why) for node, why in self.lost.items() if node in waiting}
             waiting.difference_update(failures)
             if failures and not patient:
                 # Wait a moment for nodes that fail alike, and longer if the cause is still unknown.
@@ -144,9 +196,7 @@ class Agents:
             if not waiting or time.monotonic() > deadline:
                 return results, failures
             node, message = next(messages)
-            if "lost" in message:
-                self._lose(node, message["lost"])
-            elif message.get("id") == number and node in waiting:
+            if self._take(node, message) == number and node in waiting:
                 waiting.remove(node)
                 if "result" in message:
                     results[node] = message["result"]
@@ -154,50 +204,65 @@ class Agents:
                     kind = SecondaryError if message.get("is_secondary") else ScratchError
                     failures[node] = message.get("failure") or kind(message["error"], message["hint"])
 
-    def _messages(self, waiting: set[str]) -> Iterator[tuple[str, Message]]:
+    def _messages(self, waiting: set[str], number: object) -> Iterator[tuple[str, Message]]:
         """What arrives, or an empty message now and then. Time is counted in these waits and not by
         the clock, so that a suspended job is not taken for a stalled one."""
-        stalled, steps, wait = 0.0, -1, 0.1
+        ticks, steps, moved = 0, -1, 0
+        heard: dict[str, tuple[int, int]] = {}
+        limit = min(_SILENCE, self._stall_timeout)
         while True:
             try:
-                yield self._inbox.get(timeout=wait)
+                yield self._inbox.get(timeout=_TICK)
                 continue
             except queue.Empty:
-                before, steps = steps, self.meter.steps + sum(beat[1] for beat in list(self._beats.values()))
-                stalled = stalled + wait if steps == before else 0
+                ticks += 1
             for node in waiting - {_CALLER}:
-                self._silence[node] += wait
-                # An agent's first word waits for the scheduler, prologs and a cold start of Python.
-                limit = min(_SILENCE, self._stall_timeout) if node in self._beats else 600
-                if self._silence[node] > limit + 2 * agent.BEAT:
-                    self._lose(node, f"the agent gave no sign of life for {limit:g}s")
-            if stalled > self._stall_timeout + 4 * agent.BEAT and waiting - {_CALLER} <= self._beats.keys():
-                for node in waiting:
-                    self._lose(node, f"nothing has moved for {self._stall_timeout:g}s")
+                if heard.get(node, (-1, 0))[0] != (count := self._connection.heard[node]):
+                    heard[node] = count, ticks
+                elif (ticks - heard[node][1]) * _TICK > limit + 2 * BEAT and not self.is_in_process:
+                    self._stuck[node] = number, ScratchError(f"the agent gave no sign of life for {limit:g}s")
+            if steps != (steps := self.meter.steps + sum(p.steps for p in list(self._progress.values()))):
+                moved = ticks
+            self._judge_stall(waiting, number, ticks - moved)
             yield _CALLER, {}
 
-    def _lose(self, node: str, why: str) -> None:
+    def _judge_stall(self, waiting: set[str], number: object, ticks: int) -> None:
+        if ticks * _TICK > self._stall_timeout + 4 * BEAT:
+            for node in waiting:
+                kind = SecondaryError if node == _CALLER else ScratchError
+                self._stuck.setdefault(
+                    node, (number, kind(f"nothing has moved for {self._stall_timeout:g}s"))
+                )
+        elif self._warn_after < self._stall_timeout and ticks == round(self._warn_after / _TICK):
+            why = ScratchError(f"nothing has moved for {format_duration(self._warn_after)}")
+            stalled = self.error({node: self._placed(node, why) for node in waiting - {_CALLER} or waiting})
+            say(f"{stalled}; waiting up to {format_duration(self._stall_timeout)} for the storage to answer")
+
+    def _placed(self, node: str, error: ScratchError) -> ScratchError:
         # An agent may not have said where it was. In a stage-in, the sender is near the same file.
-        file = self._beats.get(node, (0, 0, ""))[2] or self.meter.file
-        kind = SecondaryError if node == _CALLER else ScratchError
-        self.lost.setdefault(node, kind(f"{why}, at {file}" if file else why))
+        file = self._progress.get(node, Progress()).file or self.meter.file
+        return type(error)(f"{error}, at {file}", error.hint) if file and not error.hint else error
 
 
 class Call:
-    def __init__(
-        self, agents: Agents, nodes: Sequence[str] | None, beside: Callable[[], None] | None
-    ) -> None:
-        self.agents, self.nodes, self.beside = agents, nodes, beside
+    def __init__(self, agents: Agents, nodes: Sequence[str], beside: Callable[[], object] | None) -> None:
+        self._agents, self.nodes, self.beside = agents, nodes, beside
 
-    def call(self, method: Callable[Concatenate[W, P], R], *args: P.args, **_: P.kwargs) -> dict[str, R]:
-        """Each node's result. The first failure ends it. Arguments and results travel as JSON."""
-        results, failures = self.agents.run(self, method, args, patient=False)
+    def call(self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> dict[str, R]:
+        """Each node's result. The first failure ends it."""
+        results, failures = self._agents._run(self, method, _by_name(method, args, kwargs), patient=False)
         if failures:
-            raise self.agents.error(failures)
+            raise self._agents.error(failures)
         return results
 
     def attempt(
-        self, method: Callable[Concatenate[W, P], R], *args: P.args, **_: P.kwargs
+        self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> tuple[dict[str, R], dict[str, ScratchError]]:
         """The results and the failures, when every node has one or the other."""
-        return self.agents.run(self, method, args, patient=True)
+        return self._agents._run(self, method, _by_name(method, args, kwargs), patient=True)
+
+
+def _by_name(
+    method: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    return dict(list(inspect.signature(method).bind(None, *args, **kwargs).arguments.items())[1:])

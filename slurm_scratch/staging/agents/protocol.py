@@ -1,11 +1,36 @@
-"""What runs on each node: objects whose methods a `agents.Agents` calls, in an agent or in its own process."""
+"""What runs on each node: workers, whose methods `client.Agents` calls.
 
-import binascii
+Each message is a JSON object. The caller sends
+
+    {"nodes": [...], "version": V, "debug": D}                         first
+    {"id": N, "channel": C, "nodes": [...] or null, "call": "module:Class.method", "arguments": {...}}
+    {"goodbye": true}                                                  last, unless it is killed
+
+and an agent sends
+
+    {"hello": V}                                                       first; it ends if V is not the caller's
+    {"beat": {C: progress}}                                            twice a second
+    {"id": N, "progress": ..., "result": ...}, or with "error", "hint" and "is_secondary" for the result
+    {"debug": text}
+"""
+
+import contextlib
+import itertools
+import os
 import threading
-import zlib
-from typing import TypeVar
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from slurm_scratch.errors import ScratchError
+from slurm_scratch import debug
+from slurm_scratch.errors import ScratchError, explain
+
+T = TypeVar("T")
+Message = dict[str, Any]
+Resource = Literal["source", "network", "disk"]
+# Seconds between an agent's signs of life.
+BEAT = 0.5
+_UNTIMED = contextlib.nullcontext()
 
 
 class Stopped(Exception):
@@ -16,6 +41,25 @@ class SecondaryError(ScratchError):
     """A failure that is likely to be the effect of another node's, whose message is the one to show."""
 
 
+def as_failure(error: Exception) -> ScratchError:
+    if isinstance(error, ScratchError):
+        return error
+    if isinstance(error, Stopped):
+        return SecondaryError("the copy was stopped")
+    if isinstance(error, OSError):
+        named = isinstance(error.filename, str | bytes)
+        return ScratchError(f"{os.fsdecode(error.filename)}: {explain(error)}" if named else explain(error))
+    return ScratchError(
+        f"{type(error).__name__}: {error}", "this is a bug in slurm-scratch; please report it"
+    )
+
+
+class Progress(NamedTuple):
+    bytes: int = 0
+    steps: int = 0
+    file: str = ""
+
+
 class Meter:
     """Counts work for progress reports and to notice a stall, and is where work learns to stop."""
 
@@ -24,6 +68,8 @@ class Meter:
         self.file = ""
         self.stopped = False
         self._lock = threading.Lock()
+        # For each resource: the threads that wait for it, since when, and the seconds before that.
+        self._waits: dict[Resource, tuple[int, float, float]] = {}
 
     def advance(self, size: int, file: str | None = None) -> None:
         if self.stopped:
@@ -32,8 +78,48 @@ class Meter:
             self.bytes, self.steps = self.bytes + size, self.steps + 1
             self.file = self.file if file is None else file
 
+    def progress(self) -> Progress:
+        return Progress(self.bytes, self.steps, self.file[-200:])
+
+    def waiting_for(self, resource: Resource) -> contextlib.AbstractContextManager[None]:
+        """Under SCRATCH_DEBUG, counts the time in which at least one thread is inside."""
+        return self._timed(resource) if debug.is_on else _UNTIMED
+
+    def timed(self, resource: Resource, items: Iterable[T]) -> Iterable[T]:
+        """The same items. Making each counts as a wait for `resource`."""
+        return self._each_timed(resource, iter(items)) if debug.is_on else items
+
+    def _each_timed(self, resource: Resource, items: Iterator[T]) -> Iterator[T]:
+        while True:
+            with self._timed(resource):
+                taken = list(itertools.islice(items, 1))
+            if not taken:
+                return
+            yield taken.pop()
+
+    @contextlib.contextmanager
+    def _timed(self, resource: Resource) -> Iterator[None]:
+        self._count(resource, 1)
+        try:
+            yield
+        finally:
+            self._count(resource, -1)
+
+    def _count(self, resource: Resource, change: int) -> float:
+        with self._lock:
+            now = time.monotonic()
+            threads, since, seconds = self._waits.get(resource, (0, now, 0))
+            seconds += now - since if threads else 0
+            self._waits[resource] = threads + change, now, seconds
+        return seconds
+
+    def waits(self) -> dict[Resource, float]:
+        return {resource: self._count(resource, 0) for resource in list(self._waits)}
+
 
 class Worker:
+    """Its public methods can be called from afar. Their annotations say how to decode what travels."""
+
     def __init__(self, node: "NodeContext") -> None:
         self.node = node
 
@@ -48,13 +134,15 @@ W = TypeVar("W", bound=Worker)
 
 
 class NodeContext:
+    """What the workers of one channel share on a node."""
+
     def __init__(self, name: str) -> None:
         self.name, self.meter = name, Meter()
         self.workers: dict[type[Worker], Worker] = {}
         self._lock = threading.RLock()  # One worker may ask for another as it is made.
 
     def worker(self, kind: type[W]) -> W:
-        """This node's one worker of a kind."""
+        """The one worker of a kind."""
         with self._lock:
             if kind not in self.workers:
                 self.workers[kind] = kind(self)
@@ -65,13 +153,5 @@ class NodeContext:
     def close(self) -> None:
         self.meter.stopped = True
         for worker in list(self.workers.values()):
-            worker.close()
-
-
-def to_text(data: bytes | bytearray) -> str:
-    """Bytes as an argument or a result."""
-    return binascii.b2a_base64(zlib.compress(data, 1), newline=False).decode()
-
-
-def from_text(text: str) -> bytes:
-    return zlib.decompress(binascii.a2b_base64(text))
+            with contextlib.suppress(OSError, ScratchError):
+                worker.close()

@@ -1,104 +1,140 @@
-"""The process that a `agents.Agents` starts on each node. It runs calls, and reports that it is alive."""
+"""A node's agent: it runs the caller's calls, and reports that it is alive."""
 
 import contextlib
-import importlib
 import os
-import queue
+import pkgutil
 import signal
 import threading
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch import __version__, debug
 from slurm_scratch.slurm import task
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents.protocol import NodeContext, SecondaryError, Stopped
+from slurm_scratch.staging.agents import codec
+from slurm_scratch.staging.agents.protocol import (
+    BEAT,
+    Message,
+    Meter,
+    NodeContext,
+    SecondaryError,
+    as_failure,
+)
 
-# Seconds between signs of life.
-BEAT = 0.5
 # Signals that are meant for the job's own programs reach every step. An agent ends with its caller.
 _IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")
+# Under SCRATCH_DEBUG, the seconds between lines about a call that has not ended.
+_TRACE_EVERY = 5
 
 
 def main() -> None:
+    """As a process of its own, with the caller on stdin and stdout."""
     for name in _IGNORED:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
-    node = NodeContext(task.name())
-    inbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-    parallel.spawn(_listen, inbox)
-    parallel.spawn(_beat, node)
-    calls: list[threading.Thread] = []
-    try:
-        dismissed = _serve(node, inbox, calls)
-        node.meter.stopped = True
-        deadline = time.monotonic() + 0.3
-        for call in calls:
-            call.join(max(0, deadline - time.monotonic()))
-        for worker in () if dismissed else list(node.workers.values()):
-            worker.abandoned()
-    finally:
-        node.close()
+    debug.forward = lambda text: _reply({"debug": text})
+    Agent(task.name(), _reply).serve(task.messages())
     os._exit(0)
 
 
-def _serve(
-    node: NodeContext, inbox: "queue.SimpleQueue[dict[str, Any] | None]", calls: list[threading.Thread]
-) -> bool:
-    """True if the caller said goodbye."""
-    while message := inbox.get():
-        if "goodbye" in message:
-            return True
-        if node.name in (message["nodes"] or [node.name]):
-            calls[:] = [*filter(threading.Thread.is_alive, calls), parallel.spawn(_call, node, message)]
-    return False
-
-
-def _listen(inbox: "queue.SimpleQueue[dict[str, Any] | None]") -> None:
-    try:
-        for message in task.messages():
-            inbox.put(message)
-    finally:
-        inbox.put(None)
-
-
-def _beat(node: NodeContext) -> None:
-    meter = node.meter
-    while True:
-        _reply({"beat": [meter.bytes, meter.steps, meter.file[-200:]]})
-        time.sleep(BEAT)
-
-
-def _call(node: NodeContext, message: dict[str, Any]) -> None:
-    try:
-        outcome = {"result": bound(node, message["call"])(*message["arguments"])}
-    except Exception as error:
-        failure = as_failure(error)
-        outcome = {
-            "error": str(failure),
-            "hint": failure.hint,
-            "is_secondary": isinstance(failure, SecondaryError),
-        }
-    _reply({"id": message["id"], **outcome})
-
-
-def bound(node: NodeContext, target: list[str]) -> Any:
-    module, kind, method = target
-    return getattr(node.worker(getattr(importlib.import_module(module), kind)), method)
-
-
-def as_failure(error: Exception) -> ScratchError:
-    if isinstance(error, ScratchError):
-        return error
-    if isinstance(error, Stopped):
-        return SecondaryError("the copy was stopped")
-    if isinstance(error, OSError):
-        named = isinstance(error.filename, str | bytes)
-        return ScratchError(f"{os.fsdecode(error.filename)}: {explain(error)}" if named else explain(error))
-    return ScratchError(
-        f"{type(error).__name__}: {error}", "this is a bug in slurm-scratch; please report it"
-    )
-
-
-def _reply(message: dict[str, Any]) -> None:
+def _reply(message: Message) -> None:
     with contextlib.suppress(OSError):  # With srun gone, there may still be results to save.
         task.reply(message)
+
+
+class Agent:
+    def __init__(self, name: str, reply: Callable[[Message], None]) -> None:
+        self._name, self._reply = name, reply
+        self.channels: dict[int, NodeContext] = {}
+        self._calls: dict[threading.Thread, int] = {}
+        self._ended = threading.Event()
+
+    def serve(self, messages: Iterator[Message]) -> None:
+        first = next(messages, None)
+        # Components of a heterogeneous job may share a node, which needs only one agent.
+        if not first or self._name not in first["nodes"]:
+            return
+        if "version" not in first:
+            self._reply({"lost": task.OLDER_CALLER})
+            return
+        self._reply({"hello": __version__})
+        if first["version"] != __version__:
+            return
+        debug.is_on = first["debug"]
+        parallel.spawn(self._beat)
+        try:
+            is_dismissed = self._take_calls(messages)
+            self._stop_calls()
+            workers = [worker for node in self.channels.values() for worker in list(node.workers.values())]
+            for thread in () if is_dismissed else [parallel.spawn(worker.abandoned) for worker in workers]:
+                thread.join()
+        finally:
+            for node in self.channels.values():
+                node.close()
+            self._ended.set()
+
+    def _take_calls(self, messages: Iterator[Message]) -> bool:
+        """True if the caller said goodbye."""
+        for message in messages:
+            if "goodbye" in message:
+                return True
+            if self._name in (message["nodes"] or [self._name]):
+                node = self.channels.setdefault(message["channel"], NodeContext(self._name))
+                running = {call: channel for call, channel in self._calls.items() if call.is_alive()}
+                self._calls = running | {parallel.spawn(self._call, node, message): message["channel"]}
+        return False
+
+    def _stop_calls(self) -> None:
+        for node in self.channels.values():
+            node.meter.stopped = True
+        deadline = time.monotonic() + 0.3
+        for call in self._calls:
+            call.join(max(0, deadline - time.monotonic()))
+
+    def _beat(self) -> None:
+        while not self._ended.wait(BEAT):
+            busy = {channel for call, channel in self._calls.items() if call.is_alive()}
+            self._reply({"beat": {channel: self.channels[channel].meter.progress() for channel in busy}})
+
+    def _call(self, node: NodeContext, message: Message) -> None:
+        try:
+            kind, _, name = message["call"].rpartition(".")
+            worker = node.worker(pkgutil.resolve_name(kind))
+            types = codec.annotations(getattr(type(worker), name))
+            arguments = {key: codec.decode(types[key], value) for key, value in message["arguments"].items()}
+            with traced(message["call"].partition(":")[2], node.meter):
+                outcome = {"result": codec.encode(getattr(worker, name)(**arguments))}
+        except Exception as error:
+            failure = as_failure(error)
+            is_secondary = isinstance(failure, SecondaryError)
+            outcome = {"error": str(failure), "hint": failure.hint, "is_secondary": is_secondary}
+        self._reply({"id": message["id"], "progress": node.meter.progress(), **outcome})
+
+
+@contextlib.contextmanager
+def traced(step: str, meter: Meter) -> Iterator[None]:
+    """Under SCRATCH_DEBUG, says how long a step took and what it waited for; of a long one, meanwhile too."""
+    if not debug.is_on:
+        yield
+        return
+    start, size, before, ended = time.monotonic(), meter.bytes, meter.waits(), threading.Event()
+
+    def report(state: str, end: str = "") -> None:
+        waits = {resource: total - before.get(resource, 0) for resource, total in meter.waits().items()}
+        waited = ", ".join(f"{resource} {seconds:.3f}s" for resource, seconds in waits.items() if seconds)
+        moved = f", {meter.bytes - size:,} bytes" * (meter.bytes > size)
+        took = time.monotonic() - start
+        debug.trace(f"{step} {state} {took:.3f}s{moved}{f'; waited for {waited}' * bool(waited)}{end}")
+
+    def meanwhile() -> None:
+        while not ended.wait(_TRACE_EVERY):
+            report("is still running after", f"; at {meter.file}" * bool(meter.file))
+
+    parallel.spawn(meanwhile)
+    try:
+        yield
+        report("took")
+    except Exception as error:
+        report("failed after", f": {as_failure(error)}")
+        raise
+    finally:
+        ended.set()

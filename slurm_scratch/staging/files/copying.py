@@ -92,12 +92,18 @@ class Copier:
         entry, target = span.entry, self._rename(span.entry)
         if self._in_kernel and entry.stored == entry.size >= BLOCK:
             try:
-                self._destination.fill(target, span.end - span.start, lambda fd: self._splice(span, file, fd))
+                with self._meter.waiting_for("source"), self._meter.waiting_for("disk"):
+                    self._destination.fill(
+                        target, span.end - span.start, lambda fd: self._splice(span, file, fd)
+                    )
                 return
             except _NotInKernel:
                 self._in_kernel = False
-        for piece in self._source.pieces(span, file):
-            self._destination.write(piece if target is entry else piece._replace(entry=target))
+        with self._meter.waiting_for("source"):
+            pieces = self._source.pieces(span, file)
+        with self._meter.waiting_for("disk"):
+            for piece in pieces:
+                self._destination.write(piece if target is entry else piece._replace(entry=target))
 
     def _splice(self, span: Span, file: Handle, fd: int) -> None:
         """The kernel shares the blocks where it can, and has a file server copy them itself."""

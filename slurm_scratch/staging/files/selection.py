@@ -86,9 +86,8 @@ def shard(manifest: Manifest, nodes: int) -> Manifest:
     """The same entries with an owner for each file and symlink. The largest are dealt first."""
     balancer = Balancer(nodes)
     sizes = ((entry.size, -entry.number) for entry in manifest if entry.kind == FILE)
-    largest = {
-        -number: balancer.assign(size) for size, number in heapq.nlargest(max(10_000, 16 * nodes), sizes)
-    }
+    heaviest = heapq.nlargest(max(10_000, 16 * nodes), sizes)
+    largest = {-number: balancer.assign(size) for size, number in heaviest}
 
     def owned(entry: Entry) -> Entry:
         if entry.kind not in (FILE, SYMLINK):

@@ -15,8 +15,8 @@ from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import Job, current_job, user_name
 from slurm_scratch.staging import parallel, paths
-from slurm_scratch.staging.agents import server as agent
 from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.run import signals
 from slurm_scratch.staging.run.node import OutputWorker
@@ -130,13 +130,12 @@ class _Run:
                 self._agents.on().attempt(OutputWorker.end_pass)
 
     def _save(self, spec: OutputSpec, spread: float | None = None) -> ScratchError | None:
-        self._agents.readmit()
         work = outbound.StageOut(self._agents, spec)
         try:
             work.look(is_interim=spread is not None)
             work.save(spread=None if spread is None else (spread, self._ended))
         except Exception as error:  # Whatever it was, COMMAND and the other outputs go on.
-            return None if spread and isinstance(error, outbound.Missing) else agent.as_failure(error)
+            return None if spread and isinstance(error, outbound.Missing) else as_failure(error)
         if spread is None:
             say(work.saved.closing_line())
         return None

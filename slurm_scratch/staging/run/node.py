@@ -7,7 +7,8 @@ import time
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents.protocol import Meter, NodeContext, Worker, from_text, to_text
+from slurm_scratch.staging.agents import codec
+from slurm_scratch.staging.agents.protocol import Meter, NodeContext, Worker
 from slurm_scratch.staging.files import descriptors, open_files
 from slurm_scratch.staging.run import notes, resume
 from slurm_scratch.staging.stage_out import conflicts
@@ -84,7 +85,7 @@ class OutputWorker(Worker):
         exists = self._saver.look(spec)["exists"]
         if len(self._nodes) > 1 and paths.NODE not in spec["dest"]:
             names = self._exchange_names(f"{spec['dest']}/{notes.mailbox(self._run)}")
-            verdicts = {self.node.name: to_text(names.verdicts()[self.node.name])}
+            verdicts = {self.node.name: codec.encode(names.verdicts()[self.node.name])}
             self._saver.assign(verdicts, names.taken(), self._nodes[0])
         if exists:
             self._saver.copy(False)
@@ -103,7 +104,7 @@ class OutputWorker(Worker):
         for node in self._nodes:
             with open(f"{path}/{node}") as file:
                 keys, flags = json.load(file)
-            listed[node] = from_text(keys), from_text(flags)
+            listed[node] = codec.decode(bytes, keys), codec.decode(bytes, flags)
         with contextlib.suppress(OSError):
             descriptors.write_text(mailbox, f"{self.node.name} has read", "")
             if set(os.listdir(path)).issuperset(f"{node} has read" for node in self._nodes):

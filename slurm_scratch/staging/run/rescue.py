@@ -14,8 +14,7 @@ import time
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel, paths
-from slurm_scratch.staging.agents import server as agent
-from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.agents.protocol import Meter, as_failure
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.copying import is_current, same_contents
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Inode, Manifest
@@ -51,7 +50,7 @@ class Rescue:
                 try:
                     self._rescue(note, path, paths.on_node(dest, self._node))
                 except (ScratchError, OSError) as error:
-                    failures.append(agent.as_failure(error))
+                    failures.append(as_failure(error))
         return failures
 
     def _rescue(self, note: notes.Note, path: str, dest: str) -> None:
@@ -180,7 +179,7 @@ def main() -> None:
     try:
         failures = rescue.run()
     except OSError as error:
-        failures = [agent.as_failure(error)]
+        failures = [as_failure(error)]
     if failures:
         until = time.strftime("%Y-%m-%d %H:%M", time.localtime(given.keep_until))
         rescue.tell_once(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -79,15 +80,19 @@ class StageIn:
         self._asked = time.monotonic()
 
     def stage(self, given: Sequence[str]) -> list[Staged]:
-        options, sources = self._options, dict[str, Source]()
+        sources: dict[str, Source] = {}
         for text in given:
-            source = open_source(text, extract=options.extract, follow_symlinks=options.follow_symlinks)
+            self._agents.meter.file = text
+            source = self._agents.here(f"opening {text}", functools.partial(self._open, text))
             if source.name in ("", ".", "..") or source.name.startswith(".scratch-"):
                 raise UsageError(f"{text} has no name that can be used in scratch")
             if (other := sources.setdefault(source.name, source)) is not source:
                 hint = "stage them one at a time, each with its own --to"
                 raise UsageError(f"{other.label} and {source.label} would both be {source.name}", hint)
         return [self._stage(source) for source in sources.values()]
+
+    def _open(self, text: str) -> Source:
+        return open_source(text, extract=self._options.extract, follow_symlinks=self._options.follow_symlinks)
 
     def _stage(self, source: Source) -> Staged:
         agents, start = self._agents, time.monotonic()
@@ -117,7 +122,16 @@ class StageIn:
         return staged
 
     def _list(self, source: Listed) -> Manifest:
-        listing = Manifest(source.entries(self._filter, hard_links=not self._options.shard))
+        listing, meter = Manifest(), self._agents.meter
+
+        def read() -> None:
+            meter.file = source.label
+            with meter.waiting_for("source"):
+                for entry in source.entries(self._filter, hard_links=not self._options.shard):
+                    listing.add(entry)
+                    meter.steps += 1
+
+        self._agents.here(f"listing {source.label}", read)
         self._check_matched(source, listing)
         return selection.shard(listing, len(self._agents.nodes)) if self._options.shard else listing
 

@@ -23,7 +23,7 @@ class Claim:
         self._agents = agents
         self._work: Handle | None = None
         self._queue: Handle | None = None
-        if not agents.local and node_name() in agents.nodes:
+        if not agents.is_in_process and node_name() in agents.nodes:
             with contextlib.suppress(ScratchError, OSError):  # The agents will say what is wrong.
                 self._work = work_directory(scratch, target)
                 self._queue = descriptors.below(self._work, "queue")

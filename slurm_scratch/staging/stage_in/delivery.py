@@ -3,17 +3,18 @@
 import contextlib
 from collections.abc import Iterable
 
+from slurm_scratch import debug
 from slurm_scratch.config import Staging
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import parallel, progress
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.protocol import to_text
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import Manifest
 from slurm_scratch.staging.sources.base import Listed
 from slurm_scratch.staging.sources.disk import OnDisk
-from slurm_scratch.staging.stage_in.node import Receiver, marked, union
+from slurm_scratch.staging.stage_in.node import Reading, Receiver, marked, union
 from slurm_scratch.staging.transports.base import InProcess, Transport
 from slurm_scratch.text import say
 
@@ -22,26 +23,33 @@ class Delivery:
     def __init__(self, agents: Agents, scratch: str, settings: Staging, via: str) -> None:
         self._agents, self._scratch, self._settings = agents, scratch, settings
         self._via = via if settings.relay else "sbcast"
+        self._why = "it is the default" if via == "auto" else "--via says so"
+        self._why = self._why if settings.relay else "this site has turned the relay off"
 
     def _transport(self, nodes: list[str]) -> "contextlib.closing[Transport]":
         agents = self._agents
-        if agents.local:
-            return contextlib.closing(InProcess(agents, nodes))
+        if agents.is_in_process:
+            debug.trace("transport: local, as the only node is this one")
+            return contextlib.closing(InProcess(agents, nodes, Receiver))
         if self._via != "sbcast":
             from slurm_scratch.staging.transports.relay import Relay
 
+            debug.trace(f"transport: relay, as {self._why}")
             try:
-                return contextlib.closing(Relay(agents, nodes, self._settings.ports))
+                return contextlib.closing(Relay(agents, nodes, Receiver, self._settings.ports))
             except ScratchError as error:
                 if agents.lost:
                     raise
                 if self._via == "relay":
                     raise ScratchError(str(error), "--via sbcast needs no open port") from None
                 say(f"using sbcast, which is slower, since the relay cannot start: {error}")
-                self._via = "sbcast"
+                self._via, self._why = "sbcast", "the relay cannot start"
+        debug.trace(f"transport: sbcast, as {self._why}")
         from slurm_scratch.staging.transports.sbcast import Sbcast
 
-        return contextlib.closing(Sbcast(agents, nodes, self._scratch, self._settings.stall_timeout))
+        return contextlib.closing(
+            Sbcast(agents, nodes, Receiver, self._scratch, self._settings.stall_timeout)
+        )
 
     def stream(
         self, name: str, batches: Iterable[Batch], listing: Manifest, least: int, nodes: list[str]
@@ -81,27 +89,25 @@ class Delivery:
                     for wave in parallel.batched(nodes, self._settings.readers):
                         agents.on(wave).call(Receiver.fetch, path, follow)
                 else:
-                    from slurm_scratch.staging.transports.relay import Relay
-                    from slurm_scratch.staging.transports.ring import Reading
-
-                    assert isinstance(transport, Relay)
                     readers = readers[:: -(-len(readers) // self._settings.readers)]
                     share = Reading(
                         path=path,
                         follow_symlinks=follow,
                         readers=readers,
-                        needed=to_text(needed),
+                        needed=needed,
                         files=files,
                         size=size,
                     )
-                    transport.send((), reading=share)
+                    debug.trace(f"{hostlist.fold(readers)} will each read a part of the source")
+                    agents.on(readers).call(Receiver.read_for_all, share)
+                    transport.send(())
         return transport.name, files, size
 
     def _readers(self, source: Listed, transport: Transport) -> list[str]:
         """The nodes that have shown that they see the caller's source."""
         if not isinstance(source, OnDisk) or transport.name == "sbcast":
             return []
-        if self._agents.local:
+        if self._agents.is_in_process:
             return transport.nodes
         ours = source.tree.fingerprint()
         theirs = self._agents.on(transport.nodes).call(Receiver.fingerprint, source.label)

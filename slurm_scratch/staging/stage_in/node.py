@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypedDict
 
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.staging.agents.protocol import NodeContext, Worker, from_text, to_text
-from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.agents.protocol import NodeContext
+from slurm_scratch.staging.files import descriptors, reader
 from slurm_scratch.staging.files.copying import Copier, is_current
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
@@ -24,6 +24,7 @@ from slurm_scratch.staging.stage_in.target import (
     work_directory,
     write_receipt,
 )
+from slurm_scratch.staging.transports.base import Sink
 
 # busy: another transfer has the target. done: one has just made this very copy.
 # shared: this node shares its scratch with one that does the work. cached: it is in place already.
@@ -59,7 +60,18 @@ def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entr
     return (entry for entry in entries if bitmap[entry.number >> 3] >> (entry.number & 7) & 1)
 
 
-class Receiver(Worker):
+class Reading(TypedDict):
+    """The files that `readers` divide among themselves."""
+
+    path: str
+    follow_symlinks: bool
+    readers: list[str]
+    needed: bytes
+    files: int
+    size: int
+
+
+class Receiver(Sink):
     _transfer: TransferSpec
     _destination: Destination
 
@@ -73,6 +85,7 @@ class Receiver(Worker):
         self._target: Target | None = None
         self._seal: Callable[[], None] | None = None
         self._needed: bytearray | None = None
+        self._share: Iterable[Batch] | None = None
         self._files = self._size = 0
         self._cannot_resume = False
 
@@ -140,7 +153,7 @@ class Receiver(Worker):
         self._require(least_size, 0)
         self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b""))
 
-    def survey(self) -> tuple[str, int]:
+    def survey(self) -> tuple[bytes, int]:
         """A bitmap of the files that this node lacks, and their bytes. It refuses what cannot fit."""
         assert self._target
         destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
@@ -169,7 +182,7 @@ class Receiver(Worker):
         self._needed = needed
         self._require(growth + largest_replaced, inodes)
         self._make_directories()
-        return to_text(needed), self._size
+        return bytes(needed), self._size
 
     def _make_directories(self) -> None:
         for entry in self.manifest:
@@ -189,7 +202,7 @@ class Receiver(Worker):
     def accept(self, batch: Batch) -> None:
         """Write the pieces that this node needs. Several threads may call this."""
         done, needed, last = 0, self._needed, None
-        with self._watching_space():
+        with self._watching_space(), self.node.meter.waiting_for("disk"):
             for piece in batch:
                 entry = piece.entry
                 if entry.kind == CHUNK:
@@ -218,6 +231,17 @@ class Receiver(Worker):
         copier = Copier(Tree(path, follow_symlinks), self._destination, self.node.meter)
         with self._watching_space():
             copier.copy(marked(self.manifest, self._needed), self._files, self._size)
+
+    def read_for_all(self, reading: Reading) -> None:
+        index, count = reading["readers"].index(self.node.name), len(reading["readers"])
+        files = marked(self.manifest, reading["needed"])
+        spans = reader.share(files, index, count, reading["size"] + reading["files"])
+        source = Tree(reading["path"], reading["follow_symlinks"])
+        self._share = source.read(spans, reading["files"] // count + 1, reading["size"] // count)
+
+    def take_share(self) -> Iterable[Batch] | None:
+        share, self._share = self._share, None
+        return share
 
     def finish(self) -> None:
         assert self._target
@@ -264,8 +288,8 @@ class Receiver(Worker):
         self.release(False)
 
 
-def union(bitmaps: Iterable[str]) -> bytes:
+def union(bitmaps: Iterable[bytes]) -> bytes:
     combined = length = 0
-    for bitmap in map(from_text, set(bitmaps)):
+    for bitmap in set(bitmaps):
         combined, length = combined | int.from_bytes(bitmap, "little"), len(bitmap)
     return combined.to_bytes(length, "little")

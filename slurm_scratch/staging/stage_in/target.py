@@ -8,14 +8,14 @@ from collections.abc import Iterable
 
 import xxhash
 
+from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Manifest
 from slurm_scratch.staging.files.writer import Destination
 
-# In the job's directory. It has a work directory for each target, which holds the names below.
-WORK = ".scratch-work"
+# `layout.WORK` has a work directory for each target, which holds these names.
 _TREE, _TEMPORARIES, _ORIGIN, _WRITING, _RECEIPT, _HOLDER = (
     "tree",
     "tmp",
@@ -29,7 +29,7 @@ _TREE, _TEMPORARIES, _ORIGIN, _WRITING, _RECEIPT, _HOLDER = (
 def work_directory(scratch: str, target: str) -> Handle:
     try:
         key = xxhash.xxh3_128_hexdigest(os.fsencode(target))
-        return descriptors.below(descriptors.open_directory(scratch), f"{WORK}/{key}", 0o700)
+        return descriptors.below(descriptors.open_directory(scratch), f"{layout.WORK}/{key}", 0o700)
     except FileNotFoundError:
         hint = "the prolog makes it; ask your admin whether the hooks are installed on this node"
         raise ScratchError(f"{scratch} does not exist", hint) from None

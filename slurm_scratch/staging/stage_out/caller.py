@@ -12,8 +12,8 @@ from slurm_scratch.errors import ScratchError, UsageError, explain
 from slurm_scratch.slurm import hostlist, transfer
 from slurm_scratch.slurm.job import current_job
 from slurm_scratch.staging import paths, progress
+from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.protocol import from_text, to_text
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.stage_out import conflicts
 from slurm_scratch.staging.stage_out.listing import OutputSpec
@@ -162,7 +162,7 @@ class StageOut:
         """The nodes whose files must go through sgather."""
         dest = self._spec["dest"]
         blind = blind_nodes(self._agents, dest, [] if via == "sgather" else self._working)
-        if via == "sgather" and not self._agents.local:
+        if via == "sgather" and not self._agents.is_in_process:
             return self._working
         if blind and (via == "direct" or not transfer.has_sgather()):
             raise not_shared(dest, blind)
@@ -181,7 +181,9 @@ class StageOut:
             digests, failures = agents.on(self._working).attempt(Saver.digests, _as_text(verdicts))
             self._failures |= failures
             if not failures:
-                verdicts = names.verdicts({node: from_text(digests.pop(node)) for node in list(digests)})
+                verdicts = names.verdicts(
+                    {node: codec.decode(bytes, digests.pop(node)) for node in list(digests)}
+                )
         assigning = agents.on(self._working)
         self._failures |= assigning.attempt(Saver.assign, _as_text(verdicts), names.taken(), agents.nodes[0])[
             1
@@ -244,8 +246,8 @@ class Missing(ScratchError):
 
 
 def _as_text(verdicts: dict[str, bytearray]) -> dict[str, str]:
-    return {node: to_text(verdict) for node, verdict in verdicts.items()}
+    return {node: codec.encode(verdict) for node, verdict in verdicts.items()}
 
 
 def _decoded(keys: str, flags: str) -> tuple[bytes, bytes]:
-    return from_text(keys), from_text(flags)
+    return codec.decode(bytes, keys), codec.decode(bytes, flags)

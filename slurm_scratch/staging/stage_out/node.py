@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents.protocol import NodeContext, Worker, from_text, to_text
+from slurm_scratch.staging.agents import codec
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import reader, segments
 from slurm_scratch.staging.files.frames import Batch, Piece
 from slurm_scratch.staging.files.manifest import FILE, Entry
@@ -68,14 +69,16 @@ class Saver(Worker):
 
     def names(self, nodes: list[str]) -> tuple[str, str]:
         keys, flags = self.output.names(nodes)
-        return to_text(keys), to_text(flags)
+        return codec.encode(keys), codec.encode(flags)
 
     def digests(self, verdicts: dict[str, str]) -> str:
-        return to_text(self.output.digests(from_text(verdicts[self.node.name]), self._digests))
+        return str(
+            codec.encode(self.output.digests(codec.decode(bytes, verdicts[self.node.name]), self._digests))
+        )
 
     def assign(self, verdicts: dict[str, str], taken: list[int], first: str) -> None:
         node = self.node.name
-        self._plan = Plan(self.output, node, from_text(verdicts[node]), taken, leads=node == first)
+        self._plan = Plan(self.output, node, codec.decode(bytes, verdicts[node]), taken, leads=node == first)
 
     def copy(self, is_interim: bool) -> Report:
         dest = paths.on_node(self.output.spec["dest"], self.node.name)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 
+from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import transfer
 from slurm_scratch.slurm.job import node_name
@@ -12,7 +13,6 @@ from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import segments
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, Entry, Manifest
 from slurm_scratch.staging.files.writer import Destination
-from slurm_scratch.staging.stage_in.target import WORK
 from slurm_scratch.staging.stage_out.listing import OutputSpec
 from slurm_scratch.staging.stage_out.node import Saver
 from slurm_scratch.staging.stage_out.upload import Report, open_destination
@@ -49,7 +49,7 @@ class _Arrivals:
 
 def gather(agents: Agents, spec: OutputSpec, nodes: list[str]) -> dict[str, Report]:
     assert agents.job
-    work = f"{spec['scratch']}/{WORK}"
+    work = f"{spec['scratch']}/{layout.WORK}"
     outbox = f"{work}/results-{os.urandom(6).hex()}"
     hosts = agents.on(nodes).call(Saver.start_packing, outbox)
     with contextlib.ExitStack() as stack:

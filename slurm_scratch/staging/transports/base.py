@@ -1,19 +1,31 @@
-"""How batches get from the caller to the `Receiver` on each of some nodes."""
+"""How batches get from the caller to a sink on each of some nodes."""
 
 import abc
 import os
 from collections.abc import Iterable, Iterator
 
 from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files.frames import Batch
-from slurm_scratch.staging.stage_in.node import Receiver
+
+
+class Sink(Worker, abc.ABC):
+    """Where a transport leaves what it carries."""
+
+    @abc.abstractmethod
+    def accept(self, batch: Batch) -> None:
+        """Several threads may call this."""
+
+    def take_share(self) -> Iterable[Batch] | None:
+        """What this node reads for all the others in the next `send`, if the transport can carry it."""
+        return None
 
 
 class Transport(abc.ABC):
     name: str
 
-    def __init__(self, agents: Agents, nodes: list[str]) -> None:
-        self.agents, self.nodes = agents, nodes
+    def __init__(self, agents: Agents, nodes: list[str], sink: type[Sink]) -> None:
+        self.agents, self.nodes, self.sink = agents, nodes, sink
 
     @abc.abstractmethod
     def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
@@ -23,8 +35,9 @@ class Transport(abc.ABC):
         pass
 
     def metered(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            self.agents.meter.advance(0, os.fsdecode(batch[-1].entry.path) if batch else None)
+        meter = self.agents.meter
+        for batch in meter.timed("source", batches):
+            meter.advance(0, os.fsdecode(batch[-1].entry.path) if batch else None)
             if batch:
                 yield batch
 
@@ -33,7 +46,11 @@ class InProcess(Transport):
     name = "local"
 
     def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
-        assert self.agents.local
-        receiver = self.agents.local.worker(Receiver)
-        for batch in batches:
-            receiver.accept(batch)
+        node = self.agents.in_process()
+
+        def write() -> None:
+            for batch in self.metered(batches):
+                with self.agents.meter.waiting_for("disk"):
+                    node.worker(self.sink).accept(batch)
+
+        self.agents.here("copying", write)

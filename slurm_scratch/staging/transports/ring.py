@@ -12,28 +12,17 @@ import os
 import socket
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypedDict
 
+from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents.protocol import NodeContext, SecondaryError, Worker, from_text
-from slurm_scratch.staging.files import frames, reader
+from slurm_scratch.staging.agents.protocol import NodeContext, SecondaryError, Worker
+from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch, Frame
-from slurm_scratch.staging.stage_in.node import Receiver, marked
+from slurm_scratch.staging.transports.base import Sink
 
 CONNECT_TIMEOUT = 4.0
 _PROOF_SIZE = 32
-
-
-class Reading(TypedDict):
-    """The files that `readers` divide among themselves."""
-
-    path: str
-    follow_symlinks: bool
-    readers: list[str]
-    needed: str
-    files: int
-    size: int
 
 
 def _proof(secret: str, station: int, side: str) -> bytes:
@@ -67,6 +56,11 @@ class Link:
                 if hmac.compare_digest(
                     _receive(connection, _PROOF_SIZE), _proof(secret, station, "receiver")
                 ):
+                    ends = (
+                        "{} port {}".format(*end)
+                        for end in (connection.getsockname(), connection.getpeername())
+                    )
+                    debug.trace(f"link to {node}: {' -> '.join(ends)}")
                     return cls(connection, node)
                 connection.close()
                 reason = "something else answered"
@@ -156,21 +150,19 @@ class Ring(Worker):
             raise SecondaryError("nothing connected to this node")
         self._stop_listening()
 
-    def carry(self, in_order: bool, reading: Reading | None) -> None:
+    def carry(self, kind: type[Sink], in_order: bool) -> None:
         """One round: until the caller and every reader have sent all they have."""
-        receiver = self.node.worker(Receiver)
-        writers = 1 if in_order else min(8, parallel.cpus() // 2)
+        sink = self.node.worker(kind)
+        writers, share = 1 if in_order else min(8, parallel.cpus() // 2), sink.take_share()
 
         def take(station: int) -> None:
             passed = self._pass_on(self._upstream[station].frames(), station)
-            parallel.for_each(lambda frame: receiver.accept(frames.decode(frame.payload)), passed, writers)
+            parallel.for_each(lambda frame: sink.accept(frames.decode(frame.payload)), passed, writers)
 
         def serve(station: int) -> None:
-            if reading and station == self._rank and self.node.name in reading["readers"]:
-                share = self._send_own(self._read(receiver, reading))
-                parallel.together(
-                    lambda: take(station), lambda: parallel.for_each(receiver.accept, share, writers)
-                )
+            if share is not None and station == self._rank:
+                own = self._send_own(share)
+                parallel.together(lambda: take(station), lambda: parallel.for_each(sink.accept, own, writers))
             else:
                 take(station)
             if station in self._downstream:
@@ -179,22 +171,18 @@ class Ring(Worker):
         parallel.together(*(functools.partial(serve, station) for station in self._stations))
 
     def _pass_on(self, incoming: Iterable[Frame], station: int) -> Iterator[Frame]:
-        for frame in incoming:
+        for frame in self.node.meter.timed("network", incoming):
             if frame.last_rank != self._rank:
-                self._downstream[station].send(frame)
+                with self.node.meter.waiting_for("network"):
+                    self._downstream[station].send(frame)
             yield frame
 
     def _send_own(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            self._downstream[self._rank].send(frames.encode(batch, (self._rank - 1) % len(self._nodes)))
+        for batch in self.node.meter.timed("source", batches):
+            frame = frames.encode(batch, (self._rank - 1) % len(self._nodes))
+            with self.node.meter.waiting_for("network"):
+                self._downstream[self._rank].send(frame)
             yield batch
-
-    def _read(self, receiver: Receiver, reading: Reading) -> Iterator[Batch]:
-        index, count = reading["readers"].index(self.node.name), len(reading["readers"])
-        files = marked(receiver.manifest, from_text(reading["needed"]))
-        spans = reader.share(files, index, count, reading["size"] + reading["files"])
-        source = reader.Tree(reading["path"], reading["follow_symlinks"])
-        return source.read(spans, reading["files"] // count + 1, reading["size"] // count)
 
     def _stop_listening(self) -> None:
         listener, self._listener = self._listener, None
