@@ -171,6 +171,7 @@ def run(
     """Stage in, run COMMAND, and save its results however it ends."""
     from slurm_scratch import config, units
     from slurm_scratch.staging.run import caller as running
+    from slurm_scratch.staging.run.inputs import Inputs
     from slurm_scratch.staging.stage_in import caller as inbound
 
     try:
@@ -181,7 +182,8 @@ def run(
         raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
     _tidy_up_on_signals()
     staging = inbound.StageInOptions(None, via.value, shard, cache, extract, follow_symlinks=follow_symlinks)
-    request = running.Request(command, inputs or (), staging, outputs or (), seconds, resume)
+    given = Inputs(inputs or (), staging, has_separator=sys.argv[-len(command) - 1 :] == ["--", *command])
+    request = running.Request(command, given, outputs or (), seconds, resume)
     raise typer.Exit(running.run(request, config.load()))
 
 

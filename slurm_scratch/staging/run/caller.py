@@ -18,9 +18,8 @@ from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.run import signals
+from slurm_scratch.staging.run import inputs, signals
 from slurm_scratch.staging.run.node import OutputWorker
-from slurm_scratch.staging.stage_in import caller as inbound
 from slurm_scratch.staging.stage_out import caller as outbound
 from slurm_scratch.staging.stage_out.listing import OutputSpec
 from slurm_scratch.text import counted, say
@@ -31,8 +30,7 @@ NOT_SAVED = os.EX_IOERR
 @dataclass(frozen=True)
 class Request:
     command: Sequence[str]
-    inputs: Sequence[str]
-    staging: inbound.StageInOptions
+    inputs: inputs.Inputs
     outputs: Sequence[str]
     every: float | None
     resume: bool
@@ -40,6 +38,7 @@ class Request:
 
 def run(request: Request, config: Config) -> int:
     """The exit status."""
+    inputs.check(request.inputs, request.command)
     job = current_job()
     if job or os.environ.get("LOCAL_SCRATCH"):
         return _Run(request, config, job, str(location.job_dir(config))).run()
@@ -94,7 +93,7 @@ class _Run:
         for spec in self._specs:
             if blind := outbound.blind_nodes(agents, spec["dest"], agents.nodes):
                 raise outbound.not_shared(spec["dest"], blind)
-        staged = inbound.StageIn(agents, self._scratch, self._config, request.staging).stage(request.inputs)
+        variables = inputs.stage(agents, self._scratch, self._config, request.inputs)
         for spec in self._specs if request.resume else ():
             writers = agents.nodes if paths.NODE in spec["dest"] else agents.nodes[:1]
             if failures := agents.on(writers).attempt(OutputWorker.promote, spec)[1]:
@@ -105,7 +104,7 @@ class _Run:
             say(f"resumed with {counted(count, 'file')}")
         env = {**os.environ, "LOCAL_SCRATCH": self._scratch}
         env.pop("SCRATCH_IN", None)
-        return env | ({"SCRATCH_IN": staged[0].path} if staged else {})
+        return env | variables
 
     def _register(self) -> None:
         if not self._specs:

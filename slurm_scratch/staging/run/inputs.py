@@ -1,0 +1,118 @@
+"""What `run` stages before COMMAND starts, and the variables that tell COMMAND where it is."""
+
+import dataclasses
+import functools
+import glob
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.slurm.job import node_name
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
+from slurm_scratch.text import say
+
+_NAMED = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+_RESERVED = re.compile(r"LOCAL_SCRATCH|PATH|SLURM_.*")
+
+
+class _Input(NamedTuple):
+    variable: str | None
+    # The variable leads to the first.
+    sources: list[str]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    # Each --in, as it was typed.
+    texts: Sequence[str] = ()
+    options: StageInOptions = dataclasses.field(default_factory=StageInOptions)
+    env: str | None = None
+    # Whether `--` stood before COMMAND's first word, which then cannot be a stray input.
+    has_separator: bool = False
+
+    @functools.cached_property
+    def parsed(self) -> list[_Input]:
+        return [_parse(text) for text in self.texts]
+
+
+def sources(inputs: Inputs) -> list[str]:
+    """The --in sources, with names stripped and patterns expanded."""
+    return list(dict.fromkeys(source for given in inputs.parsed for source in given.sources))
+
+
+def check(inputs: Inputs, command: Sequence[str]) -> None:
+    """Raises what can be known before anything is started or made."""
+    if inputs.texts and not inputs.has_separator:
+        _check_for_stray_inputs(inputs.texts[-1], command)
+    variables = [given.variable for given in inputs.parsed if given.variable]
+    for variable in variables:
+        if _RESERVED.fullmatch(variable):
+            raise UsageError(f"--in cannot set ${variable}, which the job needs", "choose another name")
+        if variables.count(variable) > 1:
+            raise UsageError(f"two inputs are named {variable}", "give each a name of its own")
+
+
+def stage(
+    agents: Agents, scratch: str, config: Config, inputs: Inputs, into: str | None = None
+) -> dict[str, str]:
+    """Stages the sources, below `into` if it is given. Returns the variables to set for COMMAND."""
+    if agents.job and node_name() not in agents.nodes:
+        say(
+            f"COMMAND starts on {node_name()}, which is not one of the job's nodes and has no scratch",
+            "unless it calls srun itself, put srun before it: scratch run ... -- srun COMMAND",
+        )
+    options = dataclasses.replace(inputs.options, to=into or None)
+    wanted = sources(inputs)
+    staged = StageIn(agents, scratch, config, options).stage(wanted)
+    copies = {source: copy.path for source, copy in zip(wanted, staged, strict=True)}
+    variables = {"SCRATCH_IN": staged[0].path} if staged else {}
+    return variables | {name: copies[found[0]] for name, found in inputs.parsed if name}
+
+
+def _parse(text: str) -> _Input:
+    named = _NAMED.fullmatch(text)
+    if named and not _matches(text):  # Such as year=2024, a partition of a table.
+        return _Input(named[1], _expand(named[2]))
+    return _Input(None, _expand(text))
+
+
+def _expand(source: str) -> list[str]:
+    if source.startswith("s3://") or not re.search(r"[*?[]", source):
+        return [source]
+    if found := _matches(source):
+        return found
+    raise ScratchError(f"nothing matches {source}")
+
+
+def _matches(pattern: str) -> list[str]:
+    """The shortest name comes first: a genome before its indexes."""
+    if "\0" in pattern:
+        return []
+    if os.path.lexists(os.path.expanduser(pattern)):
+        return [pattern]
+    found = glob.glob(os.path.expanduser(pattern))
+    return sorted(found, key=lambda path: (len(os.path.basename(path.rstrip("/"))), path))
+
+
+def _check_for_stray_inputs(last: str, command: Sequence[str]) -> None:
+    """A shell turns `--in d/* -- prog` into `--in d/a d/b -- prog`, in which d/b is COMMAND."""
+    if "--" not in command[:-1] or not shutil.which(command[command.index("--") + 1]):
+        return
+
+    def directory(path: str) -> str:  # As it was typed, since a shell writes each match in the same way.
+        return os.path.dirname(path.rstrip("/"))
+
+    strays = list(itertools.takewhile(lambda word: not word.startswith("--"), command))
+    if strays and all(directory(word) == directory(last) and os.path.lexists(word) for word in strays):
+        raise UsageError(
+            f"--in takes one SOURCE, so {strays[0]} would be run as COMMAND",
+            f"quote the pattern, as in --in '{os.path.join(directory(last), '*')}'; "
+            f"if {strays[0]} is the program, put -- before it",
+        )
