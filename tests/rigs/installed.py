@@ -24,26 +24,36 @@ def public_directory(prefix):
 
 
 @functools.cache
-def wheel():
+def wheel(source=CHECKOUT):
     directory = public_directory("wheel")
     atexit.register(shutil.rmtree, directory)
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={directory}"]
-    subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
+    subprocess.run(build, cwd=source, check=True, capture_output=True)
     return next(directory.glob("*.whl"))
 
 
 @functools.cache
 def environment():
+    """One that tests share, and so must not change."""
+    return new_environment(wheel())
+
+
+def new_environment(wheel):
     """A virtual environment with the wheel in it. It borrows the dependencies of the running one."""
     directory = public_directory("env")
     atexit.register(shutil.rmtree, directory)
     umask = os.umask(0o022)
     try:
         venv.create(directory, symlinks=True)
+        pip_install(directory, wheel)
         packages = next(directory.glob("lib/python*/site-packages"))
-        pip = [sys.executable, "-m", "pip", "--python", directory / "bin/python"]
-        subprocess.run([*pip, "install", "--no-index", "--no-deps", wheel()], check=True, capture_output=True)
         (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib") + "\n")
     finally:
         os.umask(umask)
     return directory
+
+
+def pip_install(environment, wheel):
+    """`pip install -U`"""
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--upgrade"]
+    subprocess.run([*pip, "--no-index", "--no-deps", wheel], umask=0o022, check=True, capture_output=True)
