@@ -12,6 +12,17 @@ ARCHIVES = {
     "audio": ["tar", "tar.gz", "tar.zst", "zip"],
     "images": ["tar", "tar.gz", "zip"],
 }
+TARGET = 1.2
+
+
+def pack(source, archive):
+    tool = ["zip", "-qr"] if archive.suffix == ".zip" else ["tar", "-caf"]
+    subprocess.run([*tool, archive, "."], cwd=source, check=True)
+    return archive
+
+
+def unpack(archive):
+    return ["unzip", "-q", archive] if archive.suffix == ".zip" else ["tar", "-xf", archive]
 
 
 def _check(source, name, output):
@@ -26,16 +37,10 @@ def measure():
         for name, suffixes in ARCHIVES.items():
             source = dataset.make(name, directory)
             for suffix in suffixes:
-                archive = directory / f"set.{suffix}"
-                pack, unpack = (
-                    (["zip", "-qr"], ["unzip", "-q"])
-                    if suffix == "zip"
-                    else (["tar", "-caf"], ["tar", "-xf"])
-                )
-                subprocess.run([*pack, archive, "."], cwd=source, check=True)
-                commands = {"ours": stage_in("--extract", archive), "peer": [*unpack, archive]}
+                archive = pack(source, directory / f"set.{suffix}")
+                commands = {"ours": stage_in("--extract", archive), "peer": unpack(archive)}
                 commands["start-up"] = stage_in("--extract", empty)
                 took = medians(directory, 3, commands, check=functools.partial(_check, source))
                 archive.unlink()
-                ours, target = took["ours"] - took["start-up"], None if suffix == "zip" else 1.2
-                yield Result(f"extract {name}.{suffix}", ours, " ".join(unpack), took["peer"], target)
+                ours = took["ours"] - took["start-up"]
+                yield Result(f"extract {name}.{suffix}", ours, unpack(archive)[0], took["peer"], TARGET)

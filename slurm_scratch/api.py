@@ -43,6 +43,8 @@ def stage_in(
     include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     follow_symlinks: bool = False,
+    no_sign_request: bool = False,
+    request_payer: bool = False,
 ) -> Path:
     """Copy a file, tree, archive or s3:// prefix to every node, and return its path there.
 
@@ -50,7 +52,16 @@ def stage_in(
     """
     directory = None if to is None else os.fspath(to)
     options = inbound.StageInOptions(
-        directory, via, shard, cache, extract, _patterns(include), _patterns(exclude), follow_symlinks
+        directory,
+        via,
+        shard,
+        cache,
+        extract,
+        _patterns(include),
+        _patterns(exclude),
+        follow_symlinks,
+        no_sign_request=no_sign_request,
+        request_payer=request_payer,
     )
     with _our_errors():
         return Path(inbound.stage_in([os.fspath(source)], options, config.load())[0].path)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from slurm_scratch.cli import aws
 from slurm_scratch.errors import UsageError
 
 app = typer.Typer()
@@ -81,7 +82,7 @@ def _print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=vars))
 
 
-@app.command("stage-in")
+@app.command("stage-in", cls=aws.Command)
 def stage_in(
     sources: Annotated[
         list[str], typer.Argument(metavar="SOURCE...", help="A file, a directory or s3://BUCKET/PREFIX.")
@@ -97,6 +98,8 @@ def stage_in(
     include: Include = None,
     exclude: Exclude = None,
     follow_symlinks: Follow = False,
+    no_sign_request: aws.NoSign = False,
+    request_payer: aws.RequestPayer = False,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
@@ -106,7 +109,17 @@ def stage_in(
 
     _tidy_up_on_signals()
     options = inbound.StageInOptions(
-        to, via.value, shard, cache, extract, include or (), exclude or (), follow_symlinks, dry_run
+        to,
+        via.value,
+        shard,
+        cache,
+        extract,
+        include or (),
+        exclude or (),
+        follow_symlinks,
+        dry_run,
+        no_sign_request=no_sign_request,
+        request_payer=request_payer,
     )
     results = inbound.stage_in(sources, options, config.load())
     if as_json:
@@ -142,7 +155,7 @@ def stage_out(
         _print_json(saved)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(cls=aws.Command, context_settings={"allow_interspersed_args": False})
 def run(
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
@@ -167,6 +180,8 @@ def run(
     cache: Cache = False,
     extract: Extract = False,
     follow_symlinks: Follow = False,
+    no_sign_request: aws.NoSign = False,
+    request_payer: aws.RequestPayer = False,
 ) -> None:
     """Stage in, run COMMAND, and save its results however it ends."""
     from slurm_scratch import config, units
@@ -181,7 +196,16 @@ def run(
     if seconds == 0:
         raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
     _tidy_up_on_signals()
-    staging = inbound.StageInOptions(None, via.value, shard, cache, extract, follow_symlinks=follow_symlinks)
+    staging = inbound.StageInOptions(
+        None,
+        via.value,
+        shard,
+        cache,
+        extract,
+        follow_symlinks=follow_symlinks,
+        no_sign_request=no_sign_request,
+        request_payer=request_payer,
+    )
     given = Inputs(inputs or (), staging, has_separator=sys.argv[-len(command) - 1 :] == ["--", *command])
     request = running.Request(command, given, outputs or (), seconds, resume)
     raise typer.Exit(running.run(request, config.load()))

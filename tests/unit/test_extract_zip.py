@@ -159,7 +159,7 @@ def test_a_repeat_unpacks_what_is_missing_and_notices_a_new_archive(scratch):
     [
         ([("../../../../home/victim", "x")], UNIX, "would land outside the destination"),
         ([("..\\victim", "x")], WINDOWS, "would land outside the destination"),
-        ([("{home}/victim", "x")], UNIX, "would land outside the destination"),
+        ([("/../victim", "x")], UNIX, "would land outside the destination"),
         ([("out", "{home}", stat.S_IFLNK), ("out/victim", "x")], UNIX, "could land outside the destination"),
         ([("null", "", stat.S_IFCHR | 0o666)], UNIX, "null is a device node"),
         ([("a", "x"), ("a/b", "x")], UNIX, "a is both a file and a directory"),

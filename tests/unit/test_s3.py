@@ -366,7 +366,7 @@ def test_https_needs_an_authority_that_is_trusted(scratch, tmp_path):
 def test_a_missing_extra_is_named(scratch, server):
     trees.write(scratch.home, {"sitecustomize.py": "import sys; sys.modules['obstore'] = None"})
     scratch.env["PYTHONPATH"] = str(scratch.home)
-    assert "slurm-scratch[s3]" in refused(scratch, "s3://bucket/data")
+    assert "pip install '.[s3]'" in refused(scratch, "s3://bucket/data")
 
 
 def test_a_plain_stage_in_loads_no_archive_or_s3_code():

@@ -99,7 +99,7 @@ def shard(manifest: Manifest, nodes: int) -> Manifest:
 
 
 def from_stream(batches: Iterable[Batch], shares: int | None, listing: Manifest) -> Iterator[Batch]:
-    """The pieces of the files. Each entry is added to `listing` as it goes by."""
+    """The pieces of the files and hard links. Each entry is added to `listing` as it goes by."""
     balancer = Balancer(shares) if shares else None
     # By the hash of a name, so that a later file of that name goes to the same node and replaces it.
     owners: dict[int, int] = {}
@@ -114,7 +114,8 @@ def from_stream(batches: Iterable[Batch], shares: int | None, listing: Manifest)
                     if name not in owners:
                         owners[name] = balancer.assign(chosen.size)
                     chosen = chosen._replace(owner=owners[name])
+                    owners[hash(chosen.path)] = chosen.owner
                 listing.add(chosen)
-            if chosen and chosen.kind == FILE:
+            if chosen and chosen.kind in (FILE, HARDLINK):
                 kept.append(piece._replace(entry=chosen) if balancer else piece)
         yield kept

@@ -38,4 +38,5 @@ class Stream(Source, abc.ABC):
     @abc.abstractmethod
     def batches(self, wanted: Filter) -> Iterator[Batch]:
         """Each wanted entry's pieces in turn, under a number of its own. What is not a file has one empty
-        piece, and a directory comes before the directories in it."""
+        piece. A hard link is made as it arrives, and directories and symlinks at the end, a directory before
+        those in it."""

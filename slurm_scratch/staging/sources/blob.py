@@ -37,9 +37,14 @@ class Blob(abc.ABC):
     def damaged(self, why: str) -> ScratchError:
         return ScratchError(f"{self.label} is damaged: {why}", "fetch it or make it again")
 
-    def not_an_archive(self) -> ScratchError:
+    def not_an_archive(self, kind: str | None = None) -> ScratchError:
         hint = "--extract takes zip, and tar that is plain or compressed with gzip, xz, bzip2 or zstd"
-        return ScratchError(f"{self.label} is not a tar or zip archive", hint)
+        more = f" that --extract can read: it is {kind}" if kind else ""
+        return ScratchError(f"{self.label} is not a tar or zip archive{more}", hint)
+
+    def too_demanding(self) -> ScratchError:
+        hint = "ask for more memory, or compress it with a smaller window"
+        return ScratchError(f"there is not enough memory to decompress {self.label}", hint)
 
     def cut_short(self) -> ScratchError:
         hint = "fetch it again, or wait until it is fully written"
@@ -78,12 +83,17 @@ class Cursor:
 
     def __init__(self, blocks: Iterator[Bytes]) -> None:
         self._blocks, self._block, self._at = blocks, memoryview(b""), 0
+        self._passed = 0
+
+    @property
+    def position(self) -> int:
+        return self._passed + self._at
 
     def has_more(self) -> bool:
         while self._at == len(self._block):
             if (block := next(self._blocks, None)) is None:
                 return False
-            self._block, self._at = memoryview(block), 0
+            self._passed, self._block, self._at = self.position, memoryview(block), 0
         return True
 
     def some(self, most: int) -> memoryview:
@@ -111,6 +121,13 @@ class Cursor:
         while len(data) < size and self.has_more():
             data += self.some(size - len(data))
         return data
+
+    def peek(self, size: int) -> bytes:
+        """What `read` would give."""
+        while len(self._block) - self._at < size and (block := next(self._blocks, None)) is not None:
+            joined = b"".join((self._block[self._at :], block))
+            self._passed, self._block, self._at = self.position, memoryview(joined), 0
+        return self._block[self._at : self._at + size].tobytes()
 
     def views(self, size: int) -> Iterator[memoryview]:
         while size:

@@ -9,17 +9,28 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, SY
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.sources.disk import leaves
+from slurm_scratch.staging.sources.table import Table
 from slurm_scratch.text import say
 
 LEAVE_OUT = "--exclude leaves it out"
+OTHER_TOOL = "unpack it with another tool, and stage the directory"
+
+MOST_MEMBERS = 50_000_000
+LONGEST_NAME = 4096
+_DEEPEST = 256
+_LARGEST = 1 << 50
+# Directories that no member lists: so many in all, and so many more for each member.
+_MOST_IMPLIED, _IMPLIED_EACH = 10_000, 16
+# Times are nanoseconds in 64 bits, which reach from 1677 to 2262.
+_LATEST = (1 << 63) // 10**9 * 10**9
 
 
 def shortest(name: bytes) -> bytes:
-    """`name` with no empty or '.' part. It stays absolute if it was."""
-    name = name.removeprefix(b"./") if name[2:3] != b"/" else name
+    """`name` with no leading slash, and no empty or '.' part."""
+    name = name.removeprefix(b"./")
     if manifest.is_inside(name):
         return name
-    return b"/" * name.startswith(b"/") + b"/".join(p for p in name.split(b"/") if p not in (b"", b"."))
+    return b"/".join(part for part in name.split(b"/") if part not in (b"", b"."))
 
 
 class Members:
@@ -28,77 +39,106 @@ class Members:
     def __init__(self, label: str, wanted: Filter, mtime_ns: int) -> None:
         self._label, self._wanted = label, wanted
         self._implied = Entry(0, DIRECTORY, 0o755, 0, 0, mtime_ns, 0, EVERY_NODE, b"")
-        self._directories = {b"": self._implied}
+        self._directories, self._last_parent = Table(), b""
+        self._directories.put(self._implied)
         self._is_filtered = bool(wanted.include or wanted.exclude)
-        self._leaving, self.special = Tally(), Tally()
+        self._count = self._implied_count = 0
+        self._leaving, self._absolute, self._untimely = Tally(), Tally(), Tally()
+        self.special, self.unknown = Tally(), Tally()
 
     def refusal(self, path: bytes, why: str, hint: str = LEAVE_OUT) -> ScratchError:
-        return ScratchError(f"refused {self._label}: {os.fsdecode(path[:1000]) or '.'} {why}", hint)
+        name = os.fsdecode(path if len(path) <= 300 else path[:300] + b"...") or "."
+        return ScratchError(f"refused {self._label}: {name} {why}", hint)
+
+    def past_limit(self, what: str) -> ScratchError:
+        return ScratchError(f"refused {self._label}: it has {what}, which is the limit", OTHER_TOOL)
+
+    def path(self, name: bytes) -> bytes:
+        """Where the next member goes. Call this once for each, wanted or not."""
+        self._count += 1
+        if self._count > MOST_MEMBERS:
+            raise self.past_limit(f"more members than {MOST_MEMBERS:,}")
+        if len(name) > LONGEST_NAME:
+            raise self.past_limit(f"a name longer than {LONGEST_NAME:,} bytes")
+        path = shortest(name)
+        if len(path) > _DEEPEST and path.count(b"/") >= _DEEPEST:
+            raise self.past_limit(f"a name deeper than {_DEEPEST} levels")
+        if name[:1] == b"/" and self.wants(path):
+            self._absolute.add(os.fsdecode(name))
+        return path
 
     def wants(self, path: bytes) -> bool:
         return not self._is_filtered or self._wanted.includes(path)
 
+    def time(self, path: bytes, mtime_ns: int) -> int:
+        if abs(mtime_ns) <= _LATEST:
+            return mtime_ns
+        if self.wants(path):
+            self._untimely.add(os.fsdecode(path) or ".")
+        return _LATEST if mtime_ns > 0 else -_LATEST
+
     def admit(self, entry: Entry) -> bool:
-        """Whether the entry is wanted, and not a directory."""
+        """Whether the entry is wanted, and not a directory. Its path is from `path`."""
         path = entry.path
+        if self._is_filtered and not self.wants(path):
+            return False
         if not manifest.is_inside(path):
-            if self.wants(path):
-                why = "has a NUL in its name" if 0 in path else "would land outside the destination"
-                raise self.refusal(path, why)
-            return False
-        if not self.wants(path):
-            return False
-        while (path := path.rpartition(b"/")[0]) not in self._directories:
-            self._directories[path] = self._implied._replace(path=path)
+            why = "has a NUL in its name" if 0 in path else "would land outside the destination"
+            raise self.refusal(path, why)
+        if (parent := path.rpartition(b"/")[0]) != self._last_parent:
+            self._imply(parent)
         if entry.kind == DIRECTORY:
-            self._directories[entry.path] = entry._replace(mode=entry.mode | 0o500)
+            self._directories.put(entry._replace(mode=entry.mode | 0o500))
             return False
-        if entry.kind == SYMLINK and (not entry.link_text or 0 in entry.link_text):
-            raise self.refusal(entry.path, "is a link to no possible name")
-        if entry.kind == SYMLINK and leaves(entry):
-            self._leaving.add(os.fsdecode(entry.path))
-        if entry.path in self._directories and (entry.size or not entry.path):
+        if entry.kind == SYMLINK:
+            if not 0 < len(entry.link_text) < LONGEST_NAME or 0 in entry.link_text:
+                raise self.refusal(path, "is a link to no possible name")
+            if leaves(entry):
+                self._leaving.add(os.fsdecode(path))
+        if entry.size > _LARGEST:
+            raise self.refusal(path, "is larger than 1 PiB, which is the limit")
+        if entry.size or not path:
             self.check_is_leaf(entry)
         return True
 
-    def is_directory(self, path: bytes) -> bool:
-        return path in self._directories
+    def _imply(self, path: bytes) -> None:
+        self._last_parent = path
+        while not self._directories.get(path):
+            self._directories.put(self._implied._replace(path=path))
+            path, self._implied_count = path.rpartition(b"/")[0], self._implied_count + 1
+        if self._implied_count > _MOST_IMPLIED + _IMPLIED_EACH * self._count:
+            most = f"{_MOST_IMPLIED:,} plus {_IMPLIED_EACH} for each member"
+            raise self.past_limit(f"more unlisted directories than {most}")
 
     def check_is_leaf(self, entry: Entry) -> None:
-        if entry.path in self._directories:
+        if self._directories.get(entry.path):
             is_link = entry.kind == SYMLINK
             through = "is a symlink, and what lies below it could land outside the destination"
             raise self.refusal(entry.path, through if is_link else "is both a file and a directory")
 
-    def directories(self) -> list[Entry]:
+    def directories(self) -> Iterator[Entry]:
         """Call this once, when all are admitted."""
-        if self._leaving:
-            say(f"a link leads out of {self._label}, so it will dangle or miss scratch: {self._leaving}")
-        if self.special:
-            say(f"left out, as it is a FIFO or socket: {self.special}")
-        return [self._directories[path] for path in sorted(self._directories)]
+        for names, notice in (
+            (self._absolute, "removed the leading / from"),
+            (self._leaving, f"a link leads out of {self._label}, so it will dangle or miss scratch:"),
+            (self._untimely, "given the nearest time that can be set, as its own is out of range:"),
+            (self.special, "left out, as it is a FIFO or socket:"),
+            (self.unknown, "unpacked as a plain file, as its type is unknown:"),
+        ):
+            if names:
+                say(f"{notice} {names}")
+        return self._directories.entries(by_name=True)
 
     def tree(self, entries: Iterable[Entry], later_replaces: bool) -> Iterator[Entry]:
         """The directories, and then the rest in the order given."""
-        import sqlite3
-
-        table = sqlite3.connect("")  # On disk once it is large.
-        insert = f"insert {'or replace' * later_replaces} into entries values (?, ?)"
-        try:
-            table.execute("create table entries (path blob primary key, record blob)")
-            for entry in filter(self.admit, entries):
-                try:
-                    table.execute(insert, (entry.path, manifest.pack(entry, 0)))
-                except sqlite3.IntegrityError:
-                    raise self.refusal(entry.path, "would be the name of two files") from None
-            yield from self.directories()
-            for (record,) in table.execute("select record from entries order by rowid"):
-                entry = manifest.unpack(record, 0)[0]
-                # Some tools mark a folder with an empty file of its name.
-                if entry.kind != FILE or entry.size or not self.is_directory(entry.path):
-                    self.check_is_leaf(entry)
-                    yield entry
-        except sqlite3.Error as error:
-            raise ScratchError(f"cannot list {self._label}: {error}", "free some space in $TMPDIR") from None
-        finally:
-            table.close()
+        table = Table()
+        for entry in filter(self.admit, entries):
+            if not later_replaces and table.get(entry.path):
+                raise self.refusal(entry.path, "would be the name of two files")
+            table.put(entry)
+        yield from self.directories()
+        for entry in table.entries():
+            # Some tools mark a folder with an empty file of its name.
+            if entry.kind != FILE or entry.size or not self._directories.get(entry.path):
+                self.check_is_leaf(entry)
+                yield entry

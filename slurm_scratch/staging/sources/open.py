@@ -7,16 +7,23 @@ from slurm_scratch.staging.sources.base import Source
 from slurm_scratch.staging.sources.disk import OnDisk
 
 
-def open_source(given: str, *, extract: bool, follow_symlinks: bool) -> Source:
+def open_source(
+    given: str,
+    *,
+    extract: bool,
+    follow_symlinks: bool,
+    no_sign_request: bool = False,
+    request_payer: bool = False,
+) -> Source:
     if not given or "\0" in given:
         raise UsageError(f"'{given}' is not a path", "check that the variable that holds it is set")
     if given.startswith("s3://"):
         try:
             from slurm_scratch.staging.sources.s3.source import open_url
         except ModuleNotFoundError as error:
-            hint = "install it with: pip install 'slurm-scratch[s3]'"
+            hint = "in a checkout of slurm-scratch, run: pip install '.[s3]'"
             raise ScratchError(f"s3:// sources need {error.name}, which is missing", hint) from None
-        return open_url(given, extract)
+        return open_url(given, extract, no_sign_request, request_payer)
     path = os.path.expanduser(given).rstrip("/") or "/"
     try:
         os.stat(path)

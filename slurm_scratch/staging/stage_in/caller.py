@@ -44,6 +44,8 @@ class StageInOptions:
     exclude: Sequence[str] = ()
     follow_symlinks: bool = False
     dry_run: bool = False
+    no_sign_request: bool = False
+    request_payer: bool = False
 
 
 @dataclass
@@ -92,7 +94,14 @@ class StageIn:
         return [self._stage(source) for source in sources.values()]
 
     def _open(self, text: str) -> Source:
-        return open_source(text, extract=self._options.extract, follow_symlinks=self._options.follow_symlinks)
+        options = self._options
+        return open_source(
+            text,
+            extract=options.extract,
+            follow_symlinks=options.follow_symlinks,
+            no_sign_request=options.no_sign_request,
+            request_payer=options.request_payer,
+        )
 
     def _stage(self, source: Source) -> Staged:
         agents, start = self._agents, time.monotonic()

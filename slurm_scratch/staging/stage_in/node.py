@@ -11,7 +11,7 @@ from slurm_scratch.staging.files import descriptors, reader
 from slurm_scratch.staging.files.copying import Copier, is_current
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
-from slurm_scratch.staging.files.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, Entry, Manifest
+from slurm_scratch.staging.files.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, HARDLINK, Entry, Manifest
 from slurm_scratch.staging.files.reader import Tree
 from slurm_scratch.staging.files.writer import Destination, NoSpace
 from slurm_scratch.staging.stage_in import space
@@ -24,6 +24,7 @@ from slurm_scratch.staging.stage_in.target import (
     work_directory,
     write_receipt,
 )
+from slurm_scratch.staging.stage_in.versions import Versions
 from slurm_scratch.staging.transports.base import Sink
 
 # busy: another transfer has the target. done: one has just made this very copy.
@@ -88,6 +89,7 @@ class Receiver(Sink):
         self._share: Iterable[Batch] | None = None
         self._files = self._size = 0
         self._cannot_resume = False
+        self._versions = Versions(None)
 
     def claim(self, transfer: TransferSpec, waited: float) -> tuple[State, str]:
         """The state, and why the cache is not used if it was asked for."""
@@ -158,6 +160,7 @@ class Receiver(Sink):
         assert self._target
         destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
         self._destination, needed = destination, bytearray()
+        self._versions = versions = Versions(None if self._seal else self._work)
         is_empty = not destination.stat(b"")
         growth = inodes = largest_replaced = 0
         for entry in self.manifest:
@@ -169,8 +172,11 @@ class Receiver(Sink):
             found = None if is_empty else destination.stat(entry.path)
             if not found:
                 growth, inodes = growth + entry.footprint, inodes + 1
-            if entry.kind != FILE or (found and found.st_ctime_ns >= since and is_current(entry, found)):
+            if entry.kind != FILE or (
+                found and found.st_ctime_ns >= since and is_current(entry, found) and versions.matches(entry)
+            ):
                 continue
+            versions.note(entry, is_known=not found)
             needed[-1] |= 1 << (entry.number & 7)
             self._files, self._size = self._files + 1, self._size + entry.size
             if found:
@@ -181,6 +187,7 @@ class Receiver(Sink):
                 )
         self._needed = needed
         self._require(growth + largest_replaced, inodes)
+        versions.save()
         self._make_directories()
         return bytes(needed), self._size
 
@@ -215,6 +222,9 @@ class Receiver(Sink):
                     continue
                 elif entry.stored > 16 * BLOCK and not piece.offset:
                     self._require(entry.stored, 1)
+                elif entry.kind == HARDLINK:  # At once, since a later member may replace its file.
+                    self._destination.make_link(entry)
+                    continue
                 self._destination.write(piece)
                 done, last = done + piece.length, entry
         self.node.meter.advance(done, last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/"))
@@ -256,7 +266,8 @@ class Receiver(Sink):
                     directories.add(entry)
                 elif entry.kind == FILE:
                     expected += self._transfer["is_stream"]
-                else:
+                    self._versions.note(entry)
+                elif entry.kind != HARDLINK or not self._transfer["is_stream"]:
                     destination.make_link(entry)
                     self.node.meter.advance(0)
             if destination.files != expected:
@@ -264,6 +275,7 @@ class Receiver(Sink):
             for entry in reversed(directories):
                 destination.finish_directory(entry)
                 self.node.meter.advance(0)
+        self._versions.save()
         self._target.publish(self._mine(self.manifest))
         self._cannot_resume = False
         if self._seal:

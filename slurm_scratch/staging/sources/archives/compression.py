@@ -4,10 +4,15 @@ Input that ends too soon raises EOFError, and any other bad input ValueError.
 """
 
 import collections
+import contextlib
+import subprocess
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.process import SYSTEM_PATH
+from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.sources.blob import Bytes, Cursor, split
 
@@ -15,10 +20,15 @@ Decoder = Callable[[Iterable[Bytes]], Iterator[Bytes]]
 
 # After the first byte of a zstd frame that holds no data. pzstd starts with one.
 _SKIPPABLE = b"\x2a\x4d\x18"
+_GZIP, _BZIP2, _XZ, _LZMA, _ZSTD = b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x5d\0\0", b"\x28\xb5\x2f\xfd"
+
+
+class Trailing(ValueError):
+    """All the compressed data was whole, and something else follows it."""
 
 
 def _streams(
-    blocks: Iterable[Bytes], begin: Callable[[], Any], fault: type[Exception] = zlib.error
+    blocks: Iterable[Bytes], magic: bytes, begin: Callable[[], Any], fault: type[Exception]
 ) -> Iterator[bytes]:
     """Parallel compressors write one stream after another, and tar may pad the last with zeros."""
     stream = None
@@ -26,6 +36,8 @@ def _streams(
         for block in blocks:
             data = block
             while stream or (data := bytes(data).lstrip(b"\0") if data[:1] == b"\0" else data):
+                if not stream and not magic.startswith(data[: len(magic)]):
+                    raise Trailing
                 stream = stream or begin()
                 yield (output := stream.decompress(data, BLOCK))
                 if stream.eof:
@@ -42,19 +54,55 @@ def _streams(
 
 
 def gzip(blocks: Iterable[Bytes]) -> Iterator[bytes]:
-    return _streams(blocks, lambda: zlib.decompressobj(16 + zlib.MAX_WBITS))
+    return _streams(blocks, _GZIP, lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), zlib.error)
 
 
 def bzip2(blocks: Iterable[Bytes]) -> Iterator[bytes]:
     import bz2
 
-    return _streams(blocks, bz2.BZ2Decompressor, OSError)
+    return _streams(blocks, _BZIP2, bz2.BZ2Decompressor, OSError)
 
 
-def xz(blocks: Iterable[Bytes]) -> Iterator[bytes]:
+def xz(blocks: Iterable[Bytes], magic: bytes = _XZ) -> Iterator[bytes]:
     import lzma
 
-    return _streams(blocks, lzma.LZMADecompressor, lzma.LZMAError)
+    return _streams(blocks, magic, lzma.LZMADecompressor, lzma.LZMAError)
+
+
+def old_lzma(blocks: Iterable[Bytes]) -> Iterator[bytes]:
+    return xz(blocks, _LZMA)
+
+
+def compress(blocks: Iterable[Bytes]) -> Iterator[bytes]:
+    """A .Z file, which has no checksum and no mark at its end. As for tar, the gzip program reads it."""
+    try:
+        child = subprocess.Popen(
+            ["gzip", "--decompress"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": SYSTEM_PATH},
+        )
+    except OSError:
+        raise ScratchError("a .Z file needs the gzip program, which cannot be started") from None
+    assert child.stdin and child.stdout
+    faults: list[Exception] = []
+
+    def feed(pipe: IO[bytes]) -> None:
+        with contextlib.suppress(BrokenPipeError), pipe:
+            try:
+                pipe.writelines(blocks)
+            except ScratchError as error:
+                faults.append(error)
+
+    parallel.spawn(feed, child.stdin)
+    try:
+        while block := child.stdout.read(BLOCK):
+            yield block
+    finally:
+        child.stdout.close()
+    if child.wait() or faults:
+        raise faults[0] if faults else ValueError("its compressed data is corrupt")
 
 
 def deflate(blocks: Iterable[Bytes]) -> Iterator[bytes]:
@@ -73,7 +121,7 @@ def deflate(blocks: Iterable[Bytes]) -> Iterator[bytes]:
 def deflate64(blocks: Iterable[Bytes]) -> Iterator[Bytes]:
     import inflate64
 
-    stream, step = inflate64.Inflater(), 4096  # It cannot bound its output, so it gets little input.
+    stream, step = inflate64.Inflater(), 1024  # It cannot bound its output, so it gets little input.
     for block in blocks:
         for at in range(0, len(block), step):
             yield from split(stream.inflate(bytes(block[at : at + step])))
@@ -88,9 +136,12 @@ def zstd(blocks: Iterable[Bytes]) -> Iterator[bytes]:
     cursor = Cursor(iter(blocks))
     try:
         while cursor.has_more():
-            if (header := cursor.take(1)) == b"\0":
+            if not (start := cursor.peek(4))[0]:
+                cursor.take(len(start := cursor.peek(4096)) - len(start.lstrip(b"\0")))
                 continue
-            header += cursor.take(4)
+            if len(start) == 4 and recognise(start) is not zstd:
+                raise Trailing
+            header = cursor.take(5)
             if header[1:4] == _SKIPPABLE:
                 collections.deque(cursor.views(int.from_bytes(header[4:] + cursor.take(3), "little")), 0)
                 continue
@@ -111,7 +162,6 @@ def zstd(blocks: Iterable[Bytes]) -> Iterator[bytes]:
 
 def recognise(start: bytes) -> Decoder | None:
     """The decoder for data that starts with these bytes."""
-    if start.startswith(b"\x28\xb5\x2f\xfd") or start[1:4] == _SKIPPABLE:
-        return zstd
-    known = {b"\x1f\x8b": gzip, b"BZh": bzip2, b"\xfd7zXZ\0": xz}
+    known: dict[bytes, Decoder] = {_GZIP: gzip, _BZIP2: bzip2, _XZ: xz, _ZSTD: zstd}
+    known |= {_LZMA: old_lzma, b"\x1f\x9d": compress, start[:1] + _SKIPPABLE: zstd}
     return next((decoder for magic, decoder in known.items() if start.startswith(magic)), None)

@@ -7,9 +7,11 @@ from slurm_scratch.staging.sources.archives import compression, tar_format
 from slurm_scratch.staging.sources.base import Source
 from slurm_scratch.staging.sources.blob import Blob
 
+_SUFFIX = r"(?i)(?<=.)\.(tar\.(gz|xz|bz2|zstd?|lzma|z)|tar|tgz|txz|tbz2?|tzst|zip)\Z"
+
 
 def directory_name(name: str) -> str:
-    stem = re.sub(r"(?i)(?<=.)\.(tar\.(gz|xz|bz2|zstd?)|tar|tgz|txz|tbz2?|tzst|zip)\Z", "", name)
+    stem = re.sub(_SUFFIX, "", name)
     return stem if stem != name else os.path.splitext(name)[0]
 
 
@@ -20,13 +22,16 @@ def open_archive(blob: Blob) -> Source:
     # A plain tar starts with a member's name, which may look like any format's first bytes.
     is_plain = tar_format.is_header(start)
     decoder = None if is_plain else compression.recognise(start)
-    if is_plain or decoder or not any(start):
+    # An ISO image starts with zeros, as an empty tar does.
+    if not any(start) and blob.entry.size > 32774 and blob.read(32769, 32774) == b"CD001":
+        raise blob.not_an_archive("an ISO image")
+    if is_plain or decoder or tar_format.starts_like_tar(start):
         from slurm_scratch.staging.sources.archives.tar import Tar
 
         return Tar(blob, name, decoder or iter)
-    size = blob.entry.size
-    if start.startswith(b"PK") or b"PK\5\6" in bytes(blob.read(max(0, size - 512), size)):
-        from slurm_scratch.staging.sources.archives.zip import Zip
+    from slurm_scratch.staging.sources.archives import foreign
+    from slurm_scratch.staging.sources.archives.zip import Zip
 
-        return Zip(blob, name)
-    raise blob.not_an_archive()
+    if kind := foreign.name(start):
+        raise blob.not_an_archive(kind)
+    return Zip(blob, name, start)

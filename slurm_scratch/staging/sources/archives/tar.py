@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import shlex
 from collections.abc import Iterator
 
+from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import manifest
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
@@ -18,12 +20,14 @@ from slurm_scratch.staging.files.manifest import (
     LinkText,
 )
 from slurm_scratch.staging.files.selection import Filter
-from slurm_scratch.staging.sources.archives import tar_format
+from slurm_scratch.staging.sources.archives import compression, foreign, tar_format
 from slurm_scratch.staging.sources.archives.compression import Decoder
 from slurm_scratch.staging.sources.archives.tar_format import Header
 from slurm_scratch.staging.sources.base import Stream
 from slurm_scratch.staging.sources.blob import Blob, Bytes, Cursor
-from slurm_scratch.staging.sources.members import Members, shortest
+from slurm_scratch.staging.sources.members import LONGEST_NAME, Members, shortest
+from slurm_scratch.staging.sources.table import Table
+from slurm_scratch.text import counted, say
 
 _KINDS = {
     b"0": FILE,
@@ -37,6 +41,7 @@ _KINDS = {
 _REFUSED = {b"3": "is a device node", b"4": "is a device node", b"M": "began in another volume"}
 _FIFO, _VOLUME_LABEL = b"6", b"V"
 _MOST_PIECES = 128
+_UNCHECKED = (iter, compression.compress)
 
 
 class Tar(Stream):
@@ -45,67 +50,100 @@ class Tar(Stream):
         self.version = repr(blob.entry)
         # Links, empty files and replaced members take up room in the archive and next to none on disk.
         self.least_size = blob.entry.size // 2
+        self._is_followed = False
 
     def batches(self, wanted: Filter) -> Iterator[Batch]:
-        blocks = self._blob.blocks(0, self._blob.entry.size)
+        members = Members(self.label, wanted, self._blob.entry.mtime_ns)
         batch, size = [], 0
         try:
-            for piece in self._pieces(parallel.ahead(self._decoder(blocks)), wanted):
+            for piece in self._pieces(Cursor(parallel.ahead(self._blocks())), members):
                 if piece:
                     batch.append(piece)
                     size += len(piece.data)
                 if not piece or size >= BLOCK or len(batch) >= _MOST_PIECES:
                     yield batch
                     batch, size = [], 0
+        except tar_format.PastLimit as error:
+            raise members.past_limit(str(error)) from None
+        except MemoryError:
+            raise self._blob.too_demanding() from None
         except EOFError:
             raise self._blob.cut_short() from None
         except ValueError as error:
             raise self._blob.damaged(str(error)) from None
         yield batch
 
-    def _pieces(self, blocks: Iterator[Bytes], wanted: Filter) -> Iterator[Piece | None]:
+    def _blocks(self) -> Iterator[Bytes]:
+        try:
+            yield from self._decoder(self._blob.blocks(0, self._blob.entry.size))
+        except compression.Trailing:
+            self._is_followed = True
+
+    def _pieces(self, cursor: Cursor, members: Members) -> Iterator[Piece | None]:
         """None shows that the work goes on, while what is not wanted goes by."""
-        cursor, numbers = Cursor(blocks), itertools.count()
-        members = Members(self.label, wanted, self._blob.entry.mtime_ns)
-        links = _Links(members)
-        first = cursor.read(tar_format.RECORD)
-        if first != bytes(tar_format.RECORD) and not tar_format.is_header(first):
-            raise self._blob.not_an_archive()
-        for header in tar_format.headers(first, cursor):
+        first = cursor.peek(tar_format.RECORD)
+        if not first or not tar_format.starts_like_tar(first):
+            raise self._blob.not_an_archive(foreign.name(first))
+        headers, numbers, links = tar_format.Headers(cursor), itertools.count(), _Links(members)
+        for header in headers:
             entry = _entry(header, next(numbers), members)
-            if entry and members.admit(entry) and links.pass_on(entry):
-                if header.runs is None and (whole := cursor.at_hand(entry.size)) is not None:
-                    yield Piece(entry, 0, entry.size, whole)
-                else:
-                    yield from _data(entry, header, cursor)
-                continue
-            yield None
-            yield from (None for _ in cursor.views(header.stored))
-        for entry in itertools.chain(members.directories(), links.standing()):
+            if not (entry and members.admit(entry) and links.pass_on(entry)):
+                yield None
+                yield from (None for _ in cursor.views(header.stored))
+            elif header.runs is None and (whole := cursor.at_hand(entry.size)) is not None:
+                yield Piece(entry, 0, entry.size, whole)
+            else:
+                yield from _data(entry, header, cursor)
+        self._check_end(headers)
+        for entry in itertools.chain(members.directories(), links.symlinks()):
             yield Piece(entry._replace(number=next(numbers)), 0, 0, b"")
+
+    def _check_end(self, headers: tar_format.Headers) -> None:
+        if headers.end_records < 2:
+            if self._is_followed:
+                raise ValueError("its compressed data is corrupt")
+            if self._decoder in _UNCHECKED and headers.end_records:
+                raise ValueError("a member's header is blank")
+            if self._decoder in _UNCHECKED:
+                raise self._unmarked()
+            say(f"{self.label} has no end marker, but its compressed data is whole")
+        if headers.trailing or self._is_followed:
+            amount = "what lies" if self._is_followed else counted(headers.trailing, "byte")
+            say(f"ignored {amount} after the end of {self.label}")
+
+    def _unmarked(self) -> ScratchError:
+        file = shlex.quote(self._blob.name)
+        way = f"add the marker, to it or a copy: truncate -s +1024 {file}"
+        way = way if self._decoder is iter else f"stage the output of: zcat {file} | gzip"
+        message = f"{self.label} has no end marker, so it may have been cut short"
+        return ScratchError(message, f"fetch it again or, if you know that it is whole, {way}")
 
 
 def _entry(header: Header, number: int, members: Members) -> Entry | None:
     code, name, link, mode, mtime_ns, size, stored, _ = header
-    path, kind = shortest(name), _KINDS.get(code)
-    if kind == FILE and not name.endswith(b"/"):  # The oldest format has no type for a directory.
+    path, kind = members.path(name), _KINDS.get(code)
+    if kind is None:
+        if code == _VOLUME_LABEL or not members.wants(path):
+            return None
+        if code in _REFUSED:
+            raise members.refusal(path, _REFUSED[code])
+        if code == _FIFO:
+            members.special.add(os.fsdecode(path))
+            return None
+        kind = FILE  # As POSIX asks.
+        members.unknown.add(os.fsdecode(path))
+    mtime_ns = members.time(path, mtime_ns)
+    if kind == FILE:
         return Entry(number, FILE, mode & 0o777, size, stored, mtime_ns, 0, EVERY_NODE, path)
-    if kind is not None:
-        detail = (
-            FirstName(shortest(link)) if kind == HARDLINK else LinkText(link) if kind == SYMLINK else None
-        )
-        kind = DIRECTORY if kind == FILE else kind
-        return Entry(number, kind, mode & 0o1777, 0, 0, mtime_ns, 0, EVERY_NODE, path, detail)
-    if code != _VOLUME_LABEL and members.wants(path):
-        if code != _FIFO:
-            raise members.refusal(path, _REFUSED.get(code, "is of an unknown type"))
-        members.special.add(os.fsdecode(path))
-    return None
+    if len(link) > LONGEST_NAME:
+        raise members.past_limit(f"a link longer than {LONGEST_NAME:,} bytes")
+    detail = FirstName(shortest(link)) if kind == HARDLINK else LinkText(link) if kind == SYMLINK else None
+    return Entry(number, kind, mode & 0o1777, 0, 0, mtime_ns, 0, EVERY_NODE, path, detail)
 
 
 def _data(entry: Entry, header: Header, cursor: Cursor) -> Iterator[Piece]:
-    at = 0
-    for offset, length in [(0, entry.size)] if header.runs is None else header.runs:
+    at, runs = 0, (0, entry.size) if header.runs is None else header.runs
+    for offset, length in zip(runs[::2], runs[1::2], strict=True):
         if at < offset:
             yield Piece(entry, at, offset - at, b"")
         at = offset
@@ -118,41 +156,29 @@ def _data(entry: Entry, header: Header, cursor: Cursor) -> Iterator[Piece]:
 
 
 class _Links:
-    """Links are made after all the files, so they wait here in case a later member takes their name."""
+    """Symlinks are made after all else, so they wait here in case a later member takes their name."""
 
     def __init__(self, members: Members) -> None:
-        self._members = members
-        self._links: dict[bytes, Entry] = {}
-        # For each target of a hard link, the number of the last member that has taken its name since.
-        self._replaced: dict[bytes, int] = {}
+        self._members, self._waiting = members, Table()
 
     def pass_on(self, entry: Entry) -> bool:
-        """True for a file."""
+        """True for what is made at once: a file, or a hard link to one."""
         if entry.kind == HARDLINK:
             if not entry.first_name or not manifest.is_inside(entry.first_name):
                 raise self._members.refusal(entry.path, "is a hard link to a file outside the destination")
             if not self._members.wants(entry.first_name):
                 why = f"is a hard link to {os.fsdecode(entry.first_name)}, which is left out"
                 raise self._members.refusal(entry.path, why, "include both, or neither")
-            if first := self._links.get(entry.first_name):
-                entry = first._replace(path=entry.path)
-            if entry.kind == HARDLINK and entry.first_name == entry.path:  # tar was given one file twice.
+            if entry.first_name == entry.path:  # tar was given one file twice.
                 return False
-            if entry.kind == HARDLINK:
-                self._replaced.setdefault(entry.first_name, -1)
-        if entry.path in self._replaced:
-            self._replaced[entry.path] = entry.number
-        if entry.kind == FILE:
-            self._links.pop(entry.path, None)
-        else:
-            self._links[entry.path] = entry
-        return entry.kind == FILE
+            if (first := self._waiting.get(entry.first_name)) and first.kind == SYMLINK:
+                entry = first._replace(path=entry.path)
+        if entry.kind == SYMLINK or self._waiting.get(entry.path):
+            self._waiting.put(entry)
+        return entry.kind != SYMLINK
 
-    def standing(self) -> Iterator[Entry]:
-        for link in self._links.values():
-            self._members.check_is_leaf(link)
-            if link.kind == HARDLINK and self._replaced[link.first_name] > link.number:
-                first = os.fsdecode(link.first_name)
-                why = f"is a hard link to a version of {first} that a later member replaces"
-                raise self._members.refusal(link.path, why)
-            yield link
+    def symlinks(self) -> Iterator[Entry]:
+        for link in self._waiting.entries():
+            if link.kind == SYMLINK:
+                self._members.check_is_leaf(link)
+                yield link

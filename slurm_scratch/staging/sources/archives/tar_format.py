@@ -1,25 +1,39 @@
 """Reads the headers of a tar stream: V7, ustar, GNU and pax, with long names and sparse files.
 
-The standard library's reader takes a stream that stops between two members for a whole one, and spends
-longer on a header than tar does on a file. Faults are raised as ValueError or EOFError.
+docs/sources.md says why no library does this. Faults are raised as ValueError or EOFError.
 """
 
+import array
 import functools
+import itertools
+import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from slurm_scratch.staging.sources.blob import Cursor
+from slurm_scratch.staging.sources.members import LONGEST_NAME
 from slurm_scratch.units import MiB
 
 RECORD = 512
 # Name, mode, size, time, checksum, type, link, magic and prefix.
 _HEADER = struct.Struct("100s8s16x12s12s8sc100s6s82x155s12x")
 _ZEROS = bytes(RECORD)
-_LARGEST_EXTENSION = 64 * MiB
-_EXTENSIONS = {b"x", b"X", b"g", b"L", b"K"}
+# Archives are written in blocks of 20 records.
+_TAPE_BLOCK = 20 * RECORD
+# For one member: its pax headers and long names together, and the runs of data in its sparse map.
+_LARGEST_EXTENSIONS, _MOST_RUNS = 16 * MiB, 1_000_000
+# pax, Solaris's pax, global pax, GNU's long name and long link, and Solaris's ACL.
+_EXTENSIONS = {b"x", b"X", b"g", b"L", b"K", b"A"}
 _WITHOUT_DATA = {b"1", b"2", b"3", b"4", b"5", b"6"}
+_SHARED_KEYS = {b"path", b"linkpath", b"mtime", b"size"}
+_KEYS = _SHARED_KEYS | {b"GNU.sparse." + key for key in (b"name", b"major", b"realsize", b"size", b"map")}
+_TIME = re.compile(rb"([+-]?)0*(\d{0,30})\d*(?:\.(\d{0,9})\d*)?")
+
+
+class PastLimit(Exception):
+    """What the archive has too much of."""
 
 
 class Header(NamedTuple):
@@ -31,8 +45,13 @@ class Header(NamedTuple):
     size: int
     # The bytes that follow in the stream, before the padding.
     stored: int
-    # For a sparse file, the offset and length of each run of those bytes.
-    runs: list[tuple[int, int]] | None
+    # For a sparse file, the offset and then the length of each run of those bytes.
+    runs: "array.array[int] | None"
+
+
+def starts_like_tar(record: bytes) -> bool:
+    """Even if it is cut short or damaged."""
+    return not any(record) or record[257:262] == b"ustar" or is_header(record)
 
 
 def is_header(record: bytes) -> bool:
@@ -56,42 +75,87 @@ def _number(field: bytes) -> int:
     return int.from_bytes(field[1:], "big") - ((field[0] == 0xFF) << 8 * (len(field) - 1))
 
 
-def headers(record: bytes, cursor: Cursor) -> Iterator[Header]:
-    """`record` is the first. The caller takes each member's `stored` bytes before it asks for the next."""
-    shared: dict[bytes, bytes] = {}
-    extended: dict[bytes, bytes] = {}
-    while record != _ZEROS or (record := _after_end(cursor, bool(extended))):
-        if not is_header(record):
-            raise ValueError("a member's header is corrupt")
-        try:
-            header = _parse(record)
-            if header.type in _EXTENSIONS:
-                (shared if header.type == b"g" else extended).update(_extension(header, cursor))
-                record = cursor.take(RECORD)
-                continue
-            if header.type == b"S":
-                header = _with_runs(header, _number(record[483:495]), _gnu_map(record, cursor))
-            if extended or shared:
-                header, extended = _extend(header, shared | extended, cursor), {}
-            if header.type in _WITHOUT_DATA and (header.type != b"1" or record[257:263] != b"ustar\0"):
-                header = header._replace(size=0, stored=0)
-            if header.stored < 0:
-                raise ValueError
-        except (ValueError, LookupError):
-            raise ValueError("a member's header is malformed") from None
-        yield header
-        padding = -header.stored % RECORD
-        record = cursor.take(padding + RECORD)[padding:]
+class Headers:
+    """Iterate once, and take each member's `stored` bytes from the cursor before asking for the next."""
 
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._shared: dict[bytes, bytes] = {}
+        # Once all are read: the blank records that ended the last archive, and the bytes that follow those.
+        self.end_records = self.trailing = 0
 
-def _after_end(cursor: Cursor, is_mid_member: bool) -> bytes:
-    """The first header of another archive that was joined on with cat, if any."""
-    record, zeros = _ZEROS, 0
-    while record == _ZEROS:
-        record, zeros = cursor.read(RECORD), zeros + 1
-    if is_mid_member or (any(record) and zeros == 1):
-        raise ValueError("a member's header is blank")
-    return record if any(record) else b""
+    def __iter__(self) -> Iterator[Header]:
+        cursor = self._cursor
+        record = self._next_record()
+        while record and (record != _ZEROS or (record := self._after_end())):
+            header = self._header(record)
+            if not header:
+                record = self._next_record()
+            elif header.type in _WITHOUT_DATA:
+                yield header._replace(size=0, stored=0)
+                # Old tars state a size here and store nothing. Some others do store it.
+                if header.stored and not starts_like_tar(cursor.peek(RECORD)):
+                    for _ in cursor.views(header.stored + -header.stored % RECORD):
+                        pass
+                record = self._next_record()
+            else:
+                yield header
+                padding = -header.stored % RECORD
+                both = cursor.at_hand(padding + RECORD)
+                record = both[padding:].tobytes() if both else self._next_record(padding)
+
+    def _next_record(self, padding: int = 0) -> bytes:
+        """Empty if the stream stops between two members."""
+        self._cursor.take(padding)
+        record = self._cursor.read(RECORD)
+        if len(record) < RECORD and any(record):
+            raise EOFError
+        return record if len(record) == RECORD else b""
+
+    def _header(self, record: bytes) -> Header | None:
+        """With the extensions that start at `record`. None for one that is about no single member."""
+        cursor, room = self._cursor, _LARGEST_EXTENSIONS
+        fields: dict[bytes, bytes] = {}
+        while is_header(record):
+            try:
+                header = _parse(record)
+                if header.type not in _EXTENSIONS:
+                    return _complete(header, record, self._shared | fields, cursor)
+                if (room := room - RECORD - header.size) < 0:
+                    raise PastLimit(f"more headers for one member than {_LARGEST_EXTENSIONS // MiB} MiB")
+                found = _extension(header, cursor)
+            except (ValueError, LookupError, OverflowError):
+                raise ValueError("a member's header is malformed") from None
+            if header.type != b"g":
+                fields |= found
+            else:
+                self._shared |= {key: found[key] for key in _SHARED_KEYS & found.keys()}
+                if not fields:
+                    return None
+            record = cursor.take(RECORD)
+        raise ValueError(f"a member's header is {'corrupt' if any(record) else 'blank'}")
+
+    def _after_end(self) -> bytes:
+        """The first header of another archive that was joined on with cat, if any."""
+        cursor, blank = self._cursor, RECORD
+        while (ahead := cursor.peek(_TAPE_BLOCK)) == bytes(_TAPE_BLOCK):
+            blank += len(cursor.take(_TAPE_BLOCK))
+        if not (rest := ahead.lstrip(b"\0")):
+            self.end_records = 2
+            return b""
+        blank += len(cursor.take((len(ahead) - len(rest)) // RECORD * RECORD))
+        start, ahead = cursor.position, cursor.peek(_TAPE_BLOCK)
+        # Some writers, such as Ant, fill their last block with what was in the one before, headers and all.
+        if len(ahead) == -start % _TAPE_BLOCK and not ahead.endswith(_ZEROS):
+            self.end_records, self.trailing = 2, len(ahead)
+            return b""
+        if blank > RECORD and ahead[:RECORD] != _ZEROS and starts_like_tar(ahead[:RECORD]):
+            return cursor.take(RECORD)
+        while record := cursor.read(RECORD):
+            if record[257:262] == b"ustar" and is_header(record):  # To stop here would lose these members.
+                raise ValueError("a member's header is blank")
+        self.end_records, self.trailing = blank // RECORD, cursor.position - start
+        return b""
 
 
 def _parse(record: bytes) -> Header:
@@ -99,76 +163,97 @@ def _parse(record: bytes) -> Header:
     name, size = name.partition(b"\0")[0], _number(size)
     if prefix[0] and magic == b"ustar\0":  # GNU's own format keeps other things there.
         name = prefix.partition(b"\0")[0] + b"/" + name
+    if size < 0:
+        raise ValueError
     link = link.partition(b"\0")[0]
     return Header(kind, name, link, _number(mode), _number(mtime) * 10**9, size, size, None)
 
 
+def _complete(header: Header, record: bytes, fields: dict[bytes, bytes], cursor: Cursor) -> Header:
+    if header.type == b"S":
+        header = _with_runs(header, _number(record[483:495]), _gnu_map(record, cursor))
+    if fields:
+        header = _extend(header, fields, cursor)
+    if header.name[-1:] == b"/" and header.type in b"0\0":  # The oldest format has no type for a directory.
+        return header._replace(type=b"5")
+    return header
+
+
 def _extension(header: Header, cursor: Cursor) -> dict[bytes, bytes]:
-    if not 0 <= header.size <= _LARGEST_EXTENSION:
-        raise ValueError
     text = cursor.take(header.size + -header.size % RECORD)[: header.size]
     if header.type in (b"L", b"K"):
         return {b"path" if header.type == b"L" else b"linkpath": text.partition(b"\0")[0]}
-    fields, numbers, at = {}, [], 0
-    while at < len(text) and text[at]:
-        space = text.index(b" ", at)
+    fields, numbers, at = {}, bytearray(), 0
+    while header.type != b"A" and at < len(text) and text[at]:
+        space = text.index(b" ", at, at + 32)
         end = at + int(text[at:space])
         if end <= space or text[end - 1] != ord("\n"):
             raise ValueError
         key, _, value = text[space + 1 : end - 1].partition(b"=")
-        fields[key], at = value, end
         if key in (b"GNU.sparse.offset", b"GNU.sparse.numbytes"):
-            numbers.append(value)
-    return fields | {b"GNU.sparse.map": b",".join(numbers)} if numbers else fields
+            numbers += value + b","
+        elif key in _KEYS:
+            # A global value is read again for each member.
+            fields[key] = value if key == b"GNU.sparse.map" else value[: LONGEST_NAME + 1]
+        at = end
+    return fields | {b"GNU.sparse.map": bytes(numbers)} if numbers else fields
 
 
 def _extend(header: Header, fields: dict[bytes, bytes], cursor: Cursor) -> Header:
     kind, name, link, mode, mtime_ns, size, stored, runs = header
     name = fields.get(b"GNU.sparse.name") or fields.get(b"path") or name
-    if time := fields.get(b"mtime"):
-        seconds, _, fraction = time.partition(b".")
-        mtime_ns = int(seconds + fraction[:9].ljust(9, b"0"))
-    if fields.get(b"size"):
-        size = stored = int(fields[b"size"])
+    if text := fields.get(b"mtime"):
+        if not (time := _TIME.fullmatch(text)):
+            raise ValueError
+        mtime_ns = int(time[1] + time[2] + (time[3] or b"").ljust(9, b"0"))
+    if fields.get(b"size") and (size := (stored := int(fields[b"size"]))) < 0:
+        raise ValueError
     header = Header(kind, name, fields.get(b"linkpath") or link, mode, mtime_ns, size, stored, runs)
     if b"GNU.sparse.major" in fields:
-        numbers, length = _inline_map(cursor)
-        header = header._replace(stored=stored - length)
+        start, numbers = cursor.position, _inline_map(cursor)
+        header = header._replace(stored=stored - (cursor.position - start))
         return _with_runs(header, int(fields[b"GNU.sparse.realsize"]), numbers)
     if b"GNU.sparse.size" in fields:
-        numbers = [int(number) for number in fields.get(b"GNU.sparse.map", b"").split(b",") if number]
-        return _with_runs(header, int(fields[b"GNU.sparse.size"]), numbers)
+        texts = re.finditer(rb"[^,]+", fields.get(b"GNU.sparse.map", b""))
+        return _with_runs(header, int(fields[b"GNU.sparse.size"]), (int(text[0][:32]) for text in texts))
     return header
 
 
-def _gnu_map(record: bytes, cursor: Cursor) -> list[int]:
-    fields, goes_on = bytearray(record[386:482]), record[482]
-    while goes_on:
+def _gnu_map(record: bytes, cursor: Cursor) -> Iterator[int]:
+    fields, goes_on = record[386:482], record[482]
+    for records in itertools.count(1):
+        yield from (_number(fields[at : at + 12]) for at in range(0, len(fields), 12) if fields[at])
+        if not goes_on:
+            return
+        _check_runs(21 * (records - 1))
         record = cursor.take(RECORD)
-        fields += record[:504]
-        goes_on = record[504]
-    return [_number(bytes(fields[at : at + 12])) for at in range(0, len(fields), 12) if fields[at]]
+        fields, goes_on = record[:504], record[504]
 
 
-def _inline_map(cursor: Cursor) -> tuple[list[int], int]:
-    """The numbers at the start of a member's data, after their count, and the bytes that they take up."""
-    numbers: list[int] = []
-    length, rest = 0, b""
+def _inline_map(cursor: Cursor) -> "array.array[int]":
+    """The numbers at the start of a member's data, after their count."""
+    numbers, rest = array.array("q"), b""
     while not numbers or len(numbers) <= 2 * numbers[0]:
         *lines, rest = (rest + cursor.take(RECORD)).split(b"\n")
-        numbers += map(int, lines)
-        length += RECORD
+        numbers.extend(map(int, lines))
         if not lines:
             raise ValueError
-    return numbers[1:], length
+        _check_runs(numbers[0])
+    return numbers[1:]
 
 
-def _with_runs(header: Header, size: int, numbers: list[int]) -> Header:
-    runs, reached = list(zip(numbers[::2], numbers[1::2], strict=True)), 0
-    for offset, length in runs:
+def _check_runs(count: int) -> None:
+    if count > _MOST_RUNS:
+        raise PastLimit(f"more runs in a sparse file's map than {_MOST_RUNS:,}")
+
+
+def _with_runs(header: Header, size: int, numbers: Iterable[int]) -> Header:
+    runs, reached = array.array("q", itertools.islice(numbers, 2 * _MOST_RUNS + 2)), 0
+    _check_runs(len(runs) // 2)
+    for offset, length in zip(runs[::2], runs[1::2], strict=True):
         if offset < reached or length < 0:
             raise ValueError
         reached = offset + length
-    if reached > size or sum(numbers[1::2]) != header.stored:
+    if reached > size or sum(runs[1::2]) != header.stored:
         raise ValueError
     return header._replace(type=b"0", size=size, runs=runs)

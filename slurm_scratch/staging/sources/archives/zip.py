@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
 from slurm_scratch.staging.files.manifest import (
@@ -23,7 +24,8 @@ from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources.archives import compression, zip_format
 from slurm_scratch.staging.sources.base import Listed
 from slurm_scratch.staging.sources.blob import Blob, Bytes, Cursor
-from slurm_scratch.staging.sources.members import Members, shortest
+from slurm_scratch.staging.sources.members import MOST_MEMBERS, OTHER_TOOL, Members
+from slurm_scratch.text import counted, say
 from slurm_scratch.units import KiB
 
 _DECODERS: dict[int, compression.Decoder] = {
@@ -34,6 +36,7 @@ _DECODERS: dict[int, compression.Decoder] = {
     93: compression.zstd,
     95: compression.xz,
 }
+_OTHER_METHODS = {1: "Shrink", 6: "Implode", 14: "LZMA", 96: "JPEG", 97: "WavPack", 98: "PPMd"}
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: DIRECTORY, stat.S_IFLNK: SYMLINK}
 _PLACE = struct.Struct("<QQQIH")
 _MOST_FILES = 128
@@ -57,11 +60,25 @@ def _place(entry: Entry) -> _Place:
 
 
 class Zip(Listed):
-    def __init__(self, blob: Blob, name: str) -> None:
+    def __init__(self, blob: Blob, name: str, start: bytes) -> None:
         self.label, self.name, self._blob = blob.label, name, blob
+        try:
+            self._directory = zip_format.find_directory(blob, start.startswith(b"PK\3\4"))
+        except zip_format.Split:
+            hint = "join the parts with: zip -s 0 PART.zip --out WHOLE.zip"
+            raise ScratchError(f"{self.label} is one part of a split archive", hint) from None
+        except (EOFError, ValueError) as error:
+            if not start.startswith(b"PK"):
+                raise blob.not_an_archive() from None
+            raise blob.cut_short() if isinstance(error, EOFError) else blob.damaged(str(error)) from None
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
-        members = Members(self.label, wanted, self._blob.entry.mtime_ns)
+        members, directory = Members(self.label, wanted, self._blob.entry.mtime_ns), self._directory
+        if directory.members > MOST_MEMBERS:
+            raise members.past_limit(f"more members than {MOST_MEMBERS:,}")
+        for count, where in (directory.leading, "before the start"), (directory.trailing, "after the end"):
+            if count:
+                say(f"ignored {counted(count, 'byte')} {where} of {self.label}")
         try:
             yield from members.tree(self._listed(members), later_replaces=True)
         except EOFError:
@@ -71,8 +88,8 @@ class Zip(Listed):
 
     def _listed(self, members: Members) -> Iterator[Entry]:
         changed = self._blob.entry.ctime_ns
-        for member in zip_format.members(self._blob):
-            path, kind = shortest(member.name), _KINDS.get(stat.S_IFMT(member.mode))
+        for member in zip_format.members(self._blob, self._directory):
+            path, kind = members.path(member.name), _KINDS.get(stat.S_IFMT(member.mode))
             if not members.wants(path):
                 continue
             if stat.S_ISCHR(member.mode) or stat.S_ISBLK(member.mode):
@@ -82,8 +99,9 @@ class Zip(Listed):
                 continue
             kind = FILE if kind is None else kind  # zip gives what it read from a pipe the pipe's type.
             if kind != DIRECTORY and (member.is_encrypted or member.method not in _DECODERS):
-                why = "is encrypted" if member.is_encrypted else f"uses compression method {member.method}"
-                raise members.refusal(path, why, "unpack it with another tool, and stage the directory")
+                method = f"{member.method} ({_OTHER_METHODS.get(member.method, 'unknown')})"
+                why = "is encrypted" if member.is_encrypted else f"uses compression method {method}"
+                raise members.refusal(path, why, OTHER_TOOL)
             place = _PLACE.pack(member.offset, member.end, member.compressed, member.crc, member.method)
             mode, size, mtime_ns = member.mode & 0o777, member.size, member.mtime * 10**9
             entry = Entry(0, kind, mode, size, size, mtime_ns, changed, EVERY_NODE, path, ZipPlace(place))

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from slurm_scratch.staging.sources.blob import Blob, Cursor
+from slurm_scratch.units import MiB
 
-_END = struct.Struct("<4sH6xIIH")
-_END64 = struct.Struct("<4s12xI20xQQ")
+_END = struct.Struct("<4sH4xHIIH")
+_END64 = struct.Struct("<4s12xI12xQQQ")
 _LOCATOR_SIZE = 20
 _CENTRAL = struct.Struct("<4sxB2xHHHHIIIHHH4xII")
 _LOCAL = struct.Struct("<4s22xHH")
@@ -23,6 +24,28 @@ _FULL = 0xFFFFFFFF
 # FAT, HPFS, NTFS as PKWARE and as Info-ZIP number it, and VFAT.
 _WINDOWS = (0, 6, 10, 11, 14)
 _ZIP64, _UNIX_TIME, _UNICODE_NAME = 0x0001, 0x5455, 0x7075
+# Info-ZIP's first field for Unix, which macOS still writes, and PKWARE's. Each starts with two times.
+_OLD_UNIX = (0x5855, 0x000D)
+# How far from the end of the file to look for the end record: past any comment, and then past padding.
+_TAILS = (0xFFFF + _END.size + _LOCATOR_SIZE + _END64.size, 4 * MiB)
+_MOST_END_RECORDS = 64
+
+
+class Split(Exception):
+    """It is one part of a split archive."""
+
+
+class Directory(NamedTuple):
+    start: int
+    end: int
+    members: int
+    # What its offsets lack: the bytes put in front of it, or multiples of 4 GiB that they cannot hold.
+    shift: int
+    trailing: int
+
+    @property
+    def leading(self) -> int:
+        return self.shift & _FULL
 
 
 class Member(NamedTuple):
@@ -40,22 +63,23 @@ class Member(NamedTuple):
     end: int
 
 
-def members(blob: Blob) -> Iterator[Member]:
-    for member, following in itertools.pairwise(itertools.chain(_listed(blob), [None])):
+def members(blob: Blob, directory: Directory) -> Iterator[Member]:
+    for member, following in itertools.pairwise(itertools.chain(_listed(blob, directory), [None])):
         assert member
         is_next = following and member.offset < following.offset < member.end
         yield member._replace(end=following.offset) if following and is_next else member
 
 
-def _listed(blob: Blob) -> Iterator[Member]:
-    start, end, wraps = _find_directory(blob)
-    cursor, last = Cursor(blob.blocks(start, end)), 0
+def _listed(blob: Blob, directory: Directory) -> Iterator[Member]:
+    start, wraps = directory.start, directory.shift > _FULL
+    cursor, last = Cursor(blob.blocks(start, directory.end)), 0
     while cursor.has_more():
         try:
             member = _member(cursor)
         except (struct.error, EOFError):
             raise ValueError("its list of members is corrupt") from None
-        last = last + (member.offset - last & _FULL) if wraps else member.offset
+        offset = member.offset + directory.leading
+        last = last + (offset - last & _FULL) if wraps else offset
         if not 0 <= last <= start - member.compressed - _LOCAL.size:
             raise ValueError("a member lies outside it")
         yield member._replace(offset=last, end=min(start, last + _LONGEST_LOCAL + member.compressed))
@@ -68,30 +92,46 @@ def skip_local_header(cursor: Cursor) -> None:
     cursor.take(name_size + extra_size)
 
 
-def _find_directory(blob: Blob) -> tuple[int, int, bool]:
-    """Where it starts and ends, and whether offsets wrap round, as when 4 GiB is passed without Zip64."""
-    base = max(0, blob.entry.size - 0xFFFF - _END.size - _LOCATOR_SIZE - _END64.size)
-    tail = bytes(blob.read(base, blob.entry.size))
-    at = len(tail) - _END.size + 4
-    while (at := tail.rfind(b"PK\5\6", 0, max(0, at))) >= 0:
-        _, disk, size, offset, comment = _END.unpack_from(tail, at)
-        # Only padding may follow. Otherwise this is the end of a zip file inside one that was cut short.
-        if at + _END.size + comment <= len(tail) and not any(tail[at + _END.size + comment :]):
-            break
-    else:
+def find_directory(blob: Blob, starts_with_member: bool) -> Directory:
+    """From the last end record that leads to one: comments and trailing bytes may hold false ones."""
+    size, fault = blob.entry.size, None
+    for base in sorted({max(0, size - length) for length in _TAILS}, reverse=True):
+        tail = bytes(blob.read(base, size))
+        at = len(tail) - _END.size + 1
+        for _ in range(_MOST_END_RECORDS):
+            if (at := tail.rfind(b"PK\5\6", 0, max(0, at + 3))) < 0:
+                break
+            try:
+                directory = _directory(blob, tail, base, at)
+            except (ValueError, EOFError, Split) as error:
+                fault = fault or error
+                continue
+            # Either way, this is a zip inside, or at the start of, one that was cut short.
+            if (starts_with_member and directory.leading) or tail.startswith(
+                b"PK\3\4", len(tail) - directory.trailing
+            ):
+                raise fault or EOFError
+            return directory
+    raise fault or EOFError
+
+
+def _directory(blob: Blob, tail: bytes, base: int, at: int) -> Directory:
+    _, disk, count, size, offset, comment = _END.unpack_from(tail, at)
+    if (trailing := len(tail) - at - _END.size - comment) < 0:
         raise EOFError
+    trailing *= bool(tail[len(tail) - trailing :].strip(b"\0"))
     if tail.endswith(b"PK\6\7", 0, max(0, at - _LOCATOR_SIZE + 4)):
         if (at := tail.rfind(b"PK\6\6", 0, max(0, at - _LOCATOR_SIZE - _END64.size + 4))) < 0:
             raise ValueError("its list of members is corrupt")
-        _, disk, size, offset = _END64.unpack_from(tail, at)
+        _, disk, count, size, offset = _END64.unpack_from(tail, at)
     if disk:
-        raise ValueError("it is one part of a split archive; `zip -s 0` joins the parts")
-    start = base + at - size
-    if (shift := start - offset) < 0:
+        raise Split
+    end = base + at
+    if (start := end - size) < offset:
         raise ValueError("part of it is missing")
-    if shift & _FULL:  # These are the last bytes of a member that is itself a zip file.
-        raise EOFError
-    return start, base + at, shift > 0
+    if blob.read(start, start + 4) != b"PK\1\2" if size else end:
+        raise ValueError("its list of members is corrupt")
+    return Directory(start, end, count, start - offset, trailing)
 
 
 def _member(cursor: Cursor) -> Member:
@@ -113,6 +153,8 @@ def _member(cursor: Cursor) -> Member:
         )
     if len(times := fields.get(_UNIX_TIME, b"")) >= 5 and times[0] & 1:
         mtime = int.from_bytes(times[1:5], "little")
+    elif len(times := fields.get(_OLD_UNIX[0]) or fields.get(_OLD_UNIX[1], b"")) >= 8:
+        mtime = int.from_bytes(times[4:8], "little")
     else:
         day = 1980 + (date >> 9), date >> 5 & 15, date & 31
         mtime = int(time.mktime((*day, clock >> 11, clock >> 5 & 63, (clock & 31) * 2, 0, 0, -1)))

@@ -30,6 +30,8 @@ from slurm_scratch.text import counted
 R = TypeVar("R")
 
 _ATTEMPTS = 6
+# S3 says SlowDown while it scales up, which can take a minute. This is less than staging.stall_timeout.
+_BUSY_SECONDS = 90
 _CONNECT_TIMEOUT, _READ_TIMEOUT = 10, 30
 _FAULTS = (
     botocore.exceptions.BotoCoreError,
@@ -83,8 +85,11 @@ class Missing(ScratchError):
 
 
 class Bucket:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, no_sign_request: bool, request_payer: bool) -> None:
+        if no_sign_request and request_payer:
+            raise UsageError("--request-payer needs credentials to charge", "leave out --no-sign-request")
+        self.name, self._is_unsigned, self._pays = name, no_sign_request, request_payer
+        self._common = {"Bucket": name} | ({"RequestPayer": "requester"} if request_payer else {})
         self._store: obstore.store.S3Store | None = None
         try:
             self._connect()
@@ -95,8 +100,11 @@ class Bucket:
     def _connect(self) -> None:
         self._session = session = botocore.session.get_session()
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_time)
-        self._attempts = max(1, int(session.get_config_variable("max_attempts") or _ATTEMPTS))
-        self._credentials = session.get_credentials()
+        attempts = session.get_config_variable("max_attempts")
+        self._attempts, self._patience = (
+            (max(1, int(attempts)), 0) if attempts else (_ATTEMPTS, _BUSY_SECONDS)
+        )
+        self._credentials: Any = None if self._is_unsigned else session.get_credentials()
         config = botocore.config.Config(
             signature_version="s3v4" if self._credentials else botocore.UNSIGNED,
             retries={"total_max_attempts": 1},
@@ -118,7 +126,7 @@ class Bucket:
         following: dict[str, str] = {}
 
         def page() -> Any:
-            return self._client.list_objects_v2(Bucket=self.name, Prefix=prefix, **following)
+            return self._client.list_objects_v2(Prefix=prefix, **self._common, **following)
 
         while True:
             answer = self._ask(page, prefix)
@@ -132,7 +140,7 @@ class Bucket:
             following["ContinuationToken"] = answer["NextContinuationToken"]
 
     def find(self, key: str) -> Object:
-        answer = self._ask(lambda: self._client.head_object(Bucket=self.name, Key=key), key)
+        answer = self._ask(lambda: self._client.head_object(Key=key, **self._common), key)
         self._ask(lambda: self._open_store(key), key)
         return _object(key, answer["ContentLength"], answer)
 
@@ -161,6 +169,7 @@ class Bucket:
             virtual_hosted_style_request=True,  # That is, the endpoint names the bucket already.
             region=region[1].decode() if region else "us-east-1",
             skip_signature=not region,
+            request_payer=self._pays,
             credential_provider=self._current_credentials if region else None,
             client_options=options,
             retry_config={"max_retries": 0},
@@ -188,7 +197,7 @@ class Bucket:
                 return memoryview(result.bytes()), etag
             condition = {"IfMatch": item.etag} if item.etag else {}
             answer = self._client.get_object(
-                Bucket=self.name, Key=item.key, Range=f"bytes={start}-{end - 1}", **condition
+                Key=item.key, Range=f"bytes={start}-{end - 1}", **self._common, **condition
             )
             return answer["Body"].read(), answer.get("ETag")
 
@@ -206,6 +215,7 @@ class Bucket:
         return ScratchError(f"{self.url(key)} changed while it was being copied", hint)
 
     def _ask(self, request: Callable[[], R], key: str) -> R:
+        deadline = time.monotonic() + self._patience
         for attempt in itertools.count(1):
             try:
                 return request()
@@ -215,13 +225,14 @@ class Bucket:
                 may_pass |= not status and isinstance(error, _IN_TRANSIT)
                 if not may_pass:
                     raise self._failure(error, key) from None
-                if attempt >= self._attempts:
+                is_busy = status in (429, 503) and time.monotonic() < deadline
+                if attempt >= self._attempts and not is_busy:
                     why = f"it answered {status} {code}".strip() if status else _trouble(error)
                     message = (
                         f"gave up on {self.url(key)} at {self._host} after {counted(attempt, 'attempt')}"
                     )
                     raise ScratchError(f"{message}: {why}", "AWS_MAX_ATTEMPTS allows more") from None
-            time.sleep(min(10, 0.2 * 2**attempt) * random.uniform(0.5, 1))
+            time.sleep(min(10, 0.2 * 2 ** min(attempt, 6)) * random.uniform(0.5, 1))
         raise AssertionError
 
     def _failure(self, error: Exception, key: str) -> ScratchError:
@@ -233,8 +244,7 @@ class Bucket:
         if code == "InvalidObjectState":
             return ScratchError(f"{url} is in archival storage", "restore it first, or use --exclude")
         if status in (401, 403) or code in _BAD_CREDENTIALS:
-            hint = _SETTINGS_HINT if self._credentials else f"no credentials were found; {_SETTINGS_HINT}"
-            return Denied(f"access to {url} is denied ({code or status})", hint)
+            return Denied(f"access to {url} is denied ({code or status})", self._denial_hint(code))
         if status == 404:
             return Missing(f"there is nothing at {url}")
         if status in (412, 416):
@@ -242,6 +252,14 @@ class Bucket:
         why = error if isinstance(error, _SAFE_TO_SHOW) else type(error).__name__
         why = f"{self._host} answered {status} {code}".strip() if status else why
         return ScratchError(f"cannot read {url}: {why}", _SETTINGS_HINT)
+
+    def _denial_hint(self, code: str) -> str:
+        if self._is_unsigned:
+            return "it may not be public; leave out --no-sign-request"
+        if not self._credentials:
+            return f"no credentials were found; {_SETTINGS_HINT}"
+        payer = "" if self._pays or code in _BAD_CREDENTIALS else "; if the requester pays, --request-payer"
+        return f"{_SETTINGS_HINT}. If the bucket is public, try --no-sign-request{payer}"
 
 
 def _answer(error: Exception) -> tuple[int, str]:

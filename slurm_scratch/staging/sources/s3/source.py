@@ -1,7 +1,6 @@
 """An S3 prefix or object as a source. The calling node reads it, in parallel ranges, for all the nodes."""
 
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator
 
 from slurm_scratch.errors import UsageError
@@ -11,7 +10,7 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, En
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources import blob
 from slurm_scratch.staging.sources.base import Listed, Source
-from slurm_scratch.staging.sources.members import Members, shortest
+from slurm_scratch.staging.sources.members import Members
 from slurm_scratch.staging.sources.s3.bucket import Bucket, Denied, Missing, Object
 from slurm_scratch.units import MiB
 
@@ -19,14 +18,14 @@ _IN_FLIGHT = 128 * MiB
 _LARGE_WORKERS, _SMALL_WORKERS = 16, 64
 
 
-def open_url(url: str, extract: bool) -> Source:
+def open_url(url: str, extract: bool, no_sign_request: bool, request_payer: bool) -> Source:
     """What lies below PREFIX/ or, if nothing does, the object of that name."""
     name, _, key = url.removeprefix("s3://").rstrip("/").partition("/")
     if "@" in name or ":" in name:
         raise UsageError("an s3:// source cannot hold credentials or a host", "set the AWS_* variables")
     if not name or not _is_text(url):
         raise UsageError(f"'{url}' is not a place in S3", "write s3://BUCKET/PREFIX")
-    bucket = Bucket(name)
+    bucket = Bucket(name, no_sign_request, request_payer)
     listing, denial = bucket.list(key and f"{key}/"), None
     try:
         if first := next(listing, None):
@@ -51,12 +50,8 @@ def _is_text(url: str) -> bool:
 
 
 def _entry(item: Object, path: bytes) -> Entry:
-    # S3's times are whole seconds. The fraction tells apart two versions that were written in the same one.
-    mtime_ns = item.mtime * 10**9 + zlib.crc32(item.etag.encode()) % 10**9
-    version = ObjectVersion(f"{item.etag}\0{item.key}".encode())
-    return Entry(
-        0, FILE, 0o644, item.size, item.size, mtime_ns, item.mtime * 10**9, EVERY_NODE, path, version
-    )
+    mtime_ns, version = item.mtime * 10**9, ObjectVersion(f"{item.etag}\0{item.key}".encode())
+    return Entry(0, FILE, 0o644, item.size, item.size, mtime_ns, mtime_ns, EVERY_NODE, path, version)
 
 
 def _object(entry: Entry) -> Object:
@@ -96,10 +91,10 @@ class Prefix(_Objects):
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         members = Members(self.label, wanted, self._mtime * 10**9)
-        return members.tree(map(self._listed, self._listing), later_replaces=False)
+        return members.tree((self._listed(item, members) for item in self._listing), later_replaces=False)
 
-    def _listed(self, item: Object) -> Entry:
-        entry = _entry(item, shortest(item.key.removeprefix(self._prefix).lstrip("/").encode()))
+    def _listed(self, item: Object, members: Members) -> Entry:
+        entry = _entry(item, members.path(item.key.removeprefix(self._prefix).lstrip("/").encode()))
         if item.key.endswith("/") and not item.size:
             return entry._replace(kind=DIRECTORY, mode=0o755, detail=None)
         return entry

@@ -1,0 +1,66 @@
+"""Which version of each S3 object or zip member a node holds. Their times, in whole seconds, cannot tell.
+
+The record is in the target's work directory: a line with its format, then 16 bytes for each file, which are
+a hash of its path and a hash of its version. A file that it does not vouch for is read again.
+"""
+
+import collections
+import contextlib
+import functools
+import os
+from typing import BinaryIO
+
+import xxhash
+
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.manifest import Entry, ObjectVersion, ZipPlace
+
+_NAME, _HEADING = "versions", b"format 1\n"
+_VERSIONED = (ObjectVersion, ZipPlace)
+_HASH = 8
+_UNKNOWN = bytes(_HASH)
+
+
+class Versions:
+    """With no directory nothing is recorded: a cache entry's key fixes the version of all that is in it."""
+
+    def __init__(self, work: Handle | None) -> None:
+        self._work, self._has_changed = work, False
+
+    def matches(self, entry: Entry) -> bool:
+        if not self._work or not isinstance(entry.detail, _VERSIONED):
+            return True
+        key = xxhash.xxh3_64_digest(entry.path)
+        return key + xxhash.xxh3_64_digest(entry.detail) in self._records[key[:2]]
+
+    def note(self, entry: Entry, is_known: bool = True) -> None:
+        """Any file of this name is the entry's version, unless an older one may still be there."""
+        if not self._work or not isinstance(entry.detail, _VERSIONED):
+            return
+        key = xxhash.xxh3_64_digest(entry.path)
+        record = key + (xxhash.xxh3_64_digest(entry.detail) if is_known else _UNKNOWN)
+        if record not in (records := self._records[key[:2]]):
+            at = records.find(key) if key in records else len(records)
+            records[at : at + len(record)], self._has_changed = record, True
+
+    def save(self) -> None:
+        if self._work and self._has_changed:
+            with self._open(f"{_NAME}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+                file.writelines([_HEADING, *self._records.values()])
+            os.rename(f"{_NAME}.new", _NAME, src_dir_fd=self._work.fd, dst_dir_fd=self._work.fd)
+            self._has_changed = False
+
+    @functools.cached_property
+    def _records(self) -> dict[bytes, bytearray]:
+        """Joined, by their first two bytes. An object for each would take ten times the memory."""
+        records: dict[bytes, bytearray] = collections.defaultdict(bytearray)
+        with contextlib.suppress(FileNotFoundError), self._open(_NAME, os.O_RDONLY) as file:
+            if file.read(len(_HEADING)) == _HEADING:
+                while len(record := file.read(2 * _HASH)) == 2 * _HASH:
+                    records[record[:2]] += record
+        return records
+
+    def _open(self, name: str, flags: int) -> BinaryIO:
+        assert self._work
+        fd = os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._work.fd)
+        return open(fd, "wb") if flags & os.O_WRONLY else open(fd, "rb")
