@@ -19,7 +19,7 @@ PROGRESS = ".scratch-progress"
 
 _STATE = ".slurm-scratch"
 # Users pass through the state directory to reach their own parked results, but cannot list it.
-MODES = {"scratch": 0o755, "home": 0o755, "cache": 0o755, _STATE: 0o711}
+MODES = {"scratch": 0o755, "home": 0o755, "cache": 0o755, _STATE: 0o711, f"{_STATE}/tmp": 0o1733}
 
 
 def scratch_dir(root: str) -> str:
@@ -40,6 +40,11 @@ def cache_dir(root: str) -> str:
 
 def state_dir(root: str) -> str:
     return f"{root}/{_STATE}"
+
+
+def tmp_fs(root: str) -> str:
+    """For slurm.conf's TmpFS, which must be on this disk, and where `srun --x11` writes as the user."""
+    return f"{root}/{_STATE}/tmp"
 
 
 def lay_out(root: str) -> None:

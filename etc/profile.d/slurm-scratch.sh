@@ -20,6 +20,10 @@ slurm_scratch_variables() {
     'export LOCAL_SCRATCH') export LOCAL_SCRATCH="$scratch_value" ;;
     # A session that is not part of the job may outlive its directory.
     'export TMPDIR') [ -z "${SLURM_JOB_ID-}" ] || export TMPDIR="$scratch_value" ;;
+    'export APPTAINER_ENV_FILE')
+      [ -z "${SLURM_JOB_ID-}" ] || [ -n "${APPTAINER_ENV_FILE+set}${SINGULARITY_ENV_FILE+set}" ] ||
+        export APPTAINER_ENV_FILE="$scratch_value" SINGULARITY_ENV_FILE="$scratch_value"
+      ;;
     esac
   done <"$scratch_file"
 }

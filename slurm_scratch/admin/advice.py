@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_scratch import config, readiness
-from slurm_scratch.admin import slurm_config
-from slurm_scratch.admin.install import HOOKS, INCLUDE, calls_our_hook
+from slurm_scratch.admin import containers, site_scripts, slurm_config
+from slurm_scratch.admin.fault import Advice
+from slurm_scratch.admin.install import HOOKS, INCLUDE, calls_our_hook, has_task_prolog
+from slurm_scratch.admin.slurm_config import Line
 from slurm_scratch.errors import UsageError
 
 HOOK_NAMES = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task-prolog"}
+_FLAGS = ["Alloc", "DeferBatch"]
 _OWN_ENVIRONMENT = "install into a root-owned environment that all can read, such as /opt/slurm-scratch"
-
-# A finding, and what to do about it.
-Advice = tuple[str, str | None]
 
 
 def after_install(root: str = "") -> Iterator[Advice]:
@@ -23,6 +23,8 @@ def after_install(root: str = "") -> Iterator[Advice]:
     except UsageError as error:
         yield f"warning: {error}", error.hint
     else:
+        if site.jobs.task_prolog and not has_task_prolog(root):
+            yield "warning: nothing runs jobs.task_prolog now", f"set TaskProlog={site.jobs.task_prolog}"
         # An image's chroot may have no /proc.
         if not root and os.path.isdir("/proc/self") and (refusal := readiness.refusal(site)):
             yield f"warning: {refusal}, so the prolog would refuse jobs", "run `scratch provision`, or reboot"
@@ -31,6 +33,8 @@ def after_install(root: str = "") -> Iterator[Advice]:
         line = f"*/5 * * * * root {sys.executable} -I -m slurm_scratch.jobs.sweep"
         yield "systemd is not running, so no timer sweeps", f"if this node never runs it, give cron: {line}"
     yield from on_slurm_conf(root)
+    if not root:
+        yield from containers.on_task_prolog()
 
 
 def on_interpreter(paths: list[str]) -> Iterator[Advice]:
@@ -64,27 +68,67 @@ def on_slurm_conf(root: str, *, installing: bool = True) -> Iterator[Advice]:
         yield "found no slurm.conf", include
         return
     lines = slurm_config.read(path, root)
-    given = {key: slurm_config.settings(lines, key) for key in (*HOOK_NAMES, "PrologFlags")}
-    if not any(given.values()):
-        yield f"{path} does not run the hooks yet", include
+    hooks = {key: slurm_config.settings(lines, key) for key in HOOK_NAMES}
+    if not has_task_prolog(root):
+        del hooks["TaskProlog"]
+    flags = slurm_config.settings(lines, "PrologFlags")
+    if any(hooks.values()):
+        for key, given in hooks.items():
+            if given:
+                yield from _on_hook(root, key, given, installing=installing)
+            else:
+                yield f"{path} has no {key}", f"add {key}={HOOKS}/{HOOK_NAMES[key]}"
+        yield from _on_flags(flags)
         return
-    for key, name in HOOK_NAMES.items():
-        ours = [line for line, value in given[key] if calls_our_hook(root, value, name)]
-        theirs = [(line, value) for line, value in given[key] if line not in ours]
-        if not installing and ours and ours[-1] is given[key][-1][0]:
-            continue  # Whatever Slurm makes of repeated lines, it runs the last.
-        if theirs and ours:
-            hint = _beside(key, theirs[-1][1])
-            yield f"{key} is set at both {ours[-1].place} and {theirs[-1][0].place}", hint
-        elif theirs:
-            line, value = theirs[-1]
-            why = f"so do not include {INCLUDE}" if installing else "and it does not run our hook"
-            yield f"{line.place} already sets {key}, {why}", _beside(key, value)
-        elif not ours:
-            yield f"{path} has no {key}", f"add {key}={HOOKS}/{name}"
-    flags = [flag for _, value in given["PrologFlags"][-1:] for flag in value.split(",") if flag]
-    if missing := [flag for flag in ("Alloc", "DeferBatch") if flag.lower() not in map(str.lower, flags)]:
-        yield f"PrologFlags lacks {' and '.join(missing)}", f"set PrologFlags={','.join(flags + missing)}"
+    yield f"{path} does not run the hooks yet", include
+    if flags and (lost := _lacking(_FLAGS, own := _flags(flags[-1][1]))):
+        yield (
+            f"that Include would drop {','.join(lost)} from the PrologFlags at {flags[-1][0].place}",
+            f"put it above that line, and set PrologFlags={','.join(own + _lacking(own, _FLAGS))}",
+        )
+
+
+def _on_hook(root: str, key: str, given: list[tuple[Line, str]], *, installing: bool) -> Iterator[Advice]:
+    name = HOOK_NAMES[key]
+    ours = [(line, value) for line, value in given if calls_our_hook(root, value, name)]
+    theirs = [setting for setting in given if setting not in ours]
+    for _, value in ours:
+        scripts = site_scripts.callers(root, value, name)
+        early = list(site_scripts.early_exits(scripts, name, only_certain=not installing))
+        yield from early
+        if len(scripts) == len(ours) == 1 and not (early or installing or root or key == "TaskProlog"):
+            yield from site_scripts.missed_jobs(next(iter(scripts)), name)
+    # Whatever Slurm makes of repeated lines, it runs the last.
+    if not theirs or (not installing and given[-1] in ours):
+        return
+    line, value = theirs[-1]
+    if ours:
+        yield f"{key} is set at both {ours[-1][0].place} and {line.place}", _beside(key, value)
+    else:
+        why = f"so do not include {INCLUDE}" if installing else "and it does not run our hook"
+        yield f"{line.place} already sets {key}, {why}", _beside(key, value)
+
+
+def _on_flags(given: list[tuple[Line, str]]) -> Iterator[Advice]:
+    """Of several PrologFlags lines, Slurm keeps only the last."""
+    last = _flags(given[-1][1]) if given else []
+    if len(given) > 1 and given[-1][0].file == INCLUDE:
+        line, own = given[-2][0], _flags(given[-2][1])
+        if lost := _lacking(last, own):
+            yield (
+                f"the Include of {INCLUDE} drops {','.join(lost)} from the PrologFlags at {line.place}",
+                f"move it above that line, and set PrologFlags={','.join(own + _lacking(own, _FLAGS))}",
+            )
+    elif missing := _lacking(last, _FLAGS):
+        yield f"PrologFlags lacks {' and '.join(missing)}", f"set PrologFlags={','.join(last + missing)}"
+
+
+def _flags(value: str) -> list[str]:
+    return [flag for flag in value.split(",") if flag]
+
+
+def _lacking(have: list[str], wanted: list[str]) -> list[str]:
+    return [flag for flag in wanted if flag.lower() not in map(str.lower, have)]
 
 
 def _beside(key: str, theirs: str) -> str:
@@ -93,5 +137,5 @@ def _beside(key: str, theirs: str) -> str:
         return f"set only TaskProlog={ours}, and jobs.task_prolog: {theirs} in {config.DEFAULT_PATH}"
     if "*" in theirs:
         return f"link {ours} into {os.path.dirname(theirs)}, under a name that {theirs} matches"
-    where = "start" if key == "Prolog" else "end"
-    return f"add '{ours} || exit' at the {where} of {theirs}; from Slurm 24.05, a later {key} line works too"
+    # Many sites' scripts exit early, or end in `exit 0`.
+    return f"add '{ours} || exit' at the start of {theirs}; from Slurm 24.05, a later {key} line works too"

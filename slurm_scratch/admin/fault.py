@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["mount", "write", "space", "modes", "array", "nvme", "stuck", "config", "slurm", "check"]
+# A finding, and what to do about it.
+Advice = tuple[str, str | None]
 
 
 @dataclass(frozen=True)

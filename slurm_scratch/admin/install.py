@@ -23,6 +23,11 @@ _UNITS = "/etc/systemd/system"
 _PROVISION = "slurm-scratch-provision.service"
 _TIMER = "slurm-scratch-sweep.timer"
 _SHARE = "/usr/local/share"
+# Where enroot's packages look for its configuration, and where a build from source does.
+ENROOT = ("/etc/enroot", "/usr/local/etc/enroot")
+_MOUNTS = "mounts.d/50-slurm-scratch.fstab"
+# This line in the installed slurm.conf is also how a later install, as by a package's upgrade, knows.
+_NO_TASK_PROLOG = "# No TaskProlog, until `scratch install --task-prolog`."
 _ELSEWHERE = {
     "profile.d/slurm-scratch.sh": ["/etc/profile.d/slurm-scratch.sh"],
     "completion/scratch.bash": [
@@ -35,37 +40,62 @@ _ELSEWHERE = {
 class File:
     source: Path
     target: str
-
-    def text(self) -> str:
-        return self.source.read_text(encoding="utf-8").replace("@PYTHON@", sys.executable)
+    text: str
 
 
-def files() -> list[File]:
+def _data_directory() -> Path:
+    """Where the files to install are: in the wheel, or else in the checkout."""
     package = Path(__file__).parents[1]
-    data = package / "data" if (package / "data").is_dir() else package.parent
+    return package / "data" if (package / "data").is_dir() else package.parent
+
+
+def text_of(name: str | Path) -> str:
+    """One of the files to install, such as etc/hooks/prolog."""
+    return (_data_directory() / name).read_text(encoding="utf-8").replace("@PYTHON@", sys.executable)
+
+
+def files(root: str = "", *, task_prolog: bool = True) -> list[File]:
+    data, scratch_root = _data_directory(), _site_config(root).root
+    # The first is written before enroot is there, so that it can be installed later.
+    enroot = [f"{home}/{_MOUNTS}" for home in ENROOT if home == ENROOT[0] or os.path.isdir(root + home)]
+    elsewhere = _ELSEWHERE | {"enroot.fstab": enroot}
+
+    def file(source: Path, target: str) -> File:
+        text = text_of(source)
+        if target == INCLUDE and not task_prolog:
+            text = re.sub("^TaskProlog=.*", _NO_TASK_PROLOG, text, flags=re.MULTILINE)
+        return File(source, target, text.replace("@ROOT@", scratch_root))
+
     found: list[File] = []
     for source in sorted((data / "etc").rglob("[!.]*")):
         if source.is_file():
             name = str(source.relative_to(data / "etc"))
-            found += (File(source, target) for target in _ELSEWHERE.get(name, [f"{ETC}/{name}"]))
-    found += (File(unit, f"{_UNITS}/{unit.name}") for unit in sorted((data / "systemd").glob("[!.]*")))
+            found += (file(source, target) for target in elsewhere.get(name, [f"{ETC}/{name}"]))
+    found += (file(unit, f"{_UNITS}/{unit.name}") for unit in sorted((data / "systemd").glob("[!.]*")))
     for page in sorted((data / "docs/man").glob("*.[15]")):
-        found.append(File(page, f"{_SHARE}/man/man{page.suffix[1:]}/{page.name}"))
+        found.append(file(page, f"{_SHARE}/man/man{page.suffix[1:]}/{page.name}"))
     return found
 
 
-def install(root: str = "", *, provision_at_boot: bool = False) -> Iterator[str]:
+def has_task_prolog(root: str = "") -> bool:
+    """False after `install --no-task-prolog`."""
+    return _NO_TASK_PROLOG not in (places.read(root + INCLUDE) or "")
+
+
+def install(
+    root: str = "", *, provision_at_boot: bool = False, task_prolog: bool | None = None
+) -> Iterator[str]:
     """Install below `root`, which is empty for this system, and yield each change."""
     if not re.fullmatch(r"/[\w/.+@-]+", sys.executable):
         hint = "install into a path of letters, digits and . _ + @ -, such as /opt/slurm-scratch"
         raise UsageError(f"hooks and units cannot name the interpreter '{sys.executable}'", hint)
     changed = False
-    for file in files():
+    for file in files(root, task_prolog=has_task_prolog(root) if task_prolog is None else task_prolog):
         if file.target == config.DEFAULT_PATH and os.path.lexists(_below(root, file.target)):
             continue
         if _is_read_only(root, file.target):
-            yield f"left out {file.target}, as {_SHARE} is read-only"
-        elif _put(root, file.target, file.text()):
+            yield f"left out {file.target}, as its directory is read-only"
+        elif _put(root, file.target, file.text):
             changed = True
             yield f"wrote {file.target}"
         if file.source.name == _TIMER or (file.source.name == _PROVISION and provision_at_boot):
@@ -88,7 +118,7 @@ def uninstall(root: str = "") -> Iterator[str]:
     chained = _chained_programs(root)
     if not root and os.path.exists(f"{_UNITS}/{_TIMER}"):
         yield from _systemctl("stop", _TIMER)
-    for file in files():
+    for file in files(root):
         for link in _links(file):
             yield from _remove(root, link)
         path = _below(root, file.target)
@@ -97,19 +127,22 @@ def uninstall(root: str = "") -> Iterator[str]:
         if still_called and file.target.startswith(f"{HOOKS}/"):
             if _put(root, file.target, _stand_in(chained.get(file.source.name, ""))):
                 yield f"emptied {file.target}"
-        elif file.target == config.DEFAULT_PATH and places.read(path) != file.text():
+        elif file.target == config.DEFAULT_PATH and places.read(path) != file.text:
             yield f"kept {file.target}, which was edited"
-        elif not (still_called and file.target == INCLUDE):
+        # A container fails to start unless it can see the TaskProlog, even one that does nothing,
+        # and running jobs name Apptainer's file.
+        elif not (still_called and file.target.startswith((INCLUDE, exports.APPTAINER_ENV, *ENROOT))):
             yield from _remove(root, file.target)
     yield from _remove(root, config.SAVED_PATH)
-    for directory in (HOOKS, ETC, os.path.dirname(config.SAVED_PATH)):
+    for directory in (HOOKS, ETC, os.path.dirname(config.SAVED_PATH), f"{ENROOT[0]}/mounts.d", ENROOT[0]):
         with contextlib.suppress(OSError):
             os.rmdir(_below(root, directory))
     if not root:
         yield from _systemctl("daemon-reload")
     if still_called and os.path.isdir(_below(root, HOOKS)):
         yield f"kept {INCLUDE} and hooks that do nothing, because {still_called}"
-        yield f"delete {ETC} once slurm.conf no longer names it and `scontrol reconfigure` has run"
+        left = f"{ETC} and {ENROOT[0]}/{_MOUNTS}"
+        yield f"delete {left} once slurm.conf no longer names the hooks and `scontrol reconfigure` has run"
 
 
 def _below(root: str, path: str) -> str:
@@ -122,8 +155,8 @@ def _below(root: str, path: str) -> str:
 
 
 def _is_read_only(root: str, target: str) -> bool:
-    """Many clusters mount /usr/local from a file server. Nothing there is needed to run a job."""
-    if not target.startswith(f"{_SHARE}/"):
+    """Many clusters mount /usr/local, or enroot's configuration, from a file server."""
+    if not target.startswith((f"{_SHARE}/", *ENROOT)):
         return False
     return not os.access(next(filter(Path.exists, Path(root + target).absolute().parents)), os.W_OK)
 
@@ -149,7 +182,7 @@ def _links(file: File) -> list[str]:
         return []
     return [
         f"{_UNITS}/{unit}.{'wants' if key == 'WantedBy' else 'requires'}/{file.source.name}"
-        for key, units in re.findall(r"^(WantedBy|RequiredBy)=(.*)", file.text(), re.MULTILINE)
+        for key, units in re.findall(r"^(WantedBy|RequiredBy)=(.*)", file.text, re.MULTILINE)
         for unit in units.split()
     ]
 
@@ -177,9 +210,14 @@ def _why_still_called(root: str) -> str | None:
     return None
 
 
+def hook_call(name: str) -> re.Pattern[str]:
+    """Matches a line that runs the hook of that name, or any hook if it is empty."""
+    return re.compile(rf"^[^#\n]*(?:{HOOKS}/{name}|scratch {name or '(?:prolog|epilog|task-prolog)'})", re.M)
+
+
 def calls_our_hook(root: str, pattern: str, name: str = "") -> bool:
     """Whether a program that slurm.conf names is one of our hooks, a link to it, or a script that runs it."""
-    ours = re.compile(rf"^[^#\n]*(?:{HOOKS}/{name}|scratch {name or '(?:prolog|epilog|task-prolog)'})", re.M)
+    ours = hook_call(name)
     if ours.match(pattern):
         return True
     for path in Path(root or "/").glob(pattern.lstrip("/") or "-"):
@@ -189,12 +227,16 @@ def calls_our_hook(root: str, pattern: str, name: str = "") -> bool:
     return False
 
 
+def _site_config(root: str) -> config.Config:
+    try:
+        return config.load(root + config.DEFAULT_PATH)
+    except UsageError:
+        return config.Config() if root else settings.load()
+
+
 def _chained_programs(root: str) -> dict[str, str]:
     """The site's own programs, which Slurm reaches only through our hooks."""
-    try:
-        site = config.load(root + config.DEFAULT_PATH)
-    except UsageError:
-        site = config.Config() if root else settings.load()
+    site = _site_config(root)
     return {"task-prolog": exports.site_task_prolog(site), "health-check": site.health.program}
 
 

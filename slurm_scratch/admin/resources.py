@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_scratch import readiness
+from slurm_scratch import layout, readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.jobs import places
 from slurm_scratch.text import printable
 from slurm_scratch.units import MiB, format_size, share_of
 
@@ -84,9 +85,11 @@ def offer(config: Config, node: str) -> Offer:
     disks = inventory.listing()
     candidates = [disk for disk in disks if not out_of_scope(disk, config.disks)]
     named = features(candidates, backing_devices(os.stat(config.root).st_dev))
-    return Offer(
-        node, config.root, capacity.tmp_disk, quota.gres, capacity.gres_count(config), quota.unit, named
-    )
+    tmp_fs = layout.tmp_fs(config.root)
+    if os.geteuid() == 0:  # Slurm finds no room in a TmpFS that is missing, and drains the node.
+        for path in layout.state_dir(config.root), tmp_fs:
+            places.make_directory(path, layout.MODES[os.path.relpath(path, config.root)])
+    return Offer(node, tmp_fs, capacity.tmp_disk, quota.gres, capacity.gres_count(config), quota.unit, named)
 
 
 def features(candidates: Iterable["Disk"], backing: set[str]) -> tuple[str, ...]:

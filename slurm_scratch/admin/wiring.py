@@ -1,4 +1,4 @@
-"""Faults in slurm.conf: hooks that it does not run, and sizes that are not this node's.
+"""Faults in slurm.conf: hooks that are not run or that fail containers, and sizes that are not this node's.
 
 None is critical, since all the nodes share that file and would drain at once.
 """
@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from slurm_scratch import readiness
-from slurm_scratch.admin import advice, slurm_config
+from slurm_scratch import layout, readiness
+from slurm_scratch.admin import advice, containers, slurm_config
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.admin.install import HOOKS
 from slurm_scratch.admin.resources import Capacity
@@ -23,7 +23,10 @@ _LEAST_OFFERED = 0.8
 
 
 def hook_faults() -> Iterator[Fault]:
-    for finding, fix in advice.on_slurm_conf("", installing=False):
+    found = list(advice.on_slurm_conf("", installing=False))
+    if containers.has_enroot():
+        found += [*containers.on_task_prolog(), *containers.on_mounts()]
+    for finding, fix in found:
         yield Fault("slurm", finding, fix or "", False)
     if lacking := [name for name in advice.HOOK_NAMES.values() if not os.access(f"{HOOKS}/{name}", os.X_OK)]:
         yield Fault(
@@ -35,11 +38,31 @@ def size_faults(config: Config, node: str) -> Iterator[Fault]:
     if not (path := slurm_config.find()) or readiness.refusal(config) or not os.path.isdir(config.root):
         return
     lines = slurm_config.read(path)
+    yield from _x11_faults(config, lines, node)
     # A dynamic node has no line.
     if found := node_line(lines, node):
         capacity = Capacity.of(config.root)
-        for message, fix in (*_tmp_disk(config, capacity, lines, found), *_gres(config, capacity, found)):
+        tmp_disk = _tmp_disk(config, capacity, _tmp_fs(lines, node), found)
+        for message, fix in (*tmp_disk, *_gres(config, capacity, found)):
             yield Fault("slurm", f"{found.place}: {message}", f"set {fix}; see `scratch slurm-conf`", False)
+
+
+def _x11_faults(config: Config, lines: list[Line], node: str) -> Iterator[Fault]:
+    """`srun --x11` makes its Xauthority file in TmpFS, as the user."""
+
+    def has(key: str, word: str) -> bool:
+        return any(word in value.lower().split(",") for _, value in slurm_config.settings(lines, key)[-1:])
+
+    if has("PrologFlags", "x11") and not has("X11Parameters", "home_xauthority"):
+        tmp_fs = _tmp_fs(lines, node)
+        if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_mode & 0o003 != 0o003:
+            message = f"users cannot write to TmpFS, {tmp_fs}, so `srun --x11` fails"
+            yield Fault("slurm", message, f"set TmpFS={layout.tmp_fs(config.root)}", False)
+
+
+def _tmp_fs(lines: list[Line], node: str) -> str:
+    named = ["/tmp", *(value for _, value in slurm_config.settings(lines, "TmpFS"))][-1]
+    return named.replace("%n", node)
 
 
 def node_line(lines: list[Line], node: str) -> Line | None:
@@ -61,12 +84,12 @@ def _lists(names: str, node: str) -> bool:
         return False
 
 
-def _tmp_disk(config: Config, capacity: Capacity, lines: list[Line], own: Line) -> Iterator[tuple[str, str]]:
+def _tmp_disk(config: Config, capacity: Capacity, tmp_fs: str, own: Line) -> Iterator[tuple[str, str]]:
     if not (given := _number(own.pairs.get("tmpdisk", ""))):
         return
-    tmp_fs = ["/tmp", *(value for _, value in slurm_config.settings(lines, "TmpFS"))][-1]
     if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_dev != os.stat(config.root).st_dev:
-        yield f"TmpDisk describes {tmp_fs}, which is not on the disk of {config.root}", f"TmpFS={config.root}"
+        message = f"TmpDisk describes {tmp_fs}, which is not on the disk of {config.root}"
+        yield message, f"TmpFS={layout.tmp_fs(config.root)}"
     if not capacity.tmp_disk * _LEAST_OFFERED <= given <= capacity.total // MiB:
         has = f"{config.root} has {capacity.total // MiB} MiB"
         yield f"TmpDisk is {given}, but {has}", f"TmpDisk={capacity.tmp_disk}"

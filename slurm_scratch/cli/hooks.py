@@ -34,6 +34,14 @@ def install(
     provision_at_boot: Annotated[
         bool, typer.Option("--provision-at-boot", help="Build and mount the array at every boot.")
     ] = False,
+    task_prolog: Annotated[
+        bool | None,
+        typer.Option(
+            "--task-prolog/--no-task-prolog",
+            help="Leave the TaskProlog out where containers cannot run one. Later installs keep the choice.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Write the hooks, units, config and man pages.
 
@@ -43,7 +51,9 @@ def install(
     from slurm_scratch.admin import install as installer
 
     prefix = _image(root, "install")
-    for change in list(installer.install(prefix, provision_at_boot=provision_at_boot)):
+    for change in list(
+        installer.install(prefix, provision_at_boot=provision_at_boot, task_prolog=task_prolog)
+    ):
         print(printable(change))
     for finding, hint in advice.after_install(prefix):
         say(finding, hint)
@@ -104,12 +114,11 @@ def epilog() -> None:
 @app.command("task-prolog")
 def task_prolog() -> None:
     """Print a job's export lines; for a site's own TaskProlog."""
-    from slurm_scratch.jobs import exports
+    from slurm_scratch.admin.install import text_of
     from slurm_scratch.slurm.job import job_id
 
-    if not (job := job_id()):
+    if not job_id():
         raise UsageError(
             "SLURM_JOB_ID is not set", "Slurm sets this for the TaskProlog that slurm.conf names"
         )
-    for line in exports.for_task(job, in_step=bool(os.environ.get("SLURM_STEP_ID"))):
-        print(line)
+    os.execv("/bin/sh", ["sh", "-c", text_of("etc/hooks/task-prolog"), "task-prolog", "--alone"])

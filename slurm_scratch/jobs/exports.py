@@ -9,11 +9,7 @@ from slurm_scratch.jobs.records import Record
 from slurm_scratch.text import printable
 
 TASK_PROLOG = "/etc/slurm-scratch/hooks/task-prolog"
-_NO_PROLOG = [
-    "export SLURM_TMPDIR=/nonexistent",
-    "export LOCAL_SCRATCH=/nonexistent",
-    "print scratch: the prolog did not run on this node, so this job has no directory",
-]
+APPTAINER_ENV = "/etc/slurm-scratch/apptainer.env"
 
 
 def publish(config: Config, record: Record, warning: str = "") -> None:
@@ -23,6 +19,11 @@ def publish(config: Config, record: Record, warning: str = "") -> None:
     lines = [f"export SLURM_TMPDIR={directory}", f"export LOCAL_SCRATCH={named}"]
     if config.jobs.tmpdir:
         lines.append(f"export TMPDIR={directory}/{layout.TMP}")
+        # A container fails to start if the file is missing, as after an upgrade with no `scratch install`.
+        if os.path.exists(APPTAINER_ENV) and not _is_bound_by_site(config.root):
+            lines += [
+                f"export {runtime}_ENV_FILE={APPTAINER_ENV}" for runtime in ("APPTAINER", "SINGULARITY")
+            ]
     if warning:
         lines.append(f"print scratch: {record.node}: {printable(warning)}")
     # Tasks of a heterogeneous job see the leader's id, but an adopted ssh session sees the component's.
@@ -30,10 +31,13 @@ def publish(config: Config, record: Record, warning: str = "") -> None:
         places.write(f"{places.RUN}/jobs/{job}", "\n".join(lines) + "\n")
 
 
-def for_task(job: str, *, in_step: bool) -> list[str]:
-    """The lines that etc/hooks/task-prolog prints."""
-    lines = (places.read(f"{places.RUN}/jobs/{job}") or "").splitlines()
-    return [line for line in lines if line.startswith("export ")] if in_step else lines or _NO_PROLOG
+def _is_bound_by_site(root: str) -> bool:
+    """Whether every Apptainer container has the scratch disk anyway."""
+    try:
+        lines = (places.read("/etc/apptainer/apptainer.conf") or "").splitlines()
+    except OSError:
+        return False
+    return any("".join(line.split()).rstrip("/") == f"bindpath={root}" for line in lines)
 
 
 def is_published(job: str) -> bool:

@@ -59,6 +59,8 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
             reason = f"job {record.job} ran before this boot"
         elif thorough and not ids & with_steps and _lacks(controller.jobs_on(record.node), ids):
             reason = f"Slurm has no job {record.job} on {record.node}"
+            if not report.dry_run:
+                site.note_missed_epilog(record.job, record.started)
         else:
             continue
         retiring = partial(_retire, config, record, stamp)

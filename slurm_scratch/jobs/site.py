@@ -30,6 +30,20 @@ def client_env() -> dict[str, str]:
     return job.client_env({**os.environ, **known, "PATH": path})
 
 
+def note_missed_epilog(job: str, started: float) -> None:
+    """For `scratch check`, once the sweep has taken away what showed it."""
+    try:
+        places.write(f"{places.RUN}/missed-epilog", f"{job} {started}")
+    except OSError:  # A full /run must not stop the sweep.
+        return
+
+
+def missed_epilogs(since: float) -> set[str]:
+    """The last job that ended with no epilog, if it started after `since`."""
+    job, _, started = (places.read(f"{places.RUN}/missed-epilog") or "").partition(" ")
+    return {job} if job and float(started) > since else set()
+
+
 def _recall() -> dict[str, str]:
     """Empty until the first hook after a boot."""
     known: dict[str, str] = json.loads(places.read(f"{places.RUN}/site") or "{}")

@@ -10,7 +10,7 @@ from typing import Literal
 from slurm_scratch import readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.jobs import emptying, orphans, places, retention, settings, space
+from slurm_scratch.jobs import emptying, orphans, places, retention, settings, space, tmp_fs
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.log import log
 
@@ -39,6 +39,7 @@ def run(config: Config, caller: Caller, *, dry_run: bool = False) -> list[Outcom
             orphans.collect(config, report, thorough=thorough)
     except TimeoutError:  # Another sweep is waiting for the controller.
         pass
+    tmp_fs.clear(config.root, report)
     retention.tend(config, report, at_once=caller == "admin")
     emptying.empty(config, report, patience=patience, then=trim_cache)
     return report.outcomes

@@ -70,3 +70,45 @@ def test_sizes_are_read_from_slurm_and_a_disk_with_no_quotas_still_runs_jobs():
         )
         told = cluster.on("n1", f"SLURM_JOB_ID=9 {HOOKS}/task-prolog").stdout
         assert "(squeue gave no answer in 3s), so it has a limit of 7 GiB" in told
+
+
+SKIPPING_HOOKS = f"""
+scratch install --no-task-prolog
+for hook in prolog epilog; do
+  printf '%s\\n' '#!/bin/sh' "[ ! -e /home/skip-$hook ] || exit 0" {HOOKS}/$hook >/etc/slurm/$hook
+  chmod +x /etc/slurm/$hook
+done
+"""
+
+
+def test_with_no_task_prolog_and_a_sites_scripts_that_sometimes_skip_ours():
+    conf = "Prolog=/etc/slurm/prolog\nEpilog=/etc/slurm/epilog\nPrologFlags=Alloc,DeferBatch"
+    with Cluster(2, hooks=False, conf=conf, setup=SKIPPING_HOOKS) as cluster:
+
+        def check():
+            return cluster.on("n1", "scratch check --timeout 30", check=False).stdout
+
+        script = """
+            echo [${LOCAL_SCRATCH-}]; scratch path; echo data >in
+            scratch run --in in --out out:saved 2>log -- \\
+                srun sh -c 'cp $SCRATCH_IN $LOCAL_SCRATCH/out/$SLURM_NODEID'
+            cat saved/[01]
+        """
+        assert cluster.run(script, "--nodes=2") == "[]\n/local/scratch/alice/1\ndata\ndata\n"
+        assert check() == ""
+
+        cluster.on("n1", "touch /home/skip-epilog")
+        cluster.run("true", "--nodelist=n1")
+        assert "/etc/slurm/epilog did not run our epilog for job 2" in check()
+        cluster.on("n1", "scratch sweep")
+        assert "/etc/slurm/epilog did not run our epilog for job 2" in check()
+        cluster.on("n1", "mv /home/skip-{epilog,prolog}; touch /etc/slurm/epilog")
+        assert check() == ""
+        # A process's start is known only to the second.
+        cluster.on("n1", "touch --date='1 minute ago' /etc/slurm/prolog /run/slurm-scratch/jobs")
+        cluster.submit("echo started; sleep 600", "--nodelist=n1").wait_for("started")
+        assert "/etc/slurm/prolog did not run our prolog for job 3" in check()
+
+        tmp_fs = cluster.on("n1", "scratch slurm-conf").stdout.split()[0].removeprefix("TmpFS=")
+        cluster.shell(f"srun --nodelist=n1 sh -ec 'cd {tmp_fs}; touch .Xauthority-1; mkdir hoard'")
+        assert cluster.on("n1", f"scratch sweep >/dev/null; ls -A {tmp_fs}").stdout == ".Xauthority-1\n"

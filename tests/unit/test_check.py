@@ -161,10 +161,16 @@ def test_a_root_that_is_missing_is_not_made(tmp_path):
             "NodeName=DEFAULT Gres=scratch:2K\nNodeName=n1\nNodeName=DEFAULT Gres=scratch:1900",
             ["Gres=scratch:1900"],
         ),
+        ("TmpFS=ROOT\nPrologFlags=Alloc,X11", ["TmpFS=ROOT/.slurm-scratch/tmp"]),
+        ("TmpFS=ROOT/.slurm-scratch/tmp\nPrologFlags=X11", []),
+        ("TmpFS=ROOT\nPrologFlags=X11\nX11Parameters=home_xauthority", []),
         ("NodeName=n1 Gres=scratch:950", ["Gres=scratch:1900"]),
         ("NodeName=n1 Gres=gpu:1", ["Gres=scratch:1900"]),
         ("TmpFS=ROOT\nnodename=n1 tmpdisk=2048001 Gres=scratch:1900", ["TmpDisk=2027520"]),
-        ("TmpFS=/proc\nNodeName=n1 TmpDisk=40000 Gres=scratch:1900", ["TmpFS=ROOT", "TmpDisk=2027520"]),
+        (
+            "TmpFS=/proc\nNodeName=n1 TmpDisk=40000 Gres=scratch:1900",
+            ["TmpFS=ROOT/.slurm-scratch/tmp", "TmpDisk=2027520"],
+        ),
     ],
 )
 def test_sizes_in_slurm_conf_are_held_against_the_disk(root, monkeypatch, conf, expected):

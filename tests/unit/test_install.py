@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from slurm_scratch.admin import advice, slurm_config
+from slurm_scratch.admin import advice, containers, slurm_config
 from slurm_scratch.admin.install import HOOKS, INCLUDE
 
 
 def scratch(command, root, status=0):
-    arguments = [sys.executable, "-m", "slurm_scratch", command, "--root", root]
+    arguments = [sys.executable, "-m", "slurm_scratch", *command.split(), "--root", root]
     done = subprocess.run(arguments, capture_output=True, text=True, umask=0o077, check=False)
     assert done.returncode == status, done.stderr
     return done
@@ -113,3 +113,79 @@ def test_slurm_conf_is_read_through_includes_comments_and_continuations(tmp_path
         for line, value in slurm_config.settings(lines, key)
     ]
     assert found == [("/etc/slurm/slurm.conf:5", "/a#b"), ("/etc/slurm/big.conf:1", "/with space")]
+
+
+ENROOT = "etc/enroot/mounts.d/50-slurm-scratch.fstab"
+
+
+def test_enroot_gets_the_sites_root_even_before_it_is_installed_and_while_the_hook_is_named(tmp_path):
+    write(tmp_path, "/etc/slurm-scratch/config.yaml", "root: /nvme\n")
+    write(tmp_path, "/usr/local/etc/enroot/enroot.conf", "")
+    conf = write(tmp_path, "/etc/slurm/slurm.conf", f"Include {INCLUDE}\n")
+    scratch("install", tmp_path)
+    text = (tmp_path / ENROOT).read_text()
+    mounted = [line.split()[0] for line in text.splitlines() if line[0] != "#"]
+    assert mounted == [HOOKS, "/run/slurm-scratch", "/nvme/scratch", "/nvme/cache"]
+    assert (tmp_path / "usr/local" / ENROOT).read_text() == text
+    assert ENROOT in scratch("uninstall", tmp_path).stdout.splitlines()[-1]
+    assert (tmp_path / ENROOT).exists()
+    conf.write_text("")
+    scratch("uninstall", tmp_path)
+    assert not any(name.endswith(".fstab") for name in files(tmp_path))
+
+
+def test_no_task_prolog_outlasts_an_upgrade_and_leaves_the_sites_own_alone(tmp_path):
+    def keys():
+        return [key for line in slurm_config.read(INCLUDE, str(tmp_path)) for key in line.pairs]
+
+    write(tmp_path, "/etc/slurm/slurm.conf", f"Include {INCLUDE}\nTaskProlog=/site/task")
+    assert scratch("install --no-task-prolog", tmp_path).stderr.count("TaskProlog") == 0
+    assert scratch("install", tmp_path).stdout == ""
+    assert keys() == ["prolog", "epilog", "prologflags"]
+    scratch("install --task-prolog", tmp_path)
+    assert "taskprolog" in keys()
+
+
+@pytest.mark.parametrize(
+    "conf",
+    ["PrologFlags=Contain,X11", f"prologflags=Contain,X11\nInclude {INCLUDE}"],
+    ids=["before", "after"],
+)
+def test_install_names_the_flags_that_its_include_drops(tmp_path, conf):
+    write(tmp_path, "/etc/slurm/slurm.conf", conf)
+    said = scratch("install", tmp_path).stderr
+    assert "Contain,X11 from the PrologFlags at /etc/slurm/slurm.conf:1" in said
+    assert "above that line, and set PrologFlags=Contain,X11,Alloc,DeferBatch" in said
+
+
+@pytest.mark.parametrize(
+    ("before", "by_install", "by_check"),
+    [
+        ("exit 0", "ends at line 2", "ends at line 2"),
+        ("exec /site/clean", "ends at line 2", "ends at line 2"),
+        ("if idle; then\n  exit 0\nfi", "can end at line 3", ""),
+        ("exec >/log\n# exit 0\nclean || exit 1", "", ""),
+    ],
+)
+def test_a_sites_epilog_that_ends_before_it_calls_ours(tmp_path, before, by_install, by_check):
+    write(tmp_path, "/site/epilog", f"#!/bin/sh\n{before}\n{HOOKS}/epilog\nexit 0\n")
+    conf = f"Prolog={HOOKS}/prolog\nEpilog=/site/epilog\nPrologFlags=Alloc,DeferBatch"
+    write(tmp_path, "/etc/slurm/slurm.conf", conf)
+    scratch("install --no-task-prolog", tmp_path)
+    for installing, expected in (True, by_install), (False, by_check):
+        found = [finding for finding, _ in advice.on_slurm_conf(str(tmp_path), installing=installing)]
+        assert found == ([f"/site/epilog {expected}, before it runs our epilog"] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("version", "is_needed"),
+    [("24.05.8", False), ("24.11.0", True), ("24.11.7", False), ("25.05.1", True), ("25.05.2", False)],
+)
+def test_the_releases_that_need_no_task_prolog(tmp_path, monkeypatch, version, is_needed):
+    write(tmp_path, "scontrol", f"#!/bin/sh\necho slurm-wlm {version}\n").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_CONF", str(write(tmp_path, "slurm.conf", f"TaskProlog={HOOKS}/task-prolog")))
+    found = [
+        version in finding and "--no-task-prolog" in hint for finding, hint in containers.on_task_prolog()
+    ]
+    assert found == [True] * is_needed

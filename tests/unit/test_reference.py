@@ -23,7 +23,7 @@ def commands(group, prefix=""):
         else:
             yield (
                 prefix + name,
-                {option for param in command.params for option in param.opts if option[0] == "-"},
+                {o for param in command.params for o in param.opts + param.secondary_opts if o[0] == "-"},
             )
 
 
