@@ -10,6 +10,7 @@ from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 
+_SLINGSHOT = "/sys/class/cxi"
 # After `salloc -M`, only the last but one leads srun to the job's cluster. The last is for auth/slurm.
 _CLIENT_VARIABLES = (
     "LD_LIBRARY_PATH",
@@ -77,7 +78,7 @@ def step_network() -> str:
 
     Other switch plugins ignore the value, but Slingshot's refuses it in releases that do not know it.
     """
-    is_old = os.path.isdir("/sys/class/cxi") and (slurm_version("srun") or ()) < (23, 2, 4)
+    is_old = os.path.isdir(_SLINGSHOT) and (slurm_version("srun") or ()) < (23, 2, 4)
     return "" if is_old else "no_vni"
 
 

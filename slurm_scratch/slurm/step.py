@@ -15,7 +15,7 @@ from typing import IO, Any
 from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import hostlist, task
-from slurm_scratch.slurm.job import Job, client_env
+from slurm_scratch.slurm.job import Job, client_env, step_network
 
 Message = dict[str, Any]
 Receive = Callable[[str, Message], None]
@@ -111,6 +111,7 @@ def _srun(job: Job, count: int) -> list[str]:
         *("srun", f"--jobid={job.id}", "--job-name=scratch", "--overlap", f"--nodes={count}"),
         *(f"--ntasks={count}", "--ntasks-per-node=1", "--mem=0", "--gres=none", "--cpu-bind=none"),
         *("--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"),
+        *([f"--network={network}"] if (network := step_network()) else []),
     ]
 
 

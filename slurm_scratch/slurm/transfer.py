@@ -7,7 +7,7 @@ import shutil
 from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
-from slurm_scratch.slurm.job import Job, client_env
+from slurm_scratch.slurm.job import Job, client_env, step_network
 from slurm_scratch.slurm.step import step_env
 
 # Every node gets its own copy of a segment, over links that may be slow. Each block has a shorter limit.
@@ -41,6 +41,7 @@ def sgather(job: Job, source: str, target: str) -> None:
             raise ScratchError(f"sgather cannot handle the characters in {path}")
     # sgather's own srun takes these as its options.
     step = {"OVERLAP": "1", "MEM_PER_NODE": "0", "GRES": "none", "CPU_BIND": "none", "MPI_TYPE": "none"}
+    step |= {"NETWORK": network} if (network := step_network()) else {}
     shape = {"JOBID": job.id, "NNODES": str(len(job.nodes)), "NODELIST": hostlist.fold(job.nodes)}
     env = step_env(job) | {f"SLURM_{name}": value for name, value in (step | shape).items()}
     env |= {name: os.environ[name] for name in ("HOME", "SSH_AUTH_SOCK", "KRB5CCNAME") if name in os.environ}
