@@ -26,7 +26,7 @@ def adopt_site() -> None:
 def load_config() -> tuple[Config, list[Fault]]:
     """With a mistake in the config, the rest is checked by the one that the hooks fall back on."""
     try:
-        return configuration.load(), []
+        return configuration.load(configuration.chosen_path()), []
     except UsageError as error:
         return settings.load(), [Fault("config", str(error), error.hint or "correct that file", False)]
 

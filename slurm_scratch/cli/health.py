@@ -78,6 +78,9 @@ def check(
     timeout: Annotated[
         int, typer.Option(min=1, max=3600, metavar="SECONDS", help="How long a disk may take to answer.")
     ] = _TIMEOUT,
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Judge only this config file; needs no node or root.")
+    ] = None,
     as_json: _AsJson = False,
 ) -> None:
     """Print one line for each fault on this node, with its fix. The status is 1 if there is one."""
@@ -86,6 +89,9 @@ def check(
     from slurm_scratch.admin import check
     from slurm_scratch.slurm.job import node_name
 
+    if config is not None:
+        _check_config(config, as_json=as_json, alone=not (critical or drain))
+        return
     if drain:
         _need_root("check --drain")
     check.adopt_site()
@@ -111,6 +117,25 @@ def check(
             say(done)
     if shown:
         raise typer.Exit(1)
+
+
+def _check_config(path: str, *, as_json: bool, alone: bool) -> None:
+    from dataclasses import asdict
+
+    from slurm_scratch.admin import config_check
+
+    if not alone:
+        raise UsageError("--config judges a file, while --critical and --drain are about a node")
+    faults = config_check.faults(path)
+    if as_json:
+        print(json.dumps({"file": path, "faults": [asdict(fault) for fault in faults]}, indent=2))
+    else:
+        for fault in faults:
+            print(printable(f"{fault.message}; fix: {fault.fix}"))
+    if faults:
+        raise typer.Exit(1)
+    if os.isatty(2):
+        say("no faults")
 
 
 @app.command("slurm-conf")

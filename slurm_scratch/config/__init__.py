@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from slurm_scratch import __version__
 from slurm_scratch.errors import UsageError, explain
+from slurm_scratch.text import say
 from slurm_scratch.units import GiB, MiB
 
 DEFAULT_PATH = "/etc/slurm-scratch/config.yaml"
@@ -114,16 +115,40 @@ def from_settings(settings: dict[str, Any]) -> Config:
     return config
 
 
+def chosen_path() -> str:
+    return os.environ.get("SCRATCH_CONFIG") or DEFAULT_PATH
+
+
 def load(path: str | None = None) -> Config:
-    """The config for a command: `path`, or else $SCRATCH_CONFIG, or else the site's if it has one."""
-    named = path or os.environ.get("SCRATCH_CONFIG") or DEFAULT_PATH
+    """The config for a command: `path`, or else $SCRATCH_CONFIG, or else the site's if it has one.
+
+    In a job, and with no `path`, a mistake of the site's is only a warning: its user cannot correct it.
+    """
     try:
-        with open(named, "rb") as file:
-            content = file.read(MiB + 1)
+        return _load(path or chosen_path())
+    except UsageError as error:
+        if path or chosen_path() != DEFAULT_PATH or not os.environ.get("SLURM_JOB_ID"):
+            raise
+        last_valid, _ = saved(None)
+        say(f"{error}; using {'the last valid config' if last_valid else 'the defaults'}", "tell your admin")
+        return last_valid or Config()
+
+
+def read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(MiB + 1)
     except OSError as error:
-        if named == DEFAULT_PATH and isinstance(error, FileNotFoundError):
+        raise UsageError(f"cannot read {path}: {explain(error)}") from None
+
+
+def _load(named: str) -> Config:
+    try:
+        content = read(named)
+    except UsageError as error:
+        if named == DEFAULT_PATH and isinstance(error.__context__, FileNotFoundError):
             return Config()
-        raise UsageError(f"cannot read {named}: {explain(error)}") from None
+        raise
     last_valid, is_current = saved(content.decode("utf-8", "surrogateescape"))
     if last_valid and is_current:
         return last_valid

@@ -24,24 +24,43 @@ class _Mistake(Exception):
 
 def parse(content: bytes, path: str) -> dict[str, Any]:
     """The settings that the file gives, nested as in `Config`. `path` is for messages."""
+    settings, mistakes = review(content)
+    if mistakes:
+        raise UsageError(f"{path}:{mistakes[0].line}: {mistakes[0].message}", mistakes[0].hint)
+    return settings
+
+
+def review(content: bytes) -> tuple[dict[str, Any], list[_Mistake]]:
+    """The settings that are right, and the mistakes. Nothing is judged in a file that is not YAML."""
+    mistakes: list[_Mistake] = []
     try:
-        top = _compose(content)
-        return _section(top, Config, "") if top else {}
+        top = _compose(_text(content, mistakes))
     except _Mistake as mistake:
-        raise UsageError(f"{path}:{mistake.line}: {mistake.message}", mistake.hint) from None
+        return {}, mistakes or [mistake]  # It may come from our guess at what a tab meant.
+    settings = _section(top, Config, "", mistakes) if top else {}
+    return settings, sorted(mistakes, key=lambda mistake: mistake.line)
 
 
-def _compose(content: bytes) -> yaml.Node | None:
-    """Nodes rather than values: they keep their lines, and 10:00 or `no` stay as typed."""
+def _text(content: bytes, mistakes: list[_Mistake]) -> str:
     if len(content) > MiB:
         raise _Mistake(0, "this is too large to be a config file")
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if utf16 else "utf-8-sig", "replace")
-    for number, line in enumerate(text.split("\n")):
+    lines = content.decode("utf-16" if utf16 else "utf-8-sig", "replace").split("\n")
+    for number, line in enumerate(lines):
         if "\t" in line.partition("#")[0].rstrip():
-            raise _Mistake(number, "YAML does not allow a tab here", "use spaces")
-        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
-            raise _Mistake(number, "a no-break space, as text from a web page may have", "use spaces")
+            mistakes.append(_Mistake(number, "YAML does not allow a tab here", "use spaces"))
+        elif "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+            mistakes.append(
+                _Mistake(number, "a no-break space, as text from a web page may have", "use spaces")
+            )
+        else:
+            continue
+        lines[number] = line.expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+    return "\n".join(lines)
+
+
+def _compose(text: str) -> yaml.Node | None:
+    """Nodes rather than values: they keep their lines, and 10:00 or `no` stay as typed."""
     try:
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -59,29 +78,35 @@ def _is_empty(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
 
 
-def _section(node: yaml.Node, kind: Any, prefix: str) -> dict[str, Any]:
+def _section(node: yaml.Node, kind: Any, prefix: str, mistakes: list[_Mistake]) -> dict[str, Any]:
     if _is_empty(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
         what = prefix.rstrip(".") or "the file"
-        raise _Mistake(node.start_mark.line, f"{what} must hold 'key: value' lines", _choices(kind))
+        mistakes.append(
+            _Mistake(node.start_mark.line, f"{what} must hold 'key: value' lines", _choices(kind))
+        )
+        return {}
     settings: dict[str, Any] = {}
     lines: dict[str, int] = {}
     for key_node, value in node.value:
         key, line = str(key_node.value), key_node.start_mark.line
         if key not in kind._fields:
-            raise _Mistake(line, f"unknown key '{prefix}{key}'", _likely_key(key, kind, prefix))
+            mistakes.append(_Mistake(line, f"unknown key '{prefix}{key}'", _likely_key(key, kind, prefix)))
+            continue
         if key in lines:
-            raise _Mistake(line, f"'{prefix}{key}' is already set on line {lines[key] + 1}", "keep one")
-        lines[key] = line
+            mistakes.append(
+                _Mistake(line, f"'{prefix}{key}' is already set on line {lines[key] + 1}", "keep one")
+            )
+        lines.setdefault(key, line)
         annotation = kind.__annotations__[key]
         if hasattr(annotation, "_fields"):
-            settings[key] = _section(value, annotation, f"{key}.")
+            settings[key] = _section(value, annotation, f"{key}.", mistakes)
         elif not _is_empty(value):
             try:
                 settings[key] = _value(value, annotation)
             except ValueError as error:
-                raise _Mistake(line, f"{prefix}{key}: {error.args[0]}", *error.args[1:]) from None
+                mistakes.append(_Mistake(line, f"{prefix}{key}: {error.args[0]}", *error.args[1:]))
     return settings
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from slurm_scratch import layout, process, readiness
-from slurm_scratch.config import Config, load
+from slurm_scratch.config import Config, chosen_path, load
 from slurm_scratch.disks import node
 from slurm_scratch.disks.plan import Plan, Unready, plan
 from slurm_scratch.errors import ScratchError, UsageError, explain
@@ -28,7 +28,7 @@ def provision(wipe: Sequence[str], dry_run: bool, show: Callable[[Plan], None]) 
     """`show` is given each plan before it is followed."""
     node.require_real_node()
     if dry_run:
-        config = load()
+        config = load(chosen_path())
         show(plan(node.observe(config), config, wipe))
         return
     os.umask(0o022)
@@ -68,7 +68,7 @@ def _lock() -> Iterator[None]:
 
 def _load_config() -> Config:
     try:
-        return load()
+        return load(chosen_path())
     except UsageError as error:
         # At boot the prolog will refuse jobs, and should say why. Later, a typo changes nothing.
         if os.path.lexists(readiness.BOOT_UNIT_LINK) and readiness.reported()[0] == "none":

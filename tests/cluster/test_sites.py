@@ -1,5 +1,9 @@
 """The hooks on sites that are set up differently, and taking them out again."""
 
+import re
+
+import pytest
+
 from tests.rigs.cluster import Cluster
 from tests.rigs.node import HOOKS
 
@@ -112,3 +116,53 @@ def test_with_no_task_prolog_and_a_sites_scripts_that_sometimes_skip_ours():
         tmp_fs = cluster.on("n1", "scratch slurm-conf").stdout.split()[0].removeprefix("TmpFS=")
         cluster.shell(f"srun --nodelist=n1 sh -ec 'cd {tmp_fs}; touch .Xauthority-1; mkdir hoard'")
         assert cluster.on("n1", f"scratch sweep >/dev/null; ls -A {tmp_fs}").stdout == ".Xauthority-1\n"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2, config="root: /local/disk\n") as running:
+        yield running
+
+
+def test_a_typo_in_the_config_does_not_cost_a_running_job_its_results(cluster):
+    script = "srun sh -c 'echo a >$LOCAL_SCRATCH/file'; echo started; until [[ -e go ]]; do sleep 0.1; done"
+    job = cluster.submit(f"{script}; env -u LOCAL_SCRATCH scratch stage-out file ~/kept/", "--nodes=2")
+    job.wait_for("started")
+    cluster.on("n1", "echo 'rescu: {}' >>/etc/slurm-scratch/config.yaml")
+    try:
+        (cluster.home() / "go").touch()
+        assert job.wait() == "COMPLETED", job.output
+        assert "unknown key" in cluster.on("n1", "SLURM_JOB_ID=1 scratch check", check=False).stdout
+    finally:
+        cluster.on("n1", "sed -i /^rescu:/d /etc/slurm-scratch/config.yaml")
+    assert "unknown key 'rescu'; using the last valid config" in job.output
+    assert (cluster.home() / "kept/file").read_text() == "a\n"
+
+
+def test_steps_reach_a_cluster_that_is_not_the_login_hosts_own(cluster):
+    script = """
+        sed 's/^ClusterName=.*/ClusterName=other\\nSlurmctldPort=7999/' /etc/slurm/slurm.conf >other.conf
+        echo far >input; export SLURM_CONF=~/other.conf SLURM_WORKING_CLUSTER
+        scratch stage-in input 2>log || cat log
+    """
+    # slurmctld gave batch scripts that variable, as `salloc -M` sets it, until 23.11.
+    output = cluster.run(f"[[ ${{SLURM_WORKING_CLUSTER-}} ]] || {{ echo unset; exit; }}{script}", "--nodes=2")
+    if output == "unset\n":
+        pytest.skip("this Slurm sets SLURM_WORKING_CLUSTER only with slurmdbd")
+    assert re.fullmatch(r"/local/disk/scratch/alice/[0-9]+/input\n", output)
+
+
+def test_tasks_keep_the_variables_of_run_under_any_export(cluster):
+    (cluster.home() / "run.py").write_text(
+        "import os, sys\nfrom slurm_scratch.slurm import command\n"
+        "given = {'LOCAL_SCRATCH': os.environ['LOCAL_SCRATCH'], 'DATA': 'a, b', 'PATH': '/env:/usr/bin'}\n"
+        "os.execvpe(sys.argv[1], sys.argv[1:], command.environment(given))"
+    )
+    show = "/bin/sh -c 'echo $DATA $PATH ${OTHER-}'"
+    script = f"""
+        export OTHER=other; run() {{ {cluster.bin}/python run.py "$@"; }}
+        run srun {show}
+        run srun --export=NONE {show}
+        run env DATA=changed srun {show}
+    """
+    assert cluster.run(script, "--export=NONE") == "a, b /env:/usr/bin\n" * 2 + "changed /env:/usr/bin\n"

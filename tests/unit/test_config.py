@@ -1,6 +1,7 @@
 """The config file, and sizes and times as people type them."""
 
 import codecs
+import json
 import re
 
 import pytest
@@ -90,3 +91,23 @@ def test_times():
 def test_what_could_be_misread_is_refused(parse, text):
     with pytest.raises(ValueError, match="such as"):
         parse(text)
+
+
+def test_check_gives_every_mistake_and_missing_program_at_once(scratch, tmp_path):
+    (file := tmp_path / "new.yaml").write_text(
+        f"root: /\r\njobs:\r\n\ttmpdir: maybe\r\n  task_prolog: {tmp_path}/none\r\nrescue: 3\r\nkeep: 1d\r\n"
+        f"health:\r\n  program: {file}\r\n"
+    )
+    done = scratch("check", "--config", file, "--json", status=1)
+    assert [fault["message"].removeprefix(str(file)) for fault in json.loads(done.stdout)["faults"]] == [
+        ":1: root: / belongs to the system",
+        ":3: YAML does not allow a tab here",
+        ":3: jobs.tmpdir: 'maybe' is neither true nor false",
+        ":5: rescue must hold 'key: value' lines",
+        ":6: unknown key 'keep'",
+        f": jobs.task_prolog: {tmp_path}/none does not exist on this host",
+        f": health.program: {file} is not executable on this host",
+    ]
+    file.write_text("health:\n  program: /bin/true\n")
+    assert scratch("check", "--config", file).stdout == ""
+    assert "no such file" in scratch("check", "--config", tmp_path / "none", status=2).stderr
