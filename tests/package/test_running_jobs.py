@@ -1,4 +1,4 @@
-"""The packages are installed, upgraded and removed on a cluster that is at work."""
+"""The first release's packages are installed, upgraded to today's and removed, on a cluster at work."""
 
 import threading
 from pathlib import Path
@@ -6,11 +6,15 @@ from pathlib import Path
 import pytest
 
 from slurm_scratch import __version__
-from tests.rigs import trees
+from tests.rigs import first_release, trees
 from tests.rigs.cluster import NEEDS, Cluster, wait_until
 from tests.rigs.packages import HOME, built
 
-pytestmark = pytest.mark.needs(*NEEDS, "dpkg", "rpm")
+pytestmark = [
+    pytest.mark.skipif(not first_release.is_available(), reason=first_release.MISSING),
+    pytest.mark.needs(*NEEDS, "dpkg", "rpm"),
+]
+OLD, NEW = first_release.VERSION, __version__
 
 # The cluster already has its own /etc, /opt, /usr/local and /var/lib. These keep the rest off the machine.
 PRIVATE_SYSTEM = """
@@ -32,7 +36,7 @@ class Site:
     def __init__(self, cluster, kind):
         self.cluster, self._kind = cluster, kind
 
-    def install(self, version=__version__):
+    def install(self, version):
         done = self.cluster.on("login", f"{COMMANDS[self._kind][0]} {getattr(built(version), self._kind)}")
         # rpm succeeds even if the package's script fails.
         found = self.cluster.on("login", "scratch --version", check=False).stdout
@@ -80,7 +84,7 @@ def test_installing_upgrading_and_removing_drain_no_node_and_lose_no_data(site):
     older = cluster.submit(f"cd /local/scratch/alice; echo older >file; {WAIT}; cat file", "--nodelist=n1")
     older.wait_for("waiting")
 
-    site.install()
+    site.install(OLD)
     include = "echo Include /etc/slurm-scratch/slurm.conf >>/etc/slurm/slurm.conf"
     cluster.on("login", f"{include}; scontrol reconfigure")
     wait_until(
@@ -93,8 +97,8 @@ def test_installing_upgrading_and_removing_drain_no_node_and_lose_no_data(site):
     for job in (saving, plain):
         job.wait_for("waiting")
 
-    printed = site.amid_jobs(lambda: site.install("99.0"), 'touch "$LOCAL_SCRATCH/x" && scratch --version')
-    assert printed == {f"slurm-scratch {__version__}\n", "slurm-scratch 99.0\n"}
+    printed = site.amid_jobs(lambda: site.install(NEW), 'touch "$LOCAL_SCRATCH/x" && scratch --version')
+    assert printed == {f"slurm-scratch {OLD}\n", f"slurm-scratch {NEW}\n"}
 
     site.amid_jobs(site.remove, "echo ran")
     assert cluster.shell("command -v scratch slurm-scratch", check=False).stdout == ""
@@ -105,16 +109,29 @@ def test_installing_upgrading_and_removing_drain_no_node_and_lose_no_data(site):
     assert cluster.drained() == ""
 
 
+@pytest.mark.needs("fio")
 @pytest.mark.parametrize("site", ["deb"], indirect=True)
-def test_a_job_can_span_nodes_of_which_only_some_are_upgraded(site):
+def test_a_job_on_nodes_of_which_only_some_are_upgraded_works_or_names_the_node(site):
     cluster = site.cluster
-    site.install()
+    site.install(OLD)
     cluster.on("n2", f"cp -a {HOME} /tmp/not-upgraded; mount --bind /tmp/not-upgraded {HOME}")
-    site.install("99.0")
+    site.install(NEW)
     cluster.shell("echo 42 >sample")
-    script = """
-        export LOCAL_SCRATCH=/tmp
-        srun scratch --version | sort
-        srun cat "$(scratch stage-in sample 2>>errors)" || cat errors
-    """
-    assert cluster.run(script, "--nodes=2") == f"slurm-scratch {__version__}\nslurm-scratch 99.0\n42\n42\n"
+    job = cluster.submit(WAIT, "--nodes=2")
+    job.wait_for("waiting")
+
+    def on(node, command):
+        in_job = (
+            f"cd /home/alice; export SLURM_JOB_ID={job.id} SLURM_JOB_NODELIST='n[1-2]' LOCAL_SCRATCH=/tmp"
+        )
+        done = cluster.on(node, f"{in_job}; runuser -u alice -- scratch {command}", check=False)
+        return done.returncode, done.stderr
+
+    status, said = on("n1", "stage-in sample")
+    assert status == 1 and f"n2: it has slurm-scratch {OLD}, but this command is {NEW}" in said, said
+    # An upgraded node keeps the older release for such agents. Those of status and bench start today's.
+    assert on("n2", "stage-in sample")[0] == 0
+    assert [cluster.on(node, "cat /tmp/sample").stdout for node in cluster.nodes] == ["42\n"] * 2
+    for command in "status", "bench --all-nodes --workers=1 --files=1 --runtime=0.1s --ramp=0 --buffered .":
+        status, said = on("n2", command)
+        assert status == 1 and f"n1: it has slurm-scratch {NEW}, but this command is {OLD}" in said, said

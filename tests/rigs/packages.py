@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_scratch import __version__
+from tests.rigs import first_release
 from tests.rigs.installed import CACHE, CHECKOUT, public_directory
 
 HOME = "/opt/slurm-scratch"
@@ -43,9 +44,12 @@ def copy_sources(directory, version=__version__):
 
 @functools.cache
 def built(version=__version__):
+    """The first release is built from its own sources. Any other version is a label on today's."""
     directory = public_directory("packages")
     atexit.register(shutil.rmtree, directory)
-    script = copy_sources(directory / "source", version) / "packaging/build.py"
+    is_first = version == first_release.VERSION
+    source = first_release.source() if is_first else copy_sources(directory / "source", version)
+    script = source / "packaging/build.py"
     subprocess.run([sys.executable, script, "--output", directory, "--cache", CACHE / "wheels"], check=True)
     return Built(*(next(directory.glob(f"*.{kind}")) for kind in ("whl", "deb", "rpm")))
 

@@ -13,6 +13,7 @@ import time
 
 import pytest
 
+from slurm_scratch import __version__
 from tests.fixtures import record
 from tests.rigs import installed, trees
 
@@ -170,6 +171,18 @@ def test_the_older_hooks_give_a_new_job_its_directory(node):
     assert (node.root / "local/scratch/alice/4/.tmp").stat().st_uid == ALICE
     for job in 3, 4:
         assert f"export LOCAL_SCRATCH=/local/scratch/alice/{job}\n" in node.hook("task-prolog", job)
+
+
+def test_the_command_starts_as_the_older_launcher_and_units_start_it(node):
+    launcher = "python -I -c 'from slurm_scratch.cli.main import main; main()'"
+    printed = node.as_root(f"{launcher} --version; python -I -m slurm_scratch --version").stdout
+    assert printed == f"slurm-scratch {__version__}\n" * 2
+
+
+@pytest.mark.parametrize("module", ["status", "bench"])
+def test_what_an_older_caller_runs_on_a_node_fails_with_both_versions(node, module):
+    done = node.as_alice(f"python -m slurm_scratch.admin.{module} 3 /local 60", status=1)
+    assert f"it has slurm-scratch {__version__}, but this command is 0.1.0" in done.stderr.splitlines()[-1]
 
 
 def test_the_config_holds_and_so_does_the_last_valid_one_after_a_typo(node):
