@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict, TypeVar, overload
 
 from slurm_scratch import config, location
 from slurm_scratch.staging import paths
@@ -11,7 +12,11 @@ from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.stage_in import caller as inbound
 from slurm_scratch.staging.stage_out import caller as outbound
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _Path = str | os.PathLike[str]
+_P = TypeVar("_P", bound=_Path)
 
 
 @contextlib.contextmanager
@@ -32,27 +37,49 @@ def job_dir() -> Path:
         return location.job_dir()
 
 
+class _StageInKeywords(TypedDict, total=False):
+    via: str
+    shard: bool
+    cache: bool
+    writable: bool
+    extract: bool
+    include: str | Sequence[str]
+    exclude: str | Sequence[str]
+    files_from: _Path | None
+    follow_symlinks: bool
+    no_sign_request: bool
+    request_payer: bool
+
+
+@overload
+def stage_in(source: _Path, to: _Path | None = None, **options: "Unpack[_StageInKeywords]") -> Path: ...
+@overload
 def stage_in(
-    source: _Path,
+    source: list[_P] | tuple[_P, ...], to: _Path | None = None, **options: "Unpack[_StageInKeywords]"
+) -> list[Path]: ...
+def stage_in(
+    source: _Path | Sequence[_Path],
     to: _Path | None = None,
     *,
     via: str = "auto",
     shard: bool = False,
     cache: bool = False,
+    writable: bool = False,
     extract: bool = False,
     include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
+    files_from: _Path | None = None,
     follow_symlinks: bool = False,
     no_sign_request: bool = False,
     request_payer: bool = False,
-) -> Path:
+) -> Path | list[Path]:
     """Copy a file, tree, archive or s3:// prefix to every node, and return its path there.
 
-    The arguments are those of `scratch stage-in`. Raises ScratchError.
+    A list of sources gives a list of paths. The other arguments are those of `scratch stage-in`.
+    Raises ScratchError.
     """
-    directory = None if to is None else os.fspath(to)
     options = inbound.StageInOptions(
-        directory,
+        None if to is None else os.fspath(to),
         via,
         shard,
         cache,
@@ -62,9 +89,13 @@ def stage_in(
         follow_symlinks,
         no_sign_request=no_sign_request,
         request_payer=request_payer,
+        writable=writable,
+        files_from=None if files_from is None else os.fspath(files_from),
     )
+    given = [source] if isinstance(source, str | os.PathLike) else source
     with _our_errors():
-        return Path(inbound.stage_in([os.fspath(source)], options, config.load())[0].path)
+        staged = inbound.stage_in([os.fspath(path) for path in given], options, config.load())
+    return [Path(copy.path) for copy in staged] if given is source else Path(staged[0].path)
 
 
 def stage_out(

@@ -39,6 +39,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Via = Annotated[Transport, typer.Option(help="How data goes between nodes.")]
 Shard = Annotated[bool, typer.Option("--shard", help="Give each node its own share of the files.")]
 Cache = Annotated[bool, typer.Option("--cache", help="Keep a read-only copy on each node for later jobs.")]
+Writable = Annotated[bool, typer.Option("--writable", help="With --cache: let the job write in its view.")]
 Extract = Annotated[bool, typer.Option("--extract", help="Unpack tar and zip archives.")]
 Follow = Annotated[bool, typer.Option("--follow-symlinks", help="Copy what symlinks lead to.")]
 
@@ -94,9 +95,13 @@ def stage_in(
     via: Via = Transport.auto,
     shard: Shard = False,
     cache: Cache = False,
+    writable: Writable = False,
     extract: Extract = False,
     include: Include = None,
     exclude: Exclude = None,
+    files_from: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Copy only the paths of SOURCE that this file lists.")
+    ] = None,
     follow_symlinks: Follow = False,
     no_sign_request: aws.NoSign = False,
     request_payer: aws.RequestPayer = False,
@@ -120,6 +125,8 @@ def stage_in(
         dry_run,
         no_sign_request=no_sign_request,
         request_payer=request_payer,
+        writable=writable,
+        files_from=files_from,
     )
     results = inbound.stage_in(sources, options, config.load())
     if as_json:
@@ -164,8 +171,13 @@ def run(
     inputs: Annotated[
         list[str] | None,
         typer.Option(
-            "--in", metavar="SOURCE", help="Stage this in first. $SCRATCH_IN is the first one's path."
+            "--in",
+            metavar="[NAME=]SOURCE",
+            help="Stage this in first, and set $NAME to its path. $SCRATCH_IN is the first one's.",
         ),
+    ] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Run in a local copy of this venv or conda environment.")
     ] = None,
     outputs: Annotated[
         list[str] | None,
@@ -178,6 +190,7 @@ def run(
     via: Via = Transport.auto,
     shard: Shard = False,
     cache: Cache = False,
+    writable: Writable = False,
     extract: Extract = False,
     follow_symlinks: Follow = False,
     no_sign_request: aws.NoSign = False,
@@ -205,8 +218,9 @@ def run(
         follow_symlinks=follow_symlinks,
         no_sign_request=no_sign_request,
         request_payer=request_payer,
+        writable=writable,
     )
-    given = Inputs(inputs or (), staging, has_separator=sys.argv[-len(command) - 1 :] == ["--", *command])
+    given = Inputs(inputs or (), staging, env, sys.argv[-len(command) - 1 :] == ["--", *command])
     request = running.Request(command, given, outputs or (), seconds, resume)
     raise typer.Exit(running.run(request, config.load()))
 

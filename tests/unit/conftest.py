@@ -1,4 +1,6 @@
+import itertools
 import os
+import pwd
 import subprocess
 import sys
 
@@ -36,3 +38,22 @@ class Laptop:
 @pytest.fixture
 def scratch(tmp_path):
     return Laptop(tmp_path)
+
+
+@pytest.fixture
+def job(scratch, tmp_path):
+    """`scratch` as a job on one node, which has a `cache`. `next()` starts another job."""
+    user, ids = pwd.getpwuid(os.getuid()).pw_name, map(str, itertools.count(1))
+    (tmp_path / "config.yaml").write_text(f"root: {tmp_path}/local\n")
+    scratch.cache = tmp_path / "local/cache" / user
+    scratch.cache.mkdir(parents=True)
+
+    def start():
+        scratch.dir = tmp_path / "local/scratch" / user / next(ids)
+        scratch.dir.mkdir(parents=True)
+        scratch.env |= {"SLURM_JOB_ID": scratch.dir.name, "LOCAL_SCRATCH": str(scratch.dir)}
+        scratch.env |= {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1"}
+
+    scratch.next = start
+    start()
+    return scratch

@@ -75,17 +75,23 @@ class Walk:
             listings = parallel.ordered(self._list, level, workers)
             names = (name for listing in listings for name in listing) if level else ()
 
+    def names_in(self, path: bytes) -> list[bytes]:
+        fd = os.open(self._tree.relative(path), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._tree.top.fd)
+        try:
+            with os.scandir(fd) as listing:
+                return sorted(os.fsencode(child.name) for child in listing)
+        finally:
+            os.close(fd)
+
+    def follows(self, link: bytes) -> bool:
+        return self._tree.follow
+
     def _list(self, directory: tuple[bytes, _Trail]) -> Iterable[tuple[bytes, _Trail]]:
         path, trail = directory
         try:
-            fd = os.open(self._tree.relative(path), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._tree.top.fd)
-            try:
-                with os.scandir(fd) as listing:
-                    names = sorted(os.fsencode(child.name) for child in listing)
-            finally:
-                os.close(fd)
+            names = self.names_in(path)
         except OSError as error:
-            self._fail(path, error)
+            self.fail(path, error)
             return ()
         prefix = path + b"/" if path else b""
         return ((prefix + name, trail) for name in names if not self._prune(prefix + name))
@@ -98,10 +104,10 @@ class Walk:
                 found = os.stat(relative, dir_fd=top, follow_symlinks=False)
                 if stat.S_ISLNK(found.st_mode):
                     target = os.readlink(relative, dir_fd=top)
-                    if self._tree.follow and (followed := self._follow(path, trail)):
+                    if self.follows(path) and (followed := self._follow(path, trail)):
                         found, target = followed, b""
             except OSError as error:
-                self._fail(path, error)
+                self.fail(path, error)
             else:
                 batch.append((path, trail, found, target))
         return batch
@@ -122,7 +128,7 @@ class Walk:
             return None
         return found
 
-    def _fail(self, path: bytes, error: OSError) -> None:
+    def fail(self, path: bytes, error: OSError) -> None:
         failure = ScratchError(f"cannot read {self._tree.describe(path)}: {explain(error)}")
         if not self._on_error:
             raise failure from None

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.slurm.job import node_name
+from slurm_scratch.slurm.job import current_job, node_name
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.text import say
 
 _NAMED = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _RESERVED = re.compile(r"LOCAL_SCRATCH|PATH|SLURM_.*")
+_LAUNCHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "ibrun")
 
 
 class _Input(NamedTuple):
@@ -49,6 +50,7 @@ def sources(inputs: Inputs) -> list[str]:
 
 def check(inputs: Inputs, command: Sequence[str]) -> None:
     """Raises what can be known before anything is started or made."""
+    inputs.options.check()
     if inputs.texts and not inputs.has_separator:
         _check_for_stray_inputs(inputs.texts[-1], command)
     variables = [given.variable for given in inputs.parsed if given.variable]
@@ -57,22 +59,26 @@ def check(inputs: Inputs, command: Sequence[str]) -> None:
             raise UsageError(f"--in cannot set ${variable}, which the job needs", "choose another name")
         if variables.count(variable) > 1:
             raise UsageError(f"two inputs are named {variable}", "give each a name of its own")
+    if inputs.env is not None:
+        from slurm_scratch.staging.run import environment
+
+        environment.check(inputs.env, command)
+    _warn_of_login_host(command)
 
 
 def stage(
     agents: Agents, scratch: str, config: Config, inputs: Inputs, into: str | None = None
 ) -> dict[str, str]:
     """Stages the sources, below `into` if it is given. Returns the variables to set for COMMAND."""
-    if agents.job and node_name() not in agents.nodes:
-        say(
-            f"COMMAND starts on {node_name()}, which is not one of the job's nodes and has no scratch",
-            "unless it calls srun itself, put srun before it: scratch run ... -- srun COMMAND",
-        )
     options = dataclasses.replace(inputs.options, to=into or None)
     wanted = sources(inputs)
     staged = StageIn(agents, scratch, config, options).stage(wanted)
     copies = {source: copy.path for source, copy in zip(wanted, staged, strict=True)}
     variables = {"SCRATCH_IN": staged[0].path} if staged else {}
+    if inputs.env is not None:
+        from slurm_scratch.staging.run import environment
+
+        variables |= environment.stage(agents, scratch, config, inputs.env, options.via)
     return variables | {name: copies[found[0]] for name, found in inputs.parsed if name}
 
 
@@ -115,4 +121,18 @@ def _check_for_stray_inputs(last: str, command: Sequence[str]) -> None:
             f"--in takes one SOURCE, so {strays[0]} would be run as COMMAND",
             f"quote the pattern, as in --in '{os.path.join(directory(last), '*')}'; "
             f"if {strays[0]} is the program, put -- before it",
+        )
+
+
+def _warn_of_login_host(command: Sequence[str]) -> None:
+    """salloc starts its shell where it was called, unless the site has set use_interactive_step."""
+    if any(os.path.basename(word) in _LAUNCHERS for word in command):
+        return
+    # In an ssh shell on a node whose host name is not its NodeName, only the directory tells.
+    if os.path.isdir(os.environ.get("LOCAL_SCRATCH", "")) or not (job := current_job()):
+        return
+    if node_name() not in job.nodes:
+        say(
+            f"{command[0]} starts on {node_name()}, which is not one of the job's nodes and has no scratch",
+            f"unless it calls srun itself, it needs srun: scratch run ... -- srun {command[0]}",
         )

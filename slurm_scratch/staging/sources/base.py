@@ -16,6 +16,11 @@ class Source:
     # What it is called on the nodes.
     name: str
 
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self.name
+
 
 class Listed(Source, abc.ABC):
     @abc.abstractmethod

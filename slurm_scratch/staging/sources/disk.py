@@ -18,8 +18,11 @@ class OnDisk(Listed):
         self.name = os.path.basename(self.label if os.path.basename(path) == ".." else os.path.abspath(path))
         self.tree = reader.Tree(path, follow_symlinks)
 
+    def _walk(self, wanted: Filter) -> Walk:
+        return Walk(self.tree, prune=wanted.excludes)
+
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
-        walk, leaving = Walk(self.tree, prune=wanted.excludes), Tally()
+        walk, leaving = self._walk(wanted), Tally()
         entries = wanted.apply(walk)
         for entry in join_hard_links(entries) if hard_links else entries:
             if entry.kind == SYMLINK and leaves(entry) and not self.tree.follow:

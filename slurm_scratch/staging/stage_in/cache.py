@@ -1,8 +1,10 @@
 """A user's side of the cache: filling an entry, using it, and clearing it. `cachedir` has the format."""
 
+import contextlib
 import json
 import os
 import stat
+from collections.abc import Mapping
 
 from slurm_scratch import cachedir
 from slurm_scratch.boot import boot_id
@@ -11,6 +13,9 @@ from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.stage_in.target import Target
 from slurm_scratch.units import format_size, share_of
+
+# In an entry of several files from one directory: for each name, the key that it has when it is cached alone.
+_MEMBERS = "members.json"
 
 
 class Unusable(Exception):
@@ -49,17 +54,50 @@ class CacheSlot:
         data = descriptors.below(self.directory, cachedir.DATA, 0o700)
         return Target(self.directory, data, name, f"{self.path}/{cachedir.DATA}/{name}", read_only=True)
 
-    def seal(self, source: str, files: int, size: int) -> None:
+    def reuse(self, members: Mapping[str, str], into: Handle) -> int:
+        """Link the files that other entries hold already, and count them. `members` has each one's key."""
+        lacking = dict(members)
+        for entry in reversed(cachedir.entries(self._root, self._user)):
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                other = descriptors.below(self._cache, entry.key, None)
+                for name, path in _held(other, entry.key, lacking).items() if entry.whole else ():
+                    descriptors.remove(into, name)
+                    os.link(path, name, src_dir_fd=other.fd, dst_dir_fd=into.fd, follow_symlinks=False)
+                    del lacking[name]
+        return len(members) - len(lacking)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self._key, dir_fd=self._cache.fd)
+
+    def seal(self, source: str, files: int, size: int, name: str, members: Mapping[str, str]) -> None:
+        if members:
+            descriptors.write_text(self.directory, _MEMBERS, json.dumps({"name": name, "keys": members}))
         description = {"format": cachedir.FORMAT, "boot": boot_id()}
         description |= {"source": source, "files": files, "bytes": size}
         descriptors.write_text(self.directory, cachedir.DESCRIPTION, json.dumps(description))
 
-    def use(self, job: str, parent: Handle, name: str) -> None:
-        """Pin the entry for as long as `job` runs, and link to it."""
+    def pin(self, job: str) -> str:
+        """Keep the entry for as long as `job` runs. Returns the directory that holds the copy."""
         descriptors.write_text(descriptors.below(self.directory, cachedir.PINS, 0o700), job, "")
-        temporary = f".scratch-tmp.{os.urandom(6).hex()}"
-        os.symlink(f"{self.path}/{cachedir.DATA}/{name}", temporary, dir_fd=parent.fd)
-        os.rename(temporary, name, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
+        return f"{self.path}/{cachedir.DATA}"
+
+
+def _held(entry: Handle, key: str, wanted: Mapping[str, str]) -> dict[str, str]:
+    """Where in an entry each of the wanted files is, if it is there in that version."""
+    if not descriptors.lstat(entry, _MEMBERS):
+        alone = key.rpartition("-")[0]
+        return {name: f"{cachedir.DATA}/{name}" for name, version in wanted.items() if version == alone}
+    with open(os.open(_MEMBERS, os.O_RDONLY, dir_fd=entry.fd), "rb") as file:
+        record = json.load(file)
+    same = (name for name, version in record["keys"].items() if wanted.get(name) == version)
+    return {name: f"{cachedir.DATA}/{record['name']}/{name}" for name in same}
+
+
+def link(path: str, parent: Handle, name: str) -> None:
+    temporary = f".scratch-tmp.{os.urandom(6).hex()}"
+    os.symlink(path, temporary, dir_fd=parent.fd)
+    os.rename(temporary, name, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
 
 
 def check_free_for_link(parent: Handle, name: str) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import xxhash
@@ -24,9 +24,13 @@ from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources.base import Listed, Source, Stream
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.open import open_source
+from slurm_scratch.staging.sources.subset import FromList, Siblings
 from slurm_scratch.staging.stage_in import claims
 from slurm_scratch.staging.stage_in.delivery import Delivery
-from slurm_scratch.staging.stage_in.node import CacheSpec, Receiver, State, TransferSpec
+from slurm_scratch.staging.stage_in.node import Receiver, marked, union
+from slurm_scratch.staging.stage_in.plan import Plan
+from slurm_scratch.staging.stage_in.spec import CacheSpec, Member, State, TransferSpec
+from slurm_scratch.staging.stage_in.target import Adapter
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
 
@@ -46,6 +50,16 @@ class StageInOptions:
     dry_run: bool = False
     no_sign_request: bool = False
     request_payer: bool = False
+    writable: bool = False
+    files_from: str | None = None
+
+    def check(self) -> None:
+        if self.via not in TRANSPORTS:
+            raise UsageError(f"'{self.via}' is not a transport", f"choose from {', '.join(TRANSPORTS)}")
+        if self.writable and not self.cache:
+            raise UsageError(
+                "--writable needs --cache", "without either, the copy is the job's own to change"
+            )
 
 
 @dataclass
@@ -71,64 +85,116 @@ def stage_in(given: Sequence[str], options: StageInOptions, config: Config) -> l
 
 class StageIn:
     def __init__(self, agents: Agents, scratch: str, config: Config, options: StageInOptions) -> None:
-        if options.via not in TRANSPORTS:
-            raise UsageError(f"'{options.via}' is not a transport", f"choose from {', '.join(TRANSPORTS)}")
+        options.check()
         if options.via == "relay" and not config.staging.relay:
             raise UsageError("this site has turned the relay off", "leave out --via")
         self._agents, self._scratch, self._config, self._options = agents, scratch, config, options
         self._directory = "" if options.to is None else paths.inside(scratch, options.to)
         self._filter = Filter(options.include, options.exclude)
         self._delivery = Delivery(agents, scratch, config.staging, options.via)
-        self._asked = time.monotonic()
+        self._asked = self._start = time.monotonic()
 
     def stage(self, given: Sequence[str]) -> list[Staged]:
-        sources: dict[str, Source] = {}
-        for text in given:
-            self._agents.meter.file = text
-            source = self._agents.here(f"opening {text}", functools.partial(self._open, text))
-            if source.name in ("", ".", "..") or source.name.startswith(".scratch-"):
-                raise UsageError(f"{text} has no name that can be used in scratch")
-            if (other := sources.setdefault(source.name, source)) is not source:
-                hint = "stage them one at a time, each with its own --to"
-                raise UsageError(f"{other.label} and {source.label} would both be {source.name}", hint)
-        return [self._stage(source) for source in sources.values()]
+        """One result for each of `given`."""
+        agents, options = self._agents, self._options
+        if options.files_from is not None and len(given) != 1:
+            raise UsageError("--files-from takes one SOURCE: the directory that its paths are in")
+        plan = agents.here(
+            "opening the sources", lambda: Plan(given, self._open, self._scratch, agents.meter)
+        )
+        results: dict[str, Staged] = {}
+        for open_next in plan.transfers(together=options.cache or options.shard):
+            results |= self._stage(agents.here("opening a source", open_next))
+        return [results[name] for name in plan.names]
+
+    def stage_adapted(self, source: Listed, version: str, size: int, adapter: type[Adapter]) -> str:
+        """A tree that each node adapts to its place. It is listed only if some node lacks this version."""
+        staged = self._result(source.label, source.name)
+        with contextlib.closing(claims.Claim(self._agents, self._scratch, self._lock(source))) as claim:
+            transfer = self._transfer_spec(source, version, size)
+            transfer["adapter"] = adapter
+            self._transfer(source, transfer, claim, functools.cache(lambda: self._list(source)), staged)
+        return staged.path
 
     def _open(self, text: str) -> Source:
         options = self._options
-        return open_source(
+        source = open_source(
             text,
             extract=options.extract,
             follow_symlinks=options.follow_symlinks,
             no_sign_request=options.no_sign_request,
             request_payer=options.request_payer,
         )
+        if options.files_from is None:
+            return source
+        if not isinstance(source, OnDisk) or not os.path.isdir(source.label):
+            hint = "--include chooses from an archive or an S3 prefix"
+            raise UsageError(f"--files-from needs a directory, and {text} is not one", hint)
+        return FromList(source.tree.path, options.files_from, options.follow_symlinks)
 
-    def _stage(self, source: Source) -> Staged:
-        agents, start = self._agents, time.monotonic()
-        target = os.path.join(self._directory, source.name)
-        staged = Staged(source.label, os.path.join(self._scratch, target), len(agents.nodes))
-        if self._options.dry_run:
-            return self._dry_run(source, staged)
-        claim = claims.Claim(agents, self._scratch, target)
-        with contextlib.closing(claim):
-            if claim.is_first():
-                agents.start()
-            listing = self._list(source) if isinstance(source, Listed) else Manifest()
-            transfer = self._transfer_spec(source, target, listing)
-            if states := claim.take(transfer, self._asked):
-                staged.cached_nodes = sum(state == "cached" for state in states.values())
-                if nodes := self._lacking(source, staged.path, states):
-                    self._deliver(source, listing, nodes, staged)
-                agents.call(Receiver.release, True)
-                agents.meter.file = ""
-        staged.files, staged.bytes, staged.seconds = (
-            listing.files,
-            listing.size,
-            round(time.monotonic() - start, 3),
+    def _result(self, label: str, name: str) -> Staged:
+        return Staged(label, os.path.join(self._scratch, self._directory, name), len(self._agents.nodes))
+
+    def _lock(self, source: Source) -> str:
+        """Any two sets of files from one directory take turns, so what they have in common is copied once."""
+        return os.path.join(
+            self._directory, f"\0{source.label}" if isinstance(source, Siblings) else source.name
         )
-        if states:
-            say(_closing_line(source.name, staged))
-        return staged
+
+    def _stage(self, source: Source) -> dict[str, Staged]:
+        """By their names."""
+        staged, copied, self._start = self._result(source.label, source.name), b"", time.monotonic()
+        if self._options.dry_run:
+            listing = self._dry_run(source)
+        else:
+            with contextlib.closing(claims.Claim(self._agents, self._scratch, self._lock(source))) as claim:
+                if claim.is_first():
+                    self._agents.start()
+                listing = self._list(source) if isinstance(source, Listed) else Manifest()
+                copied = self._transfer(
+                    source, self._describe(source, listing), claim, lambda: listing, staged
+                )
+        if isinstance(source, Siblings):
+            return dict(self._each_result(source, listing, staged, copied))
+        return {source.name: dataclasses.replace(staged, files=listing.files, bytes=listing.size)}
+
+    def _each_result(
+        self, source: Siblings, listing: Manifest, staged: Staged, copied: bytes
+    ) -> Iterator[tuple[str, Staged]]:
+        lacked = {entry.number for entry in marked(listing, copied)} if copied else set()
+        for entry in listing:
+            if name := os.fsdecode(entry.path):
+                own, was_copied = self._result(source.files[name], name), int(entry.number in lacked)
+                own.files, own.bytes, own.cached_nodes = 1, entry.size, staged.cached_nodes
+                own.copied_files, own.copied_bytes = was_copied, entry.size * was_copied
+                own.via, own.seconds = staged.via, staged.seconds
+                yield name, own
+
+    def _transfer(
+        self,
+        source: Source,
+        transfer: TransferSpec,
+        claim: claims.Claim,
+        listed: Callable[[], Manifest],
+        staged: Staged,
+    ) -> bytes:
+        """Fills in `staged`. For `Siblings`, returns a bitmap of the files that some node lacked."""
+        agents, copied = self._agents, b""
+        if states := claim.take(transfer, self._asked):
+            staged.cached_nodes = sum(state == "cached" for state in states.values())
+            if nodes := self._lacking(source, staged.path, states):
+                self._deliver(source, listed(), nodes, staged)
+                copied = union(agents.on(nodes).call(Receiver.finish).values())
+            if transfer["cache"]:
+                agents.call(Receiver.use_cache)
+            agents.call(Receiver.release, True)
+            agents.meter.file = ""
+        staged.seconds = round(time.monotonic() - self._start, 3)
+        if staged.cached_nodes == staged.nodes:
+            say(f"found {source.title} in the cache on {counted(staged.nodes, 'node')}")
+        elif states and (staged.via or not transfer["adapter"]):
+            say(_closing_line(source.title, listed(), staged))
+        return copied
 
     def _list(self, source: Listed) -> Manifest:
         listing, meter = Manifest(), self._agents.meter
@@ -155,32 +221,51 @@ class StageIn:
         yield from selection.from_stream(source.batches(self._filter), nodes, listing)
         self._check_matched(source, listing)
 
-    def _transfer_spec(self, source: Source, target: str, listing: Manifest) -> TransferSpec:
+    def _describe(self, source: Source, listing: Manifest) -> TransferSpec:
+        if isinstance(source, Stream):
+            version = repr((source.version, self._options.include, self._options.exclude))
+            return self._transfer_spec(source, version, source.least_size)
+        transfer = self._transfer_spec(source, listing.digest(), listing.footprint)
+        if isinstance(source, Siblings):
+            files = {os.fsdecode(entry.path): entry for entry in listing if entry.path}
+            for name, entry in files.items():
+                alone = Manifest([entry._replace(path=b"")]).digest()
+                transfer["members"][name] = Member(
+                    source.files[name], _key(source.files[name], name, alone, 0)
+                )
+            if transfer["cache"]:
+                transfer["origin"] = os.path.join(source.label, source.title)
+                transfer["cache"]["largest"] = transfer["members"][
+                    max(files, key=lambda n: files[n].size)
+                ].key
+        return transfer
+
+    def _transfer_spec(self, source: Source, version: str, size: int) -> TransferSpec:
         agents, config, options = self._agents, self._config, self._options
         shares = len(agents.nodes) if options.shard else 0
-        version, size = listing.digest(), listing.footprint
-        if isinstance(source, Stream):
-            version, size = repr((source.version, options.include, options.exclude)), source.least_size
-        cache: CacheSpec | None = None
+        key, cache = _key(source.label, source.name, version, shares), None
         if options.cache and agents.job:
             size //= shares or 1
-            cache = {
-                "user": user_name(),
-                "job": agents.job.id,
-                "size": size,
-                "max_size": config.cache.max_size,
-            }
+            cache = CacheSpec(
+                user=user_name(), job=agents.job.id, size=size, max_size=config.cache.max_size, largest=""
+            )
         elif options.cache:
-            say(f"{source.name} is not cached: this is not a Slurm job")
+            say(f"{source.title} is not cached: this is not a Slurm job")
         return {
             "id": "",
             "nodes": agents.nodes,
             "scratch": self._scratch,
-            "target": target,
+            "target": os.path.join(self._directory, source.name),
+            "members": {},
+            "lock": self._lock(source),
+            "title": source.title,
             "origin": source.label,
-            "key": xxhash.xxh3_128_hexdigest(ascii((source.label, source.name, version, shares)).encode()),
+            "key": key,
+            "receipt": key + " writable" * options.writable,
             "is_stream": isinstance(source, Stream),
             "is_sharded": options.shard,
+            "is_writable": options.writable,
+            "adapter": None,
             "root": config.root,
             "gres": (config.quota.gres, config.quota.unit),
             "cache": cache,
@@ -189,7 +274,7 @@ class StageIn:
     def _lacking(self, source: Source, path: str, states: dict[str, State]) -> list[str]:
         nodes = [node for node, state in states.items() if state == "claimed"]
         is_in_place = source.label == os.path.join(os.path.realpath(os.path.dirname(path)), source.name)
-        is_in_place &= isinstance(source, OnDisk)
+        is_in_place &= isinstance(source, OnDisk) and not isinstance(source, Siblings)
         if self._options.shard and len(states) > 1 and (is_in_place or "shared" in states.values()):
             sharing = [node for node, state in states.items() if state == "shared"] or [node_name()]
             raise ScratchError(
@@ -214,27 +299,30 @@ class StageIn:
             assert isinstance(source, Listed)
             copied = self._delivery.listed(source, listing, nodes, self._options.shard)
             staged.via, staged.copied_files, staged.copied_bytes = copied
-        self._agents.on(nodes).call(Receiver.finish)
 
-    def _dry_run(self, source: Source, staged: Staged) -> Staged:
+    def _dry_run(self, source: Source) -> Manifest:
         listing = self._list(source) if isinstance(source, Listed) else Manifest()
         for _ in self._select(source, listing) if isinstance(source, Stream) else ():
             pass
+        top = "" if isinstance(source, Siblings) else source.name
         for entry in listing:
             if entry.kind == FILE:
                 node = f" to {self._agents.nodes[entry.owner]}" if self._options.shard else ""
-                name = os.path.join(source.name, os.fsdecode(entry.path)).rstrip("/")
+                name = os.path.join(top, os.fsdecode(entry.path)).rstrip("/")
                 say(f"would copy {name} ({format_size(entry.size)}){node}")
         amount = f"{counted(listing.files, 'file')}, {format_size(listing.size)}"
-        say(f"would stage {source.name} ({amount}) to {counted(staged.nodes, 'node')}")
-        return dataclasses.replace(staged, files=listing.files, bytes=listing.size)
+        say(f"would stage {source.title} ({amount}) to {counted(len(self._agents.nodes), 'node')}")
+        return listing
 
 
-def _closing_line(name: str, staged: Staged) -> str:
-    nodes = counted(staged.nodes, "node")
-    if staged.cached_nodes == staged.nodes:
-        return f"found {name} in the cache on {nodes}"
-    where = f"to {nodes}" + (f" ({staged.cached_nodes} from the cache)" if staged.cached_nodes else "")
+def _key(label: str, name: str, version: str, shares: int) -> str:
+    """Names a cache entry. Entries that earlier releases made are found only while this stays as it is."""
+    return xxhash.xxh3_128_hexdigest(ascii((label, name, version, shares)).encode())
+
+
+def _closing_line(name: str, listing: Manifest, staged: Staged) -> str:
+    where = f"to {counted(staged.nodes, 'node')}"
+    where += f" ({staged.cached_nodes} from the cache)" if staged.cached_nodes else ""
     return progress.closing_line(
-        "staged", name, staged.files, staged.bytes, staged.copied_bytes, where, staged.seconds
+        "staged", name, listing.files, listing.size, staged.copied_bytes, where, staged.seconds
     )

@@ -11,7 +11,9 @@ from slurm_scratch.slurm.job import node_name
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
-from slurm_scratch.staging.stage_in.node import Receiver, State, TransferSpec
+from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.stage_in.node import Receiver
+from slurm_scratch.staging.stage_in.spec import Answer, State, TransferSpec
 from slurm_scratch.staging.stage_in.target import has_receipt, try_lock, unlock, work_directory
 from slurm_scratch.text import say
 
@@ -19,13 +21,13 @@ from slurm_scratch.text import say
 class Claim:
     """Callers on one node queue before they start agents. Agents then claim the target on every node."""
 
-    def __init__(self, agents: Agents, scratch: str, target: str) -> None:
+    def __init__(self, agents: Agents, scratch: str, lock: str) -> None:
         self._agents = agents
         self._work: Handle | None = None
         self._queue: Handle | None = None
         if not agents.is_in_process and node_name() in agents.nodes:
             with contextlib.suppress(ScratchError, OSError):  # The agents will say what is wrong.
-                self._work = work_directory(scratch, target)
+                self._work = work_directory(scratch, lock)
                 self._queue = descriptors.below(self._work, "queue")
         # In a step, it is likely that the first node's ranks are asking too.
         self._head_start = (
@@ -39,29 +41,28 @@ class Claim:
         """Each node's state once all are ours; nothing if another caller has made the copy meanwhile."""
         if self._work and self._queue:
             fcntl.flock(self._queue.fd, fcntl.LOCK_EX)
-            if self._is_done_by_another(self._work, transfer["key"], asked):
+            if self._is_done_by_another(self._work, transfer["receipt"], asked):
                 return {}
         agents, pause, has_said = self._agents, 0.02, False
         while True:
             transfer["id"] = os.urandom(8).hex()
             # Everyone tries the first node first, and nobody waits while holding a claim.
             answers = agents.on(agents.nodes[:1]).call(Receiver.claim, transfer, time.monotonic() - asked)
-            first = answers[agents.nodes[0]][0]
+            first = answers[agents.nodes[0]].state
             if first not in ("busy", "done"):
                 answers |= agents.on(agents.nodes[1:]).call(Receiver.claim, transfer, 0)
-                if all(state != "busy" for state, _ in answers.values()):
+                if all(answer.state != "busy" for answer in answers.values()):
                     break
             agents.call(Receiver.release, False)
             if first == "done":
                 return {}
             if not has_said and time.monotonic() - asked > 5:
                 has_said = True
-                say(f"waiting for another copy of {transfer['target']} to finish")
+                say(f"waiting for another copy of {_title(transfer)} to finish")
             time.sleep(pause * (1 + os.urandom(1)[0] / 256))
             pause = min(2 * pause, 0.25)
-        if notices := {node: notice for node, (_, notice) in answers.items() if notice}:
-            say(f"{transfer['target']} is not cached on {hostlist.fold_messages(notices)}")
-        return {node: state for node, (state, _) in answers.items()}
+        _report(transfer, answers)
+        return {node: answer.state for node, answer in answers.items()}
 
     def _is_done_by_another(self, work: Handle, key: str, asked: float) -> bool:
         while not has_receipt(work, key, time.monotonic() - asked):
@@ -75,3 +76,17 @@ class Claim:
     def close(self) -> None:
         if self._queue:
             unlock(self._queue)
+
+
+def _title(transfer: TransferSpec) -> str:
+    return transfer["title"] if transfer["members"] or transfer["adapter"] else transfer["target"]
+
+
+def _report(transfer: TransferSpec, answers: dict[str, Answer]) -> None:
+    if notices := {node: answer.notice for node, answer in answers.items() if answer.notice}:
+        say(f"{_title(transfer)} is not cached on {hostlist.fold_messages(notices)}")
+    directory, replaced = os.path.join(transfer["scratch"], os.path.dirname(transfer["target"])), Tally()
+    for name, old, new in sorted({case for answer in answers.values() for case in answer.replaced}):
+        replaced.add(f"{os.path.join(directory, name)} came from {old}, and is now overwritten from {new}")
+    if replaced:
+        say(str(replaced), "to keep both, give each its own --to")

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, TypedDict
+import stat
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypedDict
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
@@ -13,13 +14,17 @@ from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
 from slurm_scratch.staging.files.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, HARDLINK, Entry, Manifest
 from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.files.writer import Destination, NoSpace
 from slurm_scratch.staging.stage_in import space
+from slurm_scratch.staging.stage_in.spec import Answer, TransferSpec
 from slurm_scratch.staging.stage_in.target import (
     Target,
     has_receipt,
     hold,
     is_held_for,
+    origin_of,
+    set_origin,
     unlock,
     work_directory,
     write_receipt,
@@ -27,34 +32,8 @@ from slurm_scratch.staging.stage_in.target import (
 from slurm_scratch.staging.stage_in.versions import Versions
 from slurm_scratch.staging.transports.base import Sink
 
-# busy: another transfer has the target. done: one has just made this very copy.
-# shared: this node shares its scratch with one that does the work. cached: it is in place already.
-State = Literal["busy", "done", "shared", "cached", "claimed"]
-
-
-class CacheSpec(TypedDict):
-    user: str
-    job: str
-    size: int
-    max_size: int | float
-
-
-class TransferSpec(TypedDict):
-    """One source, as every node is told of it."""
-
-    id: str
-    nodes: list[str]
-    scratch: str
-    # Relative to `scratch`.
-    target: str
-    origin: str
-    # Equal for two transfers that would make the same copy.
-    key: str
-    is_stream: bool
-    is_sharded: bool
-    root: str
-    gres: tuple[str, int]
-    cache: CacheSpec | None
+if TYPE_CHECKING:
+    from slurm_scratch.staging.stage_in.cache_claim import CacheClaim
 
 
 def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entry]:
@@ -72,6 +51,12 @@ class Reading(TypedDict):
     size: int
 
 
+class _CachedTree(Tree):
+    def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
+        """A file's ctime changes when another entry links to it."""
+        super().check(entry._replace(ctime_ns=os.fstat(file.fd).st_ctime_ns), file, complete)
+
+
 class Receiver(Sink):
     _transfer: TransferSpec
     _destination: Destination
@@ -84,68 +69,110 @@ class Receiver(Sink):
         self.manifest, self.node.meter.file = Manifest(), ""
         self._locks: list[Handle] = []
         self._target: Target | None = None
-        self._seal: Callable[[], None] | None = None
+        self._cache: CacheClaim | None = None
         self._needed: bytearray | None = None
         self._share: Iterable[Batch] | None = None
         self._files = self._size = 0
         self._cannot_resume = False
         self._versions = Versions(None)
 
-    def claim(self, transfer: TransferSpec, waited: float) -> tuple[State, str]:
-        """The state, and why the cache is not used if it was asked for."""
+    def claim(self, transfer: TransferSpec, waited: float) -> Answer:
         self._transfer, self._index = transfer, transfer["nodes"].index(self.node.name)
-        self._work = work_directory(transfer["scratch"], transfer["target"])
+        self._work = work_directory(transfer["scratch"], transfer["lock"])
         if not hold(self._work, transfer["id"]):
-            return "shared" if is_held_for(self._work, transfer["id"]) else "busy", ""
+            return Answer("shared" if is_held_for(self._work, transfer["id"]) else "busy")
         self._locks.append(self._work)
-        if has_receipt(self._work, transfer["key"], waited):
-            return "done", ""
-        label = os.path.join(transfer["scratch"], transfer["target"])
-        directory, self._name = os.path.split(transfer["target"])
+        if has_receipt(self._work, transfer["receipt"], waited):
+            return Answer("done")
+        self._directory, name = os.path.split(transfer["target"])
+        self._name = "" if transfer["members"] else name
         try:
-            self._parent = descriptors.below(descriptors.open_directory(transfer["scratch"]), directory)
+            self._parent = descriptors.below(descriptors.open_directory(transfer["scratch"]), self._directory)
         except OSError as error:
-            raise ScratchError(f"cannot make {os.path.dirname(label)}: {explain(error)}") from None
-        state, notice = self._claim_cache(transfer["cache"]) if transfer["cache"] else (None, "")
-        if state in ("busy", "cached"):
-            return state, ""
-        self._target = self._target or Target(self._work, self._parent, self._name, label)
-        return "claimed", notice
+            path = os.path.join(transfer["scratch"], self._directory).rstrip("/")
+            raise ScratchError(f"cannot make {path}: {explain(error)}") from None
+        found = descriptors.lstat(self._parent, name) if transfer["adapter"] else None
+        if found and stat.S_ISDIR(found.st_mode):  # It is whole, and a repeat would undo the adapter's work.
+            return Answer("shared")
+        answer = self._claim_cache()
+        self._target = self._cache.target if self._cache else self._own_target()
+        return answer._replace(replaced=tuple(self._replaced()))
 
-    def _claim_cache(self, spec: CacheSpec) -> tuple[State | None, str]:
-        from slurm_scratch.staging.stage_in import cache
+    def _own_target(self) -> Target:
+        label = os.path.join(self._transfer["scratch"], self._directory, self._name).rstrip("/")
+        return Target(self._work, self._parent, self._name, label)
 
-        transfer = self._transfer
-        key = transfer["key"] + (f"-{self._index}" if transfer["is_sharded"] else "")
+    def _origins(self) -> dict[str, str]:
+        """Where each name that this transfer makes in the job's directory comes from."""
+        if self._name:
+            return {self._name: self._transfer["origin"]}
+        return {name: member.origin for name, member in self._transfer["members"].items()}
+
+    def _work_for(self, name: str) -> Handle:
+        self.node.meter.advance(0)
+        return work_directory(self._transfer["scratch"], os.path.join(self._directory, name))
+
+    def _replaced(self) -> Iterator[tuple[str, str, str]]:
+        for name, origin in self._origins().items():
+            old = origin_of(self._work_for(name)) if descriptors.lstat(self._parent, name) else ""
+            if old not in ("", origin):
+                yield name, old, origin
+
+    def _claim_cache(self) -> Answer:
+        if not (spec := self._transfer["cache"]):
+            return Answer("claimed")
+        from slurm_scratch.staging.stage_in import cache, cache_claim
+
         try:
-            cache.check_free_for_link(self._parent, self._name)
-            slot = cache.CacheSlot(transfer["root"], spec["user"], key)
-            if not slot.try_lock():
-                return "busy", ""
-            if slot.is_whole(self._name):
-                slot.use(spec["job"], self._parent, self._name)
-                return "cached", ""
-            self._target = slot.prepare(self._name, spec["size"], spec["max_size"])
+            for name in () if self._transfer["is_writable"] else self._origins():
+                cache.check_free_for_link(self._parent, name)
+            self._cache = cache_claim.CacheClaim(self._transfer, spec, self._index)
+            return Answer(self._cache.take())
         except cache.Unusable as reason:
-            return None, str(reason)
+            self._leave_cache()
+            return Answer("claimed", str(reason))
 
-        def seal() -> None:
-            files = size = 0
-            for entry in self._mine(self.manifest):
-                files, size = files + (entry.kind == FILE), size + entry.footprint
-            slot.seal(transfer["origin"], files, size)
-            slot.use(spec["job"], self._parent, self._name)
+    def _leave_cache(self) -> None:
+        if self._cache:
+            self._cache.close()
+            self._cache = None
 
-        self._locks.append(slot.directory)
-        self._seal = seal
-        return "claimed", ""
+    def use_cache(self) -> None:
+        """Link to the whole entry, if this node has one. For --writable, clone or copy it instead:
+        through any kind of link, its owner could change it."""
+        if not self._cache:
+            return
+        from slurm_scratch.staging.stage_in.cache import link
+
+        path = self._cache.path
+        self._cache.log_hit()
+        if self._transfer["is_writable"]:
+            self._copy_from_cache(_CachedTree(path))
+            return
+        for name, origin in self._origins().items():
+            copy = path if self._name else f"{path}/{name}"
+            if os.path.lexists(copy):  # Under --shard, it may be another node's.
+                set_origin(self._work_for(name), origin)
+                link(copy, self._parent, name)
+
+    def _copy_from_cache(self, entry: Tree) -> None:
+        if self._target:
+            self._target.close()
+        self._leave_cache()
+        self._transfer["is_stream"], self._target, self._files, self._size = False, self._own_target(), 0, 0
+        self.manifest = Manifest(join_hard_links(Walk(entry)))
+        self.survey()
+        self._fetch(entry)
+        self.finish()
 
     def _mine(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         return (entry for entry in entries if entry.owner in (EVERY_NODE, self._index))
 
     def _require(self, size: int, inodes: int) -> None:
         transfer = self._transfer
-        space.require(self._destination.root, transfer["root"], transfer["gres"], self._name, size, inodes)
+        space.require(
+            self._destination.root, transfer["root"], transfer["gres"], transfer["title"], size, inodes
+        )
 
     def expect_stream(self, least_size: int) -> None:
         assert self._target
@@ -160,7 +187,9 @@ class Receiver(Sink):
         assert self._target
         destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
         self._destination, needed = destination, bytearray()
-        self._versions = versions = Versions(None if self._seal else self._work)
+        self._versions = versions = Versions(None if self._cache else self._work)
+        origins = {} if self._cache or self._name else self._origins()
+        own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in origins.items()}
         is_empty = not destination.stat(b"")
         growth = inodes = largest_replaced = 0
         for entry in self.manifest:
@@ -173,7 +202,10 @@ class Receiver(Sink):
             if not found:
                 growth, inodes = growth + entry.footprint, inodes + 1
             if entry.kind != FILE or (
-                found and found.st_ctime_ns >= since and is_current(entry, found) and versions.matches(entry)
+                found
+                and found.st_ctime_ns >= own_since.get(entry.path, since)
+                and is_current(entry, found)
+                and versions.matches(entry)
             ):
                 continue
             versions.note(entry, is_known=not found)
@@ -237,8 +269,11 @@ class Receiver(Sink):
 
     def fetch(self, path: str, follow_symlinks: bool) -> None:
         """Copy what this node needs straight from a tree that it can see."""
+        self._fetch(Tree(path, follow_symlinks))
+
+    def _fetch(self, source: Tree) -> None:
         assert self._needed is not None
-        copier = Copier(Tree(path, follow_symlinks), self._destination, self.node.meter)
+        copier = Copier(source, self._destination, self.node.meter)
         with self._watching_space():
             copier.copy(marked(self.manifest, self._needed), self._files, self._size)
 
@@ -253,9 +288,10 @@ class Receiver(Sink):
         share, self._share = self._share, None
         return share
 
-    def finish(self) -> None:
+    def finish(self) -> bytes:
+        """For several files that travel together, a bitmap of those that were copied."""
         assert self._target
-        destination, expected = self._destination, self._files
+        destination, expected, title = self._destination, self._files, self._transfer["title"]
         with self._watching_space():
             directories = Manifest()
             for entry in self._mine(self.manifest):
@@ -271,15 +307,27 @@ class Receiver(Sink):
                     destination.make_link(entry)
                     self.node.meter.advance(0)
             if destination.files != expected:
-                raise ScratchError(f"{destination.files:,} of {expected:,} files of {self._name} arrived")
+                raise ScratchError(f"{destination.files:,} of {expected:,} files of {title} arrived")
             for entry in reversed(directories):
                 destination.finish_directory(entry)
                 self.node.meter.advance(0)
         self._versions.save()
-        self._target.publish(self._mine(self.manifest))
+        self._publish(self._target)
+        return b"" if self._name else bytes(self._needed or b"")
+
+    def _publish(self, target: Target) -> None:
+        transfer = self._transfer
+        if adapter := transfer["adapter"]:
+            adapter(target.built, target.label, transfer["origin"], self.node.meter).adapt(self.manifest)
+        target.publish(self._mine(self.manifest))
         self._cannot_resume = False
-        if self._seal:
-            self._seal()
+        if self._cache:
+            files = size = 0
+            for entry in self._mine(self.manifest):
+                files, size = files + (entry.kind == FILE), size + entry.footprint
+            self._cache.seal(files, size)
+        elif transfer["is_writable"]:
+            target.make_writable(self._mine(self.manifest), self.node.meter)
 
     def release(self, is_everywhere: bool) -> None:
         try:
@@ -288,10 +336,11 @@ class Receiver(Sink):
                 if self._cannot_resume:
                     self._target.discard()
             if is_everywhere and self._locks:
-                write_receipt(self._work, self._transfer["key"])
+                write_receipt(self._work, self._transfer["receipt"])
         except OSError:  # On a full disk; the next transfer tidies up.
             pass
         finally:
+            self._leave_cache()
             for lock in self._locks:
                 unlock(lock)
             self._reset()

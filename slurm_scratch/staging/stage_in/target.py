@@ -1,5 +1,6 @@
 """Where a source lands on a node. A new tree is built out of sight and takes its name when it is whole."""
 
+import abc
 import fcntl
 import os
 import stat
@@ -10,6 +11,7 @@ import xxhash
 
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Manifest
@@ -73,8 +75,32 @@ def has_receipt(work: Handle, key: str, within: float) -> bool:
     )
 
 
+def origin_of(work: Handle) -> str:
+    return descriptors.read_text(work, _ORIGIN)
+
+
+def set_origin(work: Handle, origin: str) -> int:
+    """The time from which the target's files have come from `origin`."""
+    if origin_of(work) != origin:
+        descriptors.remove(work, _TREE)
+        descriptors.write_text(work, _ORIGIN, origin)
+    return os.stat(_ORIGIN, dir_fd=work.fd).st_ctime_ns
+
+
+class Adapter(abc.ABC):
+    """Changes a new tree, which is at `built`, before it takes the name `path`."""
+
+    def __init__(self, built: str, path: str, origin: str, meter: Meter) -> None:
+        self.built, self.path, self.origin, self.meter = built, path, origin, meter
+
+    @abc.abstractmethod
+    def adapt(self, entries: Iterable[Entry]) -> None: ...
+
+
 class Target:
-    """The caller holds the lock on `work`. What an earlier attempt left there is used again."""
+    """The caller holds the lock on `work`. What an earlier attempt left there is used again.
+
+    With an empty `name`, files go straight into `parent`."""
 
     def __init__(self, work: Handle, parent: Handle, name: str, label: str, read_only: bool = False) -> None:
         self._work, self._parent, self._name, self.label = work, parent, os.fsencode(name), label
@@ -87,15 +113,13 @@ class Target:
 
         With `apart`, an older copy is not touched before `publish`: a stream's checksum comes at its end."""
         work = self._work
-        if descriptors.read_text(work, _ORIGIN) != origin:
-            self.discard()
-            descriptors.write_text(work, _ORIGIN, origin)
+        since = set_origin(work, origin)
         # A writer that was killed may have left a short file, which only the same copy is sure to replace.
         if descriptors.read_text(work, _WRITING) not in ("", key):
             self.discard()
         descriptors.write_text(work, _WRITING, key)
         descriptors.remove(work, _TEMPORARIES)
-        found = descriptors.lstat(self._parent, self._name)
+        found = descriptors.lstat(self._parent, self._name or b".")
         self._is_taken = bool(found and not stat.S_ISLNK(found.st_mode))
         self._is_new = apart or not self._is_taken
         root, top = (work, _TREE.encode()) if self._is_new else (self._parent, self._name)
@@ -103,7 +127,12 @@ class Target:
         self.destination = Destination(
             root, top, self.label, hidden=self._is_new, read_only=self._read_only, temporaries=temporaries
         )
-        return self.destination, os.stat(_ORIGIN, dir_fd=work.fd).st_ctime_ns
+        return self.destination, since
+
+    @property
+    def built(self) -> str:
+        """Where a new tree is until it is published."""
+        return f"/proc/self/fd/{self._work.fd}/{_TREE}"
 
     def publish(self, entries: Iterable[Entry] = ()) -> None:
         """`entries` are those that were written, if they were written `apart`."""
@@ -143,6 +172,16 @@ class Target:
         for entry in reversed(directories):
             older.finish_directory(entry)
         self.discard()
+
+    def make_writable(self, entries: Iterable[Entry], meter: Meter) -> None:
+        """After `publish`."""
+        copy = Destination(self._parent, self._name, self.label)
+        for entry in entries:
+            meter.advance(0)
+            found = None if entry.mode & stat.S_IWUSR else copy.stat(entry.path)
+            if found and not stat.S_ISLNK(found.st_mode):
+                directory, name = copy.place(entry.path)
+                os.chmod(name, stat.S_IMODE(found.st_mode) | stat.S_IWUSR, dir_fd=directory.fd)
 
     def discard(self) -> None:
         descriptors.remove(self._work, _TREE)

@@ -1,0 +1,102 @@
+"""`run --env`: stages a venv or conda environment through the cache, and activates the copy."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+import xxhash
+
+from slurm_scratch.config import Config
+from slurm_scratch.errors import UsageError
+from slurm_scratch.staging import paths
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Inode, pack
+from slurm_scratch.staging.files.selection import Filter
+from slurm_scratch.staging.files.walk import Walk, join_hard_links
+from slurm_scratch.staging.run.env_activation import Activation
+from slurm_scratch.staging.run.env_relocation import Relocation, is_conda
+from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
+from slurm_scratch.text import say
+
+# Part of each copy's version. Raise it when copies that an earlier release relocated will no longer do.
+_FORMAT = 1
+# A base installation of conda keeps its downloads and its other environments inside itself.
+_NOT_CONDAS_OWN = (b"pkgs", b"envs", b"conda-bld")
+
+
+def _is_environment(path: str) -> bool:
+    return is_conda(path) or os.path.isfile(os.path.join(path, "pyvenv.cfg"))
+
+
+def check(given: str, command: Sequence[str]) -> None:
+    path = os.path.expanduser(given)
+    if not given or "\0" in given or not _is_environment(path):
+        hint = "give the directory that holds pyvenv.cfg or conda-meta; `conda env list` shows conda's"
+        for near in (os.path.join(path, ".venv"), os.path.dirname(path.rstrip("/"))):
+            hint = f"try --env {near}" if near and "\0" not in near and _is_environment(near) else hint
+        raise UsageError(f"--env: '{given}' is not a venv or conda environment", hint)
+    programs = os.path.realpath(os.path.join(path, "bin"))
+    for word in command:
+        if "/" in word and os.path.realpath(os.path.dirname(word)) == programs:
+            say(
+                f"{word} is in the original environment", f"write just {os.path.basename(word)}, for the copy"
+            )
+
+
+def stage(agents: Agents, scratch: str, config: Config, given: str, via: str) -> dict[str, str]:
+    """Returns the variables that activate the copy."""
+    path = os.path.abspath(os.path.expanduser(given))
+    agents.start()
+    source = agents.here(f"opening {path}", lambda: _Environment(path))
+    agents.here(f"checking {path} for changes", lambda: source.scan(agents))
+    # A directory for each version, so that a later `run` in this job changes nothing under an earlier one.
+    options = StageInOptions(f".scratch-env/{source.version[:12]}", via, cache=bool(agents.job))
+    copy = StageIn(agents, scratch, config, options).stage_adapted(
+        source, source.version, source.footprint, Relocation
+    )
+    first = agents.on(agents.nodes[:1])
+    inherited = {name: _moved(name, value, (path, source.label), copy) for name, value in os.environ.items()}
+    variables, warnings = first.call(Activation.activate, copy, inherited)[agents.nodes[0]]
+    for message, hint in warnings:
+        say(message, hint)
+    return {name: value for name, value in inherited.items() if value != os.environ[name]} | variables
+
+
+def _moved(name: str, value: str, originals: Sequence[str], copy: str) -> str:
+    """A search path such as LD_LIBRARY_PATH, with the copy in place of the original."""
+
+    def moved(part: str) -> str:
+        top = next((original for original in originals if paths.is_within(part, original)), None)
+        return copy + part[len(top) :] if top else part
+
+    return ":".join(map(moved, value.split(":"))) if name.endswith("PATH") else value
+
+
+class _Environment(OnDisk):
+    def __init__(self, path: str) -> None:
+        super().__init__(path, follow_symlinks=False)
+        self.name = re.sub(r"[^\w.-]", "_", self.name, flags=re.ASCII)[:32]  # It has to fit in a #! line.
+        self._left_out = _NOT_CONDAS_OWN if is_conda(path) else ()
+        self.version, self.footprint = "", 0
+
+    def scan(self, agents: Agents) -> None:
+        """Finds a version that any install or edit changes, but merely using the original does not."""
+
+        def is_ignored(path: bytes) -> bool:
+            return path.endswith(b"/__pycache__") or path in self._left_out
+
+        digest = xxhash.xxh3_128(os.fsencode(f"{_FORMAT} {self.label}"))
+        agents.meter.file = self.label
+        for entry in Walk(self.tree, prune=is_ignored):
+            agents.meter.steps += 1
+            self.footprint += entry.footprint
+            mtime = 0 if entry.kind == DIRECTORY else entry.mtime_ns
+            # conda and uv link files from their caches, and each link for another environment sets the ctime.
+            ctime = 0 if entry.kind == DIRECTORY or isinstance(entry.detail, Inode) else entry.ctime_ns
+            digest.update(pack(entry._replace(stored=0, mtime_ns=mtime, ctime_ns=ctime, detail=None), 0))
+        self.version = digest.hexdigest()
+
+    def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
+        """With no word about links that lead out, which relocation mends and reports."""
+        return join_hard_links(Walk(self.tree, prune=self._left_out.__contains__))

@@ -1,0 +1,74 @@
+"""Turns the sources that a user named into transfers. Files from one directory may make a single one."""
+
+import collections
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from slurm_scratch.errors import UsageError
+from slurm_scratch.staging import parallel, paths
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.sources.base import Source
+from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.sources.subset import Siblings
+
+# Up to this many sources stay open until their turn, and get a transfer and a closing line each.
+_FEW = 16
+
+
+@dataclass
+class _Opened:
+    text: str
+    label: str
+    name: str
+    # Where a plain file was named, which for a link is not where its label is.
+    directory: str | None
+    source: Source | None
+
+
+class Plan:
+    """Making one opens every source, so that a wrong one is named before anything is copied."""
+
+    def __init__(
+        self, given: Sequence[str], open_source: Callable[[str], Source], scratch: str, meter: Meter
+    ) -> None:
+        self._open_source, self._scratch, self._meter = open_source, os.path.realpath(scratch), meter
+        self._are_few = len(given) <= _FEW
+        self._by_name: dict[str, _Opened] = {}
+        # What each of `given` is called on the nodes.
+        self.names: list[str] = []
+        for opened in parallel.ordered(self._open, given, min(16, len(given) // _FEW)):
+            name = opened.name
+            if name in ("", ".", "..") or name.startswith(".scratch-"):
+                raise UsageError(f"{opened.text} has no name that can be used in scratch")
+            if (other := self._by_name.setdefault(name, opened)).label != opened.label:
+                hint = "stage them one at a time, each with its own --to"
+                raise UsageError(f"{other.label} and {opened.label} would both be {name}", hint)
+            self.names.append(name)
+
+    def _open(self, text: str) -> _Opened:
+        self._meter.advance(0, text)
+        source, directory = self._open_source(text), None
+        if isinstance(source, OnDisk) and os.path.isfile(source.label):
+            directory = os.path.realpath(os.path.dirname(source.tree.path))
+            # What is in scratch may be its own target, which a transfer of its own can tell.
+            if any(paths.is_within(path, self._scratch) for path in (directory, source.label)):
+                directory = None
+        return _Opened(text, source.label, source.name, directory, source if self._are_few else None)
+
+    def transfers(self, together: bool) -> Iterator[Callable[[], Source]]:
+        """What opens each. With `together`, even a few files from one directory make one transfer."""
+        groups: dict[object, list[_Opened]] = collections.defaultdict(list)
+        for opened in self._by_name.values():
+            may_join = opened.directory and (together or not self._are_few)
+            groups[opened.directory if may_join else id(opened)].append(opened)
+        for group in groups.values():
+            yield functools.partial(self._source, group)
+
+    def _source(self, group: list[_Opened]) -> Source:
+        first = group[0]
+        if len(group) == 1:
+            return first.source or self._open_source(first.text)
+        assert first.directory
+        return Siblings(first.directory, {opened.name: opened.label for opened in group})

@@ -1,0 +1,57 @@
+"""What the caller of stage-in tells every node about a transfer, and what a node answers."""
+
+from typing import Literal, NamedTuple, TypedDict
+
+from slurm_scratch.staging.stage_in.target import Adapter
+
+# busy: another transfer has the target. done: one has just made this very copy.
+# shared: this node shares its scratch with one that does the work. cached: its cache has all of it.
+State = Literal["busy", "done", "shared", "cached", "claimed"]
+
+
+class CacheSpec(TypedDict):
+    user: str
+    job: str
+    size: int
+    max_size: int | float
+    # Of several files, the key of the largest: the one that other jobs should not be copying as well.
+    largest: str
+
+
+class Member(NamedTuple):
+    """One of several files that travel together, as it would be if it were staged alone."""
+
+    origin: str
+    key: str
+
+
+class TransferSpec(TypedDict):
+    id: str
+    nodes: list[str]
+    scratch: str
+    # Relative to `scratch`. With `members`, nothing takes this name, and they land beside it.
+    target: str
+    members: dict[str, Member]
+    # Transfers that are equal in this take turns.
+    lock: str
+    title: str
+    origin: str
+    # Equal for two transfers that would make the same cache entry.
+    key: str
+    # Equal for two that would leave the same in the job's directory.
+    receipt: str
+    is_stream: bool
+    is_sharded: bool
+    is_writable: bool
+    adapter: type[Adapter] | None
+    root: str
+    gres: tuple[str, int]
+    cache: CacheSpec | None
+
+
+class Answer(NamedTuple):
+    state: State
+    # Why the cache is not used, if it was asked for.
+    notice: str = ""
+    # For each name that holds a copy of another source: the name, that source, and the new one.
+    replaced: tuple[tuple[str, str, str], ...] = ()
