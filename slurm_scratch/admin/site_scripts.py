@@ -44,6 +44,8 @@ def early_exits(scripts: dict[str, str], name: str, *, only_certain: bool) -> It
 
 def missed_jobs(script: str, name: str) -> Iterator[Advice]:
     """Evidence from this node's jobs that the hook was skipped, since `script` was last changed."""
+    if os.geteuid():  # squeue may hide other users' jobs.
+        return
     changed = os.stat(script).st_mtime
     if name == "prolog":
         jobs = _started_unannounced(changed)

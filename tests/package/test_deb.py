@@ -31,6 +31,7 @@ def image(installed, tmp_path):
 def test_installing_offline_gives_hooks_units_manual_and_completion(installed):
     installed.run("ls " + " ".join(file.target for file in install.files()))
     assert f"{HOME}/bin/python -I" in installed.run("cat /etc/slurm-scratch/hooks/prolog")
+    assert "/local/scratch" in installed.run("cat /etc/enroot/mounts.d/50-slurm-scratch.fstab")
     assert installed.run("scratch --version; slurm-scratch --version") == f"slurm-scratch {__version__}\n" * 2
     assert installed.run("dpkg --verify slurm-scratch") == ""
 
