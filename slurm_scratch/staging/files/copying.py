@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterable
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files import reader
+from slurm_scratch.staging.files import holes, reader
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import Entry
-from slurm_scratch.staging.files.reader import Span, Task, Tree
+from slurm_scratch.staging.files.reader import SECOND, Span, Task, Tree
 from slurm_scratch.staging.files.writer import Destination
-
-_SECOND = 10**9
 
 
 def is_current(entry: Entry, copy: os.stat_result | None) -> bool | None:
@@ -22,10 +20,12 @@ def is_current(entry: Entry, copy: os.stat_result | None) -> bool | None:
     if not copy or not stat.S_ISREG(copy.st_mode) or copy.st_size != entry.size:
         return False
     # A program can set an mtime back, but not a ctime: the copy must be younger than the last change.
-    if copy.st_mtime_ns == entry.mtime_ns and copy.st_ctime_ns % _SECOND:
-        return copy.st_ctime_ns > entry.ctime_ns or None
-    if copy.st_mtime_ns == entry.mtime_ns - entry.mtime_ns % _SECOND:  # Lustre keeps whole seconds.
-        return copy.st_ctime_ns > entry.ctime_ns + _SECOND or None
+    # Lustre keeps whole seconds, so there that change may have been up to a second later than it says.
+    changed = entry.ctime_ns if entry.ctime_ns % SECOND else entry.ctime_ns + SECOND
+    if copy.st_mtime_ns == entry.mtime_ns and copy.st_ctime_ns % SECOND:
+        return copy.st_ctime_ns > changed or None
+    if copy.st_mtime_ns == entry.mtime_ns - entry.mtime_ns % SECOND:
+        return copy.st_ctime_ns > entry.ctime_ns + SECOND or None
     return False
 
 
@@ -37,9 +37,13 @@ def same_contents(source: Tree, entry: Entry, destination: Destination, path: by
     try:
         directory, name = destination.place(path, None)
         copy = Handle(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory.fd))
-        for offset in range(0, entry.size, BLOCK):
+        offset = 0
+        while offset < entry.size:
+            if entry.stored < entry.size:
+                offset = min(holes.next_data(file, offset, entry.size) for file in (original, copy))
             if os.pread(original.fd, BLOCK, offset) != os.pread(copy.fd, BLOCK, offset):
                 return False
+            offset += BLOCK
             meter.advance(0)
     except OSError:
         return False

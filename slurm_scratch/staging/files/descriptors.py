@@ -10,14 +10,20 @@ DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 class Handle:
     """A descriptor that is closed when its last user lets go, so no thread can find its number reused."""
 
-    __slots__ = ("fd",)
+    __slots__ = ("__weakref__", "fd")
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
+    def close(self) -> None:
+        """For the last user of a file that was written: NFS and FUSE may report a failed write only here."""
+        fd, self.fd = self.fd, -1
+        os.close(fd)
+
     def __del__(self) -> None:
         with contextlib.suppress(OSError, TypeError, AttributeError):  # The interpreter may be exiting.
-            os.close(self.fd)
+            if self.fd >= 0:
+                os.close(self.fd)
 
 
 def open_directory(path: str | bytes) -> Handle:
@@ -63,6 +69,7 @@ def write_text(directory: Handle, name: str, text: str, durable: bool = False) -
         write_all(file.fd, os.fsencode(text), 0)
         if durable:
             os.fsync(file.fd)
+        file.close()
         os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
     except BaseException:
         remove(directory, temporary)

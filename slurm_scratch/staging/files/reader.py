@@ -5,6 +5,7 @@ import functools
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,12 +13,15 @@ from slurm_scratch import mounts
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import frames
+from slurm_scratch.staging.files import frames, holes
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
 from slurm_scratch.staging.files.manifest import Entry
 from slurm_scratch.units import KiB
 
+SECOND = 10**9
+# The margin is for the file server's clock.
+_SETTLED = SECOND + SECOND // 10
 _SMALL_BATCH = 512 * KiB
 # With a block in flight on each, more would cost memory and hide no more latency.
 _LARGE_WORKERS = 24
@@ -92,6 +96,13 @@ class Tree:
         return here, f"{kind} {inode}" if kind.startswith(_NETWORK) and kind != "fuseblk" else ""
 
     def open(self, entry: Entry) -> Handle:
+        # Where times are whole seconds, a write within the second of the last one leaves no trace. So that
+        # second must be over before the file is read.
+        if (
+            not entry.ctime_ns % SECOND
+            and 0 < (left := entry.ctime_ns + _SETTLED - time.time_ns()) < 3 * SECOND
+        ):
+            time.sleep(left / SECOND)
         try:
             return Handle(os.open(entry.path or self._name, self._flags, dir_fd=self.top.fd))
         except OSError as error:
@@ -163,7 +174,7 @@ class Tree:
             stop = start + BLOCK
             if entry.stored < entry.size - 16 * BLOCK:
                 try:
-                    stop = max(stop, _seek(open_once(entry), start, os.SEEK_DATA, end))
+                    stop = max(stop, holes.next_data(open_once(entry), start, end))
                 except ScratchError:  # The task will meet this too, and report it.
                     stop = end
             yield Task([Span(entry, start, min(stop, end))], open_once)
@@ -175,7 +186,7 @@ class Tree:
             for offset, length, is_hole in extents(span, file):
                 data = b"" if is_hole else _read(file, offset, min(length, BLOCK))
                 complete = complete and (is_hole or len(data) == length)
-                if entry.stored < entry.size and data == bytes(length):  # NFSv3 cannot say where holes are.
+                if entry.stored < entry.size and holes.is_zeros(data):  # NFSv3 cannot say where holes are.
                     data = b""
                 batch.append(Piece(entry, offset, length, data))
             self.check(entry, file, complete)
@@ -202,20 +213,7 @@ def extents(span: Span, file: Handle) -> list[tuple[int, int, bool]]:
     entry, start, end = span
     if entry.stored >= entry.size:
         return [(start, end - start, False)]
-    runs = []
-    while start < end:
-        data = _seek(file, start, os.SEEK_DATA, end)
-        stop = data if data > start else max(start + 1, _seek(file, start, os.SEEK_HOLE, end))
-        runs.append((start, stop - start, data > start))
-        start = stop
-    return runs
-
-
-def _seek(file: Handle, start: int, whence: int, end: int) -> int:
-    try:
-        return min(end, os.lseek(file.fd, start, whence))
-    except OSError as error:  # ENXIO: there is no more data. Otherwise holes cannot be found here.
-        return end if error.errno == errno.ENXIO or whence == os.SEEK_HOLE else start
+    return list(holes.runs(file, start, end))
 
 
 def _read(file: Handle, offset: int, length: int) -> bytes:

@@ -34,7 +34,7 @@ class _Unfinished:
     """A file that is being written, and where it is meanwhile."""
 
     def __init__(self, size: int) -> None:
-        self.left, self.lock = size, threading.Lock()
+        self.left, self.unflushed, self.lock = size, 0, threading.Lock()
         self.opened: tuple[Handle, Handle, bytes] | None = None
 
 
@@ -113,13 +113,14 @@ class Destination:
             directory, name = self.place(entry.path)
             fd = self._create(directory, name, entry)
             try:
-                descriptors.write_all(fd, data, 0)
-                self._stamp(fd, entry)
+                try:
+                    descriptors.write_all(fd, data, 0)
+                    self._stamp(fd, entry)
+                finally:
+                    os.close(fd)
             except BaseException:
                 os.unlink(name, dir_fd=directory.fd)
                 raise
-            finally:
-                os.close(fd)
         except OSError as error:
             raise self.failure(entry, error) from None
         with self._lock:
@@ -136,12 +137,15 @@ class Destination:
             write(file.fd)
             if sparse:
                 os.ftruncate(file.fd, entry.size)
-            with unfinished.lock:
+            elif self._durable:
+                unfinished.unflushed += length
+                if unfinished.unflushed >= _FLUSH_EVERY:
+                    unfinished.unflushed = 0
+                    os.fdatasync(file.fd)
+            with unfinished.lock:  # After this, only the thread that brought the last bytes uses the file.
                 unfinished.left = left = unfinished.left - length
             if not left:
                 self._commit(entry, file, directory, name)
-            elif self._durable and left // _FLUSH_EVERY != (left + length) // _FLUSH_EVERY:
-                os.fdatasync(file.fd)
         except OSError as error:
             raise self.failure(entry, error) from None
 
@@ -184,6 +188,7 @@ class Destination:
         if self._durable:
             os.fsync(file.fd)
         self._stamp(file.fd, entry)
+        file.close()
         parent, name = self.place(entry.path)
         os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=parent.fd)
         with self._lock:
