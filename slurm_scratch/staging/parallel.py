@@ -9,29 +9,63 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from slurm_scratch import debug, mounts
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 MOST_WORKERS = 64
-# A local filesystem answers in a few microseconds, and a file server in no less than this.
-_ROUND_TRIP = 60e-6
+# Their inode numbers and times mean the same on every node that mounts them.
+_NETWORK = "nfs lustre gpfs beegfs ceph wekafs panfs cifs smb3 virtiofs 9p dvs pvfs2 afs fuse"
+# Seconds between looks at whether there are enough threads.
+_WINDOW = 0.05
 
 
 def cpus() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def network_filesystem(device: int) -> str:
+    """The type of a filesystem that is on a server; empty for any other."""
+    kind = next((mount.filesystem for mount in mounts.on_device(device)), "")
+    return kind if kind.startswith(tuple(_NETWORK.split())) and kind != "fuseblk" else ""
+
+
 def workers_for(directory: int) -> int:
-    """How many operations to keep in flight below a directory: 1 where there is no latency to hide."""
-    fastest = 1.0
-    for _ in range(2):
-        unknown = b".scratch-" + os.urandom(8).hex().encode()  # No cache can answer for this name.
-        start = time.perf_counter()
-        os.access(unknown, os.F_OK, dir_fd=directory)
-        fastest = min(fastest, time.perf_counter() - start)
-        if fastest < _ROUND_TRIP:
-            return 1
-    return min(MOST_WORKERS, max(8, round(cpus() * fastest / 60e-6)))
+    """How many operations to start with below a directory, going by its filesystem's type."""
+    return MOST_WORKERS // 2 if network_filesystem(os.fstat(directory).st_dev) else 1
+
+
+class Growing:
+    """A number of threads that grows while the work waits for storage and leaves the processor idle.
+    Give the same one to each `ordered` that works on the same storage, one after another."""
+
+    def __init__(self, least: int = 1, most: int = MOST_WORKERS) -> None:
+        self.count, self._most = min(least, most), most
+        self._since, self._waited = time.monotonic(), 0.0
+        self._active: dict[int | None, float] = {}
+
+    def waited(self, seconds: float, threads: list[threading.Thread]) -> None:
+        """A result has come, after so long."""
+        self._waited += seconds
+        if self.count == self._most or (elapsed := time.monotonic() - self._since) < _WINDOW:
+            return
+        ids = [threading.get_native_id(), *(thread.native_id for thread in threads)]
+        before, self._active = self._active, {thread: _active_time(thread) for thread in ids}
+        active = sum(now - before.get(thread, 0) for thread, now in self._active.items())
+        if self._waited > elapsed / 2 and active < elapsed / 3:
+            self.count = min(self._most, max(8, 2 * self.count))
+            debug.trace(f"using {self.count} threads, as the work ran for {active:.3f}s of {elapsed:.3f}s")
+        self._since, self._waited = time.monotonic(), 0.0
+
+
+def _active_time(thread: int | None) -> float:
+    """The seconds for which a thread has run or stood in line for a processor: a busy node is not storage."""
+    try:
+        with open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
+            return sum(map(int, file.read(100).split()[:2])) / 1e9
+    except OSError:
+        return 0
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -40,25 +74,33 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def ordered(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growing) -> Iterator[R]:
     """`map` on threads, which takes few items ahead of the results that were used."""
-    if workers <= 1:
-        yield from map(function, items)
-        return
+    workers = workers if isinstance(workers, Growing) else Growing(workers, workers)
     todo: queue.SimpleQueue[tuple[T, queue.SimpleQueue[Any]] | None] = queue.SimpleQueue()
     pending: collections.deque[queue.SimpleQueue[Any]] = collections.deque()
     threads: list[threading.Thread] = []
     abandoned = threading.Event()
+
+    def awaited(get: Callable[[Any], R], argument: object) -> R:
+        start = time.monotonic()
+        result = get(argument)
+        workers.waited(time.monotonic() - start, threads)
+        return result
+
     try:
         for item in items:
+            if workers.count <= 1:
+                yield awaited(function, item)
+                continue
             pending.append(queue.SimpleQueue())
             todo.put((item, pending[-1]))
-            if len(threads) < min(workers, len(pending)):
+            if len(threads) < min(workers.count, len(pending)):
                 threads.append(spawn(_work, function, todo, abandoned))
-            while pending and (len(pending) > workers + 4 or not pending[0].empty()):
-                yield _result(pending.popleft())
+            while pending and (len(pending) > workers.count + 4 or not pending[0].empty()):
+                yield awaited(_result, pending.popleft())
         while pending:
-            yield _result(pending.popleft())
+            yield awaited(_result, pending.popleft())
     finally:
         abandoned.set()
         for _ in threads:
@@ -85,7 +127,7 @@ def ahead(items: Iterable[T]) -> Iterator[T]:
         requests.put(None)
 
 
-def for_each(function: Callable[[T], object], items: Iterable[T], workers: int) -> None:
+def for_each(function: Callable[[T], object], items: Iterable[T], workers: int | Growing) -> None:
     collections.deque(ordered(function, items, workers), maxlen=0)
 
 

@@ -10,7 +10,7 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import holes, reader
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK
-from slurm_scratch.staging.files.manifest import Entry
+from slurm_scratch.staging.files.manifest import Entry, ObjectVersion
 from slurm_scratch.staging.files.reader import SECOND, Span, Task, Tree
 from slurm_scratch.staging.files.writer import Destination
 
@@ -21,7 +21,9 @@ def is_current(entry: Entry, copy: os.stat_result | None) -> bool | None:
         return False
     # A program can set an mtime back, but not a ctime: the copy must be younger than the last change.
     # Lustre keeps whole seconds, so there that change may have been up to a second later than it says.
-    changed = entry.ctime_ns if entry.ctime_ns % SECOND else entry.ctime_ns + SECOND
+    # So does S3, but an object has a version to go by.
+    is_exact = entry.ctime_ns % SECOND or isinstance(entry.detail, ObjectVersion)
+    changed = entry.ctime_ns if is_exact else entry.ctime_ns + SECOND
     if copy.st_mtime_ns == entry.mtime_ns and copy.st_ctime_ns % SECOND:
         return copy.st_ctime_ns > changed or None
     if copy.st_mtime_ns == entry.mtime_ns - entry.mtime_ns % SECOND:
@@ -69,6 +71,7 @@ class Copier:
         self._in_kernel = True
 
     def copy(self, entries: Iterable[Entry], files: int, size: int, workers: int = 1) -> None:
+        """`workers` is the fewest threads to start with."""
         plan = self._source.plan(reader.whole(entries), files, size, max(workers, self._source.workers))
         parallel.for_each(self._run, *plan)
         for number in self._failed:  # Another thread may have been opening it as it failed.

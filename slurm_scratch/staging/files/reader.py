@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from slurm_scratch import mounts
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
@@ -25,8 +24,6 @@ _SETTLED = SECOND + SECOND // 10
 _SMALL_BATCH = 512 * KiB
 # With a block in flight on each, more would cost memory and hide no more latency.
 _LARGE_WORKERS = 24
-# Filesystems whose inode numbers and times mean the same on every node that mounts them.
-_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "cifs", "smb3", "virtiofs", "fuse")
 
 
 class Changed(ScratchError):
@@ -92,8 +89,8 @@ class Tree:
         found = os.stat(self._name, dir_fd=self.top.fd)
         inode = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
         here = f"{boot_id()} {found.st_dev} {inode}"
-        kind = next((mount.filesystem for mount in mounts.on_device(found.st_dev)), "")
-        return here, f"{kind} {inode}" if kind.startswith(_NETWORK) and kind != "fuseblk" else ""
+        kind = parallel.network_filesystem(found.st_dev)
+        return here, kind and f"{kind} {inode}"
 
     def open(self, entry: Entry) -> Handle:
         # Where times are whole seconds, a write within the second of the last one leaves no trace. So that
@@ -139,11 +136,12 @@ class Tree:
 
     def plan(
         self, spans: Iterable[Span], files: int, size: int, workers: int
-    ) -> tuple[Iterator["Task"], int]:
-        """Tasks for so many files and bytes, and the number of threads to give them."""
+    ) -> tuple[Iterator["Task"], parallel.Growing]:
+        """Tasks for so many files and bytes, and the threads to give them."""
+        most = parallel.MOST_WORKERS
         if size > files * 64 * KiB:
-            workers = min(max(workers, min(parallel.cpus(), 8)), _LARGE_WORKERS)
-        return self._tasks(spans, min(128, 1 + files // (4 * workers))), workers
+            workers, most = max(workers, min(parallel.cpus(), 8)), _LARGE_WORKERS
+        return self._tasks(spans, min(128, 1 + files // (4 * most))), parallel.Growing(workers, most)
 
     def _tasks(self, spans: Iterable[Span], most_files: int) -> Iterator["Task"]:
         batch: list[Span] = []
