@@ -59,7 +59,7 @@ class Walk:
         self.special, self.loops = Tally(), Tally()
 
     def __iter__(self) -> Iterator[Entry]:
-        workers, user = self._tree.workers, os.geteuid()
+        workers, user = parallel.Growing(self._tree.workers), os.geteuid()
         names: Iterable[tuple[bytes, _Trail]] = [(self._start, None)]
         while names:
             level: list[tuple[bytes, _Trail]] = []
