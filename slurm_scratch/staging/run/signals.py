@@ -1,6 +1,6 @@
 """Runs the COMMAND of `scratch run`, so that it gets each signal once.
 
-Slurm and a terminal signal COMMAND themselves, while `kill` and `--signal=B:` reach only this process.
+A terminal and some set-ups of Slurm signal COMMAND themselves. Others, and `kill`, reach only this process.
 The signal does not say which it was, but a second, idle child does: it is signalled whenever COMMAND is.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
+from slurm_scratch.staging.run import forwarding, reach
 
 _PASSED_ON = [
     signal.Signals[f"SIG{name}"]
@@ -51,9 +52,13 @@ def signals_caught() -> Iterator["queue.SimpleQueue[tuple[int, float]]"]:
 
 
 def run(
-    command: Sequence[str], env: Mapping[str, str], caught: "queue.SimpleQueue[tuple[int, float]]"
+    command: Sequence[str],
+    env: Mapping[str, str],
+    caught: "queue.SimpleQueue[tuple[int, float]]",
+    cwd: str | None = None,
 ) -> int:
     """COMMAND's exit status, as a shell would give it."""
+    reach.warn_if_out_of_reach(command)
     pipe, numbers = subprocess.PIPE, [str(int(number)) for number in _PASSED_ON]
     # If this process is killed, the witness's last words would only puzzle the user.
     with subprocess.Popen(
@@ -63,7 +68,7 @@ def run(
         os.read(witness.stdout.fileno(), 1)
         os.set_blocking(witness.stdout.fileno(), False)
         try:
-            child = subprocess.Popen(command, env=env, close_fds=False)
+            child = subprocess.Popen(command, env=env, cwd=cwd, close_fds=False)
         except OSError as error:
             failure = CannotStart(f"cannot start {command[0]}: {explain(error)}")
             failure.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
@@ -83,6 +88,7 @@ def _pass_on(
 ) -> None:
     witnessed: dict[int, float] = {}
     waiting: list[tuple[int, float]] = []
+    followers = []
     while child.returncode is None:
         # The timeout also lets a handler run when another thread took the signal.
         with contextlib.suppress(queue.Empty):
@@ -92,6 +98,8 @@ def _pass_on(
         for number, when in list(waiting):
             if not number or witnessed.get(number, float("-inf")) > when - _SAME_MOMENT:
                 waiting.remove((number, when))
-            elif time.monotonic() > when + _SAME_MOMENT:
+            elif time.monotonic() > when + _SAME_MOMENT and child.returncode is None:
                 waiting.remove((number, when))
-                child.send_signal(number)
+                followers.append(forwarding.forward(child.pid, number))
+    for follower in filter(None, followers):
+        follower.join()
