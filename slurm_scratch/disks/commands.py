@@ -7,6 +7,13 @@ Command = tuple[str, ...]
 _MOUNT_OPTIONS = "noatime,nosuid,nodev"
 
 
+def overwrites(command: Command) -> bool:
+    """Whether it destroys what is on the devices that it names."""
+    if command[0] == "mdadm":
+        return "--create" in command or "--add" in command
+    return command[0] in ("wipefs", "blkdiscard", "mkfs.xfs", "mkfs.ext4")
+
+
 def erase(device: str) -> Command:
     """Without --force, wipefs refuses a device that is in use."""
     return ("wipefs", "--all", device)

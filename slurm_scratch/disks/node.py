@@ -9,7 +9,7 @@ from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
 from slurm_scratch.disks import inventory
 from slurm_scratch.disks.choice import out_of_scope
-from slurm_scratch.disks.plan import Node
+from slurm_scratch.disks.plan import PARALLELCLUSTER_SCRIPT, Node
 from slurm_scratch.disks.probe import probe
 from slurm_scratch.errors import ScratchError
 
@@ -57,12 +57,29 @@ def observe(config: Config) -> Node:
     # Only candidates are opened, so that a dead network volume cannot hold up the boot.
     disks = probe(inventory.listing(), lambda disk: not out_of_scope(disk, config.disks))
     mounted = readiness.is_mount_point(config.root)
+    held = {signature.kind for disk in disks if disk.ours for signature in (disk.array or disk).signatures}
     return Node(
         disks=tuple(disks),
         root_mounted=mounted,
         root_data="" if mounted else data_below(config.root) or running_job(config.root),
         md_devices=frozenset(name for name in os.listdir("/sys/block") if name.startswith("md")),
+        parallelcluster=_has_parallelcluster(),
+        lacks_ext4_quotas="ext4" in {config.disks.filesystem, *held} and _lacks_module("quota_v2"),
     )
+
+
+def _has_parallelcluster() -> bool:
+    try:
+        return b"pvcreate" in Path(PARALLELCLUSTER_SCRIPT).read_bytes()
+    except FileNotFoundError:
+        return False
+
+
+def _lacks_module(name: str) -> bool:
+    """A kernel that came with no list of its modules may have this one built in."""
+    if os.path.isdir(f"/sys/module/{name}") or not os.path.isdir(f"/lib/modules/{os.uname().release}"):
+        return False
+    return process.run(["modprobe", "--dry-run", name], timeout=30, check=False).returncode != 0
 
 
 def data_below(root: str) -> str:

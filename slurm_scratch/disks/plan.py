@@ -15,6 +15,7 @@ from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.text import counted
 
 _SEE_DEVICES = "`scratch devices` says why each disk is or is not eligible"
+PARALLELCLUSTER_SCRIPT = "/usr/local/sbin/setup-ephemeral-drives.sh"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Node:
     root_mounted: bool = False
     root_data: str = ""  # Something that a mount on the root would hide.
     md_devices: frozenset[str] = frozenset()
+    parallelcluster: bool = False  # Its script, which formats instance storage, is installed.
+    lacks_ext4_quotas: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Plan:
     commands: tuple[Command, ...] = ()
     notes: tuple[str, ...] = ()
     complete: bool = True  # If not, a disk that appears late could change the plan.
+    wiped: tuple[Disk, ...] = ()  # The members named in --wipe, as they were found.
 
 
 class Unready(ScratchError):
@@ -65,8 +69,37 @@ def plan(node: Node, config: Config, wipe: Sequence[str] = ()) -> Plan:
     if result.commands and node.root_data:
         hint = f"move what is in {config.root} elsewhere, or set another root"
         raise ScratchError(f"mounting {config.root} would hide {node.root_data}", hint)
-    notes = result.notes + _left_out(disks, result, config.disks)
-    return replace(result, commands=(*_release(doomed), *result.commands), notes=notes)
+    notes = result.notes + _left_out(disks, result, config.disks) + _parallelcluster(node, config, result)
+    if node.lacks_ext4_quotas:
+        _refuse_ext4(result)
+    return replace(result, commands=(*_release(doomed), *result.commands), notes=notes, wiped=tuple(doomed))
+
+
+def _parallelcluster(node: Node, config: Config, result: Plan) -> tuple[str, ...]:
+    """Its script unmounts these disks and runs `pvcreate -y` on them, and fails the node if it cannot.
+    No order of units helps: systemd does not wait for the script, and on a first boot Chef runs it."""
+    taken = [disk for disk in result.members if any("Instance_Storage" in link for link in disk.ids)]
+    if not (node.parallelcluster and taken):
+        return ()
+    problem = f"ParallelCluster formats {_ids(taken)} at each boot"
+    remedy = (
+        f"set its EphemeralVolume MountDir to {config.root}, "
+        f"or replace {PARALLELCLUSTER_SCRIPT} in the image with a script that does nothing"
+    )
+    if result.action in ("build", "rebuild"):
+        raise Unready(f"{problem}, so nothing is built", remedy)
+    return (f"{problem}: {remedy}",)
+
+
+def _refuse_ext4(result: Plan) -> None:
+    """An ext4 with the quota feature does not mount without the module, whatever the options."""
+    problem = "this kernel has no quota_v2 module, without which scratch on ext4 does not mount"
+    remedy = "install it (on Ubuntu, linux-modules-extra-$(uname -r))"
+    if any(command[0] == "mkfs.ext4" for command in result.commands):
+        raise ScratchError(problem, f"{remedy}, or set disks.filesystem to xfs")
+    held = [(disk.array or disk).signatures for disk in result.members]
+    if result.action == "mount" and any(signature.kind == "ext4" for found in held for signature in found):
+        raise ScratchError(problem, f"{remedy}, and provision again; the data is intact")
 
 
 def _paths(disks: Sequence[Disk]) -> list[str]:

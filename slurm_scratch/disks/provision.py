@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from slurm_scratch import layout, process, readiness
 from slurm_scratch.config import Config, chosen_path, load
 from slurm_scratch.disks import node
+from slurm_scratch.disks.commands import Command
 from slurm_scratch.disks.plan import Plan, Unready, plan
+from slurm_scratch.disks.recheck import Recheck
 from slurm_scratch.errors import ScratchError, UsageError, explain
 from slurm_scratch.text import printable, say
 from slurm_scratch.units import format_duration
@@ -110,12 +112,12 @@ def _follow(chosen: Plan, config: Config, show: Callable[[Plan], None]) -> None:
         readiness.report("working")
     os.makedirs(config.root, 0o755, exist_ok=True)
     if chosen.action == "assemble":
-        _run(chosen.commands[:-1])
+        _run(chosen.commands[:-1], Recheck(chosen))
         chosen = _checked(plan(node.observe(config), config))
         if chosen.action not in ("mount", "finish"):
             raise ScratchError("the array did not start", "see /proc/mdstat and the kernel's log")
         show(chosen)
-    _run(chosen.commands)
+    _run(chosen.commands, Recheck(chosen))
     if chosen.action != "plain" and not readiness.is_mount_point(config.root):
         raise ScratchError(
             f"{config.root} did not stay mounted", "see the system's log for what unmounted it"
@@ -126,8 +128,9 @@ def _follow(chosen: Plan, config: Config, show: Callable[[Plan], None]) -> None:
     readiness.report("plain" if chosen.action == "plain" else "mounted")
 
 
-def _run(commands: Sequence[Sequence[str]]) -> None:
+def _run(commands: Sequence[Command], recheck: Recheck) -> None:
     for command in commands:
+        recheck.before(command)
         try:
             process.run(command, timeout=_COMMAND_TIMEOUT)
         except ScratchError as error:

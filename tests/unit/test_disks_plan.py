@@ -9,6 +9,7 @@ import pytest
 from slurm_scratch.config import Config, Disks
 from slurm_scratch.disks.inventory import LABEL, MD_MEMBER, Array, Disk, Membership, Signature
 from slurm_scratch.disks.plan import Node, Unready, plan
+from slurm_scratch.disks.recheck import change
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.units import GiB
 
@@ -50,6 +51,47 @@ def test_the_group_with_the_most_space_is_taken():
 def test_too_few_disks_for_expect():
     with pytest.raises(Unready, match=r"found 1 usable disk, but disks\.expect is 2"):
         planned(disk(0), disk(1, model="Other"), expect=2)
+
+
+def test_nothing_is_built_on_disks_that_parallelcluster_will_format():
+    ids = ("/dev/disk/by-id/nvme-Amazon_EC2_NVMe_Instance_Storage_AWS1",)
+    with pytest.raises(Unready, match="ParallelCluster formats nvme-Amazon") as refusal:
+        plan(Node((disk(0, ids=ids),), parallelcluster=True), Config())
+    assert "MountDir to /local" in refusal.value.hint
+    assert plan(Node((disk(0),), parallelcluster=True), Config()).action == "build"
+    assert plan(Node((disk(0, ids=ids),), parallelcluster=True, root_mounted=True), Config()).action == "keep"
+    built = disk(0, ids=ids, signatures=(Signature("xfs", LABEL),))
+    chosen = plan(Node((built,), parallelcluster=True), Config())
+    assert chosen.action == "mount"
+    assert "ParallelCluster formats" in chosen.notes[0]
+
+
+def test_a_kernel_without_ext4s_quotas_refuses_only_ext4():
+    def action(*disks, **policy):
+        return plan(Node(disks, lacks_ext4_quotas=True), Config(disks=Disks(**policy))).action
+
+    assert action(disk(0)) == "build"
+    assert action(filesystem="ext4") == "plain"
+    assert action(member(0, 2, array=RUNNING), member(1, 2, array=RUNNING), filesystem="ext4") == "mount"
+    ext4 = replace(RUNNING, signatures=(Signature("ext4", LABEL),))
+    with pytest.raises(ScratchError, match="no quota_v2"):
+        action(member(0, 2, array=ext4), member(1, 2, array=ext4))
+
+
+@pytest.mark.parametrize(
+    ("now", "why"),
+    [
+        (disk(0), None),
+        (disk(0, signatures=OURS), None),
+        (None, "it is gone"),
+        (disk(0, serial="other"), "/dev/nvme0n1 is another disk now"),
+        (disk(0, busy="in use"), "busy: in use"),
+        (disk(0, probe_error="no answer"), "cannot be probed: no answer"),
+        (disk(0, signatures=(*OURS, Signature("LVM2_member"))), "holds LVM2_member"),
+    ],
+)
+def test_a_second_look_allows_only_what_the_plan_saw(now, why):
+    assert change(disk(0), now, OURS) == why
 
 
 def test_an_md_device_in_use_is_not_taken():

@@ -88,6 +88,38 @@ def test_a_second_run_waits_for_the_first(node):
     ]
 
 
+@pytest.mark.parametrize("when", ["before it is zeroed", "before it joins the array"])
+def test_a_disk_that_another_program_takes_after_the_plan_is_not_written_to(node, when):
+    node.set(include=TWO)
+    # The first disk is being zeroed.
+    other = B if when == "before it is zeroed" else A
+    take = f"mkfs.ext4 -q -L theirs {link(other)}"
+    shim(node, "blkdiscard", f'blkdiscard "$@"; {take}; exit')
+    assert f"{name(other)} changed after the plan was made (holds ext4)" in node.refused()
+    assert node.run(f"e2label {link(other)}").stdout == "theirs\n"
+    assert node.members() == []
+
+
+def test_ext4_is_refused_on_a_kernel_that_could_not_mount_it(node):
+    node.set(include=ONE, filesystem="ext4")
+    node.provision()
+    node.run(f"{WRITE}; umount /local; rmmod quota_v2")
+    # As a kernel's package does that leaves the module to another one.
+    index = "/lib/modules/$(uname -r)/modules.dep.bin"
+    node.run(f"cp {index} /tmp/index; sed -i s/quota_v2/quota_v0/g {index}")
+    try:
+        assert node.run(f"mount {link(A)} /local", check=False).returncode
+        assert "the data is intact" in node.refused()
+        node.set(include=[name(B)], filesystem="ext4")
+        assert "set disks.filesystem to xfs" in node.refused()
+        assert node.run(f"wipefs {link(B)}").stdout == ""
+    finally:
+        node.run(f"cp /tmp/index {index}")
+    node.set(include=ONE)
+    node.provision()
+    assert node.run(READ).stdout == "kept\n"
+
+
 def test_a_blank_replacement_rebuilds_the_stripe_without_its_old_files(node):
     node.provision()
     node.run(WRITE)
