@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from slurm_scratch import layout, process, readiness
@@ -79,7 +80,11 @@ def _lacks_module(name: str) -> bool:
     """A kernel that came with no list of its modules may have this one built in."""
     if os.path.isdir(f"/sys/module/{name}") or not os.path.isdir(f"/lib/modules/{os.uname().release}"):
         return False
-    return process.run(["modprobe", "--dry-run", name], timeout=30, check=False).returncode != 0
+    tried = process.run(["modprobe", "--dry-run", "--verbose", name], timeout=30, check=False)
+    # A dry run trusts its index, and hardening guides turn a module off with `install NAME /bin/true`.
+    files = re.findall(r"^insmod (\S+)", tried.stdout, re.MULTILINE)
+    is_off = re.search(r"^install \S*\b(true|false)\b", tried.stdout, re.MULTILINE)
+    return bool(tried.returncode or is_off) or not all(map(os.path.exists, files))
 
 
 def data_below(root: str) -> str:
