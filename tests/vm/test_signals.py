@@ -25,7 +25,7 @@ JOBS = {
     "exec, srun": (f"exec {RUN} srun train", "scontrol requeuehold", HANDLED),
     "exec, srun, --signal=B:TERM": (f"exec {RUN} srun train", "scancel --batch --signal=TERM", HANDLED),
     "exec, srun in a script": (f"exec {RUN} bash -c 'srun train; true'", "scancel", HANDLED),
-    "trap": (f"trap 'kill $!' TERM; {RUN} train & wait; wait", "scancel", HANDLED),
+    "trap": (f"trap 'kill $!' TERM; {RUN} train & wait $! || wait $!", "scancel", HANDLED),
     "srun": (f"{RUN} srun train", "scancel", HANDLED),
     "neither": (f"{RUN} train", "scancel", STARTED),
 }
