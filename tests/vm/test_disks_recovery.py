@@ -104,9 +104,8 @@ def test_ext4_is_refused_on_a_kernel_that_could_not_mount_it(node):
     node.set(include=ONE, filesystem="ext4")
     node.provision()
     node.run(f"{WRITE}; umount /local; rmmod quota_v2")
-    # As a kernel's package does that leaves the module to another one.
-    index = "/lib/modules/$(uname -r)/modules.dep.bin"
-    node.run(f"cp {index} /tmp/index; sed -i s/quota_v2/quota_v0/g {index}")
+    module = node.run("modinfo --filename quota_v2").stdout.strip()
+    node.run(f"mv {module} /tmp/module")
     try:
         assert node.run(f"mount {link(A)} /local", check=False).returncode
         assert "the data is intact" in node.refused()
@@ -114,7 +113,7 @@ def test_ext4_is_refused_on_a_kernel_that_could_not_mount_it(node):
         assert "set disks.filesystem to xfs" in node.refused()
         assert node.run(f"wipefs {link(B)}").stdout == ""
     finally:
-        node.run(f"cp /tmp/index {index}")
+        node.run(f"mv /tmp/module {module}")
     node.set(include=ONE)
     node.provision()
     assert node.run(READ).stdout == "kept\n"
