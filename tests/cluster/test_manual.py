@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from typing import NamedTuple
 
 import pytest
 
@@ -15,46 +16,106 @@ pytestmark = pytest.mark.needs("zstd", "mpicc.mpich")
 
 PAGES = ["README.md", "docs/staging.md", "docs/run.md", "docs/recipes.md", "docs/sources.md"]
 URL = "http://10.77.0.254:9000"
-PROJECT = {"images/train/a.jpg": "a", "images/val/b.jpg": "b", "model/weights": "w", "mesh/grid": "g"}
-PROJECT |= {"packages/mypackage.py": "assert __file__.startswith('/local/')", "tools.sif": "image"}
+IMAGES = {"train/a.jpg": "a", "val/b.jpg": "b"}
+PROJECT = {f"images/{name}": text for name, text in IMAGES.items()}
+PROJECT |= {"model/weights": "w", "mesh/grid": "g", "tools.sif": "image"}
+PROJECT["packages/mypackage.py"] = """
+import os
+os.write(1, f"{os.environ['SLURMD_NODENAME']} imported {os.path.realpath(__file__)}\\n".encode())
+"""
 TRAIN = """
 import argparse, os, pathlib
 parser = argparse.ArgumentParser()
 parser.add_argument("--data", default=os.environ.get("SCRATCH_IN"))
 parser.add_argument("--out", default=os.environ["LOCAL_SCRATCH"] + "/ckpt")
 given = parser.parse_args()
-assert given.data.startswith("/local/") and os.path.exists(given.data + "/train/a.jpg")
+data = pathlib.Path(given.data).resolve()
+read = "".join(path.read_text() for path in sorted(data.rglob("*.jpg")))
+name = "task" + os.environ.get("SLURM_ARRAY_TASK_ID", os.environ["SLURM_PROCID"])
 os.makedirs(given.out, exist_ok=True)
-pathlib.Path(given.out, os.environ["SLURMD_NODENAME"]).write_text("trained")
+pathlib.Path(given.out, name).write_text(f"{read} from /{data.parts[1]}/{data.parts[2]}")
 """
 SOLVER = r"""
 #include <mpi.h>
 #include <stdio.h>
 int main(int argc, char **argv) {
-    int rank, size; char name[32];
+    int rank, size; char name[32], grid[256];
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     sprintf(name, "rank%d", rank);
-    return size != 4 || !fopen(argv[1], "r") || fclose(fopen(name, "w")) || MPI_Finalize();
+    sprintf(grid, "%s/grid", argv[1]);
+    FILE *field = fopen(name, "w");
+    fprintf(field, "%c, %d of %d", fgetc(fopen(grid, "r")), rank, size);
+    return fclose(field) || MPI_Finalize();
 }
 """
 STAND_INS = {
     "torchrun": '[[ $2 == 2 && $8 == n1 ]]; exec python "${@:11}"',
     "apptainer": '[[ -d $3 && $(cat "$4") == image ]]; exec "${@:5}"',
-    "jupyter": 'touch "${2#*=}/work/notebook"',
+    "jupyter": 'echo cells >"${2#*=}/work/notebook"',
     "rserver": 'env -i PATH="$PATH" "${1#*=}"',
-    "rsession": '[[ -d $TMPDIR ]]; touch "$LOCAL_SCRATCH/work/session"',
-    "matlab": 'touch "$3/figure"',
+    "rsession": '[[ -d $TMPDIR ]]; echo history >"$LOCAL_SCRATCH/work/session"',
+    "matlab": 'echo plot >"$3/figure"',
 }
 UPLOAD = f"""
 import s3
 client = s3.client("{URL}")
-for bucket, key in ("models", "llama-70b/weights"), ("sets", "speech.tar"):
+objects = {{"models/llama-70b/weights": "model/weights", "sets/speech.tar": "images.tar"}}
+for name, file in objects.items():
+    bucket, _, key = name.partition("/")
     client.create_bucket(Bucket=bucket)
-    client.put_object(Bucket=bucket, Key=key, Body=open("/project/images.tar", "rb").read())
+    client.put_object(Bucket=bucket, Key=key, Body=open("/project/" + file, "rb").read())
 """
 ENV = s3.environment(URL) | {"UCX_TLS": "tcp"}
+
+
+class Result(NamedTuple):
+    """What an example does. JOB stands for the job's id."""
+
+    # All that it adds to ~/results and ~/ondemand-work.
+    saved: dict | None = None
+    # All that the first node's scratch holds at the end, where that is the point.
+    staged: dict | None = None
+    # Patterns, each of which a line of the job's output must match.
+    printed: tuple = ()
+
+
+def below(directory, files):
+    return {f"{directory}/{name}": text for name, text in files.items()}
+
+
+TRAINED = below("results/JOB", {"task0": "ab from /local/scratch", "task1": "ab from /local/scratch"})
+# By words that only one example has. A new example needs an entry.
+RESULTS = {
+    "--every 10m -- srun python train.py": Result(TRAINED),
+    "--in README.md": Result(
+        {"results/count": "0 1 4 /local/scratch/alice/JOB/README.md\n"}, printed=("^0 1 4 ",)
+    ),
+    "# now on every node": Result(TRAINED),
+    "--dry-run": Result(
+        staged=below("mine/images", IMAGES), printed=(r"would stage images \(1 file, 1 B\)",)
+    ),
+    "scratch cache list": Result(staged={"model/weights": "w"}, printed=(r"/project/model +1 .* JOB$",)),
+    "import ScratchError": Result(
+        {"results/JOB/count.txt": "1"}, staged={"images/train/a.jpg": "a", "count.txt": "1"}
+    ),
+    "--every 10m --resume": Result(TRAINED),
+    "torchrun": Result(TRAINED),
+    "--array=1-4": Result({f"results/JOB/{n}/task{n}": "ab from /local/cache" for n in range(1, 5)}),
+    "~/solver": Result({f"results/JOB/rank{n}": f"g, {n} of 4" for n in range(4)}),
+    "import mypackage": Result(printed=("^n1 imported /local/cache/", "^n2 imported /local/cache/")),
+    "apptainer": Result(TRAINED),
+    "jupyter": Result({"ondemand-work/JOB/notebook": "cells\n"}),
+    "rserver": Result({"ondemand-work/JOB/session": "history\n"}),
+    "matlab": Result({"ondemand-work/JOB/figure": "plot\n"}),
+    "imagenet.tar.zst": Result(
+        {"results/JOB/task0": "ab from /local/scratch"},
+        staged=below("imagenet", IMAGES)
+        | below("speech", IMAGES)
+        | {"llama-70b/weights": "w", "ckpt/task0": "ab from /local/scratch"},
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -81,14 +142,29 @@ def cluster():
     [pytest.param(text, id=f"{page}-{n}") for page in PAGES for n, text in enumerate(manual.examples(page))],
 )
 def test_an_example_for_users(cluster, script):
-    cluster.shell("rm -rf results ondemand-work")
+    matches = [words for words in RESULTS if words in script]
+    assert len(matches) == 1, f"RESULTS must have one entry for this example, but has {matches}"
+    expected, home = RESULTS[matches[0]], cluster.home()
+    cluster.shell("rm -rf results ondemand-work; chmod -fR u+w staged; rm -rf staged; mkdir staged")
     # The rig adds the first line. Every command must succeed.
     directives = re.findall(r"^#SBATCH .*\n", script, re.M)
+    keep = 'cp -rL "$LOCAL_SCRATCH"/* ~/staged' if expected.staged else ""
     exports = "--export=ALL," + ",".join(f"{name}={value}" for name, value in ENV.items())
-    job = cluster.submit("".join([*directives, "set -e\n", script]), exports)
+    job = cluster.submit("".join([*directives, "set -e\n", script, keep]), exports)
     assert job.wait() == "COMPLETED", job.output
-    saved = [path for path in cluster.home().glob("[ro]*/**/*") if path.is_file()]
-    assert bool(saved) == bool(re.search("results|ondemand", script))
+
+    def for_job(files):
+        return {
+            name.replace("JOB", job.id): text.replace("JOB", job.id) for name, text in (files or {}).items()
+        }
+
+    saved = below("results", trees.read_dest(home / "results")) | below(
+        "ondemand-work", trees.read_dest(home / "ondemand-work")
+    )
+    assert saved == for_job(expected.saved), job.output
+    assert trees.read(home / "staged") == for_job(expected.staged)
+    for pattern in expected.printed:
+        assert re.search(pattern.replace("JOB", job.id), job.output, re.M), job.output
 
 
 def test_rolling_out_node_by_node():

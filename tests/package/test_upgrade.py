@@ -29,10 +29,6 @@ def rescued(job):
     return {f"rescued-{job.id}.0/{node}/from-{node}": f"{node}\n" for node in ("n1", "n2")}
 
 
-def results(dest):
-    return {name: text for name, text in record.visible(dest).items() if not name.endswith(".txt")}
-
-
 def sweep(cluster):
     for node in cluster.nodes:
         cluster.on(node, "scratch sweep")
@@ -61,11 +57,11 @@ def test_an_upgrade_keeps_the_running_job_parked_results_the_cache_and_dest(then
         assert jobs.running.wait() == "COMPLETED", jobs.running.output
         assert f"slurm-scratch {__version__}\n" in jobs.running.output
         assert jobs.running.output.count(record.DATASET["labels"]) == 2
-        assert record.visible(runs / "running") == record.visible(runs / "afterwards") == RESULTS
+        assert trees.read_dest(runs / "running") == trees.read_dest(runs / "afterwards") == RESULTS
 
         cluster.shell("chmod 755 runs/parked")
         sweep(cluster)
-        assert (results(runs / "parked"), parked(cluster)) == (rescued(jobs.parked), [])
+        assert (record.results(runs / "parked"), parked(cluster)) == (rescued(jobs.parked), [])
 
         script = """
             srun --label stat -c %i "$(scratch stage-in --cache ~/dataset)/labels" | sort | cut -c4- >inodes

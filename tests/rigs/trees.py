@@ -79,3 +79,9 @@ def write(root, files):
 def read(root):
     """The reverse of `write`, for text."""
     return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
+
+
+def read_dest(root):
+    """As `read`, without the record that `scratch run` keeps of its saves."""
+    files = (path for path in root.rglob("*") if path.is_file() and ".scratch-saves" not in path.parts)
+    return {str(path.relative_to(root)): path.read_text() for path in files}

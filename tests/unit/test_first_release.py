@@ -109,11 +109,6 @@ def node(tmp_path):
     return OldNode(tmp_path)
 
 
-def results(dest):
-    """Without the rescues' reports."""
-    return {name: text for name, text in record.visible(dest).items() if not name.endswith(".txt")}
-
-
 def test_status_shows_the_running_job_the_parked_results_and_the_cache(node):
     found = node.status()
     (job,), (parked,) = found["jobs"], found["parked"]
@@ -136,7 +131,7 @@ def test_the_rescue_answers_to_the_command_line_of_the_older_sweep(node):
     rescue = f"python -I -m slurm_scratch.staging.rescue {options} {node.parked}"
     assert "permission denied" in node.as_alice(rescue, status=1).stderr.splitlines()[-1]
     node.as_alice(f"chmod 755 runs/parked; {rescue}")
-    assert results(node.runs / "parked") == {"rescued-2.0/n1/from-n1": "n1\n"}
+    assert record.results(node.runs / "parked") == {"rescued-2.0/n1/from-n1": "n1\n"}
     assert "n1 rescued" in (node.runs.parent / "slurm-2.out").read_text().splitlines()[-1]
     assert node.resume("parked") == {"from-n1": "n1\n"}
 
@@ -155,13 +150,13 @@ def test_a_sweep_takes_nothing_that_is_still_wanted(node):
 @pytest.mark.parametrize("start", ["scratch sweep", "python -I -m slurm_scratch.jobs.rescue 2.*"])
 def test_the_parked_results_are_rescued_once_dest_can_be_written(node, start):
     node.as_root(f"chmod 755 /home/alice/runs/parked; cd /local/.slurm-scratch/parked; {start}")
-    assert results(node.runs / "parked") == {"rescued-2.0/n1/from-n1": "n1\n"}
+    assert record.results(node.runs / "parked") == {"rescued-2.0/n1/from-n1": "n1\n"}
     assert node.status()["parked"] == []
 
 
 def test_the_older_epilog_ends_the_running_job_and_its_results_are_rescued(node):
     node.hook("epilog", 3)
-    assert results(node.runs / "running") == {"rescued-3.0/n1/from-n1": "n1\n"}
+    assert record.results(node.runs / "running") == {"rescued-3.0/n1/from-n1": "n1\n"}
     assert node.status()["jobs"] == []
     assert not (node.root / "local/scratch/alice/3").exists()
 
@@ -200,5 +195,5 @@ def test_a_dest_with_rescues_and_files_of_one_name_is_resumed_and_saved_again(no
     dest = node.runs / "resumable"
     assert node.resume("resumable", then="echo epoch 3 >model") == record.RESUMED
     now = record.RESUMED | {"model": "epoch 3\n"}
-    assert {name: text for name, text in results(dest).items() if "rescued-" not in name} == now
+    assert {name: text for name, text in record.results(dest).items() if "rescued-" not in name} == now
     assert node.resume("resumable") == now
