@@ -87,8 +87,16 @@ def test_an_entry_in_use_survives_clear_and_the_sweep(cluster):
     job = cluster.submit(f"{STAGE}; {HOLD}; diff -r audio $LOCAL_SCRATCH/audio/", "--nodelist=n1")
     job.wait_for("staged\n")
     assert "kept /shared/audio: a job is using it" in cluster.run("scratch cache clear", "--nodelist=n1")
-    cluster.on("n1", "printf 'cache:\n  max_size: 1K' >/tmp/c; SCRATCH_CONFIG=/tmp/c scratch sweep")
-    assert cached(cluster)[0]["jobs"] == [job.id]
+    cluster.run("scratch stage-in --cache /shared/audio/speaker0", "--nodelist=n1")
+    assert len(cached(cluster)) == 2
+    # The sweep reads only the site's config.
+    config = "/etc/slurm-scratch/config.yaml"
+    cluster.on("n1", f"sed -i s/50M/1K/ {config}")
+    try:
+        cluster.on("n1", "scratch sweep")
+    finally:
+        cluster.on("n1", f"sed -i s/1K/50M/ {config}")
+    assert [(entry["source"], entry["jobs"]) for entry in cached(cluster)] == [("/shared/audio", [job.id])]
     (cluster.home() / "go").touch()
     assert job.wait() == "COMPLETED"
     assert "removed 1 data set" in cluster.run("scratch cache clear", "--nodelist=n1")

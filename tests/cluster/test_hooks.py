@@ -234,7 +234,7 @@ def test_a_full_run_directory_leaves_no_script_without_its_variables(node):
         "mount -t tmpfs -o size=4k,mode=755 tmpfs /run/slurm-scratch/jobs; echo >/run/slurm-scratch/jobs/6"
     )
     try:
-        node.prolog(7)
+        node.run(node.command("prolog", 7))
         assert "LOCAL_SCRATCH=/nonexistent" in node.as_user(f"SLURM_JOB_ID=7 {HOOKS}/task-prolog").stdout
     finally:
         node.run("umount /run/slurm-scratch/jobs")

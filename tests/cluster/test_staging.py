@@ -14,11 +14,17 @@ pytestmark = pytest.mark.needs(*slowfs.NEEDS, "scp")
 EACH = "srun --overlap --ntasks-per-node=1"
 # Asked for any two, Slurm passes over a node whose last epilog is still running.
 FIRST_TWO = "--nodelist=n1,n2"
+# Slurm's own, behind a script that shows whether it was used.
+SGATHER = f"""
+install {CACHE}/sgather /opt
+printf '%s\\n' '#!/bin/sh' 'touch /home/alice/gathered' 'exec /opt/sgather "$@"' >/usr/local/bin/sgather
+chmod 755 /usr/local/bin/sgather
+"""
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    setup = slowfs.mount("shared", 100, uncached=True) + f"install {CACHE}/sgather /usr/local/bin"
+    setup = slowfs.mount("shared", 100, uncached=True) + SGATHER
     with Cluster(3, setup=setup, conf="GresTypes=token", node="Gres=token:2") as cluster:
         yield cluster
         assert not cluster.drained()
@@ -53,6 +59,7 @@ def test_random_trees_round_trip_through_each_transport(cluster, home, source, w
         "--nodes=3",
     )
     assert reports(output)[0][0]["via"] == way_in
+    assert (home / "gathered").exists() == (way_out == "sgather")
     original = trees.describe(home / "trees")
     for node in cluster.nodes:
         assert trees.describe(home / "each" / node) == original
@@ -231,5 +238,5 @@ def test_a_dest_that_would_be_swept_and_a_path_that_cannot_be_seen_are_failures(
         scratch stage-out a ../kept || echo status $?
         chmod 0 a; scratch stage-out a/b ~/r || echo status $?"""
     )
-    assert "../kept is inside scratch" in output
+    assert "../kept is inside scratch" in output and "on shared storage\nstatus 2\n" in output
     assert "a/b: permission denied\nstatus 1" in output

@@ -49,11 +49,16 @@ class Node:
 
     def prolog(self, job, user="alice", **changes):
         """Returns the job's directory, as the node names it."""
-        self.run(self.command("prolog", job, user, **changes))
+        self._hook("prolog", job, user, **changes)
         return f"/local/scratch/{user}/{job}"
 
     def epilog(self, job, user="alice", **changes):
-        self.run(self.command("epilog", job, user, **changes))
+        self._hook("epilog", job, user, **changes)
+
+    def _hook(self, hook, job, user, **changes):
+        """So as to drain no node, a hook's status is 0 even if its Python fails."""
+        said = self.run(self.command(hook, job, user, **changes)).stderr
+        assert "Traceback" not in said, said
 
     def exists(self, path):
         return self.run(f"stat {shlex.quote(path)}", check=False).returncode == 0

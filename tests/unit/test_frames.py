@@ -3,6 +3,7 @@
 import io
 import random
 import struct
+import tempfile
 
 import pytest
 
@@ -89,12 +90,14 @@ def test_nothing_is_written_or_linked_through_a_symlink_that_was_received(tmp_pa
     assert (tmp_path / "secret").stat().st_nlink == 1
 
 
-def test_a_manifest_that_spills_to_disk_reads_back_both_ways(monkeypatch):
+def test_a_manifest_that_spills_to_disk_reads_back_both_ways(monkeypatch, mocker):
+    spill = mocker.spy(tempfile, "TemporaryFile")
     monkeypatch.setattr(manifest, "_IN_MEMORY", 1000)
     entries = [entry(b"%d" % number, number, number=number) for number in range(20_000)]
     listing = Manifest(entries)
     assert list(listing) == entries
     assert list(reversed(listing)) == entries[::-1]
+    assert spill.spy_return.tell() > 0
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -8,7 +8,6 @@ import json
 import random
 import socket
 import subprocess
-import sys
 import tarfile
 import threading
 import zipfile
@@ -369,9 +368,9 @@ def test_a_missing_extra_is_named(scratch, server):
     assert "pip install '.[s3]'" in refused(scratch, "s3://bucket/data")
 
 
-def test_a_plain_stage_in_loads_no_archive_or_s3_code():
-    code = "import sys, slurm_scratch.staging.stage_in.caller; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert not {"botocore", "obstore", "zstandard", "slurm_scratch.staging.sources.archives"} & set(
-        loaded.split()
-    )
+def test_a_plain_stage_in_loads_no_archive_or_s3_code(scratch):
+    trees.write(scratch.home, {"data/a": "a"})
+    scratch.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    loaded = {line.rpartition("|")[2].strip() for line in scratch("stage-in", "data").stderr.splitlines()}
+    assert "slurm_scratch.staging.sources.disk" in loaded
+    assert not {"botocore", "obstore", "zstandard", "slurm_scratch.staging.sources.archives.tar"} & loaded
