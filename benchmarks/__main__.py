@@ -5,7 +5,7 @@ import sys
 
 from benchmarks import chart
 
-NAMES = ("hooks", "broadcast", "copying", "memory", "cache", "extract", "s3", "health")
+NAMES = ("hooks", "broadcast", "copying", "memory", "cache", "extract", "readers", "s3", "health")
 
 
 def line(result):

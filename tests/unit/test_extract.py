@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 import subprocess
@@ -101,6 +102,7 @@ def test_a_size_and_a_time_that_octal_cannot_hold(scratch):
         ("v1.0.tzst", "pzstd -q"),
         ("v1.0.tar.zstd", "zstd --long=31"),
         ("v1.0.tar.gz", "cat"),
+        ("v1.0.tar.lzma", "xz -0 --format=lzma"),
         ("v1.0.download", "gzip"),
     ],
 )
@@ -162,6 +164,126 @@ def test_a_bad_archive_is_named_and_leaves_nothing(scratch, spoil, why):
     pack(scratch, ("a", "a"), ("b", "b"))
     sh(scratch, spoil)
     assert why in refused(scratch, "set.tar")
+
+
+def header(name, kind=tarfile.REGTYPE, form=tarfile.USTAR_FORMAT, **facts):
+    member = tarfile.TarInfo(name)
+    for fact, value in (facts | {"type": kind}).items():
+        setattr(member, fact, value)
+    return member.tobuf(form)
+
+
+def padded(data):
+    return data + bytes(-len(data) % 512)
+
+
+END = bytes(1024)
+A, B = header("a", size=1) + padded(b"a"), header("b", size=1) + padded(b"b")
+# In blocks of 10,240 bytes, of which the last is filled with what the one before held.
+STALE = A + B + header("c", size=9000) + padded(b"c" * 9000) + END
+STALE += STALE[len(STALE) - 10240 : 10240]
+
+
+def as_dot_z(data):
+    """A .Z file in which each byte stands for itself. Its codes widen as the reader's table fills."""
+    bits = length = 0
+    for number, byte in enumerate(data):
+        bits, length = bits | byte << length, length + (256 + number).bit_length()
+    return b"\x1f\x9d\x90" + bits.to_bytes(-(-length // 8), "little")
+
+
+ORDINARY = {
+    "text after the end": (A + END + b"Hello\n", "ignored 6 bytes after the end"),
+    "blocks after the end": (A + END + bytes(30_000) + b"junk" * 9000, "after the end"),
+    "a stale last block": (STALE, "after the end"),
+    "text after the end, compressed": (gzip.compress(A + END + b"Hello"), "after the end"),
+    "half an end marker": (A + bytes(512), ""),
+    "no end marker, gzip": (gzip.compress(A + B), "has no end marker, but its compressed data is whole"),
+    "no end marker, xz": (lzma.compress(A + B), "has no end marker, but"),
+    "compress": (as_dot_z(A + B + END), ""),
+    "an old directory with a size": (header("d/", b"\0", size=512) + header("d/e", size=0) + A + END, ""),
+    "a directory with a size": (header("d/", tarfile.DIRTYPE, size=4096) + A + END, ""),
+    "a hard link with a size": (A + header("l", tarfile.LNKTYPE, linkname="a", size=1) + B + END, ""),
+    "an entry for /": (header("/", tarfile.DIRTYPE, mode=0o755) + A + END, "removed the leading / from /"),
+    "leading slashes": (
+        header("//x/a", size=1) + padded(b"a") + header("/l", tarfile.LNKTYPE, linkname="//x/a") + END,
+        "removed the leading / from //x/a (and 1 more)",
+    ),
+    "an unknown type": (header("q", b"Q", size=1) + padded(b"q") + END, "as its type is unknown: q"),
+    "a linked file that is replaced": (
+        A + header("l", tarfile.LNKTYPE, linkname="a") + header("a", size=3, mtime=9) + padded(b"new") + END,
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ORDINARY)
+def test_what_gnu_tar_and_bsdtar_agree_on_comes_out_alike(scratch, case):
+    def contents(root):
+        files = {name: (data, (root / name).stat().st_mtime) for name, data in trees.read(root).items()}
+        return files, sorted(path.relative_to(root) for path in root.rglob("*"))
+
+    archive, notice = ORDINARY[case]
+    (scratch.home / "set.tar").write_bytes(archive)
+    sh(scratch, "for tool in tar bsdtar; do mkdir $tool; $tool -xf set.tar -C $tool; done")
+    assert notice in scratch("stage-in", "--extract", "set.tar").stderr
+    assert (
+        contents(scratch.dir / "set") == contents(scratch.home / "tar") == contents(scratch.home / "bsdtar")
+    )
+    assert os.listdir(scratch.dir / "set")
+
+
+@pytest.mark.parametrize("suffix", [suffix for suffix in PACKERS if suffix != "tar"])
+def test_bytes_after_the_compressed_data_are_ignored_only_past_an_end_marker(scratch, suffix):
+    for name, data in ("whole", A + END), ("cut", A):
+        (scratch.home / "set.tar").write_bytes(data)
+        sh(scratch, f"{{ {PACKERS[suffix]} <set.tar; echo signature; }} >{name}")
+    assert read_through(scratch.home / "whole") == [(b"a", b"a")]
+    with pytest.raises(ScratchError, match="is damaged"):
+        read_through(scratch.home / "cut")
+
+
+@pytest.mark.parametrize(
+    ("archive", "why"),
+    [
+        (A + END + b"data" * 128 + B + END, "header is blank"),
+        (A + END + B[:600], "is truncated"),
+        (as_dot_z(A + B), "may have been cut short"),
+        (b"\x1f\x9d\x90" + b"\xff" * 99, "is damaged"),
+        (b"x" + A[1:] + END, "header is corrupt"),
+    ],
+    ids=range(5),
+)
+def test_members_that_may_be_lost_are_not_taken_for_trailing_bytes(tmp_path, archive, why):
+    (tmp_path / "set").write_bytes(archive)
+    with pytest.raises(ScratchError, match=why):
+        read_through(tmp_path / "set")
+
+
+def test_the_hint_gets_past_a_missing_end_marker(scratch):
+    (scratch.home / "my set.tar").write_bytes(A + B)
+    sh(scratch, refused(scratch, "my set.tar").rpartition(": ")[2])
+    scratch("stage-in", "--extract", "my set.tar")
+    assert trees.read(scratch.dir / "my set") == {"a": "a", "b": "b"}
+
+
+@pytest.mark.parametrize(
+    ("command", "kind"),
+    [
+        ("bsdtar --format=7zip -cf - a", "a 7z archive"),
+        ("bsdtar --format=cpio -cf - a", "a cpio archive"),
+        ("bsdtar --format=newc -czf - a", "a cpio archive"),
+        ("bsdtar --format=iso9660 -cf - a", "an ISO image"),
+        ("bsdtar --format=ar -cf - a", "an ar archive"),
+        ("bsdtar --lz4 -cf - a", "compressed with lz4"),
+        ("bsdtar --lzip -cf - a", "compressed with lzip"),
+        ("bsdtar --format=zip -cf - a | gzip", "a zip inside another format"),
+    ],
+)
+def test_another_format_is_named(scratch, command, kind):
+    sh(scratch, f"echo >a; {command} >set")
+    with pytest.raises(ScratchError, match=f"it is {kind}"):
+        read_through(scratch.home / "set")
 
 
 def test_an_older_copy_is_touched_only_by_a_whole_archive(scratch):

@@ -112,6 +112,40 @@ def test_the_style_of_macos(scratch):
     assert trees.read(scratch.dir / "set") == {"set/cafe\u0301": "a"}
 
 
+@pytest.mark.parametrize(
+    ("script", "notice"),
+    [
+        ("echo signature >>set.zip", "ignored 10 bytes after the end"),
+        ("printf 'PK\\5\\6%30s' >>set.zip", "ignored 34 bytes after the end"),
+        ("truncate -s 1M set.zip", "staged"),
+        ("echo '#!/bin/sh' | cat - set.zip >new; mv new set.zip", "ignored 10 bytes before the start"),
+        ("seq 999 | cat - set.zip >new; mv new set.zip; zip -qA set.zip", "staged"),
+    ],
+)
+@pytest.mark.parametrize("options", ["", "-fz"])
+def test_bytes_around_an_archive_are_ignored(scratch, script, notice, options):
+    trees.write(scratch.home, {"a": "text"})
+    sh(scratch, f"zip -q {options * ('-qA' not in script)} set.zip a; {script}")
+    assert notice in scratch("stage-in", "--extract", "set.zip").stderr
+    assert trees.read(scratch.dir / "set") == {"a": "text"}
+
+
+def test_leading_slashes_are_removed(scratch):
+    pack(scratch, ("/", ""), (f"{scratch.home}/victim", "x"))
+    assert "removed the leading / from /" in scratch("stage-in", "--extract", "set.zip").stderr
+    assert trees.read(scratch.dir / "set") == {f"{scratch.home}/victim"[1:]: "x"}
+    assert not (scratch.home / "victim").exists()
+
+
+def test_the_time_in_the_field_that_macos_writes(scratch):
+    member = zipfile.ZipInfo("a")
+    member.extra = struct.pack("<HHII", 0x5855, 8, 1, 1_500_000_001)
+    with zipfile.ZipFile(scratch.home / "set.zip", "w") as archive:
+        archive.writestr(member, "a")
+    scratch("stage-in", "--extract", "set.zip")
+    assert (scratch.dir / "set/a").stat().st_mtime == 1_500_000_001
+
+
 def test_offsets_that_wrap_round_past_4_gib(scratch, monkeypatch):
     with open(scratch.home / "set.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
         monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1 << 32)
@@ -180,7 +214,7 @@ def test_a_member_that_cannot_be_unpacked_safely_is_refused(scratch, members, sy
     ("command", "why"),
     [
         ("zip -q -P secret set.zip noise", "noise is encrypted"),
-        ("7z a -mm=PPMd set.zip zeros >/dev/null", "zeros uses compression method 98"),
+        ("7z a -mm=PPMd set.zip zeros >/dev/null", "zeros uses compression method 98 (PPMd)"),
         ("zip -q -s 1m set.zip noise", "one part of a split archive"),
         ("zip -q set.zip noise; truncate -s 2M set.zip", "set.zip is truncated"),
         ("zip -q in.zip a.txt; zip -q0 set.zip in.zip; truncate -s -98 set.zip", "set.zip is truncated"),

@@ -156,7 +156,9 @@ def zstd(blocks: Iterable[Bytes]) -> Iterator[bytes]:
                 if is_last or len(parts) >= 2 * BLOCK // zstandard.BLOCKSIZE_MAX:
                     yield stream.decompress(b"".join(parts))
                     parts.clear()
-    except zstandard.ZstdError:
+    except zstandard.ZstdError as error:
+        if "memory" in str(error):
+            raise MemoryError from None
         raise ValueError("its compressed data is corrupt") from None
 
 

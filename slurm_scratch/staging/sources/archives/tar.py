@@ -83,7 +83,8 @@ class Tar(Stream):
         """None shows that the work goes on, while what is not wanted goes by."""
         first = cursor.peek(tar_format.RECORD)
         if not first or not tar_format.starts_like_tar(first):
-            raise self._blob.not_an_archive(foreign.name(first))
+            is_zip = first.startswith(b"PK\3\4")
+            raise self._blob.not_an_archive("a zip inside another format" if is_zip else foreign.name(first))
         headers, numbers, links = tar_format.Headers(cursor), itertools.count(), _Links(members)
         for header in headers:
             entry = _entry(header, next(numbers), members)

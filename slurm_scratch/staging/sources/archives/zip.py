@@ -1,6 +1,5 @@
 """A zip archive as a source. Only the members that a node lacks are read, several at a time."""
 
-import contextlib
 import os
 import stat
 import struct
@@ -156,7 +155,7 @@ class Zip(Listed):
         """The last piece gives the file its name, so it waits for the checksum."""
         place, cursor = _place(entry), Cursor(blocks)
         piece, at, crc = Piece(entry, 0, 0, b""), 0, 0
-        with contextlib.suppress(EOFError, ValueError):
+        try:
             zip_format.skip_local_header(cursor)
             for data in filter(None, _DECODERS[place.method](cursor.views(place.compressed))):
                 if at + len(data) > entry.size:
@@ -167,4 +166,8 @@ class Zip(Listed):
             if (at, crc) == (entry.size, place.crc):
                 yield piece
                 return
+        except MemoryError:
+            raise self._blob.too_demanding() from None
+        except (EOFError, ValueError):
+            pass
         raise self._blob.damaged(f"{os.fsdecode(entry.path)} does not match its checksum")
