@@ -56,11 +56,12 @@ def measure():
         _upload(url, model)
         commands = {"ours": stage_in("s3://sets/model")}
         commands["rclone"] = _rclone("model", "--multi-thread-streams=4", "--multi-thread-cutoff=64M")
+        check, work = functools.partial(_check, model), f"S3, {SHARDS} shards of 256 MiB"
+        took = medians(directory, 5, commands, env, check)
+        yield Result(work, took["ours"], "rclone", took["rclone"], target=1.1)
         if os.access("/dev/fuse", os.W_OK):
-            commands["s3fs"] = ["sh", "-ec", _S3FS, "model"]
-        took = medians(directory, 3, commands, env, functools.partial(_check, model))
-        for peer in list(commands)[1:]:
-            yield Result(f"S3, {SHARDS} shards of 256 MiB", took["ours"], peer, took[peer], target=1)
+            once = medians(directory, 1, {"s3fs": ["sh", "-ec", _S3FS, "model"]}, env, check)
+            yield Result(work, took["ours"], "s3fs", once["s3fs"], target=1)
 
         images = dataset.make("images", directory, scale=0.25)
         _upload(url, images)

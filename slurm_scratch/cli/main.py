@@ -4,6 +4,7 @@ Each group's module imports what does the work inside its commands, so that a co
 its own imports.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -54,3 +55,5 @@ def main() -> None:
     except OSError as error:
         say(f"{os.fsdecode(error.filename)}: {explain(error)}" if error.filename else explain(error))
         sys.exit(1)
+    finally:
+        gc.freeze()  # Or Python goes through every object as it exits, which is slow once botocore is loaded.

@@ -113,6 +113,19 @@ def test_a_later_job_finds_them_in_the_cache(cluster, bytes_served):
     run(cluster, "srun scratch cache clear")
 
 
+def test_the_cache_and_a_repeat_notice_a_change_of_the_same_size_and_second(cluster):
+    put = f's3.client("http://{HOST}:{PORT}").put_object(Bucket="sets", Key="ref/a", Body=sys.argv[1])'
+    lines = run(
+        cluster,
+        f"""for text in 'old ' 'new '; do
+            python -c 'import s3, sys; {put}' "$text"
+            scratch stage-in s3://sets/ref >&2; scratch stage-in --cache --to cached s3://sets/ref >&2
+            srun cat "$LOCAL_SCRATCH"/{{.,cached}}/ref/a; echo
+        done""",
+    )
+    assert lines == ["old " * 6, "new " * 6]
+
+
 def test_a_truncated_archive_and_one_that_outgrows_the_disk_leave_nothing(cluster):
     *messages, last = run(
         cluster,

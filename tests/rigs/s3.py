@@ -1,8 +1,10 @@
 """An S3 server of our own: moto, with a log of requests and faults on demand.
 
 `python s3.py HOST PORT LOG` serves moto until it is killed, and logs each range of data that it sends.
+All its objects are written in one second.
 """
 
+import datetime
 import logging
 import sys
 import threading
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 
 import botocore.config
 import botocore.session
+import moto.s3.models
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
@@ -46,6 +49,7 @@ class Request:
     range: str
     authorization: str
     token: str
+    payer: str
 
     @property
     def size(self):
@@ -75,9 +79,8 @@ class Server:
         self._server.shutdown()
 
     def _answer(self, environ, respond):
-        names = (
-            "REQUEST_METHOD PATH_INFO QUERY_STRING HTTP_RANGE HTTP_AUTHORIZATION HTTP_X_AMZ_SECURITY_TOKEN"
-        )
+        names = "REQUEST_METHOD PATH_INFO QUERY_STRING HTTP_RANGE HTTP_AUTHORIZATION"
+        names += " HTTP_X_AMZ_SECURITY_TOKEN HTTP_X_AMZ_REQUEST_PAYER"
         request = Request(*(environ.get(name, "") for name in names.split()))
         self.requests.append(request)
         return (self.meddle(request) or self.moto)(environ, respond)
@@ -97,6 +100,7 @@ def refusal(status, code, headers=()):
 
 
 if __name__ == "__main__":
+    moto.s3.models.utcnow = lambda: datetime.datetime(2024, 5, 6)
     with open(sys.argv[3], "a", buffering=1) as log, Server(sys.argv[1], int(sys.argv[2])) as server:
         server.meddle = lambda request: request.range and print(request.path, request.size, file=log)
         threading.Event().wait()

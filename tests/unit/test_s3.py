@@ -10,13 +10,17 @@ import socket
 import subprocess
 import tarfile
 import threading
+import types
 import zipfile
 
 import pytest
 from moto.core import enable_iam_authentication
 from moto.server import create_backend_app
 
+import slurm_scratch
+from slurm_scratch.staging.sources.s3 import bucket as requests
 from tests.rigs import s3, trees
+from tests.rigs.cluster import wait_until
 
 LARGE = random.Random(1).randbytes(20_000_003)
 _names = (f"bucket-{number}" for number in itertools.count())
@@ -138,6 +142,60 @@ def test_only_what_is_wanted_and_has_changed_is_read(scratch, server, bucket):
     assert (report[0]["copied_files"], len(server.reads())) == (1, 1)
 
 
+@pytest.fixture
+def one_second(mocker):
+    """Every object is written at the time that this returns."""
+    moment = datetime.datetime(2024, 5, 6, 7, 8, 9)
+    mocker.patch("moto.s3.models.utcnow", return_value=moment)
+    return int(moment.replace(tzinfo=datetime.timezone.utc).timestamp())
+
+
+def test_files_get_the_true_time_and_a_change_within_its_second_is_noticed(
+    scratch, server, bucket, one_second
+):
+    bucket.put({"data/x.bam": "one", "data/x.bam.bai": "two", "single": "six"})
+    sources = [f"{bucket.url}/data", f"{bucket.url}/single"]
+    scratch("stage-in", *sources)
+    assert {path.stat().st_mtime_ns for path in (scratch.dir / "data").iterdir()} == {one_second * 10**9}
+    bucket.put({"data/x.bam": "new", "single": "ten"})
+    scratch("stage-in", sources[0], "--include", "*.bai")
+    for _ in range(2):
+        scratch("stage-in", *sources)
+        assert len(server.reads()) == 2
+    assert trees.read(scratch.dir / "data") == {"x.bam": "new", "x.bam.bai": "two"}
+    assert (scratch.dir / "single").read_text() == "ten"
+
+
+def test_a_failed_copy_keeps_what_it_read_and_vouches_for_no_older_version(
+    scratch, server, bucket, one_second
+):
+    bucket.put({"data/a": "old"})
+    scratch("stage-in", f"{bucket.url}/data")
+    bucket.put({"data/a": "new", "data/b": "b"})
+
+    def refuse_a_after_b(request):
+        if request.path.endswith("/a"):
+            wait_until((scratch.dir / "data/b").exists, "b")
+            return s3.refusal(403, "AccessDenied")
+        return None
+
+    server.meddle = refuse_a_after_b
+    scratch("stage-in", f"{bucket.url}/data", status=1)
+    server.meddle = lambda request: None
+    server.requests.clear()
+    scratch("stage-in", f"{bucket.url}/data")
+    assert (trees.read(scratch.dir / "data"), len(server.reads())) == ({"a": "new", "b": "b"}, 1)
+
+
+def test_a_zip_that_changes_within_its_second_is_noticed(scratch, bucket, one_second):
+    for text in "old", "new":
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            archive.writestr(zipfile.ZipInfo("a"), text)
+        bucket.put({"set.zip": packed.getvalue()})
+        scratch("stage-in", "--extract", f"{bucket.url}/set.zip")
+        assert trees.read(scratch.dir / "set") == {"a": text}
+
+
 def test_run_takes_a_prefix(scratch, bucket):
     bucket.put({"data/a": "text"})
     done = scratch("run", "--in", f"{bucket.url}/data", "--", "sh", "-c", 'cat "$LOCAL_SCRATCH/data/a"')
@@ -197,6 +255,46 @@ def test_a_busy_server_and_a_broken_connection_are_tried_again(scratch, server, 
     scratch("stage-in", f"{bucket.url}/data")
     assert trees.read(scratch.dir / "data") == {key: "text" * 1000}
     assert len(server.reads()) == 3
+
+
+@pytest.mark.parametrize("key", ["weights", "odd\t"])
+def test_a_range_that_is_cut_off_goes_on_from_where_it_got_to(scratch, server, bucket, key):
+    bucket.put({f"model/{key}": LARGE[:8_000_000]})
+
+    def cut_off(environ, respond):
+        yield (body := b"".join(server.moto(environ, respond)))[:3_000_000]
+        if len(body) > 3_000_000:
+            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+
+    server.meddle = lambda request: request.range and cut_off
+    scratch.env["AWS_MAX_ATTEMPTS"] = "2"
+    scratch("stage-in", f"{bucket.url}/model")
+    assert (scratch.dir / "model" / key).read_bytes() == LARGE[:8_000_000]
+    assert len(server.reads()) >= 3
+
+
+@pytest.fixture
+def here(scratch, server, mocker):
+    """For the Python API, in this process."""
+    mocker.patch.dict("os.environ", scratch.env, clear=True)
+
+
+@pytest.mark.parametrize("slowed", ["list-type", "bytes="])
+def test_a_minute_of_slowdown_is_waited_out_but_not_an_hour(here, server, bucket, mocker, slowed):
+    bucket.put({"data/a": "a", "other/a": "a"})
+    pauses = []
+    mocker.patch.object(
+        requests, "time", types.SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    )
+    busy = s3.refusal(503, "SlowDown")
+    server.meddle = lambda request: slowed in request.query + request.range and sum(pauses) < 65 and busy
+    assert trees.read(slurm_scratch.stage_in(f"{bucket.url}/data")) == {"a": "a"}
+    assert sum(pauses) >= 65 and len(pauses) < 20
+    pauses.clear()
+    server.meddle = lambda request: slowed in request.query + request.range and busy
+    with pytest.raises(slurm_scratch.ScratchError, match="it answered 503 SlowDown"):
+        slurm_scratch.stage_in(f"{bucket.url}/other")
+    assert sum(pauses) < 101
 
 
 def test_retries_are_bounded(scratch, server, bucket):
@@ -285,6 +383,40 @@ def test_without_credentials_a_public_bucket_is_read_unsigned(scratch, server, b
     scratch("stage-in", f"{bucket.url}/public")
     assert trees.read(scratch.dir / "public") == {"a": "a"}
     assert {request.authorization for request in server.requests} == {""}
+
+
+def test_a_public_bucket_that_refuses_our_credentials_is_read_with_no_sign_request(
+    scratch, server, bucket, here
+):
+    bucket.put({"private/a": "a"})
+    bucket.put({"public/a": "a", "public/odd\t": "b", "single": "c"}, ACL="public-read")
+    server.meddle = lambda request: request.authorization and s3.refusal(403, "AccessDenied")
+    assert "try --no-sign-request" in refused(scratch, f"{bucket.url}/public")
+    assert "leave out --no-sign-request" in refused(scratch, "--no-sign-request", f"{bucket.url}/private")
+    assert slurm_scratch.stage_in(f"{bucket.url}/single", no_sign_request=True).read_text() == "c"
+    forget(scratch)
+    trees.write(scratch.home / ".aws", {"config": "[default]\ncredential_process = false"})
+    scratch("stage-in", "--no-sign-request", f"{bucket.url}/public", "--to", "x")
+    scratch("run", "--no-sign-request", "--in", f"{bucket.url}/public", "--", "true")
+    assert (
+        trees.read(scratch.dir / "x/public") == trees.read(scratch.dir / "public") == {"a": "a", "odd\t": "b"}
+    )
+
+
+def test_request_payer_is_in_every_request_and_signed(scratch, server, bucket, here):
+    bucket.put({"data/a": "a", "data/odd\t": "b", "single": "c"})
+    server.meddle = lambda request: request.payer != "requester" and s3.refusal(403, "AccessDenied")
+    url = f"{bucket.url}/data"
+    assert "--request-payer" in refused(scratch, url)
+    assert "needs credentials" in refused(scratch, "--request-payer", "--no-sign-request", url, status=2)
+    server.requests.clear()
+    scratch("stage-in", "--request-payer", url)
+    scratch("stage-in", "--to", "x", url, "--request-payer=requester")
+    words = ["--request-payer", "requester"]
+    assert scratch("run", *words, "--in", url, "echo", *words).stdout.split() == words
+    assert slurm_scratch.stage_in(f"{bucket.url}/single", request_payer=True).read_text() == "c"
+    assert trees.read(scratch.dir / "x/data") == {"a": "a", "odd\t": "b"}
+    assert all("x-amz-request-payer" in request.authorization for request in server.requests)
 
 
 def test_a_profile_gives_credentials_region_and_endpoint(scratch, server, bucket):

@@ -1,5 +1,6 @@
 """Tells what kind of source the user named. Each kind is imported only when it is needed."""
 
+import gc
 import os
 
 from slurm_scratch.errors import ScratchError, UsageError, explain
@@ -18,12 +19,7 @@ def open_source(
     if not given or "\0" in given:
         raise UsageError(f"'{given}' is not a path", "check that the variable that holds it is set")
     if given.startswith("s3://"):
-        try:
-            from slurm_scratch.staging.sources.s3.source import open_url
-        except ModuleNotFoundError as error:
-            hint = "in a checkout of slurm-scratch, run: pip install '.[s3]'"
-            raise ScratchError(f"s3:// sources need {error.name}, which is missing", hint) from None
-        return open_url(given, extract, no_sign_request, request_payer)
+        return _open_url(given, extract, no_sign_request, request_payer)
     path = os.path.expanduser(given).rstrip("/") or "/"
     try:
         os.stat(path)
@@ -37,3 +33,18 @@ def open_source(
 
         return open_archive(blob.File(path))
     return OnDisk(path, follow_symlinks)
+
+
+def _open_url(url: str, extract: bool, no_sign_request: bool, request_payer: bool) -> Source:
+    was_collecting = gc.isenabled()
+    gc.disable()  # Collecting would take a third of the time that botocore needs to load.
+    try:
+        from slurm_scratch.staging.sources.s3.source import open_url
+
+        return open_url(url, extract, no_sign_request, request_payer)
+    except ModuleNotFoundError as error:
+        hint = "in a checkout of slurm-scratch, run: pip install '.[s3]'"
+        raise ScratchError(f"s3:// sources need {error.name}, which is missing", hint) from None
+    finally:
+        if was_collecting:
+            gc.enable()

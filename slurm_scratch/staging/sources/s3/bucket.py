@@ -187,28 +187,52 @@ class Bucket:
         }
 
     def read(self, item: Object, start: int, end: int) -> Bytes:
-        """Part of that very version of an object."""
+        chunks = list(self.stream(item, start, end, end - start))
+        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
 
-        def fetch() -> tuple[Bytes, str | None]:
-            if self._store and not _ODD.search(item.key):
-                options: Any = {"range": (start, end)} | ({"if_match": item.etag} if item.etag else {})
-                result = self._store.get(item.key, options=options)
-                etag = result.meta["e_tag"]
-                return memoryview(result.bytes()), etag
+    def stream(self, item: Object, start: int, end: int, chunk_size: int) -> Iterator[Bytes]:
+        """Part of that very version of an object. After a fault, it goes on from where it had got to."""
+        chunks: Iterator[Any] | None = None
+
+        def following() -> memoryview:
+            nonlocal chunks
+            # They are kept only if this succeeds, so that another attempt makes a new request.
+            current, chunks = chunks or self._get(item, start, end, chunk_size), None
+            if not (chunk := memoryview(next(current, b""))):
+                raise ConnectionError
+            chunks = current
+            return chunk
+
+        while start < end:
+            try:
+                chunk = self._ask(following, item.key)
+            except Missing:
+                raise ScratchError(f"{self.url(item.key)} vanished while it was being copied") from None
+            start += len(chunk)
+            # Reading to the end also frees the connection for the next request.
+            if start > end or (start == end and self._ask(lambda: next(chunks or iter(()), None), item.key)):
+                raise self._changed(item.key)
+            yield chunk
+
+    def _get(self, item: Object, start: int, end: int, chunk_size: int) -> Iterator[Any]:
+        chunks: Iterator[Any]
+        if self._store and not _ODD.search(item.key):
+            options: Any = {"range": (start, end)} | ({"if_match": item.etag} if item.etag else {})
+            result = self._store.get(item.key, options=options)
+            etag, (first, last) = result.meta["e_tag"], result.range
+            length = last - first
+            chunks = iter([result.bytes()] if length <= chunk_size else result.stream(chunk_size))
+        else:
             condition = {"IfMatch": item.etag} if item.etag else {}
             answer = self._client.get_object(
                 Key=item.key, Range=f"bytes={start}-{end - 1}", **self._common, **condition
             )
-            return answer["Body"].read(), answer.get("ETag")
-
-        try:
-            data, etag = self._ask(fetch, item.key) if start < end else (b"", None)
-        except Missing:
-            raise ScratchError(f"{self.url(item.key)} vanished while it was being copied") from None
+            etag, length = answer.get("ETag"), answer.get("ContentLength", end - start)
+            chunks = answer["Body"].iter_chunks(chunk_size)
         # Not every server honours If-Match.
-        if len(data) != end - start or (etag and item.etag and etag.strip('"') != item.etag.strip('"')):
+        if length != end - start or (etag and item.etag and etag.strip('"') != item.etag.strip('"')):
             raise self._changed(item.key)
-        return data
+        return chunks
 
     def _changed(self, key: str) -> ScratchError:
         hint = "copy it when nothing is writing to it"

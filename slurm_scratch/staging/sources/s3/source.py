@@ -12,10 +12,14 @@ from slurm_scratch.staging.sources import blob
 from slurm_scratch.staging.sources.base import Listed, Source
 from slurm_scratch.staging.sources.members import Members
 from slurm_scratch.staging.sources.s3.bucket import Bucket, Denied, Missing, Object
+from slurm_scratch.staging.sources.s3.interleave import interleave
 from slurm_scratch.units import MiB
 
-_IN_FLIGHT = 128 * MiB
-_LARGE_WORKERS, _SMALL_WORKERS = 16, 64
+# Each request costs a round trip, so ranges grow with the work, while every worker still gets several.
+_SHORTEST_RANGE, _LONGEST_RANGE = 8 * MiB, 64 * MiB
+# The least that is taken from a range at a time. It stays in the processor's cache until it is written.
+_CHUNK = 3 * BLOCK // 4
+_SMALL_WORKERS = 64
 
 
 def open_url(url: str, extract: bool, no_sign_request: bool, request_payer: bool) -> Source:
@@ -66,18 +70,21 @@ class _Objects(Listed):
         self.name = self.label.rpartition("/")[2]
 
     def read(self, files: Iterable[Entry], count: int, size: int) -> Iterator[Batch]:
-        workers = _LARGE_WORKERS if size > count * BLOCK else _SMALL_WORKERS
-        part = _IN_FLIGHT // workers
+        # S3 gives a connection about 100 MB/s, and a processor takes in several times that.
+        workers = min(32, max(8, 4 * parallel.cpus())) if size > count * BLOCK else _SMALL_WORKERS
+        part = max(_SHORTEST_RANGE, min(_LONGEST_RANGE, size // (4 * workers * MiB) * MiB))
 
-        def fetch(task: tuple[Entry, int]) -> list[Piece]:
-            entry, start = task
-            views = blob.split(self._bucket.read(_object(entry), start, min(start + part, entry.size)))
-            pieces = [Piece(entry, start + n * BLOCK, len(view), view) for n, view in enumerate(views)]
-            return pieces or [Piece(entry, 0, 0, b"")]
+        def fetch(entry: Entry, at: int) -> Iterator[Batch]:
+            if not entry.size:
+                yield [Piece(entry, 0, 0, b"")]
+            for chunk in self._bucket.stream(_object(entry), at, min(at + part, entry.size), _CHUNK):
+                yield [
+                    Piece(entry, at + n * BLOCK, len(view), view) for n, view in enumerate(blob.split(chunk))
+                ]
+                at += len(chunk)
 
-        tasks = ((entry, start) for entry in files for start in range(0, entry.size or 1, part))
-        for pieces in parallel.ordered(fetch, tasks, workers):
-            yield from ([piece] for piece in pieces)
+        ranges = (fetch(entry, start) for entry in files for start in range(0, entry.size or 1, part))
+        return interleave(ranges, min(workers, count + size // part) or 1)
 
 
 class Prefix(_Objects):
@@ -110,7 +117,7 @@ class Single(_Objects):
 
 
 class ObjectBlob(blob.Blob):
-    workers, part = _LARGE_WORKERS, _IN_FLIGHT // _LARGE_WORKERS
+    workers, part = 16, _SHORTEST_RANGE
 
     def __init__(self, bucket: Bucket, item: Object) -> None:
         self._bucket, self._item, self.label = bucket, item, bucket.url(item.key)
