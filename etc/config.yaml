@@ -50,8 +50,11 @@ rescue:
   #enabled: true
   # How long to keep results that cannot be copied.
   #keep: 3d
-  # The most space that such results may hold: a size, or a share of the disk.
-  #max_size: 50%
+  # The most space that such results may hold: a size, or a share of the disk. Below it, they go
+  # early only if running jobs need the space.
+  #max_size: 100%
+  # The most rescues that run at once. One user gets at most half of them.
+  #parallel: 4
   # The pause before a failed rescue is tried again.
   #retry: 5m
   # Time and memory limits for one try.

@@ -8,27 +8,30 @@
 An entry is good for one boot. A flush would make the first read slower than an uncached one, and without
 it a power cut can leave files that look whole and are not.
 
-A user owns all of that, so it is read through descriptors, following no link and trusting no size.
+A user owns all of that, so it is read through descriptors, following no link, entering no mount and
+trusting no size. They may also keep files of their own beside the entries.
 """
 
 import contextlib
 import fcntl
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from slurm_scratch import layout
+from slurm_scratch import layout, mounts
 from slurm_scratch.boot import boot_id
 
 FORMAT = 1
 DATA, PINS, DESCRIPTION = "data", "pins", "entry.json"
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_OUR_NAMES = r"[0-9a-f]{32}(-[0-9]+)?-[0-9a-f]{8}|removing-[0-9a-f]{12}"
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     user: str
     key: str
     source: str
@@ -36,15 +39,17 @@ class Entry(NamedTuple):
     size: int
     last_used: float
     whole: bool
-    # Written by a later version, and so never removed by this one.
+    # Written by a later version, whose jobs may use it with no pin that this one knows.
     newer: bool
     # The jobs on this node that use it.
     jobs: tuple[str, ...]
+    # False for a file or folder that the user put there.
+    ours: bool = True
 
 
 @contextlib.contextmanager
 def opened(path: str, parent: int | None = None) -> Iterator[int]:
-    directory = os.open(path, _DIRECTORY, dir_fd=parent)
+    directory = os.open(path, _DIRECTORY) if parent is None else mounts.open_below(path, parent)
     try:
         yield directory
     finally:
@@ -55,18 +60,37 @@ def user_cache(root: str, user: str) -> str:
     return f"{layout.cache_dir(root)}/{user}"
 
 
-def entries(root: str, user: str | None = None) -> list[Entry]:
-    """One user's entries, or everyone's that the caller may read; the least recently used first."""
+def entries(root: str, user: str | None = None, *, others: bool = False) -> list[CacheEntry]:
+    """One user's entries, or everyone's that the caller may read; the least recently used first.
+
+    `others` adds whatever else a user owns in their cache directory.
+    """
     found = []
     for owner in [user] if user else _names(layout.cache_dir(root)):
-        with contextlib.suppress(OSError), opened(user_cache(root, owner)) as cache:
+        with (
+            contextlib.suppress(OSError),
+            opened(layout.cache_dir(root)) as caches,
+            opened(user_cache(root, user)) if user else opened(owner, caches) as cache,
+        ):
             for key in os.listdir(cache):
-                with contextlib.suppress(OSError), opened(key, cache) as directory:
-                    found.append(read_entry(root, owner, key, directory))
+                with contextlib.suppress(OSError):
+                    entry, uid = _read(root, owner, key, cache)
+                    if entry.ours or (others and uid == os.fstat(cache).st_uid):
+                        found.append(entry)
     return sorted(found, key=lambda entry: entry.last_used)
 
 
-def read_entry(root: str, user: str, key: str, directory: int) -> Entry:
+def _read(root: str, user: str, key: str, cache: int) -> tuple[CacheEntry, int]:
+    """With its owner's uid."""
+    try:
+        with opened(key, cache) as directory:
+            return read_entry(root, user, key, directory), os.fstat(directory).st_uid
+    except NotADirectoryError:
+        found = os.lstat(key, dir_fd=cache)
+        return CacheEntry(user, key, "", 0, 0, found.st_mtime, False, False, (), ours=False), found.st_uid
+
+
+def read_entry(root: str, user: str, key: str, directory: int) -> CacheEntry:
     description = _description(directory)
 
     def number(name: str) -> int:
@@ -82,7 +106,11 @@ def read_entry(root: str, user: str, key: str, directory: int) -> Entry:
     source, version = str(description.get("source", "")), number("format")
     boot = boot_id()
     whole, newer = version == FORMAT and description.get("boot", boot) == boot, version > FORMAT
-    return Entry(user, key, source, number("files"), number("bytes"), last_used, whole, newer, tuple(jobs))
+    has_our_parts = _exists(DATA, directory) and _exists(PINS, directory)
+    ours = bool(version or has_our_parts or re.fullmatch(_OUR_NAMES, key))
+    return CacheEntry(
+        user, key, source, number("files"), number("bytes"), last_used, whole, newer, tuple(jobs), ours
+    )
 
 
 def try_lock(cache: int, key: str, directory: int) -> bool:
@@ -95,7 +123,7 @@ def try_lock(cache: int, key: str, directory: int) -> bool:
 
 
 @contextlib.contextmanager
-def if_unused(root: str, entry: Entry) -> Iterator[int | None]:
+def if_unused(root: str, entry: CacheEntry) -> Iterator[int | None]:
     """The descriptor of the directory that holds `entry`, while it may be renamed away; or else None."""
     with contextlib.ExitStack() as stack:
         try:
@@ -104,7 +132,7 @@ def if_unused(root: str, entry: Entry) -> Iterator[int | None]:
             now = try_lock(cache, entry.key, directory) and read_entry(root, entry.user, entry.key, directory)
         except OSError:
             now = False
-        yield cache if now and not now.jobs and not now.newer else None
+        yield cache if now and now.ours and not now.jobs and not now.newer else None
 
 
 def _names(path: str) -> list[str]:

@@ -1,8 +1,14 @@
 """The mounts that this process sees. Hooks import this. See proc_pid_mountinfo(5)."""
 
+from __future__ import annotations
+
+import errno
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+
+from slurm_scratch.lean import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 
 class Mount(NamedTuple):
@@ -23,6 +29,27 @@ def read_all() -> Iterator[Mount]:
 def on_device(device: int) -> list[Mount]:
     """`device` is a file's st_dev, or a disk's st_rdev."""
     return [mount for mount in read_all() if mount.device == device]
+
+
+def open_below(name: str, parent: int) -> int:
+    """Open a directory in `parent`, unless it is a symlink or something is mounted there."""
+    # O_PATH asks nothing of a filesystem that is mounted here, which might never answer.
+    handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        if _id(handle) != _id(parent):
+            raise OSError(errno.EBUSY, "Something is mounted there", name)
+        return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+    finally:
+        os.close(handle)
+
+
+def _id(descriptor: int) -> bytes:
+    """Unlike st_dev, this tells a bind mount from the filesystem that it is part of."""
+    info = os.open(f"/proc/self/fdinfo/{descriptor}", os.O_RDONLY)
+    try:
+        return os.read(info, 4096).partition(b"mnt_id:")[2].split()[0]
+    finally:
+        os.close(info)
 
 
 def parse(line: bytes) -> Mount:

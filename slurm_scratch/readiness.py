@@ -4,18 +4,24 @@ The outcome is kept under /run, so it speaks for this boot only. No plan depends
 provisioning knows of an array comes from the disks.
 """
 
+from __future__ import annotations
+
 import os
-from typing import Literal
 
 from slurm_scratch import mounts
-from slurm_scratch.config import Config
+from slurm_scratch.lean import TYPE_CHECKING
+
+if TYPE_CHECKING:  # Hooks import this.
+    from typing import Literal
+
+    from slurm_scratch.config import Config
+
+    # mounted: a filesystem must be mounted at the root. plain: the root is an ordinary directory.
+    Outcome = Literal["working", "failed", "mounted", "plain"]
 
 OUTCOME_FILE = "/run/slurm-scratch/provision"
 # `scratch install --provision-at-boot` makes this link.
 BOOT_UNIT_LINK = "/etc/systemd/system/multi-user.target.wants/slurm-scratch-provision.service"
-
-# mounted: a filesystem must be mounted at the root. plain: the root is an ordinary directory.
-Outcome = Literal["working", "failed", "mounted", "plain"]
 
 
 def report(outcome: Outcome, reason: str = "") -> None:

@@ -1,6 +1,7 @@
-"""Sizes and times, as people type and read them. Parsers raise ValueError with a whole sentence."""
+"""Sizes and times, as people type and read them. Parsers raise ValueError with a whole sentence.
 
-import re
+Hooks import this and parse nothing, so each parser imports `re` for itself.
+"""
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
@@ -20,6 +21,8 @@ _TIME_UNITS = {
 
 def parse_size(text: str) -> int:
     """Bytes. As in Slurm, G, GB and GiB all count in 1024s. Only 0 needs no unit."""
+    import re
+
     if text.strip() == "0":
         return 0
     match = re.fullmatch(_NUMBER + r"\s*(?:([kmgtp])(?:i?b?)|b)", text.strip(), re.IGNORECASE | re.ASCII)
@@ -31,6 +34,8 @@ def parse_size(text: str) -> int:
 
 def parse_share(text: str) -> int | float:
     """A size in bytes (int), or a percentage as a fraction (float). See `share_of`."""
+    import re
+
     match = re.fullmatch(_NUMBER + r"\s*%", text.strip(), re.ASCII)
     if match and float(match[1]) <= 100:
         return float(match[1]) / 100
@@ -50,6 +55,8 @@ def parse_duration(text: str) -> float:
 
     A bare number is refused: Slurm would read minutes where most other tools read seconds.
     """
+    import re
+
     typed = text.strip().lower()
     if typed == "0":
         return 0

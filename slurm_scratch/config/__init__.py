@@ -62,7 +62,8 @@ class Staging(NamedTuple):
 class Rescue(NamedTuple):
     enabled: bool = True
     keep: Seconds = 3 * _DAY
-    max_size: Share = 0.5
+    max_size: Share = 1.0
+    parallel: PositiveCount = 4
     retry: Seconds = 300
     timeout: Timeout = 2 * 3600
     memory: PositiveSize = 1 * GiB

@@ -9,7 +9,7 @@ from functools import partial
 import psutil
 
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import places, reserve, space, trash, tree
+from slurm_scratch.jobs import parked, places, records, reserve, retention, space, trash
 from slurm_scratch.jobs.outcome import Outcome, Report
 
 
@@ -60,7 +60,8 @@ def empty(
             while items := waiting():
                 for item in items:
                     seen.add(item.path)
-                    report.attempt(Outcome("delete", item.path, "it is trash"), partial(_delete, item, pace))
+                    delete = partial(trash.delete, config.root, item, pace)
+                    report.attempt(Outcome("delete", item.path, "it is trash"), delete)
             if then:
                 then(pace)
                 then = None
@@ -68,10 +69,30 @@ def empty(
         reserve.fill(config.root)
 
 
-def _delete(item: trash.Item, pace: Pace) -> None:
-    parent, name = os.path.split(item.path)
-    with tree.Directory(parent) as directory:
-        # A process that outlived its job may have added files during the first pass.
-        obstacle = tree.delete(directory, name, pace) and tree.delete(directory, name, pace)
-    if obstacle:
-        raise obstacle
+def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool = False) -> None:
+    """For `empty` to call: after the trash, jobs get space from the cache, and last from parked results."""
+    if not (thorough or space.shortfall(config)):
+        return
+    from slurm_scratch.jobs import evict
+
+    unmet = evict.trim(config, report, pace)
+    if unmet <= 0 or not parked.read_all(config.root) or not records.read_all(config.root):
+        return
+    if not report.dry_run:
+        _await_freed_space(config, pace)
+    # With no job left, nothing needs the space.
+    if records.read_all(config.root):
+        retention.give_way(config, report, min(unmet, space.shortfall(config, asked_for=True)))
+
+
+def _await_freed_space(config: Config, pace: Pace) -> None:
+    """Until the shortfall stops falling: XFS frees a deleted file's blocks in the background."""
+    before = float("inf")
+    while True:
+        for item in trash.read_all(config.root):
+            with contextlib.suppress(OSError):  # `empty` reports it.
+                trash.delete(config.root, item, pace)
+        if not 0 < (needed := space.shortfall(config)) < before:
+            return
+        before = needed
+        time.sleep(1)

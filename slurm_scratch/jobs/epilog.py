@@ -1,11 +1,16 @@
-"""Takes a job's directory away, in a time that does not depend on what is in it."""
+"""Takes a job's directory away, in a time that nothing in it can stretch."""
+
+from __future__ import annotations
 
 import os
 import time
 
-from slurm_scratch.config import Config
 from slurm_scratch.errors import explain
-from slurm_scratch.jobs import background, exports, places, records, reserve, retire
+from slurm_scratch.jobs import cleanup, exports, places, records, requeued, reserve, retire
+from slurm_scratch.lean import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slurm_scratch.config import Config
 
 # slurmd runs no Prolog for a job that it still remembers, and forgets ended jobs at most once in two seconds.
 # The controller restarts a requeued job just one second after it may be forgotten, counting from our return.
@@ -14,27 +19,38 @@ _REQUEUE_PAUSE = 2
 
 def run(config: Config, job: str, restarts: str) -> tuple[str, str]:
     """What was done, and a warning if something is left to the sweep."""
-    requeued = False
+    comes_back, trashed = False, None
     try:
         # The node takes no new job while an epilog runs.
         with places.Lock(patience=5):
-            record = _find(config.root, job)
+            record = _find(config, job)
             # The Epilog of a requeued job already sees the next attempt's count.
-            requeued = restarts not in ("", str(record.attempt if record else 0))
-            outcome = _end(config, job, record) + ("; the job is requeued" if requeued else ""), ""
+            comes_back = restarts not in ("", str(record.attempt if record else 0))
+            if record and comes_back:
+                requeued.expect(config.root, record)
+            done = _end(config, job, record)
+            trashed = record if done.endswith(retire.TRASHED) else None
+            outcome = done + ("; the job is requeued" if comes_back else ""), ""
     except (OSError, records.NewerFormatError) as error:
         outcome = "has ended", f"its directory stays for now: {explain(error)}"
     if os.path.isdir(places.state(config.root, "jobs")):
-        background.start("sweep", "hook")
-    if requeued:
+        cleanup.after(config, trashed)
+    if comes_back:
         time.sleep(_REQUEUE_PAUSE)
     return outcome
 
 
-def _find(root: str, job: str) -> records.Record | None:
-    # For a job that the controller has forgotten, Slurm gives the wrong user and no leader.
+def _find(config: Config, job: str) -> records.Record | None:
+    root = config.root
     record = records.load(records.path(root, job))
-    return record or next((found for found in records.read_all(root) if job in found.components), None)
+    if record and not records.is_from_earlier_boot(record):
+        return record
+    # For a job that the controller has forgotten, Slurm gives the wrong user and no leader.
+    for found in [record] if record else [*records.read_all(root), *requeued.expected(root)]:
+        if job in (found.job, *found.components):
+            requeued.adopt(config, found.job)
+            return records.load(records.path(root, found.job))
+    return None
 
 
 def _end(config: Config, job: str, record: records.Record | None) -> str:

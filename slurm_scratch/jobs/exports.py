@@ -1,18 +1,30 @@
 """The ready-made lines that the task prolog and the profile.d snippet read, so that they need no Python."""
 
+from __future__ import annotations
+
 import os
 
 from slurm_scratch import layout
-from slurm_scratch.config import Config
 from slurm_scratch.jobs import places
-from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import TYPE_CHECKING
 from slurm_scratch.text import printable
+
+if TYPE_CHECKING:
+    from slurm_scratch.config import Config
+    from slurm_scratch.jobs.records import Record
 
 TASK_PROLOG = "/etc/slurm-scratch/hooks/task-prolog"
 APPTAINER_ENV = "/etc/slurm-scratch/apptainer.env"
 
 
 def publish(config: Config, record: Record, warning: str = "") -> None:
+    text = "\n".join(lines_for(config, record, warning)) + "\n"
+    # Tasks of a heterogeneous job see the leader's id, but an adopted ssh session sees the component's.
+    for job in {record.job, *record.components}:
+        places.write(f"{places.RUN}/jobs/{job}", text)
+
+
+def lines_for(config: Config, record: Record, warning: str = "") -> list[str]:
     """`warning` appears at the top of the batch script's output."""
     directory = record.directory(config.root)
     named = directory if config.jobs.local_scratch == "job" else os.path.dirname(directory)
@@ -26,9 +38,7 @@ def publish(config: Config, record: Record, warning: str = "") -> None:
             ]
     if warning:
         lines.append(f"print scratch: {record.node}: {printable(warning)}")
-    # Tasks of a heterogeneous job see the leader's id, but an adopted ssh session sees the component's.
-    for job in {record.job, *record.components}:
-        places.write(f"{places.RUN}/jobs/{job}", "\n".join(lines) + "\n")
+    return lines
 
 
 def _is_bound_by_site(root: str) -> bool:

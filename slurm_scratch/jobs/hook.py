@@ -1,18 +1,24 @@
 """`python -I -m slurm_scratch.jobs.hook prolog|epilog`: from Slurm's variables to one line in the log.
 
-This runs for every job. Nothing on its usual path imports dataclasses, pathlib, subprocess or YAML.
+This runs for every job, so on its usual path it imports only the standard modules that Python has loaded
+anyway or that are written in C. See `lean`. The installed hooks call `main`, as -m would import more.
 """
+
+from __future__ import annotations
 
 import os
 import sys
 import time
-from collections.abc import Mapping
 
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.jobs import exports, records, settings, site
+from slurm_scratch.lean import TYPE_CHECKING
 from slurm_scratch.log import log
 from slurm_scratch.text import say
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
 
 # Tells the scripts in etc/hooks that we mean to fail. Python that cannot start exits with 1 or 2.
 REFUSED = 78
@@ -24,7 +30,7 @@ def run(hook: str, env: Mapping[str, str]) -> None:
     try:
         job = str(_number(env, "SLURM_JOB_ID", least=1))
         record = _describe(job, env) if hook == "prolog" else None
-        config = settings.load()
+        config = settings.for_hook()
         site.remember(env)
         if record:
             from slurm_scratch.jobs import prolog
@@ -71,9 +77,15 @@ def _number(env: Mapping[str, str], name: str, *, least: int = 0, default: int |
     return int(text)
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
         run(sys.argv[1], os.environ)
     except ScratchError as refusal:
         say(str(refusal), refusal.hint)
         sys.exit(REFUSED)
+    # Nothing is left to write, and Python would spend a tenth of our time on its own end.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -9,65 +9,43 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from slurm_scratch import layout
 from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
-from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import exports, parked, places, records, reserve, retire, site, trash
+from slurm_scratch.jobs import exports, parked, places, records, requeued, reserve, retire, site, steps, trash
+from slurm_scratch.jobs.controller import Controller
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
 
-_SQUEUE_TIMEOUT = 20
-
-
-class _Controller:
-    """Asks about each node name once."""
-
-    def __init__(self, report: Report) -> None:
-        self._report = report
-        self._answers: dict[str, dict[str, int] | None] = {}
-
-    def jobs_on(self, node: str) -> dict[str, int] | None:
-        from slurm_scratch.slurm import queue
-
-        if node not in self._answers:
-            try:
-                self._answers[node] = queue.jobs_on(node, site.client_env(), _SQUEUE_TIMEOUT)
-            except ScratchError as error:
-                self._answers[node] = None
-                self._report.add(Outcome("trash", f"what ended jobs left on {node}", "", str(error)))
-        return self._answers[node]
-
 
 def collect(config: Config, report: Report, *, thorough: bool) -> None:
     """Unless `thorough`, a job that has a record from this boot is taken to be running."""
-    root, controller = config.root, _Controller(report)
+    root, controller = config.root, Controller(report)
+    for earlier in [*filter(records.is_from_earlier_boot, records.read_all(root)), *requeued.expected(root)]:
+        if requeued.successor(root, earlier):
+            reason = f"job {earlier.job} has come back with no prolog"
+            report.attempt(Outcome("keep", earlier.directory(root), reason), partial(_adopt, config, earlier))
     listed = [(record, _stamp(root, record)) for record in records.read_all(root)]
     users = places.names(layout.scratch_dir(root))
     emptied = {job for job in records.damaged(root) if not exports.is_published(job)}
     lost = [record for user in users if emptied for record in _lost_records(config, user, emptied)]
     strays = [user for user in users if _has_strays(root, user, report)]
-    with_steps = _jobs_with_steps() if thorough and listed else set()
+    # So that a busy node need not ask the controller.
+    with_steps = steps.jobs() if thorough and listed else set()
     for record, stamp in listed:
-        ids = {record.job, *record.components}
-        # A requeued job whose prolog could not replace the record runs in the old directory.
-        if records.is_from_earlier_boot(record) and not exports.is_published(record.job):
-            reason = f"job {record.job} ran before this boot"
-        elif thorough and not ids & with_steps and _lacks(controller.jobs_on(record.node), ids):
-            reason = f"Slurm has no job {record.job} on {record.node}"
-            if not report.dry_run:
+        if with_steps.isdisjoint({record.job, *record.components}) and (
+            reason := _why_ended(root, record, controller, thorough)
+        ):
+            if not (report.dry_run or records.is_from_earlier_boot(record)):
                 site.note_missed_epilog(record.job, record.started)
-        else:
-            continue
-        retiring = partial(_retire, config, record, stamp)
-        report.attempt(Outcome(retire.fate(config, record), record.directory(root), reason), retiring)
-    for record in lost:
-        if _lacks(controller.jobs_on(record.node), {record.job}):
-            _park(config, record, report)
+            retiring = partial(_retire, config, record, stamp)
+            report.attempt(Outcome(retire.fate(config, record), record.directory(root), reason), retiring)
+    for record in filter(controller.lacks, lost):
+        _park(config, record, report)
     for user in strays:
         if (
             all(record.user != user for record in lost)
@@ -75,15 +53,35 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
         ):
             _clear(config, user, jobs, report)
     if thorough and not report.dry_run:
-        with places.Lock():
+        with places.Lock(), contextlib.suppress(OSError):  # The disk may be read-only.
             # Their directories are then strays, which go only on Slurm's word.
             for name in records.damaged(root).difference(record.job for record in lost):
                 places.remove(records.path(root, name))
             parked.finish_interrupted(root)
+            requeued.prune(root)
 
 
-def _lacks(jobs: dict[str, int] | None, ids: set[str]) -> bool:
-    return jobs is not None and ids.isdisjoint(jobs)
+def _why_ended(root: str, record: Record, controller: Controller, thorough: bool) -> str:
+    # A requeued job runs in the old directory if its prolog could not replace the record, or if it had
+    # neither a prolog nor a task prolog.
+    if records.is_from_earlier_boot(record) and not exports.is_published(record.job):
+        has_come_back = requeued.successor(root, record) or controller.has_restarted(record)
+        return "" if has_come_back else f"job {record.job} ran before this boot"
+    return f"Slurm has no job {record.job} on {record.node}" if thorough and controller.lacks(record) else ""
+
+
+@contextlib.contextmanager
+def _locked(root: str, user: str) -> Iterator[bool]:
+    """Shuts out the hooks, and tasks that have had no prolog. False if one of those is at work."""
+    with places.Lock(), _open(root, user) or contextlib.nullcontext() as directory:
+        yield not directory or requeued.try_lock(directory)
+
+
+def _adopt(config: Config, earlier: Record) -> bool:
+    with _locked(config.root, earlier.user) as is_locked:
+        if is_locked:
+            requeued.adopt(config, earlier.job)
+        return is_locked
 
 
 def _stamp(root: str, record: Record) -> int:
@@ -94,32 +92,21 @@ def _stamp(root: str, record: Record) -> int:
 
 
 def _retire(config: Config, record: Record, stamp: int) -> bool:
-    with places.Lock():
-        if (records.load(records.path(config.root, record.job)), _stamp(config.root, record)) != (
-            record,
-            stamp,
+    root = config.root
+    with _locked(root, record.user) as is_locked:
+        if (
+            not is_locked
+            or (records.load(records.path(root, record.job)), _stamp(root, record)) != (record, stamp)
+            or (records.is_from_earlier_boot(record) and requeued.successor(root, record))
+            or not steps.jobs().isdisjoint({record.job, *record.components})
         ):
             return False
+        requeued.expect(root, record)
         retire.retire(config, record)
         return True
 
 
-def _jobs_with_steps() -> set[str]:
-    """Jobs that are plainly running, so that a busy node need not ask the controller."""
-    jobs = set()
-    for process in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            if (
-                os.stat(f"/proc/{process}").st_uid == 0
-                and places.read(f"/proc/{process}/comm") == "slurmstepd\n"
-            ):
-                jobs.update(
-                    re.findall(r"^slurmstepd: \[([0-9]+)\.", places.read(f"/proc/{process}/cmdline") or "")
-                )
-    return jobs
-
-
-def _is_in_use(root: str, user: str, directory: Directory) -> bool:
+def is_in_use(root: str, user: str, directory: Directory) -> bool:
     """A parked job's results may lie beside its directory, where LOCAL_SCRATCH names the user's."""
     known, newer = records.survey(root)
     if any(record.user == user for record in known) or any(map(directory.has, newer)):
@@ -139,12 +126,13 @@ def _has_strays(root: str, user: str, report: Report) -> bool:
     if not (directory := _open(root, user)):
         return False
     with directory, os.scandir(directory.fd) as entries:
-        empty, in_use = next(entries, None) is None, _is_in_use(root, user, directory)
+        empty, in_use = next(entries, None) is None, is_in_use(root, user, directory)
     if reason := places.why_foreign(root, path := layout.user_dir(root, user)):
         if not empty:
             report.add(Outcome("keep", path, reason))
         elif not report.dry_run:
-            places.remove(places.inherited(root, path))
+            with contextlib.suppress(OSError):
+                os.unlink(places.inherited(root, path))
         return False
     return not empty and not in_use
 
@@ -156,9 +144,21 @@ def _clear(config: Config, user: str, jobs: dict[str, int], report: Report) -> N
 
     def discard() -> bool:
         with places.Lock(), Directory(layout.scratch_dir(root)) as scratch:
-            if _is_in_use(root, user, directory) or not scratch.holds(user, directory):
+            expected = [record for record in requeued.expected(root) if record.user == user]
+            if (
+                not requeued.try_lock(directory)
+                or is_in_use(root, user, directory)
+                or not scratch.holds(user, directory)
+                or any(requeued.successor(root, record) for record in expected)
+                or not steps.jobs().isdisjoint(record.job for record in expected)
+            ):
                 return False
-            return reserve.with_room(root, lambda: trash.put(root, user, scratch.fd, "stray"))
+            moved = reserve.with_room(root, lambda: trash.put(root, user, scratch.fd, "stray"))
+            if expected:  # A job that comes back with no prolog could not make this.
+                reserve.with_room(root, lambda: os.mkdir(user, 0o755, dir_fd=scratch.fd))
+                with Directory(user, scratch) as new:
+                    new.give(expected[0].uid, expected[0].gid, 0o700)
+            return moved
 
     with directory:
         if os.fstat(directory.fd).st_uid in jobs.values() or any(map(directory.has, jobs)):
@@ -178,6 +178,7 @@ def _park(config: Config, record: Record, report: Report) -> None:
             if records.load(records.path(root, record.job)):
                 return False
             reserve.with_room(root, lambda: records.save(root, record))
+            requeued.expect(root, record)
             retire.retire(config, record)
             return True
 

@@ -4,23 +4,30 @@ parked/NAME/record       the job's record; it arrives last, and its mtime is the
 parked/NAME/data/JOBID   the job's directory, below one that only its user can enter
 parked/NAME/tries        how often a rescue has started, when it last did or ended, and the size
 parked/NAME/reason       why the last one failed; the user's file, since it may name their paths
+parked/NAME/logs         the text with which the user can be told something; see `notices`
 
 NAME is JOBID.ATTEMPT.START.UID.GID. No hook waits for the disk, so a power cut can leave the record
 empty; the filesystem's journal keeps the name, and that is enough for a rescue.
+
+What the disk will not take goes to parked/NAME under /run. If the disk is read-only, that includes the
+record, and the job's directory is rescued where it is.
 """
 
-import contextlib
-import json
+from __future__ import annotations
+
 import os
 import pwd
-import re
-from typing import NamedTuple
 
-from slurm_scratch.jobs import places, records, reserve, site, trash
+from slurm_scratch.jobs import history, places, records, reserve, site, trash
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
+from slurm_scratch.lean import NamedTuple, dumps, loads, suppress
 
 REASON_LENGTH = 500
+# A file for each process that is working as a user, named for its id, so that a site's clean-up can
+# spare it. That of a copy holds the NAME.
+RESCUERS = f"{places.RUN}/rescuers"
+_TRIES = ("tries", "tried", "size", "trimmed", "killed", "saved")
 
 
 class Parked(NamedTuple):
@@ -33,6 +40,15 @@ class Parked(NamedTuple):
     size: int = 0
     # The user's text. Empty for anyone but them and root.
     reason: str = ""
+    # Whether all but its results has been deleted, as far as that could be done.
+    trimmed: bool = False
+    # Whether the last try ended by someone else's signal.
+    killed: bool = False
+    # Rescued, but still here because the disk is read-only.
+    saved: bool = False
+    logs: str = ""
+    # The job's directory, if it could not be moved.
+    in_place: str = ""
 
     @property
     def name(self) -> str:
@@ -40,7 +56,11 @@ class Parked(NamedTuple):
 
     @property
     def directory(self) -> str:
-        return f"{self.path}/data/{self.record.job}"
+        return self.in_place or f"{self.path}/data/{self.record.job}"
+
+    @property
+    def whose(self) -> str:
+        return f"job {self.record.job} of {self.record.user}"
 
 
 def path(root: str, record: Record) -> str:
@@ -48,10 +68,15 @@ def path(root: str, record: Record) -> str:
     return places.state(root, f"parked/{name}")
 
 
+def in_memory(name: str) -> str:
+    return f"{places.RUN}/parked/{name}"
+
+
 def _record_from(directory: str) -> Record | None:
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+){4}", name := os.path.basename(directory)):
+    numbers = os.path.basename(directory).split(".")
+    if len(numbers) != 5 or not all(map(str.isdecimal, numbers)):
         return None
-    job, attempt, started, uid, gid = map(int, name.split("."))
+    job, attempt, started, uid, gid = map(int, numbers)
     try:
         user = pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -59,10 +84,10 @@ def _record_from(directory: str) -> Record | None:
     return Record(str(job), user, uid, gid, attempt, site.node(), "", "", started / 1000, [])
 
 
-def move_in(root: str, record: Record, user_directory: Directory) -> None:
+def move_in(root: str, record: Record, user_directory: Directory, name: str = "") -> None:
     places.make_directory(path(root, record), 0o755)
     places.make_directory(f"{path(root, record)}/data", 0o700)
-    os.rename(record.job, f"{path(root, record)}/data/{record.job}", src_dir_fd=user_directory.fd)
+    os.rename(name or record.job, f"{path(root, record)}/data/{record.job}", src_dir_fd=user_directory.fd)
 
 
 def commit(root: str, record: Record) -> None:
@@ -71,6 +96,13 @@ def commit(root: str, record: Record) -> None:
         data.give(record.uid, record.gid, 0o700)
     os.utime(records.path(root, record.job))
     os.rename(records.path(root, record.job), f"{path(root, record)}/record")
+    history.add(root, "parked", history.owner_of(record))
+
+
+def leave_in_place(root: str, record: Record) -> None:
+    """For a job that has ended on a read-only disk."""
+    if not os.path.exists(file := f"{in_memory(os.path.basename(path(root, record)))}/record"):
+        records.write(file, record)
 
 
 def finish_interrupted(root: str) -> None:
@@ -82,61 +114,118 @@ def finish_interrupted(root: str) -> None:
         if directory in pending or os.path.exists(f"{directory}/record") or name.partition(".")[0] in newer:
             continue
         # One that a rescue has just discarded is gone, and a full disk can wait for the next sweep.
-        with contextlib.suppress(OSError), Directory(f"{directory}/data") as data:
+        with suppress(OSError), Directory(f"{directory}/data") as data:
             if record := _record_from(directory):
                 data.give(record.uid, record.gid, 0o700)
                 places.write(f"{directory}/record", "")
 
 
-def load(directory: str) -> Parked | None:
+def find(root: str, name: str) -> Parked | None:
     """None if it is gone, not yet complete, or from a newer version."""
-    try:
+    if found := _load(places.state(root, f"parked/{name}")):
+        return _with_tries(found)
+    if found := _load(in_memory(name)):
+        with suppress(records.NewerFormatError):
+            if records.load(records.path(root, found.record.job)) == found.record:
+                return _with_tries(found._replace(in_place=found.record.directory(root)))
+    return None
+
+
+def _load(directory: str) -> Parked | None:
+    with suppress(records.NewerFormatError, FileNotFoundError, NotADirectoryError):
         since = os.stat(f"{directory}/record").st_mtime
-        if not (record := records.load(f"{directory}/record") or _record_from(directory)):
-            return None
-        found = Parked(directory, record, since)
-    except (records.NewerFormatError, FileNotFoundError, NotADirectoryError):
-        return None
-    try:
-        tries = json.loads(places.read(f"{directory}/tries") or "")
-        found = found._replace(tries=tries["tries"], tried=tries["tried"], size=tries["size"])
+        if record := records.load(f"{directory}/record") or _record_from(directory):
+            return Parked(directory, record, since)
+    return None
+
+
+def _with_tries(item: Parked) -> Parked:
+    directory = in_memory(item.name) if os.path.exists(f"{in_memory(item.name)}/tries") else item.path
+    with suppress(ValueError, TypeError, OSError):
+        tries = loads(places.read(f"{directory}/tries") or "{}")
+        item = item._replace(**{name: tries[name] for name in _TRIES if name in tries})
         # Its owner could hold a lease on this file, which would block an ordinary open.
         with open(os.open(f"{directory}/reason", os.O_RDONLY | os.O_NONBLOCK), "rb") as reason:
-            return found._replace(reason=reason.read(REASON_LENGTH).decode(errors="replace"))
-    except (ValueError, KeyError, OSError):
-        return found
+            item = item._replace(reason=reason.read(REASON_LENGTH).decode(errors="replace"))
+    with suppress(OSError):
+        return item._replace(logs=places.read(f"{directory}/logs") or "")
+    return item
 
 
-def save(item: Parked) -> None:
-    tries = {"tries": item.tries, "tried": item.tried, "size": item.size}
-    places.write(f"{item.path}/tries", json.dumps(tries) + "\n")
-    places.write(f"{item.path}/reason", item.reason, 0o400, item.record.uid)
+def save(item: Parked, directory: str = "") -> None:
+    directory = directory or item.path
+    places.write(f"{directory}/reason", item.reason, 0o400, item.record.uid)
+    places.write(f"{directory}/logs", item.logs, 0o600)
+    places.write(f"{directory}/tries", dumps({name: getattr(item, name) for name in _TRIES}) + "\n")
+
+
+def save_anywhere(root: str, item: Parked) -> None:
+    """A disk that is full or read-only is no reason to leave results on it."""
+    with suppress(OSError):
+        try:
+            reserve.with_room(root, lambda: save(item))
+        except OSError:
+            save(item, in_memory(item.name))
+        else:
+            if not item.in_place:
+                places.remove(f"{in_memory(item.name)}/tries")
 
 
 def read_all(root: str) -> list[Parked]:
     """Oldest first."""
-    directory = places.state(root, "parked")
-    found = (load(f"{directory}/{name}") for name in places.names(directory))
-    return sorted(filter(None, found), key=lambda item: item.since)
+    names = {*places.names(places.state(root, "parked")), *places.names(in_memory(""))}
+    return sorted(filter(None, (find(root, name) for name in sorted(names))), key=lambda item: item.since)
+
+
+def being_copied() -> set[str]:
+    """The names of those whose copy is running. Unlike the locks, this is open to users."""
+    found = set()
+    for pid in places.names(RESCUERS):
+        try:
+            os.kill(int(pid), 0)
+        except ProcessLookupError:
+            with suppress(OSError):  # Its parent was killed, and it with its parent.
+                os.unlink(f"{RESCUERS}/{pid}")
+            continue
+        except PermissionError:
+            pass
+        found.add(places.read(f"{RESCUERS}/{pid}") or "")
+    return found
 
 
 def owners(root: str) -> set[int]:
     """The uids that have something parked, whether or not this version can read its record."""
     directory, uids = places.state(root, "parked"), set()
     for name in places.names(directory):
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             uids.add(os.lstat(f"{directory}/{name}/data").st_uid)
     return uids
 
 
-def lock(name: str) -> places.Lock:
+def lock(name: str, patience: float = 0.05) -> places.Lock:
     """Held for the length of a rescue. Raises TimeoutError if one is running."""
     # The patience is for a sweep that is only looking.
-    return places.Lock(f"parked-{name}", patience=0.05)
+    return places.Lock(f"parked-{name}", patience)
 
 
-def discard(root: str, name: str) -> bool:
-    directory = places.state(root, f"parked/{name}")
-    moved = reserve.with_room(root, lambda: trash.put(root, directory, None, "parked"))
-    places.remove(f"{places.RUN}/locks/parked-{name}")
+def discard(root: str, item: Parked) -> bool:
+    if item.in_place:
+        return False
+    moved = reserve.with_room(
+        root, lambda: trash.put(root, item.path, None, history.owner_of(item.record).label)
+    )
+    with suppress(OSError):
+        for name in os.listdir(memory := in_memory(item.name)):
+            os.unlink(f"{memory}/{name}")
+        os.rmdir(memory)
+    places.remove(f"{places.RUN}/locks/parked-{item.name}")
     return moved
+
+
+def discard_saved(root: str, item: Parked) -> None:
+    """Where that cannot be done yet, note that it needs no more tries."""
+    with suppress(OSError):
+        if discard(root, item) or not item.in_place:
+            return
+    with suppress(OSError):
+        save(item, in_memory(item.name))

@@ -1,11 +1,11 @@
 """Where root keeps what it knows, and how it writes and locks there. No user can write to these places."""
 
-import contextlib
 import fcntl
 import os
 import time
 
 from slurm_scratch import layout
+from slurm_scratch.lean import suppress
 
 # In memory, so it is never short of space when the scratch disk is, and a boot empties it.
 RUN = "/run/slurm-scratch"
@@ -26,7 +26,7 @@ def why_foreign(root: str, path: str) -> str:
     """Why a directory among the users' is the site's to clean, if it is."""
     if os.path.exists(mark := inherited(root, path)):
         return f"it was there before slurm-scratch; delete {mark} to have it cleaned"
-    with contextlib.suppress(FileNotFoundError):
+    with suppress(FileNotFoundError):
         if os.lstat(path).st_uid == 0 and os.path.basename(path) != "root":
             return "it belongs to root, so no prolog made it"
     return ""
@@ -79,10 +79,8 @@ def write(path: str, text: str, mode: int = 0o644, owner: int = -1) -> None:
 
 
 def remove(path: str) -> None:
-    try:
+    with suppress(FileNotFoundError):
         os.unlink(path)
-    except FileNotFoundError:
-        return
 
 
 def names(directory: str) -> list[str]:

@@ -1,15 +1,31 @@
 """Gives a job its directory."""
 
+from __future__ import annotations
+
 import errno
 import os
 
 from slurm_scratch import layout, readiness
-from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.jobs import background, exports, places, records, reserve, retire, space, trash
-from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs import (
+    background,
+    exports,
+    places,
+    records,
+    requeued,
+    reserve,
+    retire,
+    site,
+    space,
+    trash,
+)
 from slurm_scratch.jobs.tree import Directory
+from slurm_scratch.lean import TYPE_CHECKING
 from slurm_scratch.units import format_size
+
+if TYPE_CHECKING:
+    from slurm_scratch.config import Config
+    from slurm_scratch.jobs.records import Record
 
 # No user can cause these, and the next job would meet them too. XFS and ext4 report damage as EUCLEAN.
 _SICK_DISK = (errno.EIO, errno.EROFS, errno.EUCLEAN, errno.ENODEV, errno.EBADMSG)
@@ -43,6 +59,8 @@ def run(config: Config, record: Record) -> tuple[str, str]:
         return "has no directory", warning
     if displaced or space.shortfall(config):
         background.start("sweep", "hook")
+    if config.rescue.enabled and site.has_nss_slurm():
+        background.start("groups", record.job)
     limited = f", limited to {format_size(record.limit)}" if record.limit and not unlimited else ""
     return f"has {record.directory(root)}{limited}{displaced}", warning
 
@@ -50,6 +68,8 @@ def run(config: Config, record: Record) -> tuple[str, str]:
 def _admit(config: Config, new: Record) -> tuple[Record, str]:
     """Save the job's record. Returns it, and what became of any earlier attempt's directory."""
     root, displaced = config.root, ""
+    requeued.adopt(config, new.job)
+    requeued.forget(root, new.job)
     old = records.load(records.path(root, new.job))
     if old and _is_same_attempt(old, new):
         if new.components[0] in old.components:

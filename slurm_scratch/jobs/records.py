@@ -1,13 +1,12 @@
 """One record for each job that has a directory on this node. Anyone may read them, as with squeue."""
 
-import json
 import os
-from typing import NamedTuple
 
 from slurm_scratch import layout
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import places
+from slurm_scratch.lean import NamedTuple, dumps, loads
 
 # This rises whenever the format of notes does. Root cannot trust a note's own version, which its user
 # writes, so it is the record that makes an older release leave a newer one's results alone.
@@ -31,6 +30,8 @@ class Record(NamedTuple):
     # The quota in bytes and its project id, or 0.
     limit: int = 0
     project: int = 0
+    # Under nss_slurm, the groups that its processes had.
+    groups: list[int] | None = None
 
     def directory(self, root: str) -> str:
         return layout.job_dir(root, self.user, self.job)
@@ -46,8 +47,10 @@ def path(root: str, job: str) -> str:
 
 def load(file: str) -> Record | None:
     """None if it is missing or damaged. A power cut can leave a new file empty."""
+    if not (text := places.read(file)):
+        return None
     try:
-        fields = json.loads(places.read(file) or "")
+        fields = loads(text)
         if fields["format"] > FORMAT:
             raise NewerFormatError(f"{file} is from a newer version of slurm-scratch")
         return Record(**{name: fields[name] for name in Record._fields if name in fields})
@@ -56,7 +59,11 @@ def load(file: str) -> Record | None:
 
 
 def save(root: str, record: Record) -> None:
-    places.write(path(root, record.job), json.dumps({"format": FORMAT, **record._asdict()}) + "\n")
+    write(path(root, record.job), record)
+
+
+def write(file: str, record: Record, mode: int = 0o644, **more: str) -> None:
+    places.write(file, dumps({"format": FORMAT, **record._asdict(), **more}) + "\n", mode)
 
 
 def survey(root: str) -> tuple[list[Record], list[str]]:

@@ -1,131 +1,103 @@
-"""`python -I -m slurm_scratch.jobs.rescue NAME`: one try at saving a parked job's results.
+"""`python -I -m slurm_scratch.jobs.rescue NAME [queued]`: one try at saving a parked job's results.
 
-Root reads nothing in the parked directory. The copy is a process of the user's, and all that comes
-back from it is a status and one line of text.
+Root reads no note. The copy is a process of the user's, and so is the trimming after a failure.
 """
 
-import contextlib
-import ctypes
-import os
-import pwd
-import resource
-import select
-import signal
-import subprocess
 import sys
 import time
 
 from slurm_scratch.config import Config
-from slurm_scratch.errors import explain
-from slurm_scratch.jobs import emptying, parked, places, reserve, retention, settings, tree
+from slurm_scratch.jobs import (
+    as_user,
+    emptying,
+    history,
+    notices,
+    parked,
+    rescue_queue,
+    retention,
+    settings,
+    tree,
+)
 from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.parked import Parked
-from slurm_scratch.jobs.records import Record
 from slurm_scratch.log import log
-from slurm_scratch.process import SYSTEM_PATH
-from slurm_scratch.units import format_duration
 
-_PR_SET_PDEATHSIG = 1
+# A site's own epilog may kill all of a user's processes just as ours has started a rescue.
+_PAUSE_AFTER_KILL = 3
 
 
 def run(config: Config, name: str) -> None:
     report = Report()
-    try:
-        lock = parked.lock(name)
-    except TimeoutError:
-        return
-    with lock:
-        if item := parked.load(places.state(config.root, f"parked/{name}")):
-            _try(config, item, report)
+    with rescue_queue.turn(config, name) as item:
+        if not item:
+            return
+        _try(config, item, report)
+    rescue_queue.start(config)
     retention.hold_to_size(config, report)
-    emptying.empty(config, report)
+    emptying.empty(config, report, then=lambda pace: emptying.make_room(config, report, pace))
 
 
 def _try(config: Config, item: Parked, report: Report) -> None:
-    expired = retention.has_expired(config, item)
-    item = item._replace(tries=item.tries + 1, tried=time.time())
-    _note(config, item)
-    whose = f"job {item.record.job} of {item.record.user}"
-    if not (reason := copy_as_user(config, item)):
-        log(f"rescue: saved the results of {whose}")
-        parked.discard(config.root, item.name)
+    root, owner, began = config.root, history.owner_of(item.record), time.time()
+    was_killed, before = item.killed, item.size
+    item = _copy(config, item)
+    if item.killed and not was_killed:
+        time.sleep(_PAUSE_AFTER_KILL)
+        notices.tell(config, item.record, _logs(config, item, "logs"), _killed(item))
+        item = _copy(config, item)
+    if item.saved:
+        log(f"rescue: saved the results of {item.whose}")
+        history.add(root, "rescued", owner)
+        parked.discard_saved(root, item)
         return
-    item = item._replace(tried=time.time(), size=tree.measure(f"{item.path}/data"), reason=reason)
-    _note(config, item)
-    log(f"rescue: try {item.tries} for {whose} failed: {reason}", warning=True)
-    if expired:
+    before = before or tree.measure(item.directory)
+    logs = _logs(config, item, "trim")
+    item = item._replace(size=tree.measure(item.directory), trimmed=True, logs=logs or item.logs)
+    parked.save_anywhere(root, item)
+    if before > item.size:
+        history.add(root, "deleted", owner, bytes=before - item.size)
+    if retention.was_last_try(config, item, began):
         retention.drop_expired(config, item, report)
 
 
-def _note(config: Config, item: Parked) -> None:
-    # A full disk is no reason to leave results on it.
-    with contextlib.suppress(OSError):
-        reserve.with_room(config.root, lambda: parked.save(item))
-
-
-def copy_as_user(config: Config, item: Parked) -> str:
-    """Why the results are not saved, or nothing if they are."""
+def _copy(config: Config, item: Parked) -> Parked:
     record, limits = item.record, config.rescue
-    command = [sys.executable, "-I", "-m", "slurm_scratch.staging.rescue"]
-    command += ["--job", record.job, "--attempt", str(record.attempt), "--node", record.node]
-    command += ["--keep-until", str(int(item.since + limits.keep)), item.directory]
-    groups, env = _account(record)
-    prctl = ctypes.CDLL(None).prctl
-
-    def confine() -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, (limits.memory, limits.memory))
-        # The lock and the time limit both end with this process.
-        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-
-    try:
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            cwd="/",
-            env=env,
-            user=record.uid,
-            group=record.gid,
-            extra_groups=groups,
-            umask=0o077,
-            start_new_session=True,
-            preexec_fn=confine,  # noqa: PLW1509 - this process has no threads.
-        )
-    except (OSError, subprocess.SubprocessError) as error:
-        return f"cannot start {sys.executable} as {record.user}: {explain(error)}"
-    return _await(child, limits.timeout)
+    item = item._replace(tries=item.tries + 1, tried=time.time())
+    parked.save_anywhere(config.root, item)
+    arguments = ["--job", record.job, "--attempt", str(record.attempt), "--node", record.node]
+    arguments += ["--keep-until", str(int(item.since + limits.keep)), item.directory]
+    failure, _, killed = as_user.run(
+        record, "staging.rescue", arguments, limits.memory, limits.timeout, item.name
+    )
+    item = item._replace(tried=time.time(), reason=failure, killed=killed, saved=not failure)
+    if failure:
+        parked.save_anywhere(config.root, item)
+        log(f"rescue: try {item.tries} for {item.whose} failed: {failure}", warning=True)
+        history.add(config.root, "failed", history.owner_of(record))
+    return item
 
 
-def _account(record: Record) -> tuple[list[int], dict[str, str]]:
-    env = {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "USER": record.user}
-    with contextlib.suppress(KeyError):
-        # The name may since have been given to someone else.
-        if (account := pwd.getpwnam(record.user)).pw_uid == record.uid:
-            return os.getgrouplist(record.user, record.gid), {**env, "HOME": account.pw_dir}
-    return [record.gid], env
+def _logs(config: Config, item: Parked, action: str) -> str:
+    """Do `action`, which also names the job's output files. Root only hands that text back, in a notice."""
+    arguments = [action, item.directory, item.record.directory(config.root)]
+    # Deleting many inputs takes time, however short the site has made a try.
+    timeout = max(config.rescue.timeout, 600)
+    done = as_user.run(item.record, notices.MODULE, arguments, config.rescue.memory, timeout)
+    if done.failure:
+        log(f"rescue: all of the directory of {item.whose} stays: {done.failure}")
+    return next((line for line in done.said.split("\n") if line.startswith("[") and line.isprintable()), "")
 
 
-def _await(child: "subprocess.Popen[bytes]", timeout: float) -> str:
-    assert child.stderr
-    deadline, said, pipe = time.monotonic() + timeout, b"", child.stderr.fileno()
-    while (left := deadline - time.monotonic()) > 0 and select.select([pipe], [], [], left)[0]:
-        if not (more := os.read(pipe, 1 << 16)):
-            break
-        said = (said + more)[-8192:]
-    try:
-        status = child.wait(max(deadline - time.monotonic(), 0))
-    except subprocess.TimeoutExpired:
-        os.killpg(child.pid, signal.SIGKILL)
-        # A process that is stuck on a dead file server outlives this. Holding the lock until it
-        # ends keeps more from piling up behind it.
-        child.wait()
-        return f"it did not end in {format_duration(timeout)}"
-    if status < 0:
-        return f"it was killed by signal {-status}"
-    last_line = said.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("scratch: ")
-    return (last_line[: parked.REASON_LENGTH] or f"exit status {status}") if status else ""
+def _killed(item: Parked) -> str:
+    return (
+        f"the rescue of job {item.record.job}'s results on {item.record.node} was cut short: {item.reason}. "
+        "It will go on from where it was. If that keeps happening, the site's clean-up may be killing it: "
+        "tell your admin"
+    )
 
 
 if __name__ == "__main__":
-    run(settings.load(), sys.argv[1])
+    site = settings.load()
+    if sys.argv[2:] != ["queued"]:
+        rescue_queue.add(sys.argv[1])
+    run(site, sys.argv[1])

@@ -1,16 +1,21 @@
 """A few files that hold back space and inodes, so that hooks can work on a disk that a job has filled."""
 
+from __future__ import annotations
+
 import errno
 import os
-from collections.abc import Callable
-from typing import TypeVar
 
 from slurm_scratch.jobs import places
+from slurm_scratch.lean import TYPE_CHECKING, suppress
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 _PIECES = 32
 _PIECE_SIZE = 256 << 10
-
-T = TypeVar("T")
 
 
 def fill(root: str) -> None:
@@ -25,7 +30,8 @@ def fill(root: str) -> None:
             with open(f"{directory}/{name}", "wb") as piece:
                 os.posix_fallocate(piece.fileno(), 0, _PIECE_SIZE)
         except OSError:
-            places.remove(f"{directory}/{name}")
+            with suppress(OSError):  # The disk may be read-only.
+                os.unlink(f"{directory}/{name}")
             return
 
 

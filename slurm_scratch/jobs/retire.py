@@ -1,14 +1,20 @@
 """The end of a job's directory: the one park-or-trash decision, for the epilog, the sweep and the prolog."""
 
-import contextlib
+from __future__ import annotations
+
 import errno
 import os
 
 from slurm_scratch import layout
-from slurm_scratch.config import Config
-from slurm_scratch.jobs import exports, parked, places, records, reserve, trash
-from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs import exports, history, parked, places, records, reserve, trash
 from slurm_scratch.jobs.tree import Directory
+from slurm_scratch.lean import TYPE_CHECKING, suppress
+
+if TYPE_CHECKING:
+    from slurm_scratch.config import Config
+    from slurm_scratch.jobs.records import Record
+
+TRASHED = "is in the trash"
 
 
 def has_notes(user_directory: Directory, job: str, uid: int) -> bool:
@@ -28,7 +34,7 @@ def has_notes(user_directory: Directory, job: str, uid: int) -> bool:
 def fate(config: Config, record: Record) -> str:
     """What `retire` would do now: "park" or "trash"."""
     with (
-        contextlib.suppress(OSError),
+        suppress(OSError),
         Directory(layout.scratch_dir(config.root)) as scratch,
         Directory(record.user, scratch) as user_directory,
     ):
@@ -37,27 +43,35 @@ def fate(config: Config, record: Record) -> str:
     return "trash"
 
 
-def retire(config: Config, record: Record) -> str:
-    """Clear the job's name and its saved record, under the lock, and say what became of the directory."""
+def retire(config: Config, record: Record, name: str = "") -> str:
+    """Clear the job's name and its saved record, under the lock, and say what became of the directory.
+
+    `name` is the directory's, if that is no longer the job's id.
+    """
     exports.withdraw(record.job, *record.components)
     if record.project:
         from slurm_scratch.jobs import sizes
 
         sizes.release(config.root, record)
-    return reserve.with_room(config.root, lambda: _retire(config, record))
+    try:
+        return reserve.with_room(config.root, lambda: _retire(config, record, name or record.job))
+    except OSError as error:
+        if error.errno == errno.EROFS and not name and fate(config, record) == "park":
+            parked.leave_in_place(config.root, record)
+        raise
 
 
-def _retire(config: Config, record: Record) -> str:
+def _retire(config: Config, record: Record, name: str) -> str:
     root, outcome = config.root, "was already gone"
     with Directory(layout.scratch_dir(root)) as scratch:
         user_directory = scratch.child(record.user)
     if user_directory:
         with user_directory:
-            unsaved = has_notes(user_directory, record.job, record.uid)
+            unsaved = has_notes(user_directory, name, record.uid)
             if unsaved and config.rescue.enabled:
-                parked.move_in(root, record, user_directory)
-            elif trash.put(root, record.job, user_directory.fd, record.job):
-                outcome = "is in the trash" + (" with unsaved results, as rescue is off" if unsaved else "")
+                parked.move_in(root, record, user_directory, name)
+            elif trash.put(root, name, user_directory.fd, history.owner_of(record).label):
+                outcome = TRASHED + (" with unsaved results, as rescue is off" if unsaved else "")
     if os.path.isdir(parked.path(root, record)):
         parked.commit(root, record)
         return f"holds unsaved results, and is parked in {parked.path(root, record)}"

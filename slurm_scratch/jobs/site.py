@@ -1,10 +1,14 @@
 """What only a hook knows of the site's Slurm, kept for the sweep, which systemd or cron may start."""
 
-import json
+from __future__ import annotations
+
 import os
-from collections.abc import Mapping
 
 from slurm_scratch.jobs import places
+from slurm_scratch.lean import TYPE_CHECKING, dumps, loads
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
 
 _VARIABLES = ("SLURMD_NODENAME", "SLURM_CONF")
 
@@ -12,13 +16,19 @@ _VARIABLES = ("SLURMD_NODENAME", "SLURM_CONF")
 def remember(env: Mapping[str, str]) -> None:
     known = {name: env[name] for name in _VARIABLES if env.get(name)}
     if not known.items() <= (before := _recall()).items():
-        places.write(
-            f"{places.RUN}/site", json.dumps({**known, "PATH": _slurm_bin() or before.get("PATH", "")})
-        )
+        places.write(f"{places.RUN}/site", dumps({**known, "PATH": _slurm_bin() or before.get("PATH", "")}))
 
 
 def node() -> str:
     return _recall().get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+
+
+def has_nss_slurm() -> bool:
+    for line in (places.read("/etc/nsswitch.conf") or "").splitlines():
+        database, _, sources = line.partition("#")[0].partition(":")
+        if database.strip() in ("group", "initgroups") and "slurm" in sources.split():
+            return True
+    return False
 
 
 def client_env() -> dict[str, str]:
@@ -46,7 +56,7 @@ def missed_epilogs(since: float) -> set[str]:
 
 def _recall() -> dict[str, str]:
     """Empty until the first hook after a boot."""
-    known: dict[str, str] = json.loads(places.read(f"{places.RUN}/site") or "{}")
+    known: dict[str, str] = loads(places.read(f"{places.RUN}/site") or "{}")
     return known
 
 

@@ -3,18 +3,20 @@
 Any number may run at once, and any may be killed: each step is one rename, and the next sweep goes on.
 """
 
+import contextlib
 import os
 import sys
+from functools import partial
 from typing import Literal
 
 from slurm_scratch import readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.jobs import emptying, orphans, places, retention, settings, space, tmp_fs
+from slurm_scratch.jobs import emptying, history, notices, orphans, places, retention, settings, tmp_fs
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.log import log
 
-# A hook's sweep follows every job, so it leaves alone what costs the controller or the disk more.
+# A hook's sweep may follow any job, so it leaves alone what costs the controller or the disk more.
 # An admin's waits its turn behind the others, and retries rescues without their pause.
 Caller = Literal["hook", "timer", "admin"]
 
@@ -28,20 +30,20 @@ def run(config: Config, caller: Caller, *, dry_run: bool = False) -> list[Outcom
     report, thorough = Report(dry_run=dry_run), caller != "hook"
     patience = float("inf") if caller == "admin" else 0
 
-    def trim_cache(pace: emptying.Pace) -> None:
-        if thorough or space.shortfall(config):
-            from slurm_scratch.jobs import evict
-
-            evict.trim(config, report, pace)
-
     try:
         with places.Lock("orphans", patience):
             orphans.collect(config, report, thorough=thorough)
     except TimeoutError:  # Another sweep is waiting for the controller.
         pass
     tmp_fs.clear(config.root, report)
+    if thorough and not dry_run:
+        with contextlib.suppress(OSError):  # The disk may be read-only.
+            notices.retry(config.root)
+            history.prune(config.root)
     retention.tend(config, report, at_once=caller == "admin")
-    emptying.empty(config, report, patience=patience, then=trim_cache)
+    emptying.empty(
+        config, report, patience=patience, then=partial(emptying.make_room, config, report, thorough=thorough)
+    )
     return report.outcomes
 
 

@@ -1,15 +1,20 @@
 """The trash. Putting a tree there is one rename, however large it is; the sweep deletes it later."""
 
+from __future__ import annotations
+
 import os
 import time
-from typing import NamedTuple
 
-from slurm_scratch.jobs import places
+from slurm_scratch.jobs import history, places, tree
+from slurm_scratch.lean import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 class Item(NamedTuple):
     path: str
-    # What it was: a job's id, "stray", "parked" and so on.
+    # What it was: the label of a job's `history.Owner`, "stray", "cache" and so on.
     label: str
     since: float
 
@@ -34,3 +39,15 @@ def read_all(root: str) -> list[Item]:
         path = places.state(root, f"trash/{name}")
         items.append(Item(path, rest.partition(".")[2], int(since) if since.isdecimal() else 0))
     return items
+
+
+def delete(root: str, item: Item, tick: Callable[[], None] = lambda: None) -> None:
+    """Also logs how much a job held. Raises the first obstacle."""
+    (parent, name), gone = os.path.split(item.path), history.Deleted()
+    with tree.Directory(parent) as directory:
+        # A process that outlived its job may have added files during the first pass.
+        obstacle = tree.delete(directory, name, tick, gone) and tree.delete(directory, name, tick, gone)
+    if gone.counts["files"] and (owner := history.owner_in(item.label)):
+        history.add(root, "deleted", owner, **gone.counts)
+    if obstacle:
+        raise obstacle

@@ -1,8 +1,16 @@
 """Users' trees, handled through descriptors: no link is followed and no mount is entered."""
 
+from __future__ import annotations
+
 import errno
 import os
-from collections.abc import Callable, Iterator
+import stat
+
+from slurm_scratch import mounts
+from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, suppress
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
@@ -10,19 +18,10 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 class Directory:
     """An open directory. A `name` below a `parent` must be a real directory on the same mount."""
 
-    def __init__(self, name: str, parent: "Directory | None" = None) -> None:
-        # O_PATH asks nothing of a filesystem that is mounted here, which might never answer.
-        flags = os.O_PATH | os.O_DIRECTORY | (os.O_NOFOLLOW if parent else 0)
-        handle = os.open(name, flags, dir_fd=parent.fd if parent else None)
-        try:
-            self.mount: bytes = _mount_id(handle)
-            if parent and self.mount != parent.mount:
-                raise OSError(errno.EBUSY, "Something is mounted there", name)
-            self.fd: int = os.open(".", _DIRECTORY, dir_fd=handle)
-        finally:
-            os.close(handle)
+    def __init__(self, name: str, parent: Directory | None = None) -> None:
+        self.fd: int = mounts.open_below(name, parent.fd) if parent else os.open(name, _DIRECTORY)
 
-    def __enter__(self) -> "Directory":
+    def __enter__(self) -> Directory:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -31,7 +30,7 @@ class Directory:
     def close(self) -> None:
         os.close(self.fd)
 
-    def child(self, name: str) -> "Directory | None":
+    def child(self, name: str) -> Directory | None:
         """None if nothing has that name, or something other than a directory."""
         try:
             return Directory(name, self)
@@ -45,7 +44,7 @@ class Directory:
             return False
         return True
 
-    def holds(self, name: str, directory: "Directory") -> bool:
+    def holds(self, name: str, directory: Directory) -> bool:
         return self.has(name) and os.path.samestat(os.lstat(name, dir_fd=self.fd), os.fstat(directory.fd))
 
     def give(self, uid: int, gid: int, mode: int) -> None:
@@ -53,15 +52,6 @@ class Directory:
         if (found.st_uid, found.st_gid, found.st_mode & 0o7777) != (uid, gid, mode):
             os.fchown(self.fd, uid, gid)
             os.fchmod(self.fd, mode)
-
-
-def _mount_id(descriptor: int) -> bytes:
-    """Unlike st_dev, this tells a bind mount from the filesystem that it is part of."""
-    info = os.open(f"/proc/self/fdinfo/{descriptor}", os.O_RDONLY)
-    try:
-        return os.read(info, 4096).partition(b"mnt_id:")[2].split()[0]
-    finally:
-        os.close(info)
 
 
 def _walk(
@@ -113,8 +103,17 @@ def _files(directory: Directory, subdirectories: list[str]) -> Iterator[str]:
                 yield entry.name
 
 
-def delete(top: Directory, name: str, tick: Callable[[], None] = lambda: None) -> OSError | None:
-    """Delete all of `name` that can be deleted, and return the first obstacle. Calls `tick` for each file."""
+def delete(
+    top: Directory,
+    name: str,
+    tick: Callable[[], None] = lambda: None,
+    gone: Callable[[str, os.stat_result, bool], None] = lambda *_: None,
+) -> OSError | None:
+    """Delete all of `name` that can be deleted, and return the first obstacle.
+
+    Calls `tick` before each file, and `gone` after it, with its name, its status and whether it was the
+    last link.
+    """
     obstacles: list[OSError] = []
 
     def problem(error: OSError) -> None:
@@ -130,59 +129,75 @@ def delete(top: Directory, name: str, tick: Callable[[], None] = lambda: None) -
             if error.errno not in (errno.EPERM, errno.ENOSPC, errno.EDQUOT):
                 raise
         for file in _files(directory, subdirectories):
-            tick()
-            try:
-                os.unlink(file, dir_fd=directory.fd)
-            except OSError as error:
-                problem(error)
+            remove(directory, file)
         return subdirectories
 
-    def leave(parent: Directory, emptied: str) -> None:
+    def remove(parent: Directory, name: str) -> None:
         tick()
         try:
-            os.rmdir(emptied, dir_fd=parent.fd)
+            found = os.lstat(name, dir_fd=parent.fd)
+            is_directory = stat.S_ISDIR(found.st_mode)
+            (os.rmdir if is_directory else os.unlink)(name, dir_fd=parent.fd)
+            gone(name, found, is_directory or found.st_nlink == 1)
         except OSError as error:
             problem(error)
 
     try:
         os.unlink(name, dir_fd=top.fd)
     except IsADirectoryError:
-        _walk(top, name, visit, leave, problem)
+        _walk(top, name, visit, remove, problem)
     except OSError as error:
         problem(error)
     return obstacles[0] if obstacles else None
 
 
-def measure(path: str, tick: Callable[[], None] = lambda: None) -> int:
-    """The bytes of disk that `path` holds, as far as it can be read. Only its parent's path is trusted."""
-    total = 0
-    linked = set()
+def stat_each(path: str, count: Callable[[os.stat_result], None]) -> None:
+    """All at or below `path`, until `count` raises an OSError. Only the path of its parent is trusted."""
 
-    def count(directory: Directory, name: str) -> None:
-        nonlocal total
-        tick()
+    def look(directory: Directory, name: str) -> None:
         try:
             found = os.lstat(name, dir_fd=directory.fd)
         except OSError:
             return
-        if found.st_ino not in linked:
-            total += found.st_blocks * 512
-        if found.st_nlink > 1 and name != ".":
-            linked.add(found.st_ino)
+        count(found)
 
     def visit(directory: Directory) -> list[str]:
         subdirectories: list[str] = []
-        count(directory, ".")
+        look(directory, ".")
         for file in _files(directory, subdirectories):
-            count(directory, file)
+            look(directory, file)
         return subdirectories
 
     parent, name = os.path.split(path)
-    try:
-        with Directory(parent) as top:
+    with suppress(OSError), Directory(parent) as top:
+        if directory := top.child(name):
+            directory.close()
             _walk(top, name, visit, lambda *_: None, lambda _: None)
-            if not total:
-                count(top, name)
-    except OSError:
-        pass
-    return total
+        else:
+            look(top, name)
+
+
+class Size(NamedTuple):
+    bytes: int
+    inodes: int
+
+
+def size(path: str, tick: Callable[[], None] = lambda: None) -> Size:
+    """What `path` holds of the disk. An OSError from `tick` cuts the count short."""
+    space = inodes = 0
+    linked = set()
+
+    def count(found: os.stat_result) -> None:
+        nonlocal space, inodes
+        tick()
+        if found.st_ino not in linked:
+            space, inodes = space + found.st_blocks * 512, inodes + 1
+        if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
+            linked.add(found.st_ino)
+
+    stat_each(path, count)
+    return Size(space, inodes)
+
+
+def measure(path: str, tick: Callable[[], None] = lambda: None) -> int:
+    return size(path, tick).bytes

@@ -24,6 +24,13 @@ def jobs_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, int]
     return {job: int(uid) for job, uid in map(str.split, lines)}
 
 
+def restarts_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, int]:
+    """The restart count of each job that has started on `node` and is not ending."""
+    options = [f"--nodelist={node}", "--states=R,S,ST,CF", "--Format=JobID:12,RestartCnt:12"]
+    listed = process.run([*_SQUEUE, *options], timeout=timeout, env=env).stdout
+    return {job: int(count) for job, count in re.findall(r"^([0-9]+) +([0-9]+) *$", listed, re.MULTILINE)}
+
+
 def requested(job: str, gres: str, env: Mapping[str, str], timeout: float) -> int:
     """How many of a GRES the job asked for on each node."""
     command = [*_SQUEUE, f"--jobs={job}", "--Format=JobID:12,tres-per-node:2000"]

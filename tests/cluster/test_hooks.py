@@ -221,11 +221,39 @@ def test_the_prolog_refuses_to_fill_the_root_disk(node):
 @pytest.mark.parametrize("hook", ["prolog", "epilog"])
 def test_hooks_import_nothing_slow(node, hook):
     node.prolog(7)
-    python = f"{node.cluster.bin}/python -I -X importtime -m slurm_scratch.jobs.hook {hook}"
-    listing = node.run(node.command(hook, 7).replace(f"{HOOKS}/{hook}", python)).stderr
+    node.run(f"sed 's/ -I / -I -X importtime /' {HOOKS}/{hook} >/tmp/{hook}; chmod +x /tmp/{hook}")
+    listing = node.run(node.command(hook, 7).replace(HOOKS, "/tmp")).stderr.partition("| site\n")[2]
     imported = {line.split("|")[-1].strip() for line in listing.splitlines()}
     assert f"slurm_scratch.jobs.{hook}" in imported
-    assert not imported & {"dataclasses", "pathlib", "subprocess", "yaml", "typer", "psutil", "pyudev"}
+    standard = {name for name in imported if not name.startswith("slurm_scratch")}
+    assert standard <= {"__future__", "_json", "errno", "fcntl", "pwd", "select", "syslog"}
+
+
+@pytest.mark.parametrize(
+    ("leave", "sweeps"),
+    [
+        ("touch {1..20}", 0),
+        ("touch {1..300}", 1),
+        ("truncate -s 1G sparse", 1),
+        ("touch ../stray", 1),
+        ("mkdir .scratch-notes", 1),
+    ],
+)
+def test_an_epilog_starts_a_sweep_only_if_there_is_work_for_one(node, leave, sweeps):
+    node.as_user(f"cd {node.prolog(7)}; {leave}")
+    stamp = "/run/slurm-scratch/swept"
+    node.run(f"touch -d '1 second ago' {stamp}; cp -p {stamp} /tmp/before")
+    node.epilog(7)
+    node.settle()
+    assert len(node.run(f"find {stamp} -newer /tmp/before").stdout.split()) == sweeps
+    assert node.run(f"find /local/scratch/*/ {STATE}/{{parked,trash}} -mindepth 1", check=False).stdout == ""
+
+
+def test_the_hooks_that_an_earlier_release_installed_still_work(node):
+    for hook, exists in (("prolog", True), ("epilog", False)):
+        python = f"{node.cluster.bin}/python -I -m slurm_scratch.jobs.hook "
+        node.run(node.command(hook, 7).replace(f"{HOOKS}/", python))
+        assert node.exists("/local/scratch/alice/7") == exists
 
 
 def test_a_full_run_directory_leaves_no_script_without_its_variables(node):

@@ -1,183 +1,362 @@
-"""The node's half of a rescue: park, start the copy as the user, retry, and give up."""
+"""Results that a job left unsaved: they are parked, rescued as their user, tried again, and given up.
+
+The rescue is the real one. It fails where DEST's parent is missing, and hangs where DEST is on /slow, a
+file server that the tests stop.
+"""
 
 import json
+import re
 
 import pytest
 
+from tests.rigs import slowfs
 from tests.rigs.cluster import USERS, Cluster, wait_until
+from tests.rigs.installed import CHECKOUT
 from tests.rigs.node import STATE, Node
 
-# Takes the copy's place, to show how it is started and to fail on demand.
-PROBE = """
-import json, os, resource, sys
-facts = {
-    "arguments": sys.argv[1:],
-    "ids": [os.getresuid(), os.getresgid(), sorted(os.getgroups())],
-    "files": sorted(os.listdir("/proc/self/fd")),
-    "parent": os.getppid(),
-    "isolated": sys.flags.isolated,
-    "memory": resource.getrlimit(resource.RLIMIT_DATA),
-}
-with open(os.path.expanduser("~/tries"), "a") as tries:
-    print(json.dumps(facts), file=tries)
-with open(sys.argv[-1] + "/.scratch-notes/script") as script:
-    exec(script.read())
-"""
-FAIL = "sys.exit('the disk is full')"
+pytestmark = pytest.mark.needs(*slowfs.NEEDS)
+
+TIMER = "python -I -m slurm_scratch.jobs.sweep"
+PROJECT = "echo project:x:62000:alice >>/etc/group; install -d -m 770 -g 62000 /home/project\n"
 
 
 @pytest.fixture(scope="module")
 def running():
-    with Cluster(1, local="tmpfs:100M", setup="echo project:x:62000:alice >>/etc/group") as cluster:
+    with Cluster(1, local="tmpfs:100M", setup=PROJECT + slowfs.mount("slow", 0, uncached=True)) as cluster:
         yield Node(cluster)
 
 
 @pytest.fixture
-def real(running):
+def node(running):
     running.reset()
+    running.run("rm -rf /home/*/*")
     return running
 
 
 @pytest.fixture
-def node(real):
-    staging = next(real.cluster.bin.parent.glob("lib/*/site-packages/slurm_scratch/staging"))
-    script = f"rm -f /home/*/tries; mount -t tmpfs tmpfs {staging}; cat >{staging}/rescue.py"
-    real.run(script, stdin=PROBE)
-    yield real
-    real.settle()
-    real.run(f"umount {staging}")
+def server(node):
+    """/slow does not answer until this is called."""
+    pid = node.run("pgrep -x slowfs").stdout.split()
+    node.cluster.kill("STOP", pid)
+    yield lambda: node.cluster.kill("CONT", pid)
+    node.cluster.kill("CONT", pid)
 
 
-def end_with_note(node, job, script, user="alice", mib=0, settle=True):
-    directory = node.prolog(job, user, SLURM_JOB_RESTART_COUNT=2)
-    make = (
-        f"cd {directory}; head -c {mib}M /dev/zero >result; mkdir .scratch-notes; cat >.scratch-notes/script"
+def note(dest, path="out", log="", version=1):
+    return json.dumps({"format": version, "outputs": [[path, dest]], "token": "a1", "log": log})
+
+
+def work(node, job, dest="later/saved", user="alice", mib=0, more=":", attempt=0, **options):
+    """Start a job that has results for `dest`, which is in the user's home unless it is absolute."""
+    directory = node.prolog(job, user, SLURM_JOB_RESTART_COUNT=attempt)
+    log = f"/home/{user}/slurm-{job}.out"
+    make = f"cd {directory}; mkdir out .scratch-notes; cat >.scratch-notes/a1.json; touch {log}"
+    make += f"; echo precious >out/result; head -c {mib}M /dev/zero >out/bulk; {more}"
+    node.as_user(
+        make, user, stdin=note(dest if dest[0] == "/" else f"/home/{user}/{dest}", log=log, **options)
     )
-    node.as_user(make, user, stdin=script)
+
+
+def end(node, job, *arguments, user="alice", settle=True, **options):
+    work(node, job, *arguments, user=user, **options)
     node.epilog(job, user)
     if settle:
         node.settle()
-
-
-def tries(node):
-    path = node.cluster.home() / "tries"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def parked(node):
     return [name.partition(".")[0] for name in node.names(f"{STATE}/parked")]
 
 
-def test_the_copy_runs_as_the_user_with_limits_and_success_frees_the_space(node):
-    node.configure("rescue:\n  memory: 200M\n")
-    end_with_note(node, 7, "")
-    (seen,), uid = tries(node), USERS["alice"]
-    assert seen["ids"] == [[uid] * 3, [uid] * 3, [uid, 62000]]
-    assert (seen["isolated"], seen["memory"], seen["files"]) == (1, [200 << 20] * 2, ["0", "1", "2", "3"])
-    assert seen["arguments"][:7] == ["--job", "7", "--attempt", "2", "--node", "n1", "--keep-until"]
+def rescued(node, job, dest="later/saved", attempt=0):
+    """The owner and the text of the job's result, or nothing."""
+    look = f"cd /home/alice; cd {dest}/rescued-{job}.{attempt}/n1 && stat -c %U result && cat result"
+    return node.run(look, check=False).stdout.split()
+
+
+SAVED = ["alice", "precious"]
+
+
+def copies(node, user="alice"):
+    return node.cluster.pids("n1", "staging[.]rescue", user)
+
+
+def tries(node, job):
+    return len(re.findall(rf"try \d+ for job {job} ", node.log()))
+
+
+def told(node, job, user="alice"):
+    return (node.cluster.home(user) / f"slurm-{job}.out").read_text()
+
+
+def expire(node):
+    node.run(f"touch -d '4 days ago' {STATE}/parked/*/record")
+
+
+def test_the_copy_runs_as_the_user_with_limits_and_success_frees_the_space(node, server):
+    node.configure("rescue:\n  memory: 900M\n")
+    end(node, 7, "/slow/saved", attempt=2, settle=False)
+    (pid,), uid = wait_until(lambda: copies(node), "the copy"), USERS["alice"]
+    seen = " ".join(node.run(f"cd /proc/{pid}; cat status limits; tr '\\0' ' ' <cmdline").stdout.split())
+    for ids in ("Uid:" + f" {uid}" * 4, "Gid:" + f" {uid}" * 4, f"Groups: {uid} 62000 "):
+        assert ids in seen
+    assert (f"Max data size {900 << 20} {900 << 20}" in seen, " -I -m " in seen) == (True, True)
+    assert "/locks/" not in node.run(f"ls -l /proc/{pid}/fd", check=False).stdout
+    server()
+    node.settle()
+    assert rescued(node, 7, "saved", attempt=2)[1:] == ["precious"]
     assert parked(node) == node.names(f"{STATE}/trash") == []
     assert "saved the results of job 7 of alice" in node.log()
 
 
 def test_a_failed_rescue_is_kept_for_its_user_alone_and_retried_after_a_pause(node):
-    end_with_note(node, 7, f"os.path.exists('/tmp/freed') or {FAIL}")
-    assert "try 1 for job 7 of alice failed: the disk is full" in node.log()
-    directory = tries(node)[0]["arguments"][-1]
-    node.as_user(f"cat {directory}/result")
-    for path in (f"{directory}/result", f"{directory.rpartition('/data/')[0]}/reason"):
-        assert "Permission denied" in node.as_user(f"cat {path}", "bob", check=False).stderr
+    end(node, 7)
+    assert re.search("try 1 for job 7 of alice failed: .*/home/alice/later", node.log())
+    place = node.run(f"echo {STATE}/parked/*").stdout.strip()
+    node.as_user(f"cat {place}/data/7/out/result")
+    for path in ("data/7/out/result", "reason", "logs"):
+        assert "Permission denied" in node.as_user(f"cat {place}/{path}", "bob", check=False).stderr
 
-    timer = "python -I -m slurm_scratch.jobs.sweep"
-    node.run(f"touch /tmp/freed; {timer}")
+    node.as_user("mkdir /home/alice/later")
+    node.run(TIMER)
     node.settle()
-    assert (len(tries(node)), parked(node)) == (1, ["7"])
+    assert (tries(node, 7), parked(node)) == (1, ["7"])
     node.configure("rescue:\n  retry: 0\n")
-    node.run(timer)
+    node.run(TIMER)
     node.settle()
-    assert (len(tries(node)), parked(node)) == (2, [])
+    assert (rescued(node, 7), parked(node)) == (SAVED, [])
 
 
 @pytest.mark.parametrize(
-    ("script", "reason"),
+    ("limit", "dest", "reason"),
     [
-        ("os.kill(os.getpid(), 19)", "it did not end in 1s"),
-        ("bytearray(2 << 30)", "MemoryError"),
-        ("os.write(2, b'x' * 9**7 + b'\\n\\x1b[2J\\xff'); os._exit(1)", "\\x1b[2J\ufffd"),
+        ("timeout: 1s", "/slow/saved", "it did not end in 1s\n"),
+        ("memory: 1M", "saved", ""),
+        ("", "\x1b[2J/saved", r".*\\x1b\[2J"),
     ],
 )
-def test_a_copy_that_hangs_grows_or_shouts_only_fails(node, script, reason):
-    node.configure("rescue:\n  timeout: 1s\n" if "1s" in reason else "")
-    end_with_note(node, 7, script)
-    assert f"failed: {reason}\n" in node.log()
-    assert (parked(node), node.cluster.processes()) == (["7"], [])
+def test_a_copy_that_hangs_lacks_memory_or_has_an_odd_reason_only_fails(node, server, limit, dest, reason):
+    node.configure(f"rescue:\n  {limit}\n")
+    end(node, 7, dest)
+    assert re.search(f"failed: {reason}", node.log())
+    assert (parked(node), node.cluster.processes(), "\x1b" in node.log()) == (["7"], [], False)
 
 
-def test_a_stuck_rescue_holds_up_nothing_and_dies_with_its_parent(node):
-    end_with_note(node, 7, "import time; time.sleep(300)", settle=False)
-    wait_until(lambda: tries(node), "the rescue to start")
-    end_with_note(node, 8, "", settle=False)
+def test_a_stuck_rescue_holds_up_nothing_and_dies_with_its_parent(node, server):
+    end(node, 7, "/slow/saved", settle=False)
+    (pid,) = wait_until(lambda: copies(node), "the copy")
+    end(node, 8, "saved", settle=False)
     wait_until(lambda: parked(node) == ["7"], "the other rescue")
+    assert rescued(node, 8, "saved") == SAVED
     assert "rescue" not in node.run("scratch sweep").stdout
-    node.run(f"kill -KILL {tries(node)[0]['parent']}")
+    node.run(f"kill -KILL $(ps -o ppid= {pid})")
     wait_until(lambda: not node.cluster.processes(), "the copy to die")
-    assert (len(tries(node)), parked(node)) == (2, ["7"])
+    assert parked(node) == ["7"]
 
 
-def test_expired_results_get_a_last_try_and_are_logged_as_they_go(node):
-    end_with_note(node, 7, FAIL)
-    node.run(f"touch -d '4 days ago' {STATE}/parked/*/record")
+def test_rescues_take_turns_and_one_user_cannot_take_them_all(node, server):
+    node.configure("rescue:\n  parallel: 2\n")
+    for job in (7, 8):
+        end(node, job, f"/slow/{job}", settle=False)
+    wait_until(lambda: copies(node), "alice's copy")
+    end(node, 9, "saved", user="bob", settle=False)
+    wait_until(lambda: parked(node) == ["7", "8"], "bob's rescue")
+    assert "its rescue is queued" in node.run("scratch sweep").stdout
+    assert len(copies(node)) == 1
+    server()
+    wait_until(lambda: not parked(node), "the first rescue to start the next")
+    assert rescued(node, 7, "7")[1:] == rescued(node, 8, "8")[1:] == ["precious"]
+
+
+def test_a_rescue_that_is_killed_tells_its_user_and_goes_on(node, server):
+    end(node, 7, "/slow/saved", settle=False)
+    node.cluster.kill("KILL", wait_until(lambda: copies(node), "the copy"))
+    wait_until(lambda: tries(node, 7), "the try to fail")
+    server()
+    node.settle()
+    assert "was cut short: it was killed by signal 9" in told(node, 7)
+    assert (rescued(node, 7, "saved")[1:], parked(node)) == (["precious"], [])
+
+
+def test_the_manuals_line_for_a_sites_clean_up_kills_all_but_a_rescue(node, server):
+    end(node, 7, "/slow/saved", settle=False)
+    node.as_user("setsid -f sleep 300 </dev/null &>/dev/null")
+    (pid,) = wait_until(lambda: copies(node), "the copy")
+    wait_until(lambda: node.exists(f"/run/slurm-scratch/rescuers/{pid}"), "the copy to be listed")
+    line = re.search(r"^pgrep -u .*", (CHECKOUT / "docs/hooks.md").read_text(), re.MULTILINE)[0]
+    node.run(f"set -e; SLURM_JOB_USER=alice; {line}; {line}")
+    wait_until(lambda: len(node.cluster.processes()) == 1, "the other process to die")
+    assert copies(node) == [pid]
+
+
+def test_under_nss_slurm_the_rescue_has_the_groups_that_the_job_had(node):
+    """The node knows the group only from the controller, in a step."""
+    hide = "grep -v ^project /etc/group >/tmp/group; echo 'group: slurm files' >/tmp/nsswitch.conf"
+    node.run(f"{hide}; for f in group nsswitch.conf; do mount --bind /tmp/$f /etc/$f; done")
+    try:
+        node.cluster.shell("cat >note", stdin=note("/home/project/saved"))
+        script = "cd $LOCAL_SCRATCH; mkdir out .scratch-notes; echo precious >out/result"
+        noted = f"until grep -q 62000 {STATE}/jobs/$SLURM_JOB_ID; do ((++n < 200)); sleep 0.1; done"
+        job = node.cluster.run(
+            f"{script}; cp ~/note .scratch-notes/a1.json; n=0; {noted}; echo $SLURM_JOB_ID"
+        )
+        node.settle()
+    finally:
+        node.run("umount --lazy /etc/group /etc/nsswitch.conf")
+    assert rescued(node, job.split()[0], "/home/project/saved") == SAVED
+
+
+def test_expired_results_get_a_last_try_and_their_user_is_told(node):
+    end(node, 7)
+    expire(node)
     node.sweep()
-    assert (len(tries(node)), parked(node), node.names(f"{STATE}/trash")) == (2, [], [])
+    assert (tries(node, 7), parked(node), node.names(f"{STATE}/trash")) == (2, [], [])
     assert "rescue.keep is 3d, and the results of job 7 of alice were not saved" in node.log()
+    assert re.search("n1 deleted the unsaved results of job 7 .* rescue.keep is 3d", told(node, 7))
 
 
-def test_the_size_limit_costs_the_user_who_holds_the_most(node):
+def test_a_notice_waits_until_the_jobs_output_or_the_home_can_be_written(node):
+    end(node, 7)
+    expire(node)
+    node.run("rm /home/alice/slurm-7.out; chmod 500 /home/alice")
+    try:
+        node.sweep()
+    finally:
+        node.run("chmod 700 /home/alice")
+    assert (parked(node), node.names("/home/alice")) == ([], [])
+    node.sweep()
+    assert "deleted the unsaved results" in node.run("cat /home/alice/slurm-scratch-7.n1.txt").stdout
+    assert node.names(f"{STATE}/notices") == []
+
+
+@pytest.mark.parametrize("mounted", [True, False])
+def test_the_last_try_waits_for_filesystems_after_a_boot(node, mounted):
+    end(node, 7)
+    node.run(f"""sed -i 's/"boot": "/&earlier/' {STATE}/parked/*/record""")
+    expire(node)
+    node.sweep()
+    assert (tries(node, 7), parked(node)) == (2, ["7"])
+    node.as_user("mkdir /home/alice/later" if mounted else ":")
+    node.run(f"touch -d '2 hours ago' /run/slurm-scratch/rescuing-since; {TIMER}")
+    node.settle()
+    assert (parked(node), rescued(node, 7)) == ([], SAVED if mounted else [])
+
+
+@pytest.mark.parametrize("when", ["running", "parked"])
+def test_results_are_rescued_once_from_a_disk_that_has_gone_read_only(node, when):
+    (work if when == "running" else end)(node, 900)
+    node.as_user("mkdir /home/alice/later")
+    node.run("mount -o remount,ro /local")
+    try:
+        node.epilog(900)
+        node.sweep(check=False)
+        node.sweep(check=False)
+    finally:
+        node.run("mount -o remount,rw /local")
+    assert (rescued(node, 900), node.log().count("saved the results of job 900")) == (SAVED, 1)
+    node.sweep()
+    assert parked(node) == node.names(f"{STATE}/jobs") == node.names("/run/slurm-scratch/parked") == []
+
+
+def test_with_space_to_spare_nobodys_results_go_and_only_results_stay(node):
+    end(node, 6, user="bob", mib=30, more="head -c 20M /dev/zero >input")
+    end(
+        node,
+        7,
+        mib=30,
+        more="mkdir in; head -c 20M /dev/zero >in/data; echo linked >in/x; ln -s $PWD/in/x out",
+    )
+    node.sweep()
+    assert parked(node) == ["6", "7"]
+    assert node.run(f"cd {STATE}/parked; ls */data/6 */data/7/in | grep -v /").stdout.split() == ["out", "x"]
+    sizes = [
+        item["bytes"] >> 20
+        for item in json.loads(node.run("scratch status --json").stdout)["nodes"][0]["parked"]
+    ]
+    assert sizes == [30, 30]
+
+
+def test_results_go_when_a_running_job_needs_the_space_and_after_the_cache(node):
+    end(node, 6, user="bob", mib=10)
+    end(node, 7, mib=20)
+    node.configure("health:\n  min_free: 70M\n")
+    node.sweep()
+    assert parked(node) == ["6", "7"]
+    entry = "cd /local/cache/bob; mkdir -p a/{data,pins}; head -c 20M /dev/zero >a/data/x"
+    node.as_user(entry, "bob")
+    node.configure("health:\n  min_free: 50M\n")
+    node.prolog(8, "bob")
+    node.settle()
+    assert (parked(node), node.names("/local/cache/bob")) == (["6", "7"], [])
+    node.configure("health:\n  min_free: 70M\n")
+    node.prolog(9, "bob")
+    node.settle()
+    assert parked(node) == ["6"]
+    assert "running jobs needed" in told(node, 7)
+
+
+def test_a_size_limit_that_the_site_sets_costs_the_user_who_holds_the_most(node):
     node.configure("rescue:\n  max_size: 25M\n")
-    end_with_note(node, 6, FAIL, "bob", mib=8)
-    end_with_note(node, 7, FAIL, mib=10)
-    end_with_note(node, 8, FAIL, mib=10)
+    end(node, 6, user="bob", mib=8, more="head -c 30M /dev/zero >input")
+    end(node, 7, mib=10)
+    end(node, 8, mib=10)
     assert parked(node) == ["6", "8"]
     assert "rescue.max_size is 25 MiB, and the results of job 7 of alice" in node.log()
+    assert "rescue.max_size is 25 MiB" in told(node, 7)
 
 
 def test_strays_stay_while_their_user_has_a_parked_job(node):
-    node.as_user(f"touch {node.prolog(7, SLURM_JOB_RESTART_COUNT=2)}/../beside")
-    end_with_note(node, 7, FAIL)
+    end(node, 7, more="touch ../beside")
     node.sweep()
     assert node.names("/local/scratch/alice") == ["beside"]
-    node.run(f": >{tries(node)[0]['arguments'][-1]}/.scratch-notes/script")
+    node.as_user("mkdir /home/alice/later")
     node.sweep()
     node.sweep()
-    assert node.names("/local/scratch") == []
+    assert (rescued(node, 7), node.names("/local/scratch")) == (SAVED, [])
 
 
 @pytest.mark.parametrize("how", ["next attempt", "no epilog", "record lost"])
-def test_results_are_parked_without_an_epilog_too(node, how):
-    node.as_user(f"cd {node.prolog(900)}; mkdir .scratch-notes; echo 1/0 >.scratch-notes/script")
+def test_results_are_rescued_without_an_epilog_too(node, how):
+    work(node, 900, "saved")
     if how == "next attempt":
         node.prolog(900, SLURM_JOB_RESTART_COUNT=1)
         node.settle()
     else:
         node.run(f": >{STATE}/jobs/900" if how == "record lost" else ":")
         assert node.sweep()[0]["action"] == "park"
-    assert (parked(node), tries(node)[0]["arguments"][:4]) == (["900"], ["--job", "900", "--attempt", "0"])
+    assert (rescued(node, 900, "saved"), parked(node)) == (SAVED, [])
 
 
 def test_a_newer_versions_parked_job_is_left_alone(node):
-    end_with_note(node, 7, FAIL)
+    end(node, 7)
     node.run(f"cd {STATE}/parked/*; echo '{{\"format\": 99}}' >record; touch -d '1 year ago' record .")
     assert (node.sweep(), parked(node)) == ([], ["7"])
 
 
+def test_what_the_first_release_parked_is_trimmed_before_its_size_counts(node):
+    end(node, 7, mib=1)
+    node.run(
+        f"""cd {STATE}/parked/*; rm logs; sed -i 's/"format": 2/"format": 1/; s/, "groups": null//' record
+        echo '{{"tries": 3, "tried": 1.5, "size": 32000000}}' >tries
+        head -c 30M /dev/zero >data/7/input; chown alice data/7/input"""
+    )
+    node.configure("rescue:\n  max_size: 25M\n")
+    node.sweep()
+    assert ("try 4 for job 7" in node.log(), parked(node)) == (True, ["7"])
+    node.as_user("mkdir /home/alice/later")
+    node.sweep()
+    assert rescued(node, 7) == SAVED
+
+
 def test_with_rescue_off_nothing_is_parked(node):
     node.configure("rescue:\n  enabled: false\n")
-    end_with_note(node, 7, "")
-    assert tries(node) == parked(node) == []
+    end(node, 7, "saved")
+    assert rescued(node, 7, "saved") == parked(node) == []
     assert "with unsaved results, as rescue is off" in node.log()
 
 
 @pytest.mark.parametrize(
-    "note",
+    "bad",
     [
         "mkfifo .scratch-notes",
         "ln -s /etc/shadow .scratch-notes",
@@ -186,74 +365,50 @@ def test_with_rescue_off_nothing_is_parked(node):
         "mkdir .scratch-notes; head -c 9999 /dev/urandom >.scratch-notes/1.json",
     ],
 )
-def test_a_bad_note_harms_no_hook(real, note):
-    real.cluster.run(f"cd $LOCAL_SCRATCH; {note}")
-    real.settle()
-    assert "holds unsaved results, and is parked" in real.log()
-    assert "rescue: " in real.log()
-    assert not real.cluster.drained()
-
-
-def end_with_real_note(node, outputs, version=1):
-    note = json.dumps({"format": version, "outputs": outputs, "token": "a1", "log": ""})
-    make = "mkdir out .scratch-notes; echo precious >out/result; cat >.scratch-notes/a1.json"
-    node.as_user(f"cd {node.prolog(7)}; {make}", stdin=note)
+def test_a_bad_note_harms_no_hook_and_costs_no_file(node, bad):
+    node.as_user(f"cd {node.prolog(7)}; touch file; {bad}")
     node.epilog(7)
     node.settle()
+    assert (tries(node, 7), node.run(f"ls {STATE}/parked/*/data/7").stdout) == (1, "file\n")
 
 
-def test_the_real_copy_saves_results_as_their_user(real):
-    end_with_real_note(real, [["out", "/home/alice/saved"]])
-    shown = real.run("cd /home/alice/saved/rescued-7.0/n1; stat -c %U result; cat result").stdout
-    assert (shown, parked(real)) == ("alice\nprecious\n", [])
+@pytest.mark.parametrize(("path", "dest"), [("/local/home/bob", "taken"), ("out", "/local/home/bob/planted")])
+def test_the_copy_reaches_nothing_that_its_user_could_not(node, path, dest):
+    node.run("install -d -m 700 -o bob /local/home/bob; echo private >/local/home/bob/file")
+    end(node, 7, dest, path=path)
+    assert "permission denied" in node.log()
+    assert node.run("grep -rl private /home/alice", check=False).stdout == ""
+    assert (node.names("/local/home/bob"), parked(node)) == (["file"], ["7"])
 
 
-@pytest.mark.parametrize(
-    "output", [["/local/home/bob", "/home/alice/taken"], ["out", "/local/home/bob/planted"]]
-)
-def test_the_real_copy_reaches_nothing_that_its_user_could_not(real, output):
-    real.run("install -d -m 700 -o bob /local/home/bob; echo private >/local/home/bob/file")
-    end_with_real_note(real, [output])
-    assert "permission denied" in real.log()
-    assert real.run("grep -rl private /home/alice", check=False).stdout == ""
-    assert (real.names("/local/home/bob"), parked(real)) == (["file"], ["7"])
-
-
-def test_results_with_a_newer_versions_note_stay_parked(real):
-    end_with_real_note(real, [["out", "/home/alice/newer"]], version=99)
-    assert "failed: a later version of slurm-scratch" in real.log()
-    assert real.run(f"cat {STATE}/parked/*/data/7/out/result").stdout == "precious\n"
+def test_results_with_a_newer_versions_note_stay_parked(node):
+    end(node, 7, "newer", version=99)
+    assert "failed: a later version of slurm-scratch" in node.log()
+    assert node.run(f"cat {STATE}/parked/*/data/7/out/result").stdout == "precious\n"
 
 
 @pytest.mark.parametrize("when", ["running", "parked", "half-parked"])
-def test_results_are_rescued_after_a_power_cut_that_empties_the_record(real, when):
-    note = json.dumps({"format": 1, "outputs": [["out", f"/home/alice/{when}/\0"]], "token": "a1", "log": ""})
-    make = "mkdir out .scratch-notes; echo precious >out/result; cat >.scratch-notes/a1.json"
-    real.as_user(f"cd {real.prolog(900)}; {make}", stdin=note)
-    if when != "running":
-        real.epilog(900)
-    real.settle()
+def test_results_are_rescued_after_a_power_cut_that_empties_the_record(node, when):
+    (work if when == "running" else end)(node, 900)
     if when == "half-parked":
-        real.run(f"cd {STATE}/parked/*; chown 0:0 data; mv record ../../jobs/900")
-    real.run(f"find {STATE} -name record -o -path '*/jobs/900' | xargs truncate --size=0")
-    real.run("rm -r /run/slurm-scratch")
+        node.run(f"cd {STATE}/parked/*; chown 0:0 data; mv record ../../jobs/900")
+    node.run(f"find {STATE} -name record -o -path '*/jobs/900' | xargs truncate --size=0")
+    node.run("rm -r /run/slurm-scratch")
     # The user's next job must not keep the results waiting.
-    job = real.cluster.submit("echo started; sleep 300")
+    job = node.cluster.submit("echo started; sleep 300")
     try:
         job.wait_for("started")
-        real.as_user(f"mkdir /home/alice/{when}")
-        real.sweep()
-        look = f"cd /home/alice/{when}/n1/rescued-900.0/n1; stat -c %U:%G result; cat result"
-        assert real.run(look, check=False).stdout == "alice:alice\nprecious\n"
-        assert (parked(real), real.names(f"{STATE}/jobs")) == ([], [job.id])
+        node.as_user("mkdir /home/alice/later")
+        node.sweep()
+        assert (rescued(node, 900), parked(node), node.names(f"{STATE}/jobs")) == (SAVED, [], [job.id])
     finally:
-        real.cluster.shell(f"scancel {job.id}")
+        node.cluster.shell(f"scancel {job.id}")
         job.wait()
 
 
 def test_an_emptied_record_is_kept_until_slurm_says_that_its_job_has_ended(node):
     node.run("install -d -o alice /local/scratch/alice; touch /local/scratch/alice/older-than-the-hooks")
-    node.as_user(f"cd {node.prolog(900)}; mkdir .scratch-notes; echo 1/0 >.scratch-notes/script")
+    work(node, 900)
     node.run(f": >{STATE}/jobs/900; rm -r /run/slurm-scratch")
     node.run("printf '#!/bin/sh\\nexit 1' >/tmp/squeue; chmod +x /tmp/squeue")
     assert "squeue failed" in node.run("PATH=/tmp:$PATH scratch sweep", check=False).stdout

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.rigs.cluster import Cluster, wait_until
-from tests.rigs.node import STATE, Node
+from tests.rigs.node import HOOKS, STATE, Node
 
 
 @pytest.fixture(scope="module")
@@ -190,6 +190,91 @@ def test_a_crashed_nodes_jobs_go_after_its_boot(node):
     assert list((cluster.local("n2") / "scratch/alice").iterdir()) == []
 
 
+COMES_BACK = """
+    cd /local/scratch/alice/$SLURM_JOB_ID
+    if [[ ! $SLURM_RESTART_COUNT ]]; then
+        mkdir out .scratch-notes; echo precious >out/result; cp ~/note .scratch-notes/a1.json
+        echo first; sleep 300
+    fi
+    echo "finds [$(ls)] in $LOCAL_SCRATCH"; mktemp >/dev/null; touch new
+    srun sh -c 'echo "step finds [$(ls $LOCAL_SCRATCH)]"'
+    until [[ -e ~/go$SLURM_JOB_ID ]]; do sleep 0.1; done
+    ls "$LOCAL_SCRATCH/new"
+"""
+
+
+def crash_and_requeue(cluster, dest):
+    note = {"format": 1, "outputs": [["out", f"/home/alice/{dest}"]], "token": "a1", "log": ""}
+    cluster.shell("cat >note", stdin=json.dumps(note))
+    job = cluster.submit(COMES_BACK, "-wn2", "--requeue")
+    job.wait_for("first")
+    cluster.crash("n2")
+    # As the controller does once SlurmdTimeout has passed.
+    cluster.on("login", "scontrol update node=n2 state=down reason=crash")
+    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue", 30)
+    # If the controller's order to end the job reached the new slurmd, there would be an epilog.
+    wait_until(
+        lambda: re.search(r"Agent count: +0", cluster.on("login", "sdiag").stdout), "it to give up", 30
+    )
+    registrations = "sdiag | grep MESSAGE_NODE_REGISTRATION_STATUS"
+    cluster.on("login", "sdiag --reset")
+    cluster.boot("n2")
+    # One that arrives after the job has started again would count as another crash.
+    wait_until(lambda: cluster.on("login", registrations, check=False).stdout, "the node to register", 30)
+    cluster.on("login", "scontrol update node=n2 state=resume", check=False)
+    return job
+
+
+@pytest.mark.parametrize("sweeps", ["after", "before and after", "never"])
+def test_a_job_that_is_requeued_onto_its_crashed_node_starts_empty_and_keeps_its_directory(node, sweeps):
+    """slurmd 22.05 remembers the job, and runs no prolog."""
+    cluster, dest = node.cluster, sweeps.replace(" ", "-")
+    job = crash_and_requeue(cluster, dest)
+    directory = f"/local/scratch/alice/{job.id}"
+    if "before" in sweeps:
+        cluster.on("n2", "scratch sweep; touch /local/scratch/alice/stray; scratch sweep")
+    cluster.on("login", f"scontrol update job={job.id} StartTime=now")
+    job.wait_for("step finds")
+    if "after" in sweeps:
+        cluster.on("n2", "scratch sweep; scratch sweep")
+    cluster.shell(f"touch go{job.id}")
+    assert job.wait() == "COMPLETED", job.output
+    assert job.output.endswith(f"finds [] in {directory}\nstep finds [new]\n{directory}/new\n")
+    rescued = cluster.home() / f"{dest}/rescued-{job.id}.0/n2/result"
+    wait_until(lambda: rescued.exists() and rescued.read_text() == "precious\n", "the first attempt's rescue")
+    left = f"find /local/scratch/*/ {STATE}/{{jobs,parked,requeued}} -mindepth 1 -name '*{job.id}*'"
+    wait_until(lambda: not cluster.on("n2", left, check=False).stdout, "the job's files to go")
+
+
+def test_with_no_task_prolog_either_such_a_job_still_keeps_its_directory(node):
+    cluster = node.cluster
+    job = crash_and_requeue(cluster, "unused")
+    cluster.on("n2", f"mount --bind /bin/true {HOOKS}/task-prolog")
+    try:
+        cluster.on("login", f"scontrol update job={job.id} StartTime=now")
+        job.wait_for("step finds")
+        assert cluster.on("n2", "scratch sweep").stdout == ""
+        # Only the controller can tell of a job that has no step on the node.
+        hidden = "unshare --pid --fork --mount-proc scratch sweep"
+        assert cluster.on("n2", hidden).stdout == ""
+        assert (cluster.local("n2") / f"scratch/alice/{job.id}/new").exists()
+    finally:
+        cluster.on("n2", f"umount --lazy {HOOKS}/task-prolog")
+        cluster.shell(f"scancel {job.id}")
+        job.wait()
+
+
+def test_a_task_makes_the_directory_of_a_job_that_comes_back_at_once_with_no_prolog(node):
+    directory = node.prolog(900)
+    node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
+    task = f"SLURM_JOB_ID=900 SLURM_RESTART_COUNT=1 {HOOKS}/task-prolog"
+    assert "/nonexistent" in node.as_user(task, "bob").stdout
+    together = node.as_user(f"for _ in 1 2 3; do ({task}; mktemp -p {directory}) & done; wait").stdout
+    assert (together.count(f"LOCAL_SCRATCH={directory}\n"), len(node.names(directory))) == (3, 4)
+    node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
+    assert node.names("/local/scratch/alice") == node.names(f"{STATE}/requeued") == []
+
+
 @pytest.fixture
 def cache(node):
     for user in ("alice", "bob"):
@@ -225,6 +310,42 @@ def test_the_cache_loses_what_is_old_or_abandoned_unless_it_is_in_use_or_newer(c
     job.wait()
 
 
+def test_a_users_own_files_in_the_cache_go_only_when_they_have_no_job_here(cache):
+    job = cache.cluster.submit("echo started; sleep 300", "-wn1")
+    job.wait_for("started")
+    cached(cache, "newer", 1, "15 days ago", format=2)
+    own = "mkdir -p folder/data; touch folder/data/x file recent; ln -s /etc link"
+    cache.as_user(f"cd /local/cache/alice; {own}; touch -hd '15 days ago' folder file link")
+    cache.run("cd /local/cache/alice; touch -d '15 days ago' roots")
+    everything = cache.names("/local/cache/alice")
+    cache.configure("cache:\n  max_size: 0\n")
+    assert cache.sweep() == []
+    # Slurm's word is needed too, as the job may have no record.
+    cache.run(f"rm {STATE}/jobs/{job.id}")
+    cache.as_user("scratch cache clear")
+    assert (cache.sweep(), cache.names("/local/cache/alice")) == ([], everything)
+    cache.configure("")
+    cache.cluster.shell(f"scancel {job.id}")
+    job.wait()
+    cache.sweep()
+    assert cache.names("/local/cache/alice") == ["recent", "roots"]
+    cache.configure("cache:\n  max_size: 1M\n")
+    cache.as_user("head -c 2M /dev/zero >/local/cache/alice/recent")
+    assert actions(cache.sweep()) == [("evict", "/local/cache/alice/recent")]
+
+
+@pytest.mark.parametrize("where", ["alice", "alice/old"])
+def test_the_cache_is_not_read_or_trimmed_across_a_mount(cache, where):
+    cached(cache, "old", 1, "15 days ago")
+    cache.run(f"mount --bind /local/cache/{where} /local/cache/{where}")
+    try:
+        assert cache.sweep() == []
+        assert json.loads(cache.run("scratch status --json").stdout)["nodes"][0]["cache_entries"] == 0
+    finally:
+        cache.run(f"umount /local/cache/{where}")
+    assert actions(cache.sweep()) == [("evict", "/local/cache/alice/old")]
+
+
 def test_more_cache_entries_than_their_list_of_sizes_can_hold_stop_no_sweep(cache):
     cache.configure("cache:\n  max_size: 50M\n")
     script = """
@@ -234,7 +355,8 @@ for number in range(6000):
     with open(key + b"/entry.json", "w") as file:
         file.write('{"format": 1}')
 """
-    cache.as_user("head -c 40M /dev/zero >/local/cache/alice/filler; python", stdin=script)
+    cache.run("head -c 40M /dev/zero >/local/home/filler")
+    cache.as_user("python", stdin=script)
     assert cache.sweep() == cache.sweep() == []
 
 

@@ -87,4 +87,5 @@ class Node:
         """As on a new node, with the default config and an empty log."""
         self.settle()
         self.configure("")
-        self.run("rm -rf --one-file-system /local/{*,.slurm-scratch} /run/slurm-scratch/jobs; : >/run/syslog")
+        memory = "/run/slurm-scratch/{jobs,parked,swept,rescuing-since}"
+        self.run(f"rm -rf --one-file-system /local/{{*,.slurm-scratch}} {memory}; : >/run/syslog")

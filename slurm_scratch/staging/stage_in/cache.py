@@ -105,7 +105,7 @@ def check_free_for_link(parent: Handle, name: str) -> None:
         raise Unusable("this job already has a copy of its own")
 
 
-def clear(root: str, user: str) -> tuple[list[cachedir.Entry], list[cachedir.Entry]]:
+def clear(root: str, user: str) -> tuple[list[cachedir.CacheEntry], list[cachedir.CacheEntry]]:
     """The entries that were removed, and those that had to stay."""
     removed, kept = [], []
     for entry in cachedir.entries(root, user):

@@ -1,0 +1,46 @@
+"""What one sweep asks Slurm. Each question goes once for each node name, and only if it is needed."""
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.jobs import site
+from slurm_scratch.jobs.outcome import Outcome, Report
+from slurm_scratch.jobs.records import Record
+
+_SQUEUE_TIMEOUT = 20
+
+
+class Controller:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._jobs: dict[str, dict[str, int] | None] = {}
+        self._restarts: dict[str, dict[str, int]] = {}
+
+    def jobs_on(self, node: str) -> dict[str, int] | None:
+        """The uid of each, or None if there is no answer."""
+        from slurm_scratch.slurm import queue
+
+        if node not in self._jobs:
+            try:
+                self._jobs[node] = queue.jobs_on(node, site.client_env(), _SQUEUE_TIMEOUT)
+            except ScratchError as error:
+                self._jobs[node] = None
+                self._report.add(Outcome("trash", f"what ended jobs left on {node}", "", str(error)))
+        return self._jobs[node]
+
+    def lacks(self, record: Record) -> bool:
+        """Whether Slurm answers that the job is not on its node."""
+        jobs = self.jobs_on(record.node)
+        return jobs is not None and jobs.keys().isdisjoint({record.job, *record.components})
+
+    def has_restarted(self, record: Record) -> bool:
+        """Whether Slurm answers that a later attempt is running on the same node."""
+        from slurm_scratch.slurm import queue
+
+        if record.node not in self._restarts:
+            try:
+                self._restarts[record.node] = queue.restarts_on(
+                    record.node, site.client_env(), _SQUEUE_TIMEOUT
+                )
+            except ScratchError:
+                self._restarts[record.node] = {}
+        restarts = self._restarts[record.node]
+        return any(restarts.get(job, 0) > record.attempt for job in (record.job, *record.components))

@@ -1,0 +1,104 @@
+"""The usage log: what each job held, and what became of its results. `scratch report` sums it.
+
+usage/YYYY-MM-DD has a line of JSON for each event of that day in UTC. Every line has format, time, event,
+job, started, uid and user.
+
+deleted    bytes and files that were deleted, and the cache_hits and cache_bytes that the job marked.
+           A tree that goes in several parts has a line for each.
+parked, failed, rescued, dropped    the fate of results; the last has bytes.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from slurm_scratch import layout
+from slurm_scratch.jobs import places
+from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, dumps, loads, suppress
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from slurm_scratch.jobs.records import Record
+
+FORMAT = 1
+KEEP = 366 * 86400
+
+
+class Owner(NamedTuple):
+    """One attempt of a job. It is part of a name in the trash, so that it lasts as long as the tree."""
+
+    job: str
+    started: int
+    uid: int
+    user: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.job}.{self.started}.{self.uid}.{self.user}"
+
+
+def owner_of(record: Record) -> Owner:
+    return Owner(record.job, int(record.started), record.uid, record.user[:40])
+
+
+def owner_in(label: str) -> Owner | None:
+    with suppress(ValueError):
+        job, started, uid, user = label.split(".", 3)
+        return Owner(job, int(started), int(uid), user)
+    return None
+
+
+class Deleted:
+    """Call it with each file and directory that is gone."""
+
+    def __init__(self) -> None:
+        self.counts = {"bytes": 0, "files": 0, "cache_hits": 0, "cache_bytes": 0}
+
+    def __call__(self, name: str, found: os.stat_result, is_last_link: bool) -> None:
+        self.counts["files"] += 1
+        self.counts["bytes"] += found.st_blocks * 512 * is_last_link
+        if name.startswith(layout.HIT):
+            size = name.removeprefix(layout.HIT).partition(".")[0]
+            self.counts["cache_hits"] += 1
+            self.counts["cache_bytes"] += int(size) if size.isdecimal() and len(size) < 17 else 0
+
+
+def add(root: str, event: str, owner: Owner, **counts: int) -> None:
+    """A line that cannot be written is lost, and stops nothing."""
+    now = time.time()
+    line = dumps({"format": FORMAT, "time": int(now), "event": event, **owner._asdict(), **counts})
+    with suppress(OSError):
+        places.make_directory(directory := places.state(root, "usage"), 0o700)
+        file = os.open(f"{directory}/{_day(now)}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(file, f"{line}\n".encode())
+        finally:
+            os.close(file)
+
+
+def read(root: str, since: float, until: float) -> Iterator[dict[str, Any]]:
+    """Passes over lines from a newer version, and those that a full disk or a power cut has spoilt."""
+    directory = places.state(root, "usage")
+    for day in places.names(directory):
+        if _day(since) <= day <= _day(until):
+            with suppress(FileNotFoundError), open(f"{directory}/{day}", "rb") as lines:
+                for line in lines:
+                    with suppress(ValueError, KeyError, TypeError):
+                        # A spoilt line has no end, so the next one is joined to it.
+                        event = loads(line[line.rindex(b'{"format": ') :].decode())
+                        if event["format"] <= FORMAT and since <= event["time"] < until:
+                            yield event
+
+
+def prune(root: str) -> None:
+    directory = places.state(root, "usage")
+    for day in places.names(directory):
+        if day < _day(time.time() - KEEP):
+            places.remove(f"{directory}/{day}")
+
+
+def _day(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(max(moment, 0)))

@@ -1,0 +1,67 @@
+"""`python -I -m slurm_scratch.jobs.skipped`: gives an empty directory to a job whose prolog was skipped.
+
+The task prolog runs this, as the user, for a job that has no export lines. It prints them, or nothing if
+the job has never been on this node. See `requeued`.
+"""
+
+import contextlib
+import os
+import time
+
+from slurm_scratch import config as configuration
+from slurm_scratch import layout
+from slurm_scratch.boot import boot_id
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.jobs import exports, places, requeued
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs.tree import Directory
+
+_PATIENCE = 10
+
+
+def lines(config: Config, job: str, attempt: int) -> list[str]:
+    root, deadline = config.root, time.monotonic() + _PATIENCE
+    earlier = requeued.earlier_attempt(root, job)
+    while earlier and earlier.uid == os.getuid() and time.monotonic() < deadline:
+        # A sweep that clears the user's stray files puts a new directory in the place of this one.
+        with contextlib.suppress(FileNotFoundError), requeued.user_directory(root, earlier.user) as directory:
+            path = layout.user_dir(root, earlier.user)
+            if requeued.try_lock(directory) and os.path.samestat(os.fstat(directory.fd), os.lstat(path)):
+                if exports.is_published(job):
+                    break
+                _start(root, earlier, attempt, directory)
+                unlimited = "Slurm ran no prolog for this attempt, so it has no limit of its own"
+                return exports.lines_for(config, earlier, unlimited if earlier.limit else "")
+        time.sleep(0.02)
+    # A sweep may have adopted the job meanwhile.
+    with contextlib.suppress(FileNotFoundError), open(f"{places.RUN}/jobs/{job}") as published:
+        return published.read().splitlines()
+    return []
+
+
+def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> None:
+    """Only the first task does anything. One that is killed midway leaves the rest to the next."""
+    job, parent = earlier.job, directory.fd
+    ended, mark = requeued.ENDED.format(job), requeued.STARTED.format(job)
+    if not (started := requeued.successor(root, earlier)) or started.boot != boot_id():
+        if directory.has(job):
+            if directory.has(ended):
+                raise ScratchError("two earlier attempts await the sweep")
+            os.rename(job, ended, src_dir_fd=parent, dst_dir_fd=parent)
+        if directory.has(mark):
+            os.unlink(mark, dir_fd=parent)
+        os.symlink(f"{boot_id()} {attempt}", mark, dir_fd=parent)
+    for name in (job, f"{job}/{layout.TMP}"):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, 0o700, dir_fd=parent)
+
+
+if __name__ == "__main__":
+    restarts = os.environ.get("SLURM_RESTART_COUNT", "")
+    os.umask(0o077)
+    # The task prolog then says that the job has no directory.
+    with contextlib.suppress(OSError, ScratchError):
+        settings = configuration.saved(None)[0] or configuration.load(configuration.DEFAULT_PATH)
+        for line in lines(settings, os.environ["SLURM_JOB_ID"], int(restarts) if restarts.isdecimal() else 0):
+            print(line)

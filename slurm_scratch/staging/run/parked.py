@@ -1,0 +1,149 @@
+"""What is done for a parked job as its user, apart from the copy. Root starts `python -I -m` of this with:
+
+logs PARKED WAS_AT     print the names of the job's output files on stderr, as one line of JSON
+trim PARKED WAS_AT     do that, then delete all that is not a result; WAS_AT is where the directory was
+tell LOGS NAME TEXT    add TEXT to those files, or else to ~/slurm-scratch-NAME.txt
+
+On failure, the last line on stderr says why.
+"""
+
+import contextlib
+import json
+import os
+import stat
+import sys
+from collections.abc import Iterator
+
+from slurm_scratch import layout, mounts
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging import paths
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.run import notes
+from slurm_scratch.text import printable
+
+_MOST_LINKS = 40
+# Root keeps the last 8 KiB of our stderr.
+_MOST_LOG_TEXT = 6000
+
+
+class Results:
+    """What a save may read. Paths are as they were while the job ran, since its symlinks name those."""
+
+    def __init__(self, parked: str, was_at: str) -> None:
+        self._parked = os.path.realpath(parked)
+        self.top = os.path.join(os.path.realpath(os.path.dirname(was_at)), os.path.basename(was_at))
+        # Kept with all that is below them; and the directories and symlinks that lead to those.
+        self._whole: set[str] = set()
+        self._ways: set[str] = set()
+
+    def add(self, path: str) -> None:
+        waiting = [self._resolve(os.path.join(self.top, path))]
+        while waiting:
+            if (path := waiting.pop()) not in self._whole:
+                self._whole.add(path)
+                targets = map(self._resolve, self._links(path))
+                waiting += (target for target in targets if paths.is_within(target, self.top))
+
+    def others(self) -> Iterator[str]:
+        """All else, where it is now."""
+        waiting = [] if any(paths.is_within(self.top, path) for path in self._whole) else [self.top]
+        while waiting:
+            directory = waiting.pop()
+            for name in os.listdir(self._now(directory)):
+                path = f"{directory}/{name}"
+                if path in self._whole or (
+                    directory == self.top and name.startswith(".scratch-") and name != layout.WORK
+                ):
+                    continue
+                if path not in self._ways:
+                    yield self._now(path)
+                elif stat.S_ISDIR(os.lstat(self._now(path)).st_mode):
+                    waiting.append(path)
+
+    def _now(self, path: str) -> str:
+        return self._parked + path.removeprefix(self.top) if paths.is_within(path, self.top) else path
+
+    def _resolve(self, path: str) -> str:
+        """Like realpath, and notes each name on the way."""
+        here, names, links = "/", path.split("/")[::-1], 0
+        while names and links <= _MOST_LINKS:
+            here = os.path.normpath(os.path.join(here, names.pop()))
+            here = self.top if here == self._parked else here
+            self._ways.add(here)
+            if os.path.islink(self._now(here)):
+                text, links = os.readlink(self._now(here)), links + 1
+                here = "/" if text.startswith("/") else os.path.dirname(here)
+                names += text.split("/")[::-1]
+        return here
+
+    def _links(self, path: str) -> Iterator[str]:
+        """Raises at a directory that cannot be read, since it might hold one."""
+        waiting = [path] if os.path.isdir(self._now(path)) and not os.path.islink(self._now(path)) else []
+        while waiting:
+            directory = waiting.pop()
+            with os.scandir(self._now(directory)) as entries:
+                for entry in entries:
+                    if entry.is_symlink():
+                        yield f"{directory}/{entry.name}"
+                    elif entry.is_dir():
+                        waiting.append(f"{directory}/{entry.name}")
+
+
+def trim(parked: str, was_at: str) -> None:
+    """Deletes nothing unless it can tell all that must stay."""
+    results, real = Results(parked, was_at), os.path.realpath(parked)
+    if any(paths.is_within(mount.point, real) for mount in mounts.read_all()):
+        raise ScratchError("something is mounted in it")
+    for name in notes.names(parked):
+        for path, *_ in notes.read(parked, name).outputs:
+            results.add(path)
+    for path in list(results.others()):
+        # What is left in a read-only directory only takes space.
+        with contextlib.suppress(OSError):
+            descriptors.remove(descriptors.open_directory(os.path.dirname(path)), os.path.basename(path))
+
+
+def logs(parked: str) -> list[str]:
+    found: list[str] = []
+    for name in notes.names(parked):
+        with contextlib.suppress(ScratchError):
+            log = notes.read(parked, name).log
+            if log and log not in found and len(json.dumps([*found, log])) < _MOST_LOG_TEXT:
+                found.append(log)
+    return found
+
+
+def tell(files: list[str], name: str, text: str) -> None:
+    line, told = f"scratch: {printable(text)}\n".encode(), False
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            told |= _append(file, line, 0)
+    if not told and not (
+        "HOME" in os.environ and _append(os.path.expanduser(f"~/slurm-scratch-{name}.txt"), line, os.O_CREAT)
+    ):
+        raise ScratchError("neither the job's output nor a home can be written to")
+
+
+def _append(path: str, line: bytes, flags: int) -> bool:
+    """NFS may report a failure only at close."""
+    flags |= os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW
+    with open(os.open(path, flags, 0o600), "ab") as file:
+        return stat.S_ISREG(os.fstat(file.fileno()).st_mode) and file.write(line) > 0
+
+
+def main(action: str, *arguments: str) -> None:
+    if action == "tell":
+        files, name, text = arguments
+        tell(json.loads(files or "[]"), name, text)
+        return
+    parked, was_at = arguments
+    print(json.dumps(logs(parked)), file=sys.stderr, flush=True)
+    if action == "trim":
+        trim(parked, was_at)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except (OSError, ScratchError) as error:
+        sys.exit(printable(explain(error)))
