@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...]`: run the benchmarks, as root, on a machine that is otherwise idle."""
+"""`python -m benchmarks [NAME[.PART]...]`: run the benchmarks, as root, on an otherwise idle machine."""
 
 import importlib
 import sys
@@ -15,18 +15,17 @@ def line(result):
 
 
 def main(names):
-    if unknown := set(names).difference(NAMES):
+    if unknown := {name.partition(".")[0] for name in names}.difference(NAMES):
         sys.exit(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(NAMES)}")
     for name in names or NAMES:
         print(f"# {name}", flush=True)
+        module, _, part = name.partition(".")
         results = []
-        for result in importlib.import_module(f"benchmarks.{name}").measure():
+        for result in getattr(importlib.import_module(f"benchmarks.{module}"), part or "measure")():
             print(line(result), flush=True)
             results.append(result)
-        if name == "broadcast":
-            chart.PATH.write_text(
-                chart.draw([r for r in results if r.work.endswith(" to 8 nodes") and r.unit == "s"])
-            )
+        if charted := [result for result in results if result.work.endswith(" to 8 nodes, once")]:
+            chart.PATH.write_text(chart.draw(charted))
             print(f"Drew {chart.PATH}")
 
 

@@ -1,87 +1,167 @@
-"""stage-in to many nodes over links of a fixed speed, with scratch on tmpfs."""
+"""stage-in to many nodes over links of a fixed speed, with scratch on tmpfs. Each figure is a median of five
+turns. The rig's storage is faster than its links, so rows about the relay ask for it."""
 
-from benchmarks.jobs import medians, timed
+import re
+import statistics
+
+from benchmarks.jobs import timed
 from benchmarks.result import Result
 from tests.rigs import dataset, slowfs
 from tests.rigs.cluster import Cluster
 
+TURNS = 5
+RELAY = "scratch stage-in --via relay"
+
 _SINK = """
 import socket
-connection = socket.create_server(("", 5000)).accept()[0]
-while connection.recv(1 << 20):
+connection, buffer = socket.create_server(("", 5000)).accept()[0], bytearray(1 << 20)
+while connection.recv_into(buffer):
     pass
 """
 _SOURCE = """
 import socket, sys, time
-connection, start = socket.create_connection(("n2", 5000)), time.perf_counter()
-connection.sendall(bytes(int(sys.argv[1])))
+connection, start = socket.create_connection((sys.argv[1], 5000)), time.perf_counter()
+connection.sendall(bytes(int(sys.argv[2])))
 connection.shutdown(socket.SHUT_WR)
 connection.recv(1)
 print(time.perf_counter() - start)
 """
+# The whole machine's, so that the agents and the kernel's work for the network are counted.
+_BUSY = "awk '/^cpu / { print \"busy\", $2 + $3 + $4 + $7 + $8 }' /proc/stat"
 
 
-def _wire_time(cluster, size):
-    """One copy on one link."""
+def _wire_time(cluster, size, address="n2"):
+    """One copy in one flow on one link."""
     cluster.on("n2", f"python -c '{_SINK}' &>/dev/null & until ss -ltn | grep -q :5000; do sleep 0.1; done")
-    return float(cluster.on("n1", f"python - {size}", stdin=_SOURCE).stdout)
+    return float(cluster.on("n1", f"python - {address} {size}", stdin=_SOURCE).stdout)
 
 
-def _ours(cluster, name, rounds=3):
-    check = f"srun diff -r ~/{name} {name}"
-    return medians(cluster, rounds, [f"scratch stage-in ~/{name}"], check=check)[0]
+def _data(cluster, name, scale=1):
+    return dataset.size_of(dataset.make(name, cluster.home(), scale))
 
 
-def against_peers():
-    with Cluster(8, rate="500mbit", local="tmpfs:2G") as cluster:
-        for name in "model", "audio", "images":
-            size = dataset.size_of(dataset.make(name, cluster.home()))
-            work, ours = f"{name} to 8 nodes", _ours(cluster, name)
-            target = None if name == "images" else 1.25
-            yield Result(work, ours, "wire time", _wire_time(cluster, size), target)
-            if name == "model":
-                yield Result(work, ours, "sbcast", timed(cluster, "sbcast ~/model/weights.bin $PWD/copy"))
-                continue
-            packed = f"tar -C ~ -cf own.tar {name}; sbcast own.tar $PWD/all.tar; srun tar -xf all.tar"
-            yield Result(work, ours, "tar, sbcast, untar", timed(cluster, packed), None if target else 1 / 3)
+def _turns(cluster, name, *commands):
+    """Each command's times. They take turns, and what each wrote is compared with the source once."""
+    checks = [f"srun diff -r ~/{name} {name}"] + [":"] * (TURNS - 1)
+    turns = [[timed(cluster, command, check=check) for command in commands] for check in checks]
+    return list(zip(*turns, strict=True))
 
 
-def scaling():
-    times = {}
-    for nodes in 2, 16:
-        with Cluster(nodes, rate="200mbit", local="tmpfs:1G") as cluster:
-            for name in "model", "audio":
-                dataset.make(name, cluster.home())
-                times[name, nodes] = _ours(cluster, name, 1)
-    for name in "model", "audio":
-        yield Result(f"{name} to 16 nodes, 200 Mbit/s", times[name, 16], "to 2 nodes", times[name, 2], 1.2)
+def two_networks():
+    with Cluster(4, rate="100mbit", fast="1gbit", local="tmpfs:1G") as cluster:
+        size, before = _data(cluster, "model"), cluster.sent("eth0")
+        (times,) = _turns(cluster, "model", f"{RELAY} ~/model")
+        slow, work = (cluster.sent("eth0") - before) / TURNS, "model to 4 nodes, two networks"
+        wire = _wire_time(cluster, size, "10.78.0.2")
+        yield Result(work, statistics.median(times), "the fast one's wire time", wire, 1.3)
+        yield Result(f"{work}, on all slow links", slow / 1e6, "the data", size / 1e6, 0.02, "MB")
 
 
-def fast_link():
-    """Here the processors are the limit, as they would be at 100 Gbit/s."""
-    with Cluster(2, local="tmpfs:2G") as cluster:
-        size = dataset.size_of(dataset.make("model", cluster.home(), 4))
-        yield Result(
-            "1 GiB to 2 nodes, no link limit", _ours(cluster, "model"), "wire time", _wire_time(cluster, size)
+def fast_storage():
+    with Cluster(4, rate="100mbit", local="tmpfs:1G") as cluster:
+        _data(cluster, "model")
+        (cluster.home() / "empty").mkdir()
+        ours, peer = map(
+            statistics.median, _turns(cluster, "model", "scratch stage-in ~/model", "srun cp -a ~/model .")
         )
+        (start,) = map(statistics.median, _turns(cluster, "empty", "scratch stage-in ~/empty"))
+        work = "model to 4 nodes, storage faster than the network"
+        yield Result(work, ours, "cp -a on each", peer)
+        yield Result(f"{work}, after start-up", ours - start, "cp -a on each", peer, 1.3)
 
 
-def bytes_read():
-    with Cluster(8, local="tmpfs:1G", setup=slowfs.mount("shared", 0, uncached=True)) as cluster:
+def slow_storage():
+    with Cluster(8, local="tmpfs:1G", setup=slowfs.mount("shared", 1000, uncached=True)) as cluster:
 
         def read_by(command):
             before = slowfs.bytes_read(cluster, "shared")
             timed(cluster, command)
             return (slowfs.bytes_read(cluster, "shared") - before) / 1e6
 
-        size = dataset.size_of(dataset.make("audio", cluster.home())) / 1e6
-        work, ours = "read from shared storage, audio to 8 nodes", read_by("scratch stage-in /shared/audio")
-        yield Result(work, ours, "the data", size, 1.05, "MB")
-        yield Result(work, ours, "cp -a on each", read_by("srun cp -a /shared/audio ."), unit="MB")
+        size, work = (
+            _data(cluster, "audio") / 1e6,
+            "read from storage slower than the network, audio to 8 nodes",
+        )
+        turns = [read_by("scratch stage-in /shared/audio") for _ in range(TURNS)]
+        yield Result(work, statistics.median(turns), "the data", size, 1.05, "MB")
+        yield Result(f"{work}, the worst turn", max(turns), "the data", size, 1.05, "MB")
+
+
+def capped_flows():
+    with Cluster(4, rate="1gbit", local="tmpfs:1G") as cluster:
+        wire = _wire_time(cluster, _data(cluster, "model"))
+    with Cluster(4, rate="1gbit", flow="250mbit", local="tmpfs:1G") as cluster:
+        size, work = _data(cluster, "model"), "model to 4 nodes, each flow capped at a quarter of the link"
+        ours = statistics.median(_turns(cluster, "model", f"{RELAY} ~/model")[0])
+        yield Result(work, ours, "the link's wire time", wire, 1.4)
+        yield Result(work, ours, "one flow", _wire_time(cluster, size))
+
+
+def processor_time():
+    """Here the processors are the limit, as they would be at 100 Gbit/s."""
+    with Cluster(2, local="tmpfs:2G") as cluster:
+        _data(cluster, "model", 4)
+
+        def busy(command):
+            timed(cluster, command, before=f"sync; {_BUSY} >~/busy", check=f"{_BUSY} >>~/busy")
+            before, after = map(int, re.findall(r"\d+", (cluster.home() / "busy").read_text()))
+            return (after - before) / 100
+
+        commands = f"{RELAY} ~/model", "scratch stage-in ~/model", "srun cp -a ~/model ."
+        turns = [[busy(command) for command in commands] for _ in range(TURNS)]
+        relay, auto, peer = map(statistics.median, zip(*turns, strict=True))
+        for via, ours in ("relay", relay), ("auto", auto):
+            yield Result(f"processor time for 1 GiB to 2 nodes, {via}", ours, "cp -a on each", peer, 1.25)
+
+
+def _eight_nodes(name, target, worst=None):
+    with Cluster(8, rate="500mbit", local="tmpfs:2G") as cluster:
+        work, wire = f"{name} to 8 nodes", _wire_time(cluster, _data(cluster, name))
+        (times,) = _turns(cluster, name, f"{RELAY} ~/{name}")
+        yield Result(work, statistics.median(times), "wire time", wire, target)
+        yield Result(f"{work}, the worst turn", max(times), "wire time", wire, worst)
+
+
+def model():
+    return _eight_nodes("model", 1.15, 1.3)
+
+
+def audio():
+    return _eight_nodes("audio", 1.15, 1.3)
+
+
+def images():
+    return _eight_nodes("images", 1.3)
+
+
+def against_sbcast():
+    """Once each, as the peers are slow. The chart is drawn from these."""
+    with Cluster(8, rate="500mbit", local="tmpfs:2G") as cluster:
+        for name in "model", "audio", "images":
+            work, wire = f"{name} to 8 nodes, once", _wire_time(cluster, _data(cluster, name))
+            yield Result(work, ours := timed(cluster, f"{RELAY} ~/{name}"), "wire time", wire)
+            if name == "model":
+                yield Result(work, ours, "sbcast", timed(cluster, "sbcast ~/model/weights.bin $PWD/copy"))
+                continue
+            packed = f"tar -C ~ -cf own.tar {name}; sbcast own.tar $PWD/all.tar; srun tar -xf all.tar"
+            yield Result(work, ours, "tar, sbcast, untar", timed(cluster, packed), 1 / 3)
+
+
+def sixteen_nodes():
+    """Once."""
+    with Cluster(16, rate="200mbit", local="tmpfs:1G") as cluster:
+        wire = _wire_time(cluster, _data(cluster, "model"))
+        yield Result(
+            "model to 16 nodes, 200 Mbit/s", timed(cluster, f"{RELAY} ~/model"), "wire time", wire, 1.2
+        )
+
+
+PARTS = (
+    *(two_networks, fast_storage, slow_storage, capped_flows, processor_time),
+    *(model, audio, images, against_sbcast, sixteen_nodes),
+)
 
 
 def measure():
-    yield from against_peers()
-    yield from scaling()
-    yield from fast_link()
-    yield from bytes_read()
+    for part in PARTS:
+        yield from part()

@@ -38,6 +38,10 @@ disks:
 staging:
   # Let a job's nodes pass data to one another over TCP. Without it, stage-in uses sbcast.
   #relay: true
+  # What stage-in does with no --via: auto, relay, direct or sbcast.
+  #via: auto
+  # The interfaces or subnets that the relay may use, as [ib0, 10.2.0.0/16]. Any if empty.
+  #network: []
   # The ports that the relay listens on, as 50000-50100. Any free port if empty.
   #ports:
   # The most nodes of one job that read shared storage at once.

@@ -17,6 +17,7 @@ app = typer.Typer()
 class Transport(str, enum.Enum):
     auto = "auto"
     relay = "relay"
+    direct = "direct"
     sbcast = "sbcast"
 
 

@@ -25,6 +25,7 @@ Share = Annotated[int | float, "share"]
 Seconds = Annotated[float, "time"]
 Timeout = Annotated[float, "positive time"]
 Words = Annotated[tuple[str, ...], "list"]
+Networks = Annotated[tuple[str, ...], "networks"]
 OptionalPath = Annotated[str, "path"]
 Directory = Annotated[str, "directory"]
 Name = Annotated[str, "name"]
@@ -54,6 +55,8 @@ class Disks(NamedTuple):
 
 class Staging(NamedTuple):
     relay: bool = True
+    via: Literal["auto", "relay", "direct", "sbcast"] = "auto"
+    network: Networks = ()
     ports: Ports = ()
     readers: PositiveCount = 16
     stall_timeout: Timeout = 1800

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import ipaddress
 import os
 import re
 from collections.abc import Callable
@@ -128,11 +129,12 @@ def _likely_key(key: str, kind: Any, prefix: str) -> str:
 
 def _value(node: yaml.Node, annotation: Any) -> Any:
     reader = getattr(annotation, "__metadata__", [None])[0]
-    if reader == "list":
+    if reader in ("list", "networks"):
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) and item.value.strip() for item in items):
             raise ValueError("expected a list of names", "write [one, another]")
-        return [item.value.strip() for item in items]
+        words = [item.value.strip() for item in items]
+        return list(map(_network, words)) if reader == "networks" else words
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("expected a single value")
     if annotation is bool:
@@ -181,6 +183,18 @@ def _directory(text: str) -> str:
     if path in _SYSTEM_DIRECTORIES or path.split("/")[1] in _SYSTEM_TREES:
         raise ValueError(f"{path} belongs to the system", hint)
     return path
+
+
+def _network(text: str) -> str:
+    """An interface's name or a pattern of them, or a subnet in its standard form."""
+    try:
+        if "/" in text:
+            return str(ipaddress.ip_network(text, strict=False))
+        if re.fullmatch(r"[^\s,:]{1,32}", text) and not re.fullmatch(r"[0-9.*]+", text):
+            return text
+    except ValueError:
+        pass
+    raise ValueError(f"'{text}' is neither an interface nor a subnet", "write ib0, or [ib0, 10.2.0.0/16]")
 
 
 def _ports(text: str) -> list[int]:

@@ -74,6 +74,11 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
+def in_flight(workers: int) -> int:
+    """The most items that `ordered` has taken and not yet finished."""
+    return workers + 5 if workers > 1 else 1
+
+
 def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growing) -> Iterator[R]:
     """`map` on threads, which takes few items ahead of the results that were used."""
     workers = workers if isinstance(workers, Growing) else Growing(workers, workers)
@@ -97,7 +102,7 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
             todo.put((item, pending[-1]))
             if len(threads) < min(workers.count, len(pending)):
                 threads.append(spawn(_work, function, todo, abandoned))
-            while pending and (len(pending) > workers.count + 4 or not pending[0].empty()):
+            while pending and (len(pending) >= in_flight(workers.count) or not pending[0].empty()):
                 yield awaited(_result, pending.popleft())
         while pending:
             yield awaited(_result, pending.popleft())

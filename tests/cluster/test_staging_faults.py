@@ -12,7 +12,7 @@ from tests.rigs.cluster import Cluster, wait_until
 
 pytestmark = pytest.mark.needs("nft")
 
-CONFIG = "staging:\n  ports: 50000-50001\n  stall_timeout: 6s\n"
+CONFIG = "staging:\n  via: relay\n  readers: 1\n  ports: 50000-50001\n  stall_timeout: 6s\n"
 FILES = {f"{number}.bin": random.Random(number).randbytes(8 << 20) for number in range(6)}
 # The job stays, so that its scratch can be looked at.
 HOLD = 'echo "status $?"; until [[ -e go ]]; do sleep 0.1; done'
@@ -157,6 +157,19 @@ def test_a_block_that_the_network_corrupts_is_refused(cluster):
     output = failure(job)
     assert "n2: a block of " in output
     assert ".bin arrived corrupted" in output
+
+
+@pytest.mark.parametrize(
+    ("packets", "message"),
+    [("", "the network"), ("meta length > 1400", "n1: the network to n2")],
+    ids=["all", "large ones"],
+)
+def test_a_link_that_drops_packets_fails_by_itself_and_is_not_taken_for_storage(cluster, packets, message):
+    job = under_way(cluster)
+    rule = f"tcp dport 50000-50001 {packets} drop"
+    cluster.on("n2", f"nft 'table inet t {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}'")
+    output = failure(job)
+    assert message in output and "has stopped carrying data" in output and "nothing has moved" not in output
 
 
 def test_a_segment_that_sbcast_corrupts_is_refused(cluster):

@@ -28,10 +28,22 @@ def wait_until(condition, what, timeout=90):
 class Cluster:
     """Use as a context manager. `config` is config.yaml, `conf` is extra slurm.conf lines, and `setup` is
     shell that runs as root after `scratch install`. `bin` is where `scratch` is, if not in a new install
-    of the wheel. See the script for `local`, `rate` and `node`."""
+    of the wheel. See the script for `local`, `rate`, `fast`, `flow` and `node`."""
 
     def __init__(
-        self, nodes=2, *, hooks=True, config="", conf="", setup="", local="dir", rate="", node="", bin=None
+        self,
+        nodes=2,
+        *,
+        hooks=True,
+        config="",
+        conf="",
+        setup="",
+        local="dir",
+        rate="",
+        fast="",
+        flow="",
+        node="",
+        bin=None,
     ):
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
         self.bin = bin or environment() / "bin"
@@ -52,6 +64,8 @@ class Cluster:
             "CLUSTER_PATH": str(self.bin),
             "CLUSTER_LOCAL": local,
             "CLUSTER_RATE": rate,
+            "CLUSTER_FAST": fast,
+            "CLUSTER_FLOW": flow,
             "CLUSTER_NODE": node,
         }
 
@@ -119,6 +133,11 @@ class Cluster:
     def drained(self):
         """Nodes that are drained or down, with the reasons; empty if there is none."""
         return self.on("login", "sinfo --noheader --list-reasons --format='%N %E'").stdout.strip()
+
+    def sent(self, interface):
+        """The bytes that all nodes have sent on an interface."""
+        script = f"awk -F'[: ]+' '$2 == \"{interface}\" {{ print $11 }}' /proc/net/dev"
+        return sum(int(self.on(node, script).stdout) for node in self.nodes)
 
     def crash(self, node):
         self._call("crash", node)

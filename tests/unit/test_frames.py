@@ -19,14 +19,12 @@ def entry(path, size=0, kind=FILE, detail=None, number=0):
 
 
 def wire(*pieces):
-    header, payload, _ = frames.encode(list(pieces))
-    return header + payload + frames.END
+    head, data, _ = frames.encode(list(pieces))
+    return head + data + frames.END
 
 
 def received(data):
-    return [
-        piece for frame in frames.read_frames(io.BytesIO(data).read) for piece in frames.decode(frame.payload)
-    ]
+    return [piece for frame in frames.read_frames(io.BytesIO(data).read) for piece in frames.decode(frame)]
 
 
 PIECES = [Piece(entry(b"a/\xff\n", 9), 4, 5, b"hello"), Piece(entry(b"hole", 99), 0, 99, b"")]
@@ -48,17 +46,18 @@ def test_every_flipped_bit_and_every_truncation_is_refused():
 
 def test_an_oversized_frame_is_refused_before_it_is_read():
     with pytest.raises(ScratchError, match="refused a frame of 4,294,967,295 bytes"):
-        received(struct.pack("<IIQ", 2**32 - 1, 0, 0))
+        received(struct.pack("<IIIQ", 0, 2**32 - 1, 0, 0))
 
 
 def test_a_malformed_payload_with_a_good_checksum_is_refused_or_harmless():
     rng, refused = random.Random(1), 0
     for _ in range(3000):
-        payload = bytearray(frames.encode(PIECES).payload)
+        frame = frames.encode(PIECES)
+        payload = bytearray(frame.head)
         for _ in range(rng.randint(1, 4)):
             payload[rng.randrange(len(payload))] = rng.choice([0, 255, *b"./", rng.randrange(256)])
         try:
-            pieces = frames.decode(bytes(payload))
+            pieces = frames.decode(frame._replace(head=bytes(payload)))
         except ScratchError:
             refused += 1
             continue

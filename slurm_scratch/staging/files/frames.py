@@ -19,10 +19,10 @@ from slurm_scratch.units import MiB
 BLOCK = MiB
 MAX_FRAME = 16 * MiB
 
-# The payload's length, the last rank that the frame is for, and a checksum of both.
-_HEADER = struct.Struct("<IIQ")
+# The sizes of the table and of the data, the last rank that the frame is for, and a checksum of them all.
+_HEADER = struct.Struct("<IIIQ")
 _PIECE = struct.Struct("<QQI")
-END = _HEADER.pack(0, 0, 0)
+END = _HEADER.pack(0, 0, 0, 0)
 
 
 class Piece(NamedTuple):
@@ -37,53 +37,63 @@ Batch = list[Piece]
 
 
 class Frame(NamedTuple):
-    header: bytes
-    payload: bytes
+    # The header, and a table with a record for each piece.
+    head: bytes
+    # The pieces' data, end to end.
+    data: bytes | memoryview
     last_rank: int
 
 
+def _checksum(table: bytes, data: bytes | memoryview, last_rank: int) -> int:
+    return xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(table, last_rank))
+
+
 def encode(batch: Batch, last_rank: int = 0) -> Frame:
-    parts: list[bytes | memoryview] = []
+    records: list[bytes] = []
     for entry, offset, length, data in batch:
-        parts += manifest.pack(entry, entry.number), _PIECE.pack(offset, length, len(data)), data
-    payload = b"".join(parts)
-    checksum = xxhash.xxh3_64_intdigest(payload, last_rank)
-    return Frame(_HEADER.pack(len(payload), last_rank, checksum), payload, last_rank)
+        records += manifest.pack(entry, entry.number), _PIECE.pack(offset, length, len(data))
+    table = b"".join(records)
+    data = batch[0].data if len(batch) == 1 else b"".join([piece.data for piece in batch])
+    header = _HEADER.pack(len(table), len(data), last_rank, _checksum(table, data, last_rank))
+    return Frame(header + table, data, last_rank)
 
 
-def read_frames(read: Callable[[int], bytes]) -> Iterator[Frame]:
+def read_frames(
+    read: Callable[[int], bytes], read_data: Callable[[int], memoryview] | None = None
+) -> Iterator[Frame]:
     """Checked frames up to END. `read` returns as many bytes as it is asked for, if there are any left."""
     while (header := read(_HEADER.size)) != END:
         if len(header) < _HEADER.size:
             raise EOFError
-        length, last_rank, checksum = _HEADER.unpack(header)
-        if length > MAX_FRAME:
-            raise ScratchError(f"refused a frame of {length:,} bytes")
-        if len(payload := read(length)) < length:
+        table_size, size, last_rank, checksum = _HEADER.unpack(header)
+        if table_size + size > MAX_FRAME:
+            raise ScratchError(f"refused a frame of {table_size + size:,} bytes")
+        if len(table := read(table_size)) < table_size or len(data := (read_data or read)(size)) < size:
             raise EOFError
-        if xxhash.xxh3_64_intdigest(payload, last_rank) != checksum:
+        if _checksum(table, data, last_rank) != checksum:
             hint = "try again; if it recurs, have this node's memory and network checked"
-            raise ScratchError(f"a block of {_first_name(payload)} arrived corrupted", hint)
-        yield Frame(header, payload, last_rank)
+            raise ScratchError(f"a block of {_first_name(table)} arrived corrupted", hint)
+        yield Frame(header + table, data, last_rank)
 
 
-def _first_name(payload: bytes) -> str:
+def _first_name(table: bytes) -> str:
     try:
-        return os.fsdecode(manifest.unpack(payload, 0)[0].path) or "the file"
+        return os.fsdecode(manifest.unpack(table, 0)[0].path) or "the file"
     except ValueError:
         return "data"
 
 
-def decode(payload: bytes) -> Batch:
-    batch, at, view = [], 0, memoryview(payload)
+def decode(frame: Frame) -> Batch:
+    head, data = frame.head, memoryview(frame.data)
+    batch, at, end = [], _HEADER.size, 0
     try:
-        while at < len(payload):
-            entry, at = manifest.unpack(payload, at)
-            offset, length, size = _PIECE.unpack_from(payload, at)
-            at += _PIECE.size + size
-            if at > len(payload) or size not in (0, length) or offset + length > entry.size:
+        while at < len(head):
+            entry, at = manifest.unpack(head, at)
+            offset, length, size = _PIECE.unpack_from(head, at)
+            at, end = at + _PIECE.size, end + size
+            if end > len(data) or size not in (0, length) or offset + length > entry.size:
                 raise ValueError(f"a piece of {os.fsdecode(entry.path)} is out of bounds")
-            batch.append(Piece(entry, offset, length, view[at - size : at]))
+            batch.append(Piece(entry, offset, length, data[end - size : end]))
     except (ValueError, struct.error) as error:
         raise ScratchError(f"refused a frame: {error}") from None
     return batch

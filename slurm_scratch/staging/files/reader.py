@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import frames, holes
@@ -82,15 +81,6 @@ class Tree:
         return self.real_path.startswith(
             os.path.join(os.path.realpath(os.path.join(self.real_path, link)), b"")
         )
-
-    def fingerprint(self) -> tuple[str, str]:
-        """Two nodes see the same tree if either part is equal and not empty: the first speaks for one
-        kernel, the second for a file server. Nodes cloned from one image agree in all else."""
-        found = os.stat(self._name, dir_fd=self.top.fd)
-        inode = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
-        here = f"{boot_id()} {found.st_dev} {inode}"
-        kind = parallel.network_filesystem(found.st_dev)
-        return here, kind and f"{kind} {inode}"
 
     def open(self, entry: Entry) -> Handle:
         # Where times are whole seconds, a write within the second of the last one leaves no trace. So that

@@ -21,8 +21,8 @@ def write(path: str, batches: Iterator[Batch], limit: int) -> bool:
     try:
         with open(path, "wb") as segment:
             while size < limit and (batch := next(batches, None)) is not None:
-                header, payload, _ = frames.encode(batch)
-                size += segment.write(header) + segment.write(payload)
+                head, data, _ = frames.encode(batch)
+                size += segment.write(head) + segment.write(data)
             segment.write(frames.END)
     except OSError as error:
         raise ScratchError(f"cannot write {path}: {explain(error)}") from None
@@ -35,6 +35,6 @@ def read(path: str) -> Iterator[Batch]:
         with open(path, "rb") as segment:
             os.unlink(path)
             for frame in frames.read_frames(segment.read):
-                yield frames.decode(frame.payload)
+                yield frames.decode(frame)
     except (FileNotFoundError, EOFError):
         raise ScratchError("a segment did not arrive whole") from None

@@ -34,7 +34,7 @@ from slurm_scratch.staging.stage_in.target import Adapter
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
 
-TRANSPORTS = ("auto", "relay", "sbcast")
+TRANSPORTS = ("auto", "relay", "direct", "sbcast")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Gets a source's data to the nodes that have claimed it, by the best way that works."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 
 from slurm_scratch import debug
@@ -14,49 +15,72 @@ from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import Manifest
 from slurm_scratch.staging.sources.base import Listed
 from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.stage_in import visibility
 from slurm_scratch.staging.stage_in.node import Reading, Receiver, marked, union
 from slurm_scratch.staging.transports.base import InProcess, Transport
 from slurm_scratch.text import say
+from slurm_scratch.units import GiB, MiB, format_size
+
+# Less than this is not worth measuring, and too little to measure with.
+_WORTH_MEASURING = 16 * MiB
+# Reading directly multiplies the file server's load, so it must be this many times as fast.
+_CLEARLY = 2
+# About what an entry takes in a manifest.
+_ENTRY_SIZE = 32
 
 
 class Delivery:
     def __init__(self, agents: Agents, scratch: str, settings: Staging, via: str) -> None:
         self._agents, self._scratch, self._settings = agents, scratch, settings
-        self._via = via if settings.relay else "sbcast"
-        self._why = "it is the default" if via == "auto" else "--via says so"
-        self._why = self._why if settings.relay else "this site has turned the relay off"
+        # What the user asks for is done or fails. The site's choice gives way where it cannot work.
+        self._asked, self._via = via, settings.via if via == "auto" else via
+        self._why = "staging.via says so" if via == "auto" else "--via says so"
+        self._no_relay = "" if settings.relay else "this site has turned the relay off"
 
-    def _transport(self, nodes: list[str]) -> "contextlib.closing[Transport]":
+    def _transport(self, nodes: list[str], size: int, is_for_data: bool = True) -> Transport:
         agents = self._agents
         if agents.is_in_process:
-            debug.trace("transport: local, as the only node is this one")
-            return contextlib.closing(InProcess(agents, nodes, Receiver))
-        if self._via != "sbcast":
+            return InProcess(agents, nodes, Receiver)
+        if self._via != "sbcast" and not self._no_relay:
             from slurm_scratch.staging.transports.relay import Relay
 
-            debug.trace(f"transport: relay, as {self._why}")
             try:
-                return contextlib.closing(Relay(agents, nodes, Receiver, self._settings.ports))
+                return Relay(agents, nodes, Receiver, self._settings, size)
             except ScratchError as error:
                 if agents.lost:
                     raise
-                if self._via == "relay":
-                    raise ScratchError(str(error), "--via sbcast needs no open port") from None
-                say(f"using sbcast, which is slower, since the relay cannot start: {error}")
-                self._via, self._why = "sbcast", "the relay cannot start"
-        debug.trace(f"transport: sbcast, as {self._why}")
+                if self._asked == "relay":
+                    raise ScratchError(str(error), error.hint or "--via sbcast needs no open port") from None
+                self._no_relay = f"the relay cannot start: {error}"
+                if is_for_data:
+                    say(f"using sbcast, which is slower, since {self._no_relay}", error.hint)
         from slurm_scratch.staging.transports.sbcast import Sbcast
 
-        return contextlib.closing(
-            Sbcast(agents, nodes, Receiver, self._scratch, self._settings.stall_timeout)
-        )
+        return Sbcast(agents, nodes, Receiver, self._scratch, self._settings.stall_timeout)
+
+    def _chosen(self, name: str, why: str) -> str:
+        """`why` is the reason if it was left to `auto` or `direct` to choose."""
+        if name == "local":
+            why = "the only node is this one"
+        elif name == self._via:
+            why = self._why
+        elif name == "sbcast":
+            why = self._no_relay
+        debug.trace(f"transport: {name}, as {why}")
+        return name
+
+    def _note_not_on_disk(self, name: str) -> None:
+        if self._asked == "direct" and not self._agents.is_in_process:
+            say(f"{name} is read once and passed on: --via direct is for files and directories on disk")
 
     def stream(
         self, name: str, batches: Iterable[Batch], listing: Manifest, least: int, nodes: list[str]
     ) -> str:
         """`listing` is complete when `batches` ends. Returns the transport's name."""
+        self._note_not_on_disk(name)
         self._agents.on(nodes).call(Receiver.expect_stream, least)
-        with self._transport(nodes) as transport:
+        with contextlib.closing(self._transport(nodes, max(least, GiB // 4))) as transport:
+            self._chosen(transport.name, "the caller unpacks the source")
             with progress.shown(name, None, lambda: self._agents.bytes_done() / len(nodes)):
                 transport.send(batches, in_order=True)
             transport.send(frames.manifest_batches(listing), in_order=True)
@@ -66,8 +90,10 @@ class Delivery:
         self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool
     ) -> tuple[str, int, int]:
         """The transport's name, and the files and bytes that some node lacked."""
-        agents = self._agents
-        with self._transport(nodes) as transport:
+        agents, readers = self._agents, self._readers(source, nodes)
+        is_direct = self._via == "direct" and readers == nodes and not agents.is_in_process
+        load = listing.count * _ENTRY_SIZE + (0 if is_direct else listing.footprint)
+        with contextlib.closing(self._transport(nodes, load, not is_direct)) as transport:
             transport.send(frames.manifest_batches(listing), in_order=True)
             surveys = agents.on(nodes).call(Receiver.survey).values()
             needed = union(bitmap for bitmap, _ in surveys)
@@ -76,43 +102,81 @@ class Delivery:
             if files < listing.files:
                 size = sum(entry.size for entry in marked(listing, needed))
             scale = size / max(1, sum(own for _, own in surveys))
-            readers = self._readers(source, transport) if files else []
-            with progress.shown(source.name, size, lambda: agents.bytes_done() * scale):
-                if not readers:
+            name = "direct" if is_direct else transport.name
+            if not files:
+                return self._chosen(name, "no file is lacking"), 0, 0
+            with progress.shown(source.title, size, lambda: agents.bytes_done() * scale):
+                if not readers or name == "sbcast":
+                    self._chosen(name, "only the caller reads the source")
                     transport.send(source.read(marked(listing, needed), files, size))
-                    return transport.name, files, size
+                    return name, files, size
                 assert isinstance(source, OnDisk)
-                path, follow = source.label, source.tree.follow
                 # Where a node is taken to be until it says otherwise.
                 agents.meter.file = source.tree.describe(next(marked(listing, needed)).path)
-                if len(readers) == len(nodes) and (is_sharded or len(nodes) == 1):
-                    for wave in parallel.batched(nodes, self._settings.readers):
-                        agents.on(wave).call(Receiver.fetch, path, follow)
-                else:
-                    readers = readers[:: -(-len(readers) // self._settings.readers)]
-                    share = Reading(
-                        path=path,
-                        follow_symlinks=follow,
-                        readers=readers,
-                        needed=needed,
-                        files=files,
-                        size=size,
-                    )
-                    debug.trace(f"{hostlist.fold(readers)} will each read a part of the source")
-                    agents.on(readers).call(Receiver.read_for_all, share)
-                    transport.send(())
-        return transport.name, files, size
+                if is_direct or (readers == nodes and (is_sharded or len(nodes) == 1)):
+                    self._chosen(name, "no two nodes lack the same file, and each reads its own")
+                    self._fetch(source, nodes)
+                    return name, files, size
+                reading = Reading(
+                    path=source.label,
+                    follow_symlinks=source.tree.follow,
+                    readers=self._spread(readers),
+                    needed=needed,
+                    files=files,
+                    size=size,
+                )
+                return self._share(source, transport, reading, min(size, listing.footprint)), files, size
 
-    def _readers(self, source: Listed, transport: Transport) -> list[str]:
+    def _readers(self, source: Listed, nodes: list[str]) -> list[str]:
         """The nodes that have shown that they see the caller's source."""
-        if not isinstance(source, OnDisk) or transport.name == "sbcast":
+        if not isinstance(source, OnDisk):
+            self._note_not_on_disk(source.title)
             return []
         if self._agents.is_in_process:
-            return transport.nodes
-        ours = source.tree.fingerprint()
-        theirs = self._agents.on(transport.nodes).call(Receiver.fingerprint, source.label)
-        return [
-            node
-            for node, marks in theirs.items()
-            if any(a and a == b for a, b in zip(ours, marks, strict=True))
-        ]
+            return nodes
+        if self._via == "sbcast":
+            return []
+        readers = visibility.seeing(self._agents, nodes, source.tree, self._asked == "direct")
+        if self._asked == "direct" and readers != nodes:
+            others = hostlist.fold(sorted(set(nodes) - set(readers)))
+            hint = "--via direct needs a source on shared storage; leave it out"
+            raise ScratchError(f"{others} cannot see the same {source.label} as this host", hint)
+        return readers
+
+    def _spread(self, readers: list[str]) -> list[str]:
+        """At most staging.readers of them. Which gets which share is left to chance: a node that has its
+        share in its page cache, from an earlier job, would make the storage seem fast."""
+        return sorted(readers[:: -(-len(readers) // self._settings.readers)], key=lambda _: os.urandom(4))
+
+    def _fetch(self, source: OnDisk, nodes: list[str]) -> None:
+        for wave in parallel.batched(nodes, self._settings.readers):
+            self._agents.on(wave).call(Receiver.fetch, source.label, source.tree.follow)
+
+    def _share(self, source: OnDisk, relay: Transport, reading: Reading, stored: int) -> str:
+        """Have the readers divide the source among them, unless all would be done sooner on their own."""
+        from slurm_scratch.staging.transports.relay import Relay
+
+        assert isinstance(relay, Relay)
+        nodes, readers = relay.nodes, reading["readers"]
+        self._agents.on(readers).call(Receiver.read_for_all, reading)
+        if len(nodes) > self._settings.readers:
+            why = f"{len(nodes)} nodes are more than may read at once (staging.readers)"
+        elif len(readers) < len(nodes):
+            why = "not every node sees the source"
+        elif stored < _WORTH_MEASURING or self._via != "auto":
+            why = f"{format_size(stored)} is too little to measure"
+        else:
+            link, storage = relay.measure(stored)
+            why = (
+                f"each node reads {format_size(storage)}/s while all {len(nodes)} do, and a link carries "
+                f"{format_size(link)}/s; direct must be {_CLEARLY} times as fast"
+            )
+            if storage > _CLEARLY * link:
+                relay.drop_shares()
+                self._chosen("direct", why)
+                self._fetch(source, nodes)
+                return "direct"
+        self._chosen("relay", why)
+        debug.trace(f"{hostlist.fold(sorted(readers))} will each read a part of the source")
+        relay.send((), all_read=len(readers) == len(nodes))
+        return "relay"

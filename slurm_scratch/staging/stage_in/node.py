@@ -261,12 +261,6 @@ class Receiver(Sink):
                 done, last = done + piece.length, entry
         self.node.meter.advance(done, last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/"))
 
-    def fingerprint(self, path: str) -> tuple[str, str]:
-        try:
-            return Tree(path).fingerprint()
-        except (OSError, ScratchError):
-            return "", ""
-
     def fetch(self, path: str, follow_symlinks: bool) -> None:
         """Copy what this node needs straight from a tree that it can see."""
         self._fetch(Tree(path, follow_symlinks))

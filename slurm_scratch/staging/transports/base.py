@@ -14,7 +14,7 @@ class Sink(Worker, abc.ABC):
 
     @abc.abstractmethod
     def accept(self, batch: Batch) -> None:
-        """Several threads may call this."""
+        """Several threads may call this. The pieces' data may be overwritten once it has returned."""
 
     def take_share(self) -> Iterable[Batch] | None:
         """What this node reads for all the others in the next `send`, if the transport can carry it."""

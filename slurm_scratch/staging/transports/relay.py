@@ -1,33 +1,51 @@
 """The transport that passes blocks from node to node over TCP, so that each link carries one copy."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+from slurm_scratch.config import Staging
 from slurm_scratch.slurm.job import node_name
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
+from slurm_scratch.staging.transports import dialing, networks
 from slurm_scratch.staging.transports.base import Sink, Transport
-from slurm_scratch.staging.transports.ring import Link, Ring
+from slurm_scratch.staging.transports.link import Link
+from slurm_scratch.staging.transports.ring import Ring
+from slurm_scratch.units import MiB
+
+# The seconds of silence after which a link is taken for dead.
+_PATIENCE = 48
 
 
 class Relay(Transport):
+    """`size` is about how many bytes it is to carry."""
+
     name = "relay"
     _link: Link
 
-    def __init__(self, agents: Agents, nodes: list[str], sink: type[Sink], ports: Sequence[int]) -> None:
+    def __init__(
+        self, agents: Agents, nodes: list[str], sink: type[Sink], settings: Staging, size: int
+    ) -> None:
         # What the caller sends goes to the first node, which had best be the caller's own.
         first = nodes.index(node_name()) if node_name() in nodes else 0
         super().__init__(agents, nodes[first:] + nodes[:first], sink)
-        secret = os.urandom(32).hex()  # It reaches the agents on their stdin.
-        addresses = agents.on(self.nodes).call(Ring.listen, self.nodes, secret, ports)
+        # The secret reaches the agents on their stdin.
+        terms = dialing.Terms(os.urandom(32).hex(), size, min(_PATIENCE, settings.stall_timeout / 2))
+        allowed = ["127.0.0.1/32"] if agents.is_on_this_host else settings.network
+        listening = agents.on(self.nodes).call(Ring.listen, self.nodes, terms, settings.ports, allowed)
+        endpoints = networks.distinct(listening)
 
         def dial() -> None:
-            self._link = Link.dial(self.nodes[0], addresses[self.nodes[0]], secret, 0)
+            node = self.nodes[0]
+            choices = endpoints[node][:1] if node == node_name() else endpoints[node]
+            self._link = dialing.dial(node, dialing.fastest(node, choices, terms, 0), terms, 0)
 
-        agents.on(self.nodes, beside=dial).call(Ring.connect, addresses)
+        agents.on(self.nodes, beside=dial).call(Ring.connect, endpoints)
 
-    def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
+    def send(self, batches: Iterable[Batch], in_order: bool = False, all_read: bool = False) -> None:
+        """`all_read` says that every node has a share to read."""
+
         def feed() -> None:
             for batch in self.metered(batches):
                 frame = frames.encode(batch, len(self.nodes) - 1)
@@ -35,7 +53,19 @@ class Relay(Transport):
                     self._link.send(frame)
             self._link.send(None)
 
-        self.agents.on(self.nodes, beside=feed).call(Ring.carry, self.sink, in_order)
+        self.agents.on(self.nodes, beside=feed).call(Ring.carry, self.sink, in_order, all_read)
+
+    def measure(self, size: int) -> tuple[float, float]:
+        """The bytes a second that a link carries, and that a node reads while all of them do. Each must have
+        a share of `size` bytes to read. Medians, as one node may have the source in its page cache."""
+        on_all, count = self.agents.on(self.nodes), len(self.nodes)
+        links = sorted(on_all.call(Ring.measure_link).values())
+        sample = min(max(4 * MiB, size // count // 16), 32 * MiB)
+        reads = sorted(on_all.call(Ring.measure_storage, self.sink, sample).values())
+        return links[count // 2], reads[(count - 1) // 2]
+
+    def drop_shares(self) -> None:
+        self.agents.on(self.nodes).call(Ring.close)
 
     def close(self) -> None:
         self._link.close()

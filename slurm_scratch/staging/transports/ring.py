@@ -5,194 +5,165 @@ goes round almost twice: with N nodes, rank R has station R and station N + R. A
 reader's first station, and leaves the chain at the rank before that reader's.
 """
 
-import contextlib
 import functools
-import hmac
-import os
-import socket
+import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from slurm_scratch import debug
-from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents.protocol import NodeContext, SecondaryError, Worker
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import frames
-from slurm_scratch.staging.files.frames import Batch, Frame
+from slurm_scratch.staging.files.frames import BLOCK, Batch, Frame
+from slurm_scratch.staging.transports import dialing, networks
 from slurm_scratch.staging.transports.base import Sink
+from slurm_scratch.staging.transports.dialing import Listener, Terms
+from slurm_scratch.staging.transports.link import Link
+from slurm_scratch.staging.transports.networks import Endpoint
 
-CONNECT_TIMEOUT = 4.0
-_PROOF_SIZE = 32
-
-
-def _proof(secret: str, station: int, side: str) -> bytes:
-    """Each is good for one connection, as a station takes only one."""
-    return hmac.digest(secret.encode(), f"{side} {station}".encode(), "sha256")
-
-
-def _receive(connection: socket.socket, size: int) -> bytes:
-    data = connection.recv(size, socket.MSG_WAITALL) if size else b""
-    while len(data) < size and (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
-        data += more
-    return data
-
-
-class Link:
-    """A connection to or from `peer`. Several threads may send."""
-
-    def __init__(self, connection: socket.socket, peer: str) -> None:
-        connection.settimeout(None)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connection, self._peer, self._lock = connection, peer, threading.Lock()
-
-    @classmethod
-    def dial(cls, node: str, address: tuple[str, int], secret: str, station: int) -> "Link":
-        """A node's name in Slurm need not be its host's name, so both are tried."""
-        reason = ""
-        for host in dict.fromkeys([node, address[0]]):
-            try:
-                connection = socket.create_connection((host, address[1]), CONNECT_TIMEOUT)
-                connection.sendall(_proof(secret, station, "sender"))
-                if hmac.compare_digest(
-                    _receive(connection, _PROOF_SIZE), _proof(secret, station, "receiver")
-                ):
-                    ends = (
-                        "{} port {}".format(*end)
-                        for end in (connection.getsockname(), connection.getpeername())
-                    )
-                    debug.trace(f"link to {node}: {' -> '.join(ends)}")
-                    return cls(connection, node)
-                connection.close()
-                reason = "something else answered"
-            except OSError as error:
-                reason = reason or explain(error)
-        raise ScratchError(f"cannot connect to {node}: {reason}")
-
-    def send(self, frame: Frame | None) -> None:
-        """None ends a round."""
-        try:
-            with self._lock:
-                if frame:
-                    self._connection.sendall(frame.header, socket.MSG_MORE)
-                self._connection.sendall(frame.payload if frame else frames.END)
-        except OSError:
-            raise SecondaryError(f"lost the connection to {self._peer}") from None
-
-    def frames(self) -> Iterator[Frame]:
-        try:
-            yield from frames.read_frames(functools.partial(_receive, self._connection))
-        except (OSError, EOFError):
-            raise SecondaryError(f"lost the connection from {self._peer}") from None
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self._connection.close()
-
-
-def _listener(ports: Sequence[int]) -> socket.socket:
-    both = socket.has_dualstack_ipv6()
-    choices = range(ports[0], ports[-1] + 1) if ports else range(1)
-    first, reason = int.from_bytes(os.urandom(4), "little"), ""
-    for step in range(len(choices)):
-        address = ("", choices[(first + step) % len(choices)])
-        try:
-            family = socket.AF_INET6 if both else socket.AF_INET
-            return socket.create_server(address, family=family, dualstack_ipv6=both)
-        except OSError as error:
-            reason = explain(error).partition(" (")[0]
-    raise ScratchError(f"cannot open a port for the relay: {reason}")
+# The seconds for which a link, and at most the storage, is measured.
+_LINK_TRIAL, _STORAGE_TRIAL = 0.06, 0.25
+# How far a reader may be ahead of the others while its link is busy.
+_LEAD = 2 * BLOCK
 
 
 class Ring(Worker):
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
-        self._listener: socket.socket | None = None
+        self._listener: Listener | None = None
         # By station.
         self._upstream: dict[int, Link] = {}
         self._downstream: dict[int, Link] = {}
+        self._share: Iterable[Batch] | None = None
+        # The bytes that other nodes have read for this one in this round.
+        self._received, self._arrival = 0, threading.Condition()
 
-    def listen(self, nodes: list[str], secret: str, ports: Sequence[int]) -> tuple[str, int]:
+    def listen(
+        self, nodes: list[str], terms: Terms, ports: Sequence[int], allowed: Sequence[str]
+    ) -> list[Endpoint]:
         self.close()
-        self._nodes, self._secret, self._rank = nodes, secret, nodes.index(self.node.name)
+        self._nodes, self._terms, self._rank = nodes, terms, nodes.index(self.node.name)
         self._stations = range(self._rank, 2 * len(nodes) - 1, len(nodes))
-        self._arrivals = threading.Semaphore(0)
-        self._listener = _listener(ports)
-        parallel.spawn(self._accept, self._listener)
-        return socket.gethostname(), self._listener.getsockname()[1]
+        addresses = networks.usable(list(networks.own_addresses()), allowed)
+        self._listener = Listener(addresses, ports, terms, self._stations)
+        return self._listener.endpoints
 
-    def _accept(self, listener: socket.socket) -> None:
-        while self._listener is listener:
-            with contextlib.suppress(OSError, RuntimeError):
-                parallel.spawn(self._greet, listener.accept()[0])
-
-    def _greet(self, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            connection.settimeout(CONNECT_TIMEOUT)
-            proof = _receive(connection, _PROOF_SIZE)
-            for station in self._stations:
-                if hmac.compare_digest(proof, _proof(self._secret, station, "sender")):
-                    link = Link(connection, self._nodes[self._rank - 1] if station else "the caller")
-                    if self._upstream.setdefault(station, link) is link:
-                        connection.sendall(_proof(self._secret, station, "receiver"))
-                        self._arrivals.release()
-                        return
-        connection.close()
-
-    def connect(self, addresses: dict[str, tuple[str, int]]) -> None:
+    def connect(self, endpoints: dict[str, list[Endpoint]]) -> None:
+        assert self._listener
         following = self._nodes[(self._rank + 1) % len(self._nodes)]
-        for station in self._stations:
-            if station < 2 * len(self._nodes) - 2:
-                self._downstream[station] = Link.dial(
-                    following, addresses[following], self._secret, station + 1
-                )
-        if not all(self._arrivals.acquire(timeout=3 * CONNECT_TIMEOUT) for _ in self._stations):
-            raise SecondaryError("nothing connected to this node")
-        self._stop_listening()
+        try:
+            if onward := [station for station in self._stations if station < 2 * len(self._nodes) - 2]:
+                endpoint = dialing.fastest(following, endpoints[following], self._terms, self._rank + 1)
+                for station in onward:
+                    self._downstream[station] = dialing.dial(following, endpoint, self._terms, station + 1)
+            for station in self._stations:
+                peer = self._nodes[self._rank - 1] if station else "the caller"
+                self._upstream[station] = self._listener.link(station, peer)
+        finally:
+            self._listener.close()
 
-    def carry(self, kind: type[Sink], in_order: bool) -> None:
+    def measure_link(self) -> float:
+        """The bytes a second that reach this node while every link is in use."""
+        rates = []
+
+        def send() -> None:
+            link, end = self._downstream[self._rank], time.monotonic() + _LINK_TRIAL
+            next(sent for sent in link.gauge() if time.monotonic() > end or sent > self._terms.size // 8)
+            link.end_gauge()
+
+        incoming = self._upstream[self._rank or len(self._nodes)]
+        self._watching(send, lambda: rates.append(incoming.answer_gauge()))
+        return rates[0]
+
+    def measure_storage(self, kind: type[Sink], most: int) -> float:
+        """The bytes a second at which this node reads the start of its share, which is kept for `carry`."""
+        share, held, size = iter(self.node.worker(kind).take_share() or ()), [], 0
+        start = time.monotonic()
+        for batch in self.node.meter.timed("source", share):
+            held.append(batch)
+            size += sum(len(piece.data) for piece in batch)
+            if size >= most or time.monotonic() > start + _STORAGE_TRIAL:
+                break
+        self._share = itertools.chain((held.pop(0) for _ in range(len(held))), share)
+        return size / (time.monotonic() - start)
+
+    def carry(self, kind: type[Sink], in_order: bool, all_read: bool) -> None:
         """One round: until the caller and every reader have sent all they have."""
         sink = self.node.worker(kind)
-        writers, share = 1 if in_order else min(8, parallel.cpus() // 2), sink.take_share()
+        share, self._share, self._received = self._share or sink.take_share(), None, 0
+        writers = 1 if in_order else min(8, parallel.cpus() // 2)
 
         def take(station: int) -> None:
-            passed = self._pass_on(self._upstream[station].frames(), station)
-            parallel.for_each(lambda frame: sink.accept(frames.decode(frame.payload)), passed, writers)
+            incoming = self._upstream[station].frames(parallel.in_flight(writers))
+            parallel.for_each(sink.accept, self._pass_on(incoming, station), writers)
 
         def serve(station: int) -> None:
             if share is not None and station == self._rank:
-                own = self._send_own(share)
+                own = self._send_own(share, all_read)
                 parallel.together(lambda: take(station), lambda: parallel.for_each(sink.accept, own, writers))
             else:
                 take(station)
             if station in self._downstream:
                 self._downstream[station].send(None)
 
-        parallel.together(*(functools.partial(serve, station) for station in self._stations))
+        self._watching(*(functools.partial(serve, station) for station in self._stations))
 
-    def _pass_on(self, incoming: Iterable[Frame], station: int) -> Iterator[Frame]:
+    def _watching(self, *functions: Callable[[], object]) -> None:
+        """Run all at once, and fail if a link stops carrying what is sent on it."""
+        ended = threading.Event()
+
+        def work() -> None:
+            try:
+                parallel.together(*functions)
+            finally:
+                ended.set()
+
+        def watch() -> None:
+            while not ended.wait(self._terms.patience / 8):
+                for link in list(self._downstream.values()):
+                    link.check()
+
+        parallel.together(work, watch)
+
+    def _pass_on(self, incoming: Iterable[Frame], station: int) -> Iterator[Batch]:
         for frame in self.node.meter.timed("network", incoming):
             if frame.last_rank != self._rank:
                 with self.node.meter.waiting_for("network"):
                     self._downstream[station].send(frame)
-            yield frame
+            batch = frames.decode(frame)
+            with self._arrival:
+                self._received += len(frame.data)
+                self._arrival.notify()
+            yield batch
 
-    def _send_own(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _send_own(self, batches: Iterable[Batch], all_read: bool) -> Iterator[Batch]:
+        sent = 0
         for batch in self.node.meter.timed("source", batches):
             frame = frames.encode(batch, (self._rank - 1) % len(self._nodes))
             with self.node.meter.waiting_for("network"):
+                if all_read:
+                    self._keep_in_step(sent)
                 self._downstream[self._rank].send(frame)
+            sent += len(frame.data)
             yield batch
 
-    def _stop_listening(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
-            with contextlib.suppress(OSError):
-                listener.shutdown(socket.SHUT_RDWR)
-            listener.close()
+    def _keep_in_step(self, sent: int) -> None:
+        """Left alone, the readers at the chain's end fill it, and the others' shares wait their turn. In
+        step, all links are busy throughout, and each carries one share less than the whole."""
+
+        def is_due() -> bool:
+            return sent <= self._received / (len(self._nodes) - 1) + _LEAD
+
+        pause = 0.001
+        with self._arrival:
+            while not is_due() and not all(link.is_idle() for link in self._downstream.values()):
+                self._arrival.wait_for(is_due, pause)
+                pause = min(2 * pause, 0.05)
 
     def close(self) -> None:
-        self._stop_listening()
+        self._share = None
+        if self._listener:
+            self._listener.close()
         for links in (self._upstream, self._downstream):
             while links:
                 links.popitem()[1].close()
