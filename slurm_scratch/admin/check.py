@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from slurm_scratch import config as configuration
-from slurm_scratch.admin import deadline, hardware, volume, wiring
+from slurm_scratch.admin import deadline, hardware, loss, volume, wiring
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
@@ -34,6 +34,7 @@ def load_config() -> tuple[Config, list[Fault]]:
 def faults(config: Config, node: str, timeout: float) -> list[Fault]:
     parts: dict[str, Callable[[], Iterable[Fault]]] = {
         "volume": partial(volume.faults, config),
+        "disks": partial(loss.faults, config.root),
         "arrays": hardware.array_faults,
         "nvme": partial(hardware.nvme_faults, config.health.max_wear),
         "backlog": partial(backlog_faults, config),

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["mount", "write", "space", "modes", "array", "nvme", "stuck", "config", "slurm", "check"]
+Kind = Literal[
+    "mount", "write", "space", "modes", "disk", "array", "nvme", "stuck", "config", "slurm", "check"
+]
 # A finding, and what to do about it.
 Advice = tuple[str, str | None]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_scratch.admin.fault import Fault
+from slurm_scratch.roster import attribute, pci_place
 
 # From linux/nvme_ioctl.h, and the NVMe base specification's SMART / Health Information log page.
 _ADMIN_COMMAND = 0xC0484E41
@@ -23,13 +24,6 @@ _WARNING_BITS = (
 _TEMPERATURE = 0b10
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:  # Attributes differ between RAID levels, and go when a device does.
-        return ""
-
-
 def array_faults(sys: Path = Path("/sys")) -> Iterator[Fault]:
     for md in sorted(sys.glob("block/md*/md")):
         if fault := _array_fault(md):
@@ -37,10 +31,10 @@ def array_faults(sys: Path = Path("/sys")) -> Iterator[Fault]:
 
 
 def _array_fault(md: Path) -> Fault | None:
-    device, state = f"/dev/{md.parent.name}", _read(md / "array_state")
+    device, state = f"/dev/{md.parent.name}", attribute(md / "array_state")
     members = sorted(md.glob("dev-*"))
     # The container of a firmware RAID set is always inactive. The volumes in it are "external:/md127/0".
-    if not members or _read(md / "metadata_version") in ("external:imsm", "external:ddf"):
+    if not members or attribute(md / "metadata_version") in ("external:imsm", "external:ddf"):
         return None
     detail = f"see `mdadm --detail {device}`"
     if state == "inactive":
@@ -52,14 +46,14 @@ def _array_fault(md: Path) -> Fault | None:
     lost = [
         member.name.removeprefix("dev-")
         for member in members
-        if "faulty" in _read(member / "state") or not (member / "block").exists()
+        if "faulty" in attribute(member / "state") or not (member / "block").exists()
     ]
     which = f" ({', '.join(lost)})" if lost else ""
-    name = f"{device} ({_read(md / 'level')})"
-    if short := int(_read(md / "degraded") or 0):
-        total = _read(md / "raid_disks").partition(" ")[0]
+    name = f"{device} ({attribute(md / 'level')})"
+    if short := int(attribute(md / "degraded") or 0):
+        total = attribute(md / "raid_disks").partition(" ")[0]
         message = f"{name} is degraded: {short} of {total} members failed or missing{which}"
-        if _read(md / "sync_action") == "recover":
+        if attribute(md / "sync_action") == "recover":
             return Fault("array", f"{message}, and is rebuilding", "wait; see /proc/mdstat", False)
         return Fault("array", message, f"{detail}, replace the disk, and add it with `mdadm {device} --add`")
     if state == "broken" or (lost and not (md / "degraded").exists()):
@@ -69,10 +63,12 @@ def _array_fault(md: Path) -> Fault | None:
 
 def nvme_faults(max_wear: int, sys: Path = Path("/sys")) -> Iterator[Fault]:
     for controller in sorted(sys.glob("class/nvme/nvme*")):
-        if _read(controller / "transport") != "pcie":
+        if attribute(controller / "transport") != "pcie":
             continue
-        name = f"{controller.name} ({_read(controller / 'model')}, serial {_read(controller / 'serial')})"
-        state = _read(controller / "state")
+        model, serial = attribute(controller / "model"), attribute(controller / "serial")
+        slot = pci_place(controller)[1]
+        name = f"{controller.name} ({model}, {f'slot {slot}, ' if slot else ''}serial {serial})"
+        state = attribute(controller / "state")
         if state == "dead":
             yield Fault("nvme", f"{name} is dead", "see dmesg, and replace the disk")
         elif state == "live" and (page := _health_page(f"/dev/{controller.name}")):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import get_args
 
-from slurm_scratch.admin import deadline, status
+from slurm_scratch.admin import deadline, loss, status
 from slurm_scratch.admin.fault import Fault, Kind
 from slurm_scratch.admin.status import NodeStatus
 from slurm_scratch.config import Config
@@ -40,6 +40,10 @@ def render(node: NodeStatus | None, faults: Sequence[Fault]) -> str:
     text = _gauge("ready", "1 if the node has no critical fault.", int(not any(f.critical for f in faults)))
     text += _gauge("faults", "Faults that scratch check found.", counts)
     text += _gauge("check_timestamp_seconds", "When this was measured.", int(time.time()))
+    failed_disks, lost_jobs = loss.counts(faults)
+    text += _gauge("failed_disks", "Scratch disks that have failed or gone.", failed_disks)
+    lost = {f'{{state="{state}"}}': count for state, count in lost_jobs.items()}
+    text += _gauge("lost_jobs", "Jobs whose data went with them.", lost)
     if not node or node["problem"]:
         return text
     parked = node["parked"]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from slurm_scratch import layout, process, readiness
 from slurm_scratch.config import Config, chosen_path, load
-from slurm_scratch.disks import node
+from slurm_scratch.disks import members, node
 from slurm_scratch.disks.commands import Command
 from slurm_scratch.disks.plan import Plan, Unready, plan
 from slurm_scratch.disks.recheck import Recheck
@@ -46,6 +46,7 @@ def provision(wipe: Sequence[str], dry_run: bool, show: Callable[[Plan], None]) 
             # So does a run that changed nothing, on a node that was working without disks.
             if readiness.reported()[0] != "plain":
                 readiness.report("failed", printable(explain(error)))
+            members.name_missing(config.root)
             raise
 
 
@@ -123,6 +124,7 @@ def _follow(chosen: Plan, config: Config, show: Callable[[Plan], None]) -> None:
             f"{config.root} did not stay mounted", "see the system's log for what unmounted it"
         )
     layout.lay_out(config.root)
+    members.remember(config.root, is_new=chosen.action in ("build", "rebuild", "finish"))
     if config.disks.legacy_link:
         make_legacy_link(LEGACY_LINK, layout.scratch_dir(config.root))
     readiness.report("plain" if chosen.action == "plain" else "mounted")

@@ -12,7 +12,17 @@ from typing import Literal
 from slurm_scratch import readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.jobs import emptying, history, notices, orphans, places, retention, settings, tmp_fs
+from slurm_scratch.jobs import (
+    emptying,
+    history,
+    holdings,
+    notices,
+    orphans,
+    places,
+    retention,
+    settings,
+    tmp_fs,
+)
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.log import log
 
@@ -22,6 +32,8 @@ Caller = Literal["hook", "timer", "admin"]
 
 
 def run(config: Config, caller: Caller, *, dry_run: bool = False) -> list[Outcome]:
+    if not dry_run:
+        holdings.update(config.root)
     if refusal := readiness.refusal(config):
         raise ScratchError(refusal, "run `scratch check`, then `scratch provision`")
     # Until a prolog has run, whatever is below the root is someone else's.

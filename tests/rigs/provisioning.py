@@ -64,7 +64,7 @@ class Node(Guest):
         """Undo all that provisioning did, and make these disks blank."""
         self.release()
         self.blank(*disks)
-        self.run("rm -rf /local /scratch /run/slurm-scratch /usr/local/sbin/{mkfs.*,mount}")
+        self.run("rm -rf /local /scratch {/run,/var/lib}/slurm-scratch /usr/local/sbin/{mkfs.*,mount}")
         self.set()
 
     def unplug(self, disk):

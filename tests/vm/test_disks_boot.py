@@ -73,10 +73,16 @@ def test_slurmd_waits_for_late_disks(node):
 
 def test_a_lost_member_is_named_and_jobs_are_refused(node):
     node.set(wait="2s")
+    node.run("""systemctl stop slurm-scratch-sweep.timer
+        SLURM_JOB_ID=900 SLURM_JOB_USER=alice SLURM_JOB_UID=61001 SLURM_JOB_GID=61001 \\
+        /etc/slurm-scratch/hooks/prolog; scratch sweep""")
     node.reboot(A, C)
     assert outcome(node) == "failed"
     reason = f"lacks member 2 of 3; it still has {name(A)}, {name(C)}"
     assert reason in node.run(LOG).stdout
+    for told in node.run(LOG).stdout, node.run("scratch check --timeout=60", check=False).stdout:
+        assert "QEMU NVMe Ctrl, serial BBB, slot " in told
+        assert "running: 900 (alice)" in told
     node.wait_for_slurm()
     job = node.as_user("sbatch --parsable --wrap 'touch ran'").stdout.strip()
     node.wait_until("[[ $(sinfo --noheader --format=%T) == drain* ]]")

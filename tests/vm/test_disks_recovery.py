@@ -146,7 +146,9 @@ def test_a_mirror_keeps_its_data_and_takes_a_blank_replacement(node, level, disk
     node.provision()
     assert node.mount()["fstype"] == filesystem
     assert "prjquota" in node.mount()["options"]
-    node.run(WRITE)
+    node.run(f"{WRITE}; mdadm $(findmnt -no SOURCE /local) --fail {link(A)}")
+    told = node.run("scratch check --timeout=60", check=False).stdout
+    assert re.search(r"has lost member 1 \(QEMU NVMe Ctrl, serial AAA, .*; the mirror still has all", told)
     node.release()
     node.blank(A)
     assert f"the mirror is rebuilt onto {name(A)}" in node.provision().stdout

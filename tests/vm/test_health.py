@@ -80,8 +80,37 @@ def test_a_filesystem_that_has_shut_down_fails_the_write(node):
     assert fault.startswith("critical: cannot write to /local: input/output error")
 
 
-def test_a_lost_member_is_named_and_then_the_missing_mount(node):
+def test_a_lost_member_is_named_with_its_jobs_and_then_the_missing_mount(node):
+    address = node.run(f"cat /sys/block/$(basename $(realpath {link(B)}))/device/address").stdout.strip()
+    note = "/local/scratch/nobody/6/.scratch-notes"
+    node.run(f"""systemctl stop slurm-scratch-sweep.timer
+        export SLURM_JOB_USER=nobody SLURM_JOB_UID=65534 SLURM_JOB_GID=65534
+        SLURM_JOB_ID=6 /etc/slurm-scratch/hooks/prolog
+        mkdir {note}; echo '{{"format": 99}}' >{note}/newer.json; chown -R nobody {note}
+        SLURM_JOB_ID=6 /etc/slurm-scratch/hooks/epilog""")
+    node.wait_until("grep -q parked /var/lib/slurm-scratch/jobs.json")
+    node.run(
+        "SLURM_JOB_ID=7 SLURM_JOB_USER=daemon SLURM_JOB_UID=1 SLURM_JOB_GID=1 /etc/slurm-scratch/hooks/prolog"
+    )
     node.unplug(B)
-    assert any("(raid0) has lost a member (nvme" in line for line in check(node))
+    node.run("xfs_io -x -c shutdown /local; scratch sweep", check=False)
+
+    lines = check(node)
+    assert any("(raid0) has lost a member (nvme" in line for line in lines)
+    (line,) = [line for line in lines if "/local has lost" in line]
+    slot = int(address.split(":")[2][:2], 16)  # QEMU names a slot by its device number.
+    assert f"member 2 (QEMU NVMe Ctrl, serial BBB, slot {slot}, PCI address {address})" in line
+    assert "running: 5 (nobody), 7 (daemon); parked: 6 (nobody)" in line
+
+    node.configure(json.dumps({"health": {"textfile": "/tmp/scratch.prom"}}))
+    faults = json.loads(node.run("scratch check --timeout=60 --json", check=False).stdout)["faults"]
+    (fault,) = [fault for fault in faults if fault["kind"] == "disk"]
+    assert [(disk["serial"], disk["slot"]) for disk in fault["disks"]] == [("BBB", str(slot))]
+    assert {"state": "parked", "job": "6", "user": "nobody"} in fault["lost_jobs"]
+    # The file is left as it is when writing takes too long, as it can under emulation.
+    node.wait_until("[[ -e /tmp/scratch.prom ]] || { scratch check --timeout=60; false; }")
+    metrics = node.run("cat /tmp/scratch.prom").stdout.splitlines()
+    assert {"slurm_scratch_failed_disks 1", 'slurm_scratch_lost_jobs{state="running"} 2'} <= set(metrics)
+
     node.run("umount /local")
     assert check(node)[0].startswith("critical: /local is not mounted (it was unmounted after provisioning)")

@@ -1,0 +1,71 @@
+"""Notes which disks are under the root while they can still be asked, and names those that have gone."""
+
+import os
+
+from slurm_scratch import roster
+from slurm_scratch.boot import boot_id
+from slurm_scratch.disks import inventory
+from slurm_scratch.errors import explain
+from slurm_scratch.roster import Member, Roster
+from slurm_scratch.text import say
+
+
+def remember(root: str, *, is_new: bool) -> None:
+    """After a run that succeeded. `is_new` if it made the filesystem."""
+    before, device = roster.load(root), roster.mounted_device(root)
+    if (
+        before
+        and (before.boot, before.device) == (boot_id(), device)
+        and not is_new
+        and roster.failed(before)[1]
+    ):
+        return
+    members, wanted = _under(device) if device else ([], 0)
+    try:
+        if before and not is_new and {m.link for m in before.members} & {m.link for m in members}:
+            if len(members) < wanted:  # A mirror that lacks a disk.
+                links, numbers = {m.link for m in members}, {m.number for m in members}
+                members += [m for m in before.members if m.link not in links and m.number not in numbers]
+        else:
+            if before:
+                _say_what_went(before, [m for m in before.members if not os.path.exists(m.link)])
+            roster.forget("jobs")
+        if device and members:
+            roster.save(Roster(root, boot_id(), device, tuple(members)))
+        else:
+            roster.forget("disks")
+    except OSError as error:
+        say(
+            f"cannot write in {roster.DIRECTORY}: {explain(error)}", "`scratch check` cannot name a dead disk"
+        )
+
+
+def name_missing(root: str) -> None:
+    """After a run that failed."""
+    if (known := roster.load(root)) and (missing := roster.failed(known)[0]):
+        _say_what_went(known, missing)
+
+
+def _say_what_went(known: Roster, missing: list[Member]) -> None:
+    for member in missing:
+        say(f"{known.root} had a disk that is now missing: {member}")
+    if (found := roster.load_jobs())[0]:
+        say(f"{known.root} had these {roster.describe_jobs(*found)}")
+
+
+def _under(device: int) -> tuple[list[Member], int]:
+    """The disks that hold a filesystem, and how many there should be."""
+    top = roster.sysfs(device).resolve()
+    places = {
+        member.name.removeprefix("dev-"): roster.attribute(member / "slot") for member in top.glob("md/dev-*")
+    } or {top.name: "0"}
+    members = []
+    for disk in inventory.listing():
+        if (place := places.get(os.path.basename(disk.path))) is not None and disk.ids:
+            own = roster.SYS / "class/block" / os.path.basename(disk.parent or disk.path)
+            # With native multipath, "device" is the subsystem, and holds the controllers.
+            found = sorted([*own.glob("device/address"), *own.glob("device/nvme*/address")])
+            address, slot = roster.pci_place(found[0].parent) if found and disk.nvme else ("", "")
+            number = int(place) + 1 if place.isdecimal() else None
+            members.append(Member(number, disk.ids[0], disk.model, disk.serial, address, slot))
+    return members, int(roster.attribute(top / "md/raid_disks").partition(" ")[0] or 1)
