@@ -121,3 +121,26 @@ def test_what_a_power_cut_may_have_damaged_is_not_used(cluster):
     cluster.boot("n2")
     assert cached(cluster, "n2") == []
     assert read_by(cluster, CHECKED, "--nodelist=n2") == SIZE
+
+
+def test_named_inputs_a_list_and_an_environment_reach_every_task(cluster):
+    files = {"ref/x.bam": "data", "ref/x.bam.bai": "index", "list": "x.bam\r\n"}
+    cluster.give(trees.write(cluster.home(), files))
+    script = """
+        /usr/bin/python3 -m venv --without-pip venv
+        printf '#!%s\\nimport sys; print("in", sys.prefix)' ~/venv/bin/python >venv/bin/tool
+        chmod +x venv/bin/tool
+        scratch run --cache --env venv --in 'BAM=ref/x.bam*' -- srun bash -ec 'cat $(realpath $BAM).bai; tool'
+        scratch stage-in --cache --writable --files-from list ref
+        scratch stage-in --shard --to shares ref/*
+        srun bash -ec 'cd $LOCAL_SCRATCH; echo more >>ref/x.bam; echo has ref/* and $(ls shares | wc -l)'
+    """
+    output = cluster.run(script, "--nodes=2")
+    counts = [output.count(text) for text in ("index", "in /local/cache/alice/", "has ref/x.bam and 1")]
+    assert counts == [2, 2, 2], output
+
+
+def test_run_in_a_salloc_shell_warns_unless_the_command_is_srun(cluster):
+    done = cluster.shell("salloc -Q bash -ec 'scratch run -- echo ran; scratch run -- srun true'")
+    assert (done.stdout, done.stderr.count("scratch: ")) == ("ran\n", 1)
+    assert "it needs srun: scratch run ... -- srun echo" in done.stderr

@@ -1,4 +1,4 @@
-"""run --env on one node, with a real venv. tests/programs has uv and conda."""
+"""run --env on one node, with a real venv. tests/environments has uv and conda."""
 
 import json
 import os

@@ -142,9 +142,9 @@ def test_a_second_source_for_one_name_draws_a_warning(job, first, second):
 
 
 def test_many_sources_need_few_descriptors(scratch):
-    files = {f"d/{number}": str(number) for number in range(1500)} | {f"e{n}/x": "" for n in range(70)}
+    files = {f"d/{number}": str(number) for number in range(1500)} | {f"e{n}/x{n}": "" for n in range(70)}
     trees.write(scratch.home, files)
-    given = [name.removesuffix("/x") for name in files]
+    given = list(files)
 
     def staged():
         limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))}
@@ -240,3 +240,20 @@ def test_from_python(job, ref, data, monkeypatch):
     (job.home / "list").write_text("train/c\n")
     view = slurm_scratch.stage_in(data, files_from=job.home / "list", cache=True, writable=True)
     assert (view.is_symlink(), trees.read(view)) == (False, {"train/c": "c"})
+
+
+def test_many_trees_from_one_directory_land_as_each_would_alone(job):
+    names = [f"t{seed}" for seed in range(18)]
+    for seed, name in enumerate(names):
+        trees.make_random(job.home / "all" / name, seed, entries=8)
+    (job.home / "all/t1").rename(job.home / "far")
+    (job.home / "all/t1").symlink_to("../far")
+    (job.home / "far/out").symlink_to("../t2")
+    job("stage-in", "--cache", "all/t0")
+    done = job("stage-in", "--json", *(f"all/{name}/" for name in names))
+    assert ("t1/out" in done.stderr, done.stderr.count("staged")) == (True, 1)
+    assert not (job.dir / "t0").is_symlink()
+    for name in names:
+        assert trees.describe(job.dir / name) == trees.describe((job.home / "all" / name).resolve())
+    alone = report(job, "all/t3")[0]
+    assert (alone["copied_files"], alone["bytes"]) == (0, json.loads(done.stdout)[3]["copied_bytes"])

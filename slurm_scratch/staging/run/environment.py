@@ -23,6 +23,9 @@ from slurm_scratch.text import say
 _FORMAT = 1
 # A base installation of conda keeps its downloads and its other environments inside itself.
 _NOT_CONDAS_OWN = (b"pkgs", b"envs", b"conda-bld")
+# Using the original writes bytecode. Headers are most of torch's files, 7,000 of them in one directory,
+# where lookups may not overlap; an install that changes them also changes its own record.
+_NOT_CHECKED = (b"/__pycache__", b".h", b".hpp", b".cuh")
 
 
 def _is_environment(path: str) -> bool:
@@ -81,10 +84,10 @@ class _Environment(OnDisk):
         self.version, self.footprint = "", 0
 
     def scan(self, agents: Agents) -> None:
-        """Finds a version that any install or edit changes, but merely using the original does not."""
+        """Finds a version that an install or an edit changes, but merely using the original does not."""
 
         def is_ignored(path: bytes) -> bool:
-            return path.endswith(b"/__pycache__") or path in self._left_out
+            return path.endswith(_NOT_CHECKED) or path in self._left_out
 
         digest = xxhash.xxh3_128(os.fsencode(f"{_FORMAT} {self.label}"))
         agents.meter.file = self.label

@@ -21,11 +21,14 @@ class OnDisk(Listed):
     def _walk(self, wanted: Filter) -> Walk:
         return Walk(self.tree, prune=wanted.excludes)
 
+    def _leaves(self, link: Entry) -> bool:
+        return leaves(link) and not self.tree.follow
+
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         walk, leaving = self._walk(wanted), Tally()
         entries = wanted.apply(walk)
         for entry in join_hard_links(entries) if hard_links else entries:
-            if entry.kind == SYMLINK and leaves(entry) and not self.tree.follow:
+            if entry.kind == SYMLINK and self._leaves(entry):
                 leaving.add(self.tree.describe(entry.path))
             yield entry
         if leaving:

@@ -1,4 +1,4 @@
-"""Sources that are a part of a directory: the paths in a list, or files that were named together."""
+"""Sources that are a part of a directory: the paths in a list, or sources that were named together."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,7 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, En
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Walk
-from slurm_scratch.staging.sources.disk import OnDisk
-from slurm_scratch.text import counted
+from slurm_scratch.staging.sources.disk import OnDisk, leaves
 
 
 class FromList(OnDisk):
@@ -35,25 +34,44 @@ class FromList(OnDisk):
 
 
 class Siblings(OnDisk):
-    """Files of one directory, which travel as one source and share a cache entry, but land one by one.
+    """Sources from one directory, which travel as one and share a cache entry, but land one by one.
 
-    `files` has each one's label by its name."""
+    `labels` has each one's label by its name."""
 
-    def __init__(self, directory: str, files: Mapping[str, str]) -> None:
+    def __init__(self, directory: str, labels: Mapping[str, str], follow_symlinks: bool) -> None:
         super().__init__(directory, follow_symlinks=True)  # As for any link that is itself named as a source.
-        self.name, self.files = self.name or "files", files
+        self.name, self.labels, self._follows_inside = self.name or "files", labels, follow_symlinks
 
     @property
     def title(self) -> str:
-        return f"{min(self.files)} and {counted(len(self.files) - 1, 'other file')}"
+        return f"{min(self.labels)} and {len(self.labels) - 1:,} more"
+
+    def _walk(self, wanted: Filter) -> Walk:
+        self._last_walk = _SiblingsWalk(self.tree, FileList(map(os.fsencode, self.labels)), Filter())
+        self._last_walk.follows_inside = self._follows_inside
+        return self._last_walk
+
+    def _leaves(self, link: Entry) -> bool:
+        return leaves(link._replace(path=link.path.partition(b"/")[2])) and not self._follows_inside
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
-        walk = ListWalk(self.tree, FileList(map(os.fsencode, self.files)), Filter())
-        # Not the directory's own entry, which changes with files that are none of ours.
-        yield Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b"")
-        for entry in filter(lambda entry: entry.path, walk):
-            if entry.kind != FILE:
-                raise Changed(f"{self.tree.describe(entry.path)} is no longer a file")
-            yield entry._replace(detail=None)
-        if walk.missing or walk.special:
-            raise Changed(f"{walk.missing or walk.special} vanished while it was being copied")
+        found = 0
+        for entry in super().entries(Filter(), hard_links):
+            found += bool(entry.path) and b"/" not in entry.path and entry.kind in (FILE, DIRECTORY)
+            # Not the directory's own entry, which changes with files that are none of ours.
+            yield entry if entry.path else Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b"")
+        if found < len(self.labels) or self._last_walk.missing:
+            what = self._last_walk.missing or "a source"
+            raise Changed(f"{what} in {self.label} vanished while it was being copied")
+
+
+class _SiblingsWalk(ListWalk):
+    follows_inside = False
+
+    def __iter__(self) -> Iterator[Entry]:
+        """Two sources that are one file stay two files, as they would in transfers of their own."""
+        for entry in super().__iter__():
+            yield entry._replace(detail=None) if entry.kind == FILE and b"/" not in entry.path else entry
+
+    def follows(self, link: bytes) -> bool:
+        return self.follows_inside or b"/" not in link

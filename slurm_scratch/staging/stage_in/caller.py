@@ -103,7 +103,10 @@ class StageIn:
             "opening the sources", lambda: Plan(given, self._open, self._scratch, agents.meter)
         )
         results: dict[str, Staged] = {}
-        for open_next in plan.transfers(together=options.cache or options.shard):
+        together = options.cache or options.shard
+        # A tree has a cache entry, shares and a top for patterns of its own.
+        trees_too = not (together or options.include or options.exclude)
+        for open_next in plan.transfers(together, trees_too, options.follow_symlinks):
             results |= self._stage(agents.here("opening a source", open_next))
         return [results[name] for name in plan.names]
 
@@ -155,20 +158,28 @@ class StageIn:
                     source, self._describe(source, listing), claim, lambda: listing, staged
                 )
         if isinstance(source, Siblings):
-            return dict(self._each_result(source, listing, staged, copied))
+            return self._each_result(source, listing, staged, copied)
         return {source.name: dataclasses.replace(staged, files=listing.files, bytes=listing.size)}
 
     def _each_result(
-        self, source: Siblings, listing: Manifest, staged: Staged, copied: bytes
-    ) -> Iterator[tuple[str, Staged]]:
-        lacked = {entry.number for entry in marked(listing, copied)} if copied else set()
+        self, source: Siblings, listing: Manifest, whole: Staged, copied: bytes
+    ) -> dict[str, Staged]:
+        results = {
+            name: dataclasses.replace(
+                self._result(label, name),
+                cached_nodes=whole.cached_nodes,
+                via=whole.via,
+                seconds=whole.seconds,
+            )
+            for name, label in source.labels.items()
+        }
         for entry in listing:
-            if name := os.fsdecode(entry.path):
-                own, was_copied = self._result(source.files[name], name), int(entry.number in lacked)
-                own.files, own.bytes, own.cached_nodes = 1, entry.size, staged.cached_nodes
-                own.copied_files, own.copied_bytes = was_copied, entry.size * was_copied
-                own.via, own.seconds = staged.via, staged.seconds
-                yield name, own
+            if entry.kind == FILE:
+                own = results[os.fsdecode(entry.path.partition(b"/")[0])]
+                own.files, own.bytes = own.files + 1, own.bytes + entry.size
+                if copied and any(marked([entry], copied)):
+                    own.copied_files, own.copied_bytes = own.copied_files + 1, own.copied_bytes + entry.size
+        return results
 
     def _transfer(
         self,
@@ -227,17 +238,14 @@ class StageIn:
             return self._transfer_spec(source, version, source.least_size)
         transfer = self._transfer_spec(source, listing.digest(), listing.footprint)
         if isinstance(source, Siblings):
-            files = {os.fsdecode(entry.path): entry for entry in listing if entry.path}
-            for name, entry in files.items():
-                alone = Manifest([entry._replace(path=b"")]).digest()
-                transfer["members"][name] = Member(
-                    source.files[name], _key(source.files[name], name, alone, 0)
-                )
+            tops = {os.fsdecode(entry.path): entry for entry in listing if b"/" not in entry.path}
+            for name, label in source.labels.items():
+                alone = Manifest([tops[name]._replace(path=b"")]).digest()
+                transfer["members"][name] = Member(label, _key(label, name, alone, 0))
             if transfer["cache"]:
+                largest = max(sorted(source.labels), key=lambda name: tops[name].size)
+                transfer["cache"]["largest"] = transfer["members"][largest].key
                 transfer["origin"] = os.path.join(source.label, source.title)
-                transfer["cache"]["largest"] = transfer["members"][
-                    max(files, key=lambda n: files[n].size)
-                ].key
         return transfer
 
     def _transfer_spec(self, source: Source, version: str, size: int) -> TransferSpec:

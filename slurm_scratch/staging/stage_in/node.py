@@ -203,7 +203,7 @@ class Receiver(Sink):
                 growth, inodes = growth + entry.footprint, inodes + 1
             if entry.kind != FILE or (
                 found
-                and found.st_ctime_ns >= own_since.get(entry.path, since)
+                and found.st_ctime_ns >= own_since.get(entry.path.partition(b"/")[0], since)
                 and is_current(entry, found)
                 and versions.matches(entry)
             ):
@@ -226,6 +226,13 @@ class Receiver(Sink):
     def _make_directories(self) -> None:
         for entry in self.manifest:
             if entry.kind == DIRECTORY:
+                is_member = not self._name and entry.path and b"/" not in entry.path
+                if (
+                    is_member
+                    and (found := self._destination.stat(entry.path))
+                    and stat.S_ISLNK(found.st_mode)
+                ):
+                    os.unlink(entry.path, dir_fd=self._parent.fd)  # An earlier --cache made it.
                 self._destination.make_directory(entry)
                 self.node.meter.advance(0)
 
@@ -283,7 +290,7 @@ class Receiver(Sink):
         return share
 
     def finish(self) -> bytes:
-        """For several files that travel together, a bitmap of those that were copied."""
+        """For sources that travel together, a bitmap of the files that were copied."""
         assert self._target
         destination, expected, title = self._destination, self._files, self._transfer["title"]
         with self._watching_space():

@@ -1,4 +1,4 @@
-"""Turns the sources that a user named into transfers. Files from one directory may make a single one."""
+"""Turns the sources that a user named into transfers. Those from one directory may make a single one."""
 
 import collections
 import functools
@@ -22,8 +22,9 @@ class _Opened:
     text: str
     label: str
     name: str
-    # Where a plain file was named, which for a link is not where its label is.
+    # Where a source on disk was named, which for a link is not where its label is.
     directory: str | None
+    is_tree: bool
     source: Source | None
 
 
@@ -50,25 +51,29 @@ class Plan:
     def _open(self, text: str) -> _Opened:
         self._meter.advance(0, text)
         source, directory = self._open_source(text), None
-        if isinstance(source, OnDisk) and os.path.isfile(source.label):
+        if isinstance(source, OnDisk) and os.path.basename(source.tree.path) == source.name:
             directory = os.path.realpath(os.path.dirname(source.tree.path))
             # What is in scratch may be its own target, which a transfer of its own can tell.
             if any(paths.is_within(path, self._scratch) for path in (directory, source.label)):
                 directory = None
-        return _Opened(text, source.label, source.name, directory, source if self._are_few else None)
+        is_tree = bool(directory) and os.path.isdir(source.label)
+        return _Opened(text, source.label, source.name, directory, is_tree, source if self._are_few else None)
 
-    def transfers(self, together: bool) -> Iterator[Callable[[], Source]]:
-        """What opens each. With `together`, even a few files from one directory make one transfer."""
+    def transfers(
+        self, together: bool, trees_too: bool, follow_symlinks: bool
+    ) -> Iterator[Callable[[], Source]]:
+        """What opens each. Of many sources, the files from one directory make one transfer, which its trees
+        may join. With `together`, even a few files do."""
         groups: dict[object, list[_Opened]] = collections.defaultdict(list)
         for opened in self._by_name.values():
-            may_join = opened.directory and (together or not self._are_few)
-            groups[opened.directory if may_join else id(opened)].append(opened)
+            may_join = trees_too and not self._are_few if opened.is_tree else together or not self._are_few
+            groups[opened.directory if may_join and opened.directory else id(opened)].append(opened)
         for group in groups.values():
-            yield functools.partial(self._source, group)
+            yield functools.partial(self._source, group, follow_symlinks)
 
-    def _source(self, group: list[_Opened]) -> Source:
+    def _source(self, group: list[_Opened], follow_symlinks: bool) -> Source:
         first = group[0]
         if len(group) == 1:
             return first.source or self._open_source(first.text)
         assert first.directory
-        return Siblings(first.directory, {opened.name: opened.label for opened in group})
+        return Siblings(first.directory, {opened.name: opened.label for opened in group}, follow_symlinks)

@@ -19,7 +19,7 @@ class CacheSpec(TypedDict):
 
 
 class Member(NamedTuple):
-    """One of several files that travel together, as it would be if it were staged alone."""
+    """One of several sources that travel together, as it would be if it were staged alone."""
 
     origin: str
     key: str
