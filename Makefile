@@ -6,7 +6,7 @@ PYTHONS ?= 3.10 3.15
 SHELL_SCRIPTS = $(shell grep -rIlE '^\#!/bin/(ba)?sh|^\# shellcheck shell=' --exclude='*.py' --exclude='*.md' \
 	.ci etc tests benchmarks $(wildcard packaging))
 
-.PHONY: demo test lint bench package soak test-pythons test-slurm-24.11
+.PHONY: demo test test-environments lint bench package soak test-pythons test-slurm-24.11
 
 demo:
 	@tests/rigs/setup demo
@@ -16,6 +16,11 @@ test:
 	@tests/rigs/setup test
 	@$(MAKE) --no-print-directory lint
 	$(BIN)/pytest $(PARALLEL)
+
+# pip, uv, conda and Hugging Face datasets, on two nodes.
+test-environments:
+	@tests/rigs/setup test-environments
+	$(BIN)/pytest tests/environments
 
 lint:
 	$(BIN)/ruff check .

@@ -5,7 +5,18 @@ import sys
 
 from benchmarks import chart
 
-NAMES = ("hooks", "broadcast", "copying", "memory", "cache", "extract", "readers", "s3", "health")
+NAMES = (
+    "hooks",
+    "broadcast",
+    "copying",
+    "memory",
+    "cache",
+    "environment",
+    "extract",
+    "readers",
+    "s3",
+    "health",
+)
 
 
 def line(result):

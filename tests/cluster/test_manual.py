@@ -15,6 +15,7 @@ from tests.rigs.installed import CHECKOUT
 pytestmark = pytest.mark.needs("zstd", "mpicc.mpich")
 
 PAGES = ["README.md", "docs/staging.md", "docs/run.md", "docs/recipes.md", "docs/sources.md"]
+PAGES += ["docs/inputs.md"]
 URL = "http://10.77.0.254:9000"
 IMAGES = {"train/a.jpg": "a", "val/b.jpg": "b"}
 PROJECT = {f"images/{name}": text for name, text in IMAGES.items()}
@@ -101,6 +102,8 @@ RESULTS = {
         {"results/JOB/count.txt": "1"}, staged={"images/train/a.jpg": "a", "count.txt": "1"}
     ),
     "--every 10m --resume": Result(TRAINED),
+    "--in DATA=/project/images --in MODEL": Result(TRAINED, printed=("^weights$",)),
+    'print("running in"': Result(printed=("running in /local/",)),
     "torchrun": Result(TRAINED),
     "--array=1-4": Result({f"results/JOB/{n}/task{n}": "ab from /local/cache" for n in range(1, 5)}),
     "~/solver": Result({f"results/JOB/rank{n}": f"g, {n} of 4" for n in range(4)}),
@@ -129,6 +132,7 @@ def cluster():
         for name, script in STAND_INS.items():
             path = f"/usr/local/bin/{name}"
             cluster.on("login", f"cat >{path}; chmod 755 {path}", stdin=f"#!/bin/bash -e\n{script}\n")
+        cluster.shell("/usr/bin/python3 -m venv --without-pip venv")
         shutil.copy(s3.__file__, home)
         exports = "export " + " ".join(f"{name}={value}" for name, value in ENV.items())
         cluster.shell(f"{exports}; python s3.py 10.77.0.254 9000 reads </dev/null >s3.log 2>&1 &")
