@@ -42,7 +42,7 @@ def measure():
 
         python = [str(cluster.bin / "python"), "-IS", "-c", ""]
         took = _medians(node, 40, prolog=("", [prolog]), python=("", python))
-        yield Result("prolog", took["prolog"], "python -IS", took["python"], target=6)
+        yield Result("prolog", took["prolog"], "python -IS", took["python"], target=2.5)
 
         first = (f"{prolog}; /tmp/empty", ["/tmp/empty"])
         took = _medians(node, 40, warm=first, task=("", [f"{HOOKS}/task-prolog"]), sh=("", ["/tmp/empty"]))

@@ -17,7 +17,6 @@ import fcntl
 import json
 import os
 import re
-import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -149,9 +148,7 @@ def _exists(name: str, directory: int) -> bool:
 
 def _description(directory: int) -> dict[str, Any]:
     try:
-        if not stat.S_ISREG(os.stat(DESCRIPTION, dir_fd=directory, follow_symlinks=False).st_mode):
-            return {}
-        descriptor = os.open(DESCRIPTION, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+        descriptor = mounts.open_below(DESCRIPTION, directory, regular_file=True)
         with open(descriptor, "rb", buffering=0) as file:
             description = json.loads(file.read(1 << 16) or b"")
     except (OSError, ValueError, RecursionError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 
 from slurm_scratch.lean import TYPE_CHECKING, NamedTuple
 
@@ -31,14 +32,19 @@ def on_device(device: int) -> list[Mount]:
     return [mount for mount in read_all() if mount.device == device]
 
 
-def open_below(name: str, parent: int) -> int:
-    """Open a directory in `parent`, unless it is a symlink or something is mounted there."""
+def open_below(name: str, parent: int, *, regular_file: bool = False) -> int:
+    """Open a directory in `parent`, or else a file, unless it is a symlink or something is mounted there."""
     # O_PATH asks nothing of a filesystem that is mounted here, which might never answer.
-    handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW | (0 if regular_file else os.O_DIRECTORY), dir_fd=parent)
     try:
         if _id(handle) != _id(parent):
             raise OSError(errno.EBUSY, "Something is mounted there", name)
-        return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+        if not regular_file:
+            return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            raise OSError(errno.EINVAL, "Not a regular file", name)
+        # Its owner could hold a lease, which would block an ordinary open.
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
     finally:
         os.close(handle)
 

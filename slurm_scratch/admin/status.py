@@ -1,6 +1,7 @@
 """What a node's scratch holds, as far as the caller may know."""
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -8,12 +9,12 @@ import time
 from collections.abc import Collection
 from typing import TypedDict
 
-from slurm_scratch import cachedir, process, readiness
+from slurm_scratch import cachedir, layout, process, readiness
 from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import parked, records, site, trash, tree
+from slurm_scratch.jobs import parked, records, rescue_queue, site, trash, tree
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.slurm import task
 from slurm_scratch.slurm.job import Job, client_env, node_name, user_name
@@ -39,6 +40,14 @@ class JobStatus(Use):
     limit: int | None
 
 
+class Progress(TypedDict):
+    """As the latest try reported it."""
+
+    bytes: int
+    total: int
+    updated: float
+
+
 class ParkedStatus(Use):
     job: str
     attempt: int
@@ -48,6 +57,9 @@ class ParkedStatus(Use):
     kept_until: float
     tries: int
     reason: str
+    # copying, queued (behind other rescues), waiting (for its next try), or saved (from a read-only disk).
+    state: str
+    progress: Progress | None
 
 
 class TrashStatus(Use):
@@ -121,7 +133,8 @@ def survey(config: Config, job: str | None = None, patience: float = PATIENCE) -
     jobs.sort(key=lambda record: int(record.job))
     status["jobs"] = [_job(root, record, patience / len(jobs)) for record in jobs]
     items = [item for item in parked.read_all(root) if uid in (0, item.record.uid)]
-    status["parked"] = [_parked(config, item, patience / len(items)) for item in items]
+    copying = parked.being_copied() if items else set()
+    status["parked"] = [_parked(config, item, item.name in copying, patience / len(items)) for item in items]
     entries = cachedir.entries(root, user_name() if uid else None)
     status["cache_entries"], status["cache_bytes"] = len(entries), sum(entry.size for entry in entries)
     if uid == 0:
@@ -155,7 +168,8 @@ def _charged(record: Record, directory: str) -> Use | None:
     return None
 
 
-def _parked(config: Config, item: parked.Parked, patience: float) -> ParkedStatus:
+def _parked(config: Config, item: parked.Parked, copying: bool, patience: float) -> ParkedStatus:
+    idle = "saved" if item.saved else "queued" if rescue_queue.is_queued(item) else "waiting"
     return {
         "job": item.record.job,
         "attempt": item.record.attempt,
@@ -165,8 +179,25 @@ def _parked(config: Config, item: parked.Parked, patience: float) -> ParkedStatu
         "kept_until": item.since + config.rescue.keep,
         "tries": item.tries,
         "reason": item.reason,
+        "state": "copying" if copying else idle,
+        "progress": _progress(item.directory),
         **(Use(bytes=item.size, exact=True) if item.size else _use([item.directory], patience)),
     }
+
+
+def _progress(directory: str) -> Progress | None:
+    """Its user wrote this file, so it yields two numbers or nothing."""
+    parent, name = os.path.split(directory)
+    with (
+        contextlib.suppress(OSError, ValueError, TypeError, KeyError),
+        tree.Directory(parent) as above,
+        tree.Directory(name, above) as own,
+    ):
+        text, updated = own.read(layout.PROGRESS, 200)
+        done, total = (json.loads(text)[key] for key in ("bytes", "total"))
+        if all(type(number) is int and 0 <= number < 1 << 62 for number in (done, total)):
+            return Progress(bytes=done, total=total, updated=updated)
+    return None
 
 
 def _use(paths: list[str], patience: float) -> Use:

@@ -20,7 +20,7 @@ def as_text(nodes: Sequence[NodeStatus], now: float) -> str:
         heading = ["NODE", "JOB", "USER", "USED", "LIMIT", "AGE", "NAME"]
         sections.append(table(heading, jobs) if jobs else "No job has a directory here.")
     if parked:
-        heading = ["NODE", "JOB", "USER", "SIZE", "KEPT FOR", "TRIES", "DIRECTORY", "LAST FAILURE"]
+        heading = ["NODE", "JOB", "USER", "SIZE", "KEPT FOR", "TRIES", "RESCUE", "DIRECTORY", "LAST FAILURE"]
         sections.append(f"Results that await rescue:\n{table(heading, parked)}")
     return "\n\n".join(sections)
 
@@ -47,4 +47,20 @@ def _job(job: JobStatus, now: float) -> list[str]:
 def _parked(item: ParkedStatus, now: float) -> list[str]:
     left = format_duration(max(0, item["kept_until"] - now))
     reason = item["reason"].strip() or "-"
-    return [item["job"], item["user"], _size(item), left, str(item["tries"]), item["directory"], reason]
+    return [
+        item["job"],
+        item["user"],
+        _size(item),
+        left,
+        str(item["tries"]),
+        _rescue(item, now),
+        item["directory"],
+        reason,
+    ]
+
+
+def _rescue(item: ParkedStatus, now: float) -> str:
+    if not (progress := item["progress"]) or item["state"] == "saved":
+        return item["state"]
+    amount = f"{format_size(progress['bytes'])} of {format_size(progress['total'])}"
+    return f"{item['state']}, {amount} as of {format_duration(max(0, now - progress['updated']))} ago"

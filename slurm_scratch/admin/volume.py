@@ -9,11 +9,10 @@ import tempfile
 from collections.abc import Iterator
 
 from slurm_scratch import layout, mounts, readiness
+from slurm_scratch.admin import fullness
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config
 from slurm_scratch.errors import explain
-from slurm_scratch.jobs import records, trash
-from slurm_scratch.units import MiB, format_size, share_of
 
 _REMOUNT = "see dmesg, then repair or replace the disk and reboot"
 
@@ -30,7 +29,7 @@ def faults(config: Config) -> Iterator[Fault]:
             return
         if os.access(root, os.W_OK):
             _try_write(root)
-        yield from _space_faults(config, disk)
+        yield from fullness.faults(config, disk)
         yield from _mode_faults(root)
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not os.path.lexists(root):
@@ -61,23 +60,6 @@ def _try_write(root: str) -> None:
     except OSError as error:
         if error.errno != errno.ENOSPC:  # That is a fault of space, which has a better fix.
             raise
-
-
-def _space_faults(config: Config, disk: os.statvfs_result) -> Iterator[Fault]:
-    root, size, free = config.root, disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
-    least = share_of(config.health.min_free, size)
-    short = []
-    # Some filesystems give no size, and some count no inodes.
-    if size and free < max(least, MiB):
-        short.append((f"{format_size(free)} free of {format_size(size)}", free < MiB))
-    if size and disk.f_files and disk.f_favail < max(1, disk.f_files * least // size):
-        short.append((f"{disk.f_favail:,} inodes free of {disk.f_files:,}", not disk.f_favail))
-    if short:
-        # Space that a job or the trash holds comes back by itself.
-        passing = records.read_all(root) or (os.geteuid() == 0 and trash.read_all(root))
-        fix = f"see what holds it with `scratch status` and `du -x {root}`, and run `scratch sweep`"
-        for left, exhausted in short:
-            yield Fault("space", f"{root} has only {left}", fix, exhausted or not passing)
 
 
 def _mode_faults(root: str) -> Iterator[Fault]:

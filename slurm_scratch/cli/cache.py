@@ -14,17 +14,27 @@ app.add_typer(_cache, name="cache")
 
 @_cache.command("list")
 def list_entries(as_json: Json = False) -> None:
-    """Show your cached data sets on this node."""
+    """Show your cached data sets on this node, or for root everyone's."""
     import json
+    import os
 
     from slurm_scratch import cachedir, config
     from slurm_scratch.slurm.job import user_name
     from slurm_scratch.units import format_duration, format_size
 
-    entries = [entry for entry in cachedir.entries(config.load().root, user_name()) if entry.whole][::-1]
+    everyone = os.geteuid() == 0
+    found = cachedir.entries(config.load().root, None if everyone else user_name())
+    entries = [entry for entry in found if entry.whole][::-1]
     if as_json:
         rows = [
-            {"source": e.source, "files": e.files, "bytes": e.size, "last_used": e.last_used, "jobs": e.jobs}
+            {
+                "user": e.user,
+                "source": e.source,
+                "files": e.files,
+                "bytes": e.size,
+                "last_used": e.last_used,
+                "jobs": e.jobs,
+            }
             for e in entries
         ]
         print(json.dumps(rows, indent=2))
@@ -32,6 +42,7 @@ def list_entries(as_json: Json = False) -> None:
         now = time.time()
         cells = [
             [
+                *[e.user] * everyone,
                 e.source,
                 f"{e.files:,}",
                 format_size(e.size),
@@ -40,9 +51,9 @@ def list_entries(as_json: Json = False) -> None:
             ]
             for e in entries
         ]
-        print(table(["SOURCE", "FILES", "SIZE", "LAST USED", "JOBS"], cells))
+        print(table([*["USER"] * everyone, "SOURCE", "FILES", "SIZE", "LAST USED", "JOBS"], cells))
     else:
-        say("you have nothing cached on this node")
+        say("nothing is cached on this node" if everyone else "you have nothing cached on this node")
 
 
 @_cache.command()

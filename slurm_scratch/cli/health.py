@@ -55,10 +55,34 @@ def _print_metrics() -> None:
     _need_root("status --prometheus")
     check.adopt_site()
     settings, faults = check.load_config()
-    print(
-        metrics.render(status.of_this_node(settings), faults + check.faults(settings, node_name(), _TIMEOUT)),
-        end="",
-    )
+    node, faults = status.of_this_node(settings), faults + check.faults(settings, node_name(), _TIMEOUT)
+    print(metrics.render(node, faults, None if node["problem"] else metrics.last_day(settings)), end="")
+
+
+@app.command()
+def report(
+    since: Annotated[str, typer.Option(metavar="WHEN", help="A date, or how long ago.")] = "30d",
+    until: Annotated[str | None, typer.Option(metavar="WHEN", help="The same; by default, now.")] = None,
+    as_json: _AsJson = False,
+) -> None:
+    """Show who used how much scratch on this node."""
+    from slurm_scratch import config
+    from slurm_scratch.admin import usage_report
+    from slurm_scratch.jobs import site
+
+    start = usage_report.moment(since, "--since")
+    end = time.time() if until is None else usage_report.moment(until, "--until")
+    if start > end:
+        raise UsageError("--since is later than " + ("now" if until is None else "--until"))
+    _need_root("report")
+    users = usage_report.by_user(config.load().root, start, end)
+    if as_json:
+        period = {"node": site.node(), "since": start, "until": end}
+        print(json.dumps({**period, "users": users, "total": usage_report.total(users)}, indent=2))
+    elif users:
+        print(usage_report.as_text(users))
+    else:
+        say("no job ended on this node in that time")
 
 
 def _need_root(command: str) -> None:

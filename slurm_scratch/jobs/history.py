@@ -89,7 +89,7 @@ def read(root: str, since: float, until: float) -> Iterator[dict[str, Any]]:
                     with suppress(ValueError, KeyError, TypeError):
                         # A spoilt line has no end, so the next one is joined to it.
                         event = loads(line[line.rindex(b'{"format": ') :].decode())
-                        if event["format"] <= FORMAT and since <= event["time"] < until:
+                        if event["format"] <= FORMAT and int(since) <= event["time"] < until:
                             yield event
 
 
@@ -101,4 +101,4 @@ def prune(root: str) -> None:
 
 
 def _day(moment: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(max(moment, 0)))
+    return time.strftime("%Y-%m-%d", time.gmtime(min(max(moment, 0), 1 << 37)))

@@ -154,7 +154,9 @@ def _with_tries(item: Parked) -> Parked:
 
 def save(item: Parked, directory: str = "") -> None:
     directory = directory or item.path
-    places.write(f"{directory}/reason", item.reason, 0o400, item.record.uid)
+    # A user who owned a file under /run could fill that.
+    owner = -1 if directory.startswith(f"{places.RUN}/") else item.record.uid
+    places.write(f"{directory}/reason", item.reason, 0o400, owner)
     places.write(f"{directory}/logs", item.logs, 0o600)
     places.write(f"{directory}/tries", dumps({name: getattr(item, name) for name in _TRIES}) + "\n")
 

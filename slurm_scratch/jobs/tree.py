@@ -44,6 +44,14 @@ class Directory:
             return False
         return True
 
+    def read(self, name: str, most: int) -> tuple[bytes, float]:
+        """The start of a regular file, and its mtime."""
+        file = mounts.open_below(name, self.fd, regular_file=True)
+        try:
+            return os.read(file, most), os.fstat(file).st_mtime
+        finally:
+            os.close(file)
+
     def holds(self, name: str, directory: Directory) -> bool:
         return self.has(name) and os.path.samestat(os.lstat(name, dir_fd=self.fd), os.fstat(directory.fd))
 

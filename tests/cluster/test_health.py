@@ -68,6 +68,49 @@ def test_each_fault_is_one_line_with_its_fix(cluster, during, undo, expected):
     assert "; fix: " in lines[0]
 
 
+@pytest.mark.parametrize("how", ["cat /dev/zero >big", "exec 3>big; rm big; cat /dev/zero >&3"])
+def test_a_job_that_fills_the_disk_is_named_and_drains_no_node(cluster, how):
+    job = cluster.submit(f"cd $LOCAL_SCRATCH; touch small; {how}; echo full; sleep 300", "--nodelist=n1")
+    job.wait_for("full")
+    try:
+        (line,) = check(cluster, "--drain")[1]
+        assert line.startswith(
+            f"warning: /local has only 0 B free of 64 MiB; the largest job is {job.id} of alice"
+        )
+        assert cluster.drained() == ""
+    finally:
+        cluster.shell(f"scancel {job.id}")
+        job.wait()
+    cluster.on("n1", "scratch sweep")
+
+
+def test_a_disk_that_no_jobs_end_will_free_is_critical_although_a_job_runs(cluster):
+    job = cluster.submit("echo started; sleep 300", "--nodelist=n1")
+    job.wait_for("started")
+    try:
+        fill = "rm /local/.slurm-scratch/reserve/*; cat /dev/zero >/local/home/x || :"
+        (line,) = check(cluster, during=fill, undo="rm /local/home/x")[1]
+    finally:
+        cluster.shell(f"scancel {job.id}")
+        job.wait()
+    assert line.startswith("critical: /local has only 0 B free of 64 MiB; fix")
+
+
+def test_root_sees_who_used_how_much_and_whose_the_cache_is(cluster):
+    cluster.shell("echo data >sample", "bob")
+    script = "scratch stage-in --cache sample; head -c {}M /dev/zero >$LOCAL_SCRATCH/x"
+    for mib in (1, 20):
+        cluster.run(script.format(mib), "--nodelist=n2", user="bob")
+    cluster.on("n2", "scratch sweep")
+    users = json.loads(cluster.on("n2", "scratch report --json").stdout)["users"]
+    (bob,) = (user for user in users if user["user"] == "bob")
+    assert (bob["jobs"], bob["bytes"] >> 20, bob["largest_bytes"] >> 20, bob["cache_hits"]) == (2, 21, 20, 1)
+    assert re.search(r"^bob +2 +21 MiB +20 MiB +1 +0 +0 +0$", cluster.on("n2", "scratch report").stdout, re.M)
+    assert "slurm_scratch_last_day_cache_hits 1\n" in cluster.on("n2", "scratch status --prometheus").stdout
+    assert re.search(r"^bob +/home/bob/sample ", cluster.on("n2", "scratch cache list").stdout, re.M)
+    assert cluster.run("scratch cache list --json", "--nodelist=n2") == "[]\n"
+
+
 def test_the_command_of_the_nhc_line_fails_only_for_a_critical_fault(cluster):
     line = cluster.on("n1", "grep -v '^#' /etc/slurm-scratch/nhc.conf").stdout
     command = line.removeprefix("* || check_cmd_status -t 5 -r 0 ")

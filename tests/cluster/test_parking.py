@@ -163,6 +163,8 @@ def test_rescues_take_turns_and_one_user_cannot_take_them_all(node, server):
     wait_until(lambda: parked(node) == ["7", "8"], "bob's rescue")
     assert "its rescue is queued" in node.run("scratch sweep").stdout
     assert len(copies(node)) == 1
+    (seen,) = json.loads(node.as_user("scratch status --json").stdout)["nodes"]
+    assert sorted(item["state"] for item in seen["parked"]) == ["copying", "queued"]
     server()
     wait_until(lambda: not parked(node), "the first rescue to start the next")
     assert rescued(node, 7, "7")[1:] == rescued(node, 8, "8")[1:] == ["precious"]
@@ -303,6 +305,9 @@ def test_a_size_limit_that_the_site_sets_costs_the_user_who_holds_the_most(node)
     assert parked(node) == ["6", "8"]
     assert "rescue.max_size is 25 MiB, and the results of job 7 of alice" in node.log()
     assert "rescue.max_size is 25 MiB" in told(node, 7)
+    users = json.loads(node.run("scratch report --json").stdout)["users"]
+    counts = {user["user"]: (user["bytes"] >> 20, user["parked"], user["dropped"]) for user in users}
+    assert counts == {"alice": (10, 2, 1), "bob": (30, 1, 0)}
 
 
 def test_strays_stay_while_their_user_has_a_parked_job(node):

@@ -124,6 +124,15 @@ def test_the_size_limit_holds_and_spares_users_within_an_equal_share(seed):
 
 
 @pytest.mark.parametrize(
+    ("sizes", "needed", "dropped"),
+    [([50, 10], 20, [0]), ([50, 10], 55, [0, 1]), ([50, 1], 100, [0]), ([5, 1], 1000, []), ([50], 0, [])],
+)
+def test_results_make_room_for_jobs_only_as_far_as_that_helps(sizes, needed, dropped):
+    items = [Parked("", RECORD._replace(uid=uid), 0, size=size) for uid, size in enumerate(sizes)]
+    assert [item.record.uid for item in retention.to_free(items, needed)] == dropped
+
+
+@pytest.mark.parametrize(
     ("request_", "count"),
     [
         ("N/A", 0),

@@ -81,6 +81,31 @@ def test_a_link_in_place_of_a_jobs_directory_is_not_followed(config):
     assert status.survey(config)["jobs"][0]["bytes"] < MiB
 
 
+@pytest.mark.parametrize(
+    "text", ["", "[1]", '{"bytes": "1", "total": 2}', '{"bytes": -1, "total": 2}', "[" * 999, "fifo", "link"]
+)
+def test_a_progress_file_that_is_anything_else_shows_as_none(config, tmp_path, text):
+    path = Path(parked.read_all(config.root)[0].directory, ".scratch-progress")
+    (tmp_path / "roots").write_text('{"bytes": 1, "total": 2}')
+    {"fifo": os.mkfifo, "link": lambda path: path.symlink_to(tmp_path / "roots")}.get(
+        text, lambda path: path.write_text(text)
+    )(path)
+    assert status.survey(config)["parked"][0]["progress"] is None
+
+
+def test_a_running_rescue_shows_how_far_it_is(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(parked, "RESCUERS", str(tmp_path / "rescuers"))
+    (item,) = parked.read_all(config.root)
+    Path(item.directory, ".scratch-progress").write_text('{"bytes": 1024, "total": 4096}')
+    assert "waiting, 1 KiB of 4 KiB" in status_report.as_text([status.survey(config)], time.time())
+    places.write(f"{parked.RESCUERS}/{os.getpid()}", item.name)
+    node = status.survey(config)
+    assert "copying, 1 KiB of 4 KiB as of 1m ago" in status_report.as_text(
+        [node], node["parked"][0]["progress"]["updated"] + 60
+    )
+    assert "\nslurm_scratch_rescue_remaining_bytes 3072\n" in metrics.render(node, [])
+
+
 def test_a_node_that_is_not_ready_says_why(config):
     readiness.report("failed", "no disks")
     text = status_report.as_text([status.of_this_node(config)], time.time())
@@ -95,7 +120,12 @@ def samples(text):
 
 @pytest.mark.needs("promtool")
 def test_metrics_pass_promtool(config):
-    found = samples(metrics.render(status.survey(config, patience=60), [Fault("stuck", "", "", False)]))
+    found = samples(
+        metrics.render(
+            status.survey(config, patience=60), [Fault("stuck", "", "", False)], metrics.last_day(config)
+        )
+    )
+    assert (found["last_day_parked"], found["last_day_dropped"]) == (1, 0)
     assert [found[name] for name in ("ready", "jobs", "parked_jobs", "failed_rescues")] == [1, 1, 1, 1]
     assert (found["parked_bytes"] // MiB, found["trash_bytes"] // MiB, found["cached_bytes"]) == (2, 3, 4000)
     assert found['faults{kind="stuck",severity="warning"}'] == 1

@@ -1,0 +1,96 @@
+"""`scratch report`: the usage log, summed by user."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TypedDict
+
+from slurm_scratch.errors import UsageError
+from slurm_scratch.jobs import history
+from slurm_scratch.text import table
+from slurm_scratch.units import format_size, parse_duration
+
+
+class Usage(TypedDict):
+    # Each attempt of a requeued job counts as one.
+    jobs: int
+    bytes: int
+    files: int
+    largest_bytes: int
+    cache_hits: int
+    cache_bytes: int
+    parked: int
+    failed_tries: int
+    rescued: int
+    dropped: int
+    dropped_bytes: int
+
+
+class UserUsage(Usage):
+    user: str
+    uid: int
+
+
+def moment(text: str, option: str) -> float:
+    """From a date, with or without a time, in the node's zone; or from how long ago it was."""
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError, OSError):
+        pass
+    try:
+        return time.time() - parse_duration(text)
+    except ValueError:
+        hint = "write a date such as 2026-03-01 or 2026-03-01T14:00, or how long ago, such as 7d"
+        raise UsageError(f"{option} is '{text}', which is not a time", hint) from None
+
+
+def by_user(root: str, since: float, until: float) -> list[UserUsage]:
+    """Whoever used the most comes first."""
+    counts: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    sizes: defaultdict[tuple[str, int], Counter[tuple[str, int]]] = defaultdict(Counter)
+    for line in history.read(root, since, until):
+        who, event, size = (line["user"], line["uid"]), line["event"], line.get("bytes", 0)
+        if event == "deleted":
+            sizes[who][line["job"], line["started"]] += size
+            counts[who].update({name: line.get(name, 0) for name in ("files", "cache_hits", "cache_bytes")})
+        else:
+            counts[who].update({event: 1, f"{event}_bytes": size})
+    users = [
+        UserUsage(user=user, uid=uid, **_usage(counted, list(sizes[user, uid].values())))
+        for (user, uid), counted in counts.items()
+    ]
+    return sorted(users, key=lambda user: (-user["bytes"], user["user"]))
+
+
+def _usage(counts: Counter[str], sizes: list[int]) -> Usage:
+    return Usage(
+        jobs=len(sizes),
+        bytes=sum(sizes),
+        files=counts["files"],
+        largest_bytes=max(sizes, default=0),
+        cache_hits=counts["cache_hits"],
+        cache_bytes=counts["cache_bytes"],
+        parked=counts["parked"],
+        failed_tries=counts["failed"],
+        rescued=counts["rescued"],
+        dropped=counts["dropped"],
+        dropped_bytes=counts["dropped_bytes"],
+    )
+
+
+def total(users: Sequence[UserUsage]) -> dict[str, int]:
+    summed: Counter[str] = Counter(dict.fromkeys(Usage.__annotations__, 0))
+    for user in users:
+        summed.update({name: value for name, value in user.items() if name in summed and type(value) is int})
+    return {**summed, "largest_bytes": max((user["largest_bytes"] for user in users), default=0)}
+
+
+def as_text(users: Sequence[UserUsage]) -> str:
+    def row(name: str, use: dict[str, int]) -> list[str]:
+        sizes = [format_size(use[field]) for field in ("bytes", "largest_bytes")]
+        counts = [f"{use[field]:,}" for field in ("cache_hits", "parked", "rescued", "dropped")]
+        return [name, f"{use['jobs']:,}", *sizes, *counts]
+
+    rows = [row(user["user"], total([user])) for user in users] + [row("(all)", total(users))]
+    return table(["USER", "JOBS", "TOTAL", "LARGEST", "CACHE HITS", "PARKED", "RESCUED", "DROPPED"], rows)
