@@ -7,6 +7,7 @@ from benchmarks import chart
 
 NAMES = (
     "hooks",
+    "throughput",
     "broadcast",
     "copying",
     "memory",
