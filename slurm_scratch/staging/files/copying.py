@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files import holes, reader
+from slurm_scratch.staging.files import holes, page_cache, reader
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import Entry, ObjectVersion
@@ -125,6 +125,8 @@ class Copier:
         if start < end:
             raise _NotInKernel
         self._source.check(entry, file)
+        page_cache.read(file.fd, span.start, end - span.start)
+        page_cache.written(fd, span.start, end - span.start)
 
 
 class _NotInKernel(Exception):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import frames, holes
+from slurm_scratch.staging.files import frames, holes, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
 from slurm_scratch.staging.files.manifest import Entry
@@ -208,4 +208,5 @@ def _read(file: Handle, offset: int, length: int) -> bytes:
     data = os.pread(file.fd, length, offset) if length else b""
     while len(data) < length and (more := os.pread(file.fd, length - len(data), offset + len(data))):
         data += more
+    page_cache.read(file.fd, offset, len(data))
     return data

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import xxhash
 
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files import descriptors, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import Piece
 from slurm_scratch.staging.files.manifest import HARDLINK, SYMLINK, Entry
@@ -107,14 +107,14 @@ class Destination:
     def write(self, piece: Piece) -> None:
         entry, offset, length, data = piece
         if not self._hidden or len(data) != entry.size:
-            self.fill(entry, length, lambda fd: descriptors.write_all(fd, data, offset), sparse=not data)
+            self.fill(entry, length, lambda fd: _write(fd, data, offset), sparse=not data)
             return
         try:
             directory, name = self.place(entry.path)
             fd = self._create(directory, name, entry)
             try:
                 try:
-                    descriptors.write_all(fd, data, 0)
+                    _write(fd, data, 0)
                     self._stamp(fd, entry)
                 finally:
                     os.close(fd)
@@ -271,6 +271,11 @@ class Destination:
                 _if_supported(os.fsync, directory.fd)
         except OSError as error:
             raise self.failure(entry, error) from None
+
+
+def _write(fd: int, data: bytes | memoryview, offset: int) -> None:
+    descriptors.write_all(fd, data, offset)
+    page_cache.written(fd, offset, len(data))
 
 
 def _if_supported(operation: Callable[..., None], *arguments: object, **options: object) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files import page_cache
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import Entry
 from slurm_scratch.staging.files.reader import Tree
@@ -72,6 +73,7 @@ class File(Blob):
             data = os.pread(fd, length, start)
             while len(data) < length and (more := os.pread(fd, length - len(data), start + len(data))):
                 data += more
+            page_cache.read(fd, start, len(data))
             self._tree.check(self.entry, self._file, len(data) == length)
         except OSError as error:
             raise self._tree.failure(self.entry, error) from None

@@ -17,7 +17,7 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import current_job, node_name, user_name
 from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.files import selection
+from slurm_scratch.staging.files import page_cache, selection
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import FILE, Manifest
 from slurm_scratch.staging.files.selection import Filter
@@ -194,7 +194,8 @@ class StageIn:
         if states := claim.take(transfer, self._asked):
             staged.cached_nodes = sum(state == "cached" for state in states.values())
             if nodes := self._lacking(source, staged.path, states):
-                self._deliver(source, listed(), nodes, staged)
+                with page_cache.bounded(transfer["memory"]):
+                    self._deliver(source, listed(), nodes, staged)
                 copied = union(agents.on(nodes).call(Receiver.finish).values())
             if transfer["cache"]:
                 agents.call(Receiver.use_cache)
@@ -277,6 +278,7 @@ class StageIn:
             "root": config.root,
             "gres": (config.quota.gres, config.quota.unit),
             "cache": cache,
+            "memory": page_cache.requested_memory(),
         }
 
     def _lacking(self, source: Source, path: str, states: dict[str, State]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
-from slurm_scratch.staging.files import descriptors, reader
+from slurm_scratch.staging.files import descriptors, page_cache, reader
 from slurm_scratch.staging.files.copying import Copier, is_current
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
@@ -68,6 +68,7 @@ class Receiver(Sink):
     def _reset(self) -> None:
         self.manifest, self.node.meter.file = Manifest(), ""
         self._locks: list[Handle] = []
+        self._bound = contextlib.ExitStack()
         self._target: Target | None = None
         self._cache: CacheClaim | None = None
         self._needed: bytearray | None = None
@@ -82,6 +83,7 @@ class Receiver(Sink):
         if not hold(self._work, transfer["id"]):
             return Answer("shared" if is_held_for(self._work, transfer["id"]) else "busy")
         self._locks.append(self._work)
+        self._bound.enter_context(page_cache.bounded(transfer["memory"]))
         if has_receipt(self._work, transfer["receipt"], waited):
             return Answer("done")
         self._directory, name = os.path.split(transfer["target"])
@@ -341,6 +343,7 @@ class Receiver(Sink):
         except OSError:  # On a full disk; the next transfer tidies up.
             pass
         finally:
+            self._bound.close()
             self._leave_cache()
             for lock in self._locks:
                 unlock(lock)

@@ -47,6 +47,8 @@ class TransferSpec(TypedDict):
     root: str
     gres: tuple[str, int]
     cache: CacheSpec | None
+    # What the job asked for on a node, in bytes, or 0.
+    memory: int
 
 
 class Answer(NamedTuple):

@@ -1,0 +1,133 @@
+"""Keeps a stage-in's page cache small beside the job's memory.
+
+Under cgroup v2, Slurm counts page cache in a job's MaxRSS, so a large copy makes the job seem to need all of
+its --mem. The first bytes stay cached, as the job will want them. Later ones are let go soon after their use.
+"""
+
+import collections
+import contextlib
+import errno
+import functools
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from slurm_scratch import debug
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.units import MiB, format_size
+
+CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# The part of the job's memory that may fill with cache.
+_SHARE = 8
+# Reads and writes, of a block at most, between one's use and its release. The disk writes them meanwhile.
+_BEHIND = 64
+# The kernel keeps a folio that lies partly outside the range that it is asked to drop.
+_LARGEST_FOLIO = 2 * MiB
+# From sync_file_range(2).
+_START_WRITING, _WRITE_AND_WAIT = 2, 7
+
+
+class _Budget:
+    def __init__(self, allowance: int) -> None:
+        self._left, self._lock = allowance, threading.Lock()
+        self._recent: collections.deque[tuple[Handle, int, int, bool]] = collections.deque()
+
+    def spend(self, fd: int, offset: int, length: int, is_write: bool) -> None:
+        with self._lock:
+            self._left -= length
+            if self._left >= 0 or not length:
+                return
+        if is_write:
+            _sync(fd, offset, length, _START_WRITING)
+        with contextlib.suppress(OSError):  # With no descriptor to spare, these pages just stay.
+            self._recent.append((Handle(os.dup(fd)), offset, length, is_write))
+        with self._lock:
+            oldest = self._recent.popleft() if len(self._recent) > _BEHIND else None
+        if oldest:
+            _release(*oldest)
+
+    def close(self) -> None:
+        """A program cannot be run while its file is open for writing."""
+        with self._lock:
+            self._recent.clear()
+
+
+# Of the stage-ins under way in this process. They share the job's memory, and so all draw on the first.
+_budgets: list[_Budget] = []
+
+
+@contextlib.contextmanager
+def bounded(requested: int) -> Iterator[None]:
+    """Meanwhile, `read` and `written` take effect. `requested` serves where Slurm enforces no limit."""
+    if (size := allowance(requested)) is None:
+        yield
+        return
+    debug.trace(f"page cache beyond {format_size(size)} will be released")
+    _budgets.append(budget := _Budget(size))
+    try:
+        yield
+    finally:
+        _budgets.remove(budget)
+        budget.close()
+
+
+def read(fd: int, offset: int, length: int) -> None:
+    for budget in _budgets[:1]:
+        budget.spend(fd, offset, length, False)
+
+
+def written(fd: int, offset: int, length: int) -> None:
+    for budget in _budgets[:1]:
+        budget.spend(fd, offset, length, True)
+
+
+def requested_memory(env: Mapping[str, str] = os.environ) -> int:
+    """The job's --mem or --mem-per-cpu on this node, in bytes, or 0. An agent's step does not know it."""
+    node, cpu, cpus = (
+        int(text) if (text := env.get(f"SLURM_{name}", "")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    return (node or cpu * cpus) * MiB
+
+
+def allowance(requested: int) -> int | None:
+    """How many more bytes may stay cached. None outside a job whose memory cgroup v2 counts."""
+    try:
+        if not (found := re.search(rb"^0::/(.*?)/step_", _MEMBERSHIP.read_bytes(), re.MULTILINE)):
+            return None
+        job = CGROUPS / os.fsdecode(found[1])
+        limit = (job / "memory.max").read_text().strip()
+        use = dict(line.split() for line in (job / "memory.stat").read_text().splitlines())
+        share = (requested if limit == "max" else int(limit)) // _SHARE
+        cached = int(use["file"]) - int(use["shmem"])
+    except (OSError, ValueError, KeyError):
+        return None
+    # A small copy is not slowed for the sake of cache that the job has filled by itself.
+    return max(share - cached, min(share, 64 * MiB)) if share else None
+
+
+def _release(file: Handle, offset: int, length: int, is_write: bool) -> None:
+    if is_write:  # Only clean pages can be dropped.
+        _sync(file.fd, offset, length, _WRITE_AND_WAIT)
+    start = offset - offset % _LARGEST_FOLIO
+    with contextlib.suppress(OSError):
+        os.posix_fadvise(file.fd, start, offset + length - start, os.POSIX_FADV_DONTNEED)
+
+
+def _sync(fd: int, offset: int, length: int, flags: int) -> None:
+    """Unlike fdatasync, this flushes neither the journal nor the disk's own cache."""
+    # Dropping pages that could not be written would lose the only copy.
+    if (error := _sync_file_range()(fd, offset, length, flags)) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+        raise OSError(error, os.strerror(error))
+
+
+@functools.cache
+def _sync_file_range() -> Callable[[int, int, int, int], int]:
+    import ctypes
+
+    call = ctypes.CDLL(None, use_errno=True).sync_file_range
+    call.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return lambda *arguments: ctypes.get_errno() if call(*arguments) else 0
