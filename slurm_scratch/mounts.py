@@ -27,6 +27,13 @@ def read_all() -> Iterator[Mount]:
             yield parse(line)
 
 
+def points() -> Iterator[str]:
+    """Faster than `read_all`, for the prolog."""
+    with open("/proc/self/mountinfo", "rb") as lines:
+        for line in lines:
+            yield _unescaped(line.split(b" ", 5)[4])
+
+
 def on_device(device: int) -> list[Mount]:
     """`device` is a file's st_dev, or a disk's st_rdev."""
     return [mount for mount in read_all() if mount.device == device]

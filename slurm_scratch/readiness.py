@@ -45,7 +45,7 @@ def reported() -> tuple[str, str]:
 def is_mount_point(path: str) -> bool:
     """Unlike os.path.ismount, this sees a bind mount from the same filesystem."""
     wanted = os.path.realpath(path)
-    return any(mount.point == wanted for mount in mounts.read_all())
+    return wanted in mounts.points()
 
 
 def refusal(config: Config) -> str | None:

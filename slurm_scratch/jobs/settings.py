@@ -16,28 +16,24 @@ if TYPE_CHECKING:
 
     from slurm_scratch.config import Config
 
-# Every setting, defaults included, with the text that gave them and the code that read it.
-_COPY = f"{places.RUN}/settings"
+# config.SAVED_PATH, which a hook cannot afford to import. "whole" there has every setting, defaults included.
+_SAVED = "/var/lib/slurm-scratch/config.json"
 
 
 def for_hook() -> Config:
     """As `load`. While nothing has changed, it is a copy that has only the fields, and needs no imports."""
-    code = os.stat(f"{os.path.dirname(os.path.dirname(__file__))}/config/__init__.py")
-    release = f"{__version__} {code.st_ino} {code.st_ctime_ns}"
-    with suppress(OSError, ValueError, LookupError):
-        copy = loads(places.read(_COPY) or "{}")
-        if (copy["release"], copy["text"]) == (release, places.read(copy["path"]) or ""):
-            settings: Config = _as_attributes(copy["settings"])
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        kept = loads(places.read(_SAVED) or "{}")
+        if (kept["code"], kept["text"]) == (_code(), places.read(kept["path"]) or ""):
+            settings: Config = _as_attributes(kept["whole"])
             return settings
-    from slurm_scratch import config
+    return load()
 
-    settings = load()
-    with suppress(OSError):
-        text = places.read(config.DEFAULT_PATH) or ""
-        if config.saved(text) == (settings, True):
-            copy = {"release": release, "path": config.DEFAULT_PATH, "text": text}
-            places.write(_COPY, dumps({**copy, "settings": _as_dict(settings)}))
-    return settings
+
+def _code() -> str:
+    """Tells one set of keys and defaults from another, even under one version number."""
+    found = os.stat(path := f"{os.path.dirname(os.path.dirname(__file__))}/config/__init__.py")
+    return f"{__version__} {path} {found.st_size} {found.st_mtime_ns}"
 
 
 def _as_dict(value: Any) -> Any:
@@ -59,7 +55,7 @@ def load() -> Config:
     try:
         text = places.read(config.DEFAULT_PATH) or ""
         last_valid, is_current = config.saved(text)
-        if last_valid and is_current:
+        if last_valid and is_current and dumps(_code()) in (places.read(config.SAVED_PATH) or ""):
             return last_valid
         from slurm_scratch.config.parse import parse
 
@@ -69,9 +65,11 @@ def load() -> Config:
         instead = "the last valid config" if last_valid else "the defaults"
         log(f"{explain(error)}; using {instead}", warning=True)
         return last_valid or config.Config()
+    whole = config.from_settings(settings)
     try:
         kept = {"version": __version__, "text": text, "settings": settings}
+        kept |= {"code": _code(), "path": config.DEFAULT_PATH, "whole": _as_dict(whole)}
         places.write(config.SAVED_PATH, dumps(kept))
     except OSError as error:
         log(f"cannot write {config.SAVED_PATH}: {explain(error)}", warning=True)
-    return config.from_settings(settings)
+    return whole

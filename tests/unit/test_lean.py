@@ -37,9 +37,10 @@ def test_a_named_tuple_takes_its_fields_and_no_others():
 
 
 def test_the_hooks_copy_of_the_config_has_every_setting_and_follows_each_edit(tmp_path, monkeypatch):
+    assert settings._SAVED == config.SAVED_PATH
     monkeypatch.setattr(config, "DEFAULT_PATH", str(path := tmp_path / "config.yaml"))
     monkeypatch.setattr(config, "SAVED_PATH", str(tmp_path / "saved"))
-    monkeypatch.setattr(settings, "_COPY", str(tmp_path / "copy"))
+    monkeypatch.setattr(settings, "_SAVED", config.SAVED_PATH)
     for text in ("root: /a\ndisks: {include: [x]}\ncache: {max_size: 100%}", "root: /b"):
         path.write_text(text)
         whole, copy = settings.for_hook(), settings.for_hook()
