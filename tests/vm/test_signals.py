@@ -68,5 +68,5 @@ def test_the_handler_runs_once_or_the_job_was_told_that_it_would_not(guest, ende
 def test_a_large_stage_in_does_not_show_as_the_jobs_memory(guest):
     guest.run("head -c 300M /dev/zero >/home/alice/large; sync; echo 1 >/proc/sys/vm/drop_caches")
     peak = "c=$(cut -d: -f3 /proc/self/cgroup); cat /sys/fs/cgroup${c%/step_*}/memory.peak"
-    copied = f"scratch stage-in large && {peak} && cmp large $LOCAL_SCRATCH/large"
+    copied = f"scratch stage-in large >&2 && {peak} && cmp large $LOCAL_SCRATCH/large"
     assert int(guest.as_user(f"srun --mem=512M bash -c '{copied}'").stdout) < 300 << 20
