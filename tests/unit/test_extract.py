@@ -198,6 +198,15 @@ ORDINARY = {
     "a stale last block": (STALE, "after the end"),
     "text after the end, compressed": (gzip.compress(A + END + b"Hello"), "after the end"),
     "half an end marker": (A + bytes(512), ""),
+    "text after half an end marker": (A + bytes(512) + b"Hello", "ignored 5 bytes"),
+    "a time with an exponent": (
+        header("a", form=tarfile.PAX_FORMAT, pax_headers={"mtime": "1e+20"}) + END,
+        "",
+    ),
+    "a symlink that a directory replaces": (
+        header("d", tarfile.SYMTYPE, linkname="x") + header("d", tarfile.DIRTYPE) + header("d/a") + END,
+        "",
+    ),
     "no end marker, gzip": (gzip.compress(A + B), "has no end marker, but its compressed data is whole"),
     "no end marker, xz": (lzma.compress(A + B), "has no end marker, but"),
     "compress": (as_dot_z(A + B + END), ""),
@@ -251,8 +260,9 @@ def test_bytes_after_the_compressed_data_are_ignored_only_past_an_end_marker(scr
         (as_dot_z(A + B), "may have been cut short"),
         (b"\x1f\x9d\x90" + b"\xff" * 99, "is damaged"),
         (b"x" + A[1:] + END, "header is corrupt"),
+        (END + b"superblock", "is not a tar"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_members_that_may_be_lost_are_not_taken_for_trailing_bytes(tmp_path, archive, why):
     (tmp_path / "set").write_bytes(archive)

@@ -88,6 +88,8 @@ class Tar(Stream):
         headers, numbers, links = tar_format.Headers(cursor), itertools.count(), _Links(members)
         for header in headers:
             entry = _entry(header, next(numbers), members)
+            if entry and entry.kind == DIRECTORY:
+                links.replace(entry)
             if not (entry and members.admit(entry) and links.pass_on(entry)):
                 yield None
                 yield from (None for _ in cursor.views(header.stored))
@@ -95,16 +97,16 @@ class Tar(Stream):
                 yield Piece(entry, 0, entry.size, whole)
             else:
                 yield from _data(entry, header, cursor)
+        if headers.trailing and not next(numbers):  # Many files start with zeros, as disk images do.
+            raise self._blob.not_an_archive()
         self._check_end(headers)
         for entry in itertools.chain(members.directories(), links.symlinks()):
             yield Piece(entry._replace(number=next(numbers)), 0, 0, b"")
 
     def _check_end(self, headers: tar_format.Headers) -> None:
-        if headers.end_records < 2:
+        if not headers.is_marked:
             if self._is_followed:
                 raise ValueError("its compressed data is corrupt")
-            if self._decoder in _UNCHECKED and headers.end_records:
-                raise ValueError("a member's header is blank")
             if self._decoder in _UNCHECKED:
                 raise self._unmarked()
             say(f"{self.label} has no end marker, but its compressed data is whole")
@@ -174,9 +176,16 @@ class _Links:
                 return False
             if (first := self._waiting.get(entry.first_name)) and first.kind == SYMLINK:
                 entry = first._replace(path=entry.path)
-        if entry.kind == SYMLINK or self._waiting.get(entry.path):
+        if entry.kind == SYMLINK:
             self._waiting.put(entry)
-        return entry.kind != SYMLINK
+            return False
+        self.replace(entry)
+        return True
+
+    def replace(self, entry: Entry) -> None:
+        """A symlink that waits for this entry's name will not be made."""
+        if self._waiting.get(entry.path):
+            self._waiting.put(entry)
 
     def symlinks(self) -> Iterator[Entry]:
         for link in self._waiting.entries():

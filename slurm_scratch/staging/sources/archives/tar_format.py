@@ -29,7 +29,8 @@ _EXTENSIONS = {b"x", b"X", b"g", b"L", b"K", b"A"}
 _WITHOUT_DATA = {b"1", b"2", b"3", b"4", b"5", b"6"}
 _SHARED_KEYS = {b"path", b"linkpath", b"mtime", b"size"}
 _KEYS = _SHARED_KEYS | {b"GNU.sparse." + key for key in (b"name", b"major", b"realsize", b"size", b"map")}
-_TIME = re.compile(rb"([+-]?)0*(\d{0,30})\d*(?:\.(\d{0,9})\d*)?")
+# As for tar, what follows the digits is ignored: Python may write an exponent.
+_TIME = re.compile(rb"([+-]?)(?=\d)0*(\d{0,30})\d*(?:\.(\d{0,9}))?")
 
 
 class PastLimit(Exception):
@@ -81,8 +82,8 @@ class Headers:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._shared: dict[bytes, bytes] = {}
-        # Once all are read: the blank records that ended the last archive, and the bytes that follow those.
-        self.end_records = self.trailing = 0
+        # Once all are read: whether the last archive has an end marker, and the bytes that follow that.
+        self.is_marked, self.trailing = False, 0
 
     def __iter__(self) -> Iterator[Header]:
         cursor = self._cursor
@@ -141,20 +142,25 @@ class Headers:
         while (ahead := cursor.peek(_TAPE_BLOCK)) == bytes(_TAPE_BLOCK):
             blank += len(cursor.take(_TAPE_BLOCK))
         if not (rest := ahead.lstrip(b"\0")):
-            self.end_records = 2
+            self.is_marked = True
             return b""
         blank += len(cursor.take((len(ahead) - len(rest)) // RECORD * RECORD))
         start, ahead = cursor.position, cursor.peek(_TAPE_BLOCK)
         # Some writers, such as Ant, fill their last block with what was in the one before, headers and all.
         if len(ahead) == -start % _TAPE_BLOCK and not ahead.endswith(_ZEROS):
-            self.end_records, self.trailing = 2, len(ahead)
+            self.is_marked, self.trailing = True, len(ahead)
             return b""
         if blank > RECORD and ahead[:RECORD] != _ZEROS and starts_like_tar(ahead[:RECORD]):
             return cursor.take(RECORD)
+        last = b""
         while record := cursor.read(RECORD):
+            last = record
             if record[257:262] == b"ustar" and is_header(record):  # To stop here would lose these members.
                 raise ValueError("a member's header is blank")
-        self.end_records, self.trailing = blank // RECORD, cursor.position - start
+        # One blank record with an end marker further on is the last member's header, wiped.
+        if blank == RECORD and last == _ZEROS:
+            raise ValueError("a member's header is blank")
+        self.is_marked, self.trailing = True, cursor.position - start
         return b""
 
 
@@ -174,7 +180,7 @@ def _complete(header: Header, record: bytes, fields: dict[bytes, bytes], cursor:
         header = _with_runs(header, _number(record[483:495]), _gnu_map(record, cursor))
     if fields:
         header = _extend(header, fields, cursor)
-    if header.name[-1:] == b"/" and header.type in b"0\0":  # The oldest format has no type for a directory.
+    if header.name[-1:] == b"/" and header.type in b"07\0":  # The oldest format has no type for a directory.
         return header._replace(type=b"5")
     return header
 
@@ -203,7 +209,7 @@ def _extend(header: Header, fields: dict[bytes, bytes], cursor: Cursor) -> Heade
     kind, name, link, mode, mtime_ns, size, stored, runs = header
     name = fields.get(b"GNU.sparse.name") or fields.get(b"path") or name
     if text := fields.get(b"mtime"):
-        if not (time := _TIME.fullmatch(text)):
+        if not (time := _TIME.match(text)):
             raise ValueError
         mtime_ns = int(time[1] + time[2] + (time[3] or b"").ljust(9, b"0"))
     if fields.get(b"size") and (size := (stored := int(fields[b"size"]))) < 0:
