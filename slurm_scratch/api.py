@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, overload
 from slurm_scratch import config, location
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import as_failure
-from slurm_scratch.staging.stage_in import caller as inbound
-from slurm_scratch.staging.stage_out import caller as outbound
+from slurm_scratch.staging.stage_in import caller as stage_in_caller
+from slurm_scratch.staging.stage_out import caller as stage_out_caller
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -78,7 +78,7 @@ def stage_in(
     A list of sources gives a list of paths. The other arguments are those of `scratch stage-in`.
     Raises ScratchError.
     """
-    options = inbound.StageInOptions(
+    options = stage_in_caller.StageInOptions(
         None if to is None else os.fspath(to),
         via,
         shard,
@@ -94,7 +94,7 @@ def stage_in(
     )
     given = [source] if isinstance(source, str | os.PathLike) else source
     with _our_errors():
-        staged = inbound.stage_in([os.fspath(path) for path in given], options, config.load())
+        staged = stage_in_caller.stage_in([os.fspath(path) for path in given], options, config.load())
     return [Path(copy.path) for copy in staged] if given is source else Path(staged[0].path)
 
 
@@ -112,7 +112,7 @@ def stage_out(
     The arguments are those of `scratch stage-out`. Returns `dest` with its patterns filled in, or with
     %N the directory that holds each node's. Raises ScratchError.
     """
-    options = outbound.StageOutOptions(remove, via, _patterns(include), _patterns(exclude))
+    options = stage_out_caller.StageOutOptions(remove, via, _patterns(include), _patterns(exclude))
     with _our_errors():
-        outbound.stage_out(os.fspath(path), os.fspath(dest), options, config.load())
+        stage_out_caller.stage_out(os.fspath(path), os.fspath(dest), options, config.load())
         return Path(paths.common_part(paths.destination(os.fspath(dest))))

@@ -9,6 +9,8 @@ from slurm_scratch.errors import ScratchError
 TMP = ".tmp"
 # What staging needs while it works. Nothing in it is a result.
 WORK = ".scratch-work"
+# What has been staged in, and what has been saved.
+LEDGERS = ".scratch-ledgers"
 # A directory with one note for each `scratch run` whose results are not yet saved. Its existence,
 # which is all that root looks at, means that the job's directory is parked rather than trashed.
 NOTES = ".scratch-notes"
@@ -16,6 +18,8 @@ NOTES = ".scratch-notes"
 HITS, HIT = ".scratch-hits", ".scratch-hit."
 # In a parked directory, from its rescue: {"bytes": N, "total": N}.
 PROGRESS = ".scratch-progress"
+# In a DEST, the start of the name of the directory in which saves are prepared.
+SAVES = ".scratch-saves"
 
 _STATE = ".slurm-scratch"
 # Users pass through the state directory to reach their own parked results, but cannot list it.

@@ -111,10 +111,10 @@ def stage_in(
 ) -> None:
     """Copy each SOURCE to every node, and print its path."""
     from slurm_scratch import config
-    from slurm_scratch.staging.stage_in import caller as inbound
+    from slurm_scratch.staging.stage_in import caller
 
     _tidy_up_on_signals()
-    options = inbound.StageInOptions(
+    options = caller.StageInOptions(
         to,
         via.value,
         shard,
@@ -129,7 +129,7 @@ def stage_in(
         writable=writable,
         files_from=files_from,
     )
-    results = inbound.stage_in(sources, options, config.load())
+    results = caller.stage_in(sources, options, config.load())
     if as_json:
         _print_json(results)
     for staged in () if as_json else results:
@@ -154,11 +154,11 @@ def stage_out(
 ) -> None:
     """Copy PATH, or what is in it, from every node into DEST."""
     from slurm_scratch import config
-    from slurm_scratch.staging.stage_out import caller as outbound
+    from slurm_scratch.staging.stage_out import caller
 
     _tidy_up_on_signals()
-    options = outbound.StageOutOptions(remove, via.value, include or (), exclude or (), dry_run)
-    saved = outbound.stage_out(path, dest, options, config.load())
+    options = caller.StageOutOptions(remove, via.value, include or (), exclude or (), dry_run)
+    saved = caller.stage_out(path, dest, options, config.load())
     if as_json:
         _print_json(saved)
 
@@ -188,6 +188,24 @@ def run(
         str | None, typer.Option(metavar="TIME", help="Also save what has changed this often.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="First bring each DEST back to its PATH.")] = False,
+    mirror: Annotated[
+        bool,
+        typer.Option("--mirror", help="Remove from DEST what was saved there and COMMAND has since removed."),
+    ] = False,
+    here: Annotated[
+        bool,
+        typer.Option(
+            "--here", help="Run in a copy of the current directory, and save what changes back to it."
+        ),
+    ] = False,
+    include: Annotated[
+        list[str] | None,
+        typer.Option("--include", metavar="GLOB", help="Save only what matches. May be repeated."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option("--exclude", metavar="GLOB", help="Do not save what matches. May be repeated."),
+    ] = None,
     via: Via = Transport.auto,
     shard: Shard = False,
     cache: Cache = False,
@@ -199,9 +217,9 @@ def run(
 ) -> None:
     """Stage in, run COMMAND, and save its results however it ends."""
     from slurm_scratch import config, units
-    from slurm_scratch.staging.run import caller as running
+    from slurm_scratch.staging.run import caller
     from slurm_scratch.staging.run.inputs import Inputs
-    from slurm_scratch.staging.stage_in import caller as inbound
+    from slurm_scratch.staging.stage_in.caller import StageInOptions
 
     try:
         seconds = None if every is None else units.parse_duration(every)
@@ -210,7 +228,7 @@ def run(
     if seconds == 0:
         raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
     _tidy_up_on_signals()
-    staging = inbound.StageInOptions(
+    staging = StageInOptions(
         None,
         via.value,
         shard,
@@ -222,8 +240,10 @@ def run(
         writable=writable,
     )
     given = Inputs(inputs or (), staging, env, sys.argv[-len(command) - 1 :] == ["--", *command])
-    request = running.Request(command, given, outputs or (), seconds, resume)
-    raise typer.Exit(running.run(request, config.load()))
+    request = caller.Request(
+        command, given, outputs or (), seconds, resume, mirror, here, include or (), exclude or ()
+    )
+    raise typer.Exit(caller.run(request, config.load()))
 
 
 @app.command()

@@ -31,6 +31,16 @@ def restarts_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, 
     return {job: int(count) for job, count in re.findall(r"^([0-9]+) +([0-9]+) *$", listed, re.MULTILINE)}
 
 
+def active_jobs(uid: int, env: Mapping[str, str], timeout: float) -> dict[str, int]:
+    """The restart count of each of a user's jobs that may have processes. Raises if in any doubt."""
+    states = "--states=RUNNING,SUSPENDED,STOPPED,COMPLETING,CONFIGURING"
+    command = [*_SQUEUE, f"--user={uid}", states, "--Format=JobID:12,RestartCnt:12"]
+    lines = [line.split() for line in process.run(command, timeout=timeout, env=env).stdout.splitlines()]
+    if not all(len(line) == 2 and line[0].isdecimal() and line[1].isdecimal() for line in lines):
+        raise ScratchError("squeue printed something other than jobs")
+    return {job: int(restarts) for job, restarts in lines}
+
+
 def requested(job: str, gres: str, env: Mapping[str, str], timeout: float) -> int:
     """How many of a GRES the job asked for on each node."""
     command = [*_SQUEUE, f"--jobs={job}", "--Format=JobID:12,tres-per-node:2000"]

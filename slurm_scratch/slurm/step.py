@@ -98,6 +98,10 @@ class Step:
                     with contextlib.suppress(ScratchError):
                         for node in hostlist.expand(ended[1]):
                             self._receive(node, {"lost": f"the agent ended ({why})"})
+                elif failed := re.match(r"srun: error: Node failure on (\S+)", line):
+                    with contextlib.suppress(ScratchError):
+                        for node in hostlist.expand(failed[1]):
+                            self._receive(node, {"lost": "the job has lost this node"})
                 elif line and not _CHATTER.search(line):
                     last_words = line
         reader.join()
@@ -110,7 +114,7 @@ def _srun(job: Job, count: int) -> list[str]:
     return [
         *("srun", f"--jobid={job.id}", "--job-name=scratch", "--overlap", f"--nodes={count}"),
         *(f"--ntasks={count}", "--ntasks-per-node=1", "--mem=0", "--gres=none", "--cpu-bind=none"),
-        *("--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--chdir=/"),
+        *("--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--no-kill", "--wait=0", "--chdir=/"),
         *([f"--network={network}"] if (network := step_network()) else []),
     ]
 

@@ -72,6 +72,10 @@ def _component(text: str) -> str:
     return os.fsdecode(os.fsencode(name if name.strip(".") else "_" + name)[:200])
 
 
+def has_job_id(given: str) -> bool:
+    return any(letter in ("j", "A") for _, letter in _PATTERN.findall(given))
+
+
 def on_node(dest: str, node: str) -> str:
     return dest.replace(NODE, node)
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import stat
+from pathlib import Path
 
 MiB = 1 << 20
 NAMES = [
@@ -85,3 +86,13 @@ def read_dest(root):
     """As `read`, without the record that `scratch run` keeps of its saves."""
     files = (path for path in root.rglob("*") if path.is_file() and ".scratch-saves" not in path.parts)
     return {str(path.relative_to(root)): path.read_text() for path in files}
+
+
+def results(root):
+    """`read`, without what a save keeps for itself, which may be changing."""
+    found = {}
+    for directory, directories, files in os.walk(root):
+        directories[:] = [name for name in directories if not name.startswith(".scratch-saves")]
+        for path in (Path(directory, name) for name in files):
+            found[str(path.relative_to(root))] = path.read_text()
+    return found

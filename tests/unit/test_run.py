@@ -12,6 +12,7 @@ import pytest
 
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.run import resume
+from slurm_scratch.staging.stage_out.spec import OutputSpec
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 
@@ -59,7 +60,7 @@ def test_a_command_that_cannot_start_has_the_status_that_a_shell_gives(laptop):
 
 
 def test_results_that_cannot_be_saved_stay_and_the_status_is_74(laptop):
-    script = "echo 1 >$LOCAL_SCRATCH/out/y; rmdir r; touch r"
+    script = "echo 1 >$LOCAL_SCRATCH/out/y; rm -r r; touch r"
     done = laptop("run", "--out", "out:r", "sh", "-c", script, status=74)
     (kept,) = leftovers(laptop)
     assert f"still in {kept}" in done.stderr
@@ -77,6 +78,13 @@ def test_results_that_cannot_be_saved_stay_and_the_status_is_74(laptop):
         (["--out", "a:r/%N", "--out", "b:r"], 2, "two outputs"),
         (["--out", "a:r", "--every", "10"], 2, "is not a time"),
         (["--resume"], 2, "need an --out"),
+        (["--mirror"], 2, "need an --out"),
+        (["--out", "o:gs://b/r"], 2, "cannot be saved to a URL"),
+        (["--out", "o:me@host:r"], 2, "cannot be saved to a URL or another host"),
+        (["--out", "s3://b/r"], 2, "is a URL"),
+        (["--out", "*.vcf:d"], 2, "--include '*.vcf'"),
+        (["--out", "o:$WORK/r"], 2, "did not expand"),
+        (["--out", "o:r", "--exclude", "[z-a]"], 2, "is not a pattern"),
         (["--in", "missing"], 1, "cannot read missing"),
     ],
 )
@@ -120,14 +128,14 @@ def test_the_command_keeps_the_terminal(laptop):
     os.close(theirs)
 
 
-def test_every_saves_closed_files_and_survives_a_failed_pass(laptop):
+def test_every_saves_an_open_log_and_survives_a_failed_pass(laptop):
     script = """cd $LOCAL_SCRATCH/out; exec 3>open; echo half >&3; echo 1 >closed; read _
         mkdir ~/r/blocked; echo 2 >blocked; read _; rmdir ~/r/blocked; echo whole >&3"""
     with laptop.start("run", "--out", "out:r", "--every", "0.1s", "sh", "-c", script) as run:
         wait_until((laptop.home / "r/closed").exists, "a pass")
         print(file=run.stdin, flush=True)
         assert "will try again to save" in run.stderr.readline()
-        assert trees.read(laptop.home / "r") == {"closed": "1\n"}
+        assert trees.results(laptop.home / "r") == {"closed": "1\n", "open": "half\n"}
         run.communicate("\n")
     assert run.returncode == 0
     assert trees.read(laptop.home / "r") == {"closed": "1\n", "blocked": "2\n", "open": "half\nwhole\n"}
@@ -172,5 +180,5 @@ def test_a_rescued_file_takes_its_name_on_a_dest_with_no_hard_links(tmp_path, mo
     dest = trees.write(tmp_path / "r", {"a": "old", "rescued-7.0/n1/a": "new", "rescued-7.0/n1.txt": ""})
     os.utime(dest / "a", (1, 1))
     mocker.patch("os.link", side_effect=PermissionError)
-    resume.promote({"scratch": str(tmp_path), "path": "ckpt", "dest": str(dest)}, "n1", Meter())
+    resume.promote(OutputSpec(str(tmp_path), "ckpt", str(dest)), "n1", (), Meter())
     assert [(dest / name).read_text() for name in ("a", "rescued-7.0/n1.replaced/a")] == ["new", "old"]

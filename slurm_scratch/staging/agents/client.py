@@ -59,7 +59,7 @@ class Agents:
             is_remote = job and (outlive or job.nodes != [node_name()])
             launcher = launchers.Srun(job) if job and is_remote else launchers.InProcess(node_name())
         self.job, self.nodes, self._connection = job, launcher.nodes, Connection(launcher)
-        self.is_in_process = isinstance(launcher, launchers.InProcess)
+        self.is_in_process = isinstance(launcher, launchers.InProcess) and len(self.nodes) == 1
         self.is_on_this_host = not isinstance(launcher, launchers.Srun)
         self._stall_timeout, self._warn_after = stall_timeout, warn_after
         self._open_channel()
@@ -92,6 +92,11 @@ class Agents:
     @property
     def lost(self) -> dict[str, ScratchError]:
         return {node: error for node, (_, error) in self._stuck.items()} | self._connection.lost
+
+    @property
+    def is_stuck_here(self) -> bool:
+        """Whether the caller's own work was given up as stalled."""
+        return _CALLER in self._stuck
 
     def in_process(self) -> NodeContext:
         """The workers themselves, for data that need not be encoded. One call must have been made."""
@@ -186,7 +191,8 @@ class Agents:
         failures: dict[str, ScratchError] = {}
         deadline = float("inf")
         messages = self._messages(waiting, number)
-        self._stuck.pop(_CALLER, None)
+        if _CALLER in waiting:
+            self._stuck.pop(_CALLER, None)
         while True:
             failures |= {node: self._placed(node, why) for node, why in self.lost.items() if node in waiting}
             waiting.difference_update(failures)

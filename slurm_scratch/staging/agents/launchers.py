@@ -6,16 +6,19 @@ import json
 import os
 import queue
 import signal
+import threading
 import time
 from collections.abc import Callable, Mapping
 
+from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import step
-from slurm_scratch.slurm.job import Job
+from slurm_scratch.slurm.job import Job, client_env, current_job
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents import server
-from slurm_scratch.staging.agents.protocol import Message
+from slurm_scratch.staging.agents.protocol import Message, NodeContext
 
 Receive = Callable[[str, Message], None]
+_AGENT = "slurm_scratch.staging.agent"
 
 
 class Launcher(abc.ABC):
@@ -38,10 +41,38 @@ class Srun(Launcher):
     """A step of the job, whose agents go on when this process is killed."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self.nodes = job, job.nodes
+        self._job, self.nodes, self._is_first_step = job, job.nodes, True
 
     def start(self, first: Message, receive: Receive) -> None:
-        self._step = step.Step(self._job, "slurm_scratch.staging.agent", first, receive)
+        self._first, self._receive, self._lock = first, receive, threading.Lock()
+        # Until some agent has spoken, why each has ended.
+        self._ended: dict[str, Message] | None = {} if len(self._job.groups) == 1 < len(self.nodes) else None
+        self._step = step.Step(self._job, _AGENT, first, self._screen)
+
+    def _screen(self, node: str, message: Message) -> None:
+        with self._lock:
+            if self._ended is not None and "lost" in message:
+                self._ended.setdefault(node, message)
+                if len(self._ended) < len(self.nodes):
+                    return
+                self._try_survivors(self._ended)
+            elif self._is_first_step:
+                self._receive(node, message)
+            ended, self._ended = self._ended or {}, None
+        for other, why in ended.items():
+            self._receive(other, why)
+
+    def _try_survivors(self, ended: dict[str, Message]) -> None:
+        """A job with --no-kill outlives a node, which its variables still name."""
+        with contextlib.suppress(ScratchError):
+            job = current_job({**client_env(), "SLURM_JOB_ID": self._job.id})
+            if job and set(job.nodes) < set(self.nodes):
+                self._step = step.Step(job, _AGENT, self._first, self._receive)
+                self._is_first_step = False
+                for node in self.nodes:
+                    ended[node] = {"lost": "the job has lost this node"}
+                    if node in job.nodes:
+                        del ended[node]
 
     def send(self, message: Message) -> None:
         self._step.send(message)
@@ -53,13 +84,15 @@ class Srun(Launcher):
 class InProcess(Launcher):
     """One agent, on threads of this process."""
 
-    def __init__(self, node: str) -> None:
-        self.nodes = [node]
+    def __init__(self, node: str, context: NodeContext | None = None) -> None:
+        self.nodes, self._context = [node], context
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def start(self, first: Message, receive: Receive) -> None:
         name = self.nodes[0]
-        self.agent = server.Agent(name, lambda message: receive(name, json.loads(json.dumps(message))))
+        self.agent = server.Agent(
+            name, lambda message: receive(name, json.loads(json.dumps(message))), self._context
+        )
         self._thread = parallel.spawn(self.agent.serve, map(json.loads, iter(self._lines.get, "")))
         self.send({"nodes": self.nodes, **first})
 

@@ -42,9 +42,12 @@ def _reply(message: Message) -> None:
 
 
 class Agent:
-    def __init__(self, name: str, reply: Callable[[Message], None]) -> None:
+    def __init__(
+        self, name: str, reply: Callable[[Message], None], context: NodeContext | None = None
+    ) -> None:
+        """`context` has workers that the first channel is to go on with."""
         self._name, self._reply = name, reply
-        self.channels: dict[int, NodeContext] = {}
+        self.channels = {0: context} if context else {}
         self._calls: dict[threading.Thread, int] = {}
         self._ended = threading.Event()
 

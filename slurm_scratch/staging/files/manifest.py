@@ -4,19 +4,19 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.units import KiB, MiB
+from slurm_scratch.staging.files.chunks import Chunks
+from slurm_scratch.units import KiB
 
 DIRECTORY, FILE, SYMLINK, HARDLINK, CHUNK = range(5)
 EVERY_NODE = -1
 
 _RECORD = struct.Struct("<IBHQQqqiHH")
 _CHUNK_SIZE = 256 * KiB
-_IN_MEMORY = 8 * MiB
 _LATEST = (1 << 63) - 1
 _BLOCK = 4096
 
@@ -124,10 +124,8 @@ class Manifest:
         self._keep_numbers = keep_numbers
         self.count = self.files = self.size = self.footprint = 0
         self._records = bytearray()
-        # Each is a compressed run of records, or its place in the spill file.
-        self._chunks: list[bytes | tuple[int, int]] = []
-        self._held = 0
-        self._spill: IO[bytes] | None = None
+        # Each is a compressed run of records.
+        self._chunks = Chunks()
         for entry in entries:
             self.add(entry)
 
@@ -143,17 +141,7 @@ class Manifest:
 
     def add_chunk(self, chunk: bytes) -> None:
         """Take one of another manifest's `chunks`. This keeps no totals."""
-        self._held += len(chunk)
-        if self._held <= _IN_MEMORY:
-            self._chunks.append(chunk)
-            return
-        if not self._spill:
-            import tempfile
-
-            self._spill = tempfile.TemporaryFile()  # noqa: SIM115
-        self._chunks.append((self._spill.tell(), len(chunk)))
-        self._spill.write(chunk)
-        self._spill.flush()
+        self._chunks.append(chunk)
 
     def _seal(self) -> None:
         if self._records:
@@ -162,11 +150,7 @@ class Manifest:
 
     def chunks(self, backwards: bool = False) -> Iterator[bytes]:
         self._seal()
-        for chunk in reversed(self._chunks) if backwards else self._chunks:
-            if isinstance(chunk, bytes):
-                yield chunk
-            elif self._spill:
-                yield os.pread(self._spill.fileno(), chunk[1], chunk[0])
+        return self._chunks.each(backwards)
 
     def digest(self) -> str:
         """Changes with any entry's name, size, mode or times."""

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 
 
-def _others() -> Iterator[str]:
+def own_processes() -> Iterator[str]:
     for name in os.listdir("/proc"):
         with contextlib.suppress(OSError):
             if name.isdigit() and os.stat(f"/proc/{name}").st_uid == os.getuid():
@@ -21,7 +21,7 @@ class Writers:
         # A process in a container knows a file by another path, but by the same name.
         # For each name: the links in /proc to the open files, and the inodes of the mapped ones.
         self._names: dict[bytes, set[bytes | int]] = {}
-        for process in _others():
+        for process in own_processes():
             with contextlib.suppress(OSError):
                 for number in os.listdir(f"{process}/fd"):
                     with contextlib.suppress(OSError):
@@ -35,7 +35,15 @@ class Writers:
         self._names.setdefault(os.path.basename(path), set()).add(file)
 
     def __contains__(self, path: bytes) -> bool:
-        for file in self._names.get(path.rpartition(b"/")[2], ()):
+        files = self._names.get(path.rpartition(b"/")[2])
+        return bool(files and self._is_among(path, files))
+
+    def has_mapped(self, path: bytes) -> bool:
+        files = self._names.get(path.rpartition(b"/")[2], ())
+        return self._is_among(path, {file for file in files if isinstance(file, int)})
+
+    def _is_among(self, path: bytes, files: set[bytes | int]) -> bool:
+        for file in files:
             with contextlib.suppress(OSError):
                 found = os.stat(path)
                 if found.st_ino == file if isinstance(file, int) else os.path.samestat(found, os.stat(file)):
@@ -46,7 +54,7 @@ class Writers:
 def job_is_working() -> bool:
     """Whether this job has a process on this node, other than its staging agents."""
     ours = {f"{name}={os.environ.get(name)}".encode() for name in ("SLURM_JOB_ID", "SLURMD_NODENAME")}
-    for process in _others():
+    for process in own_processes():
         with contextlib.suppress(OSError), open(f"{process}/environ", "rb") as environ:
             if ours.issubset(environ.read().split(b"\0")):
                 with open(f"{process}/cmdline", "rb") as command:

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files.manifest import (
@@ -21,6 +22,8 @@ from slurm_scratch.staging.files.manifest import (
 )
 from slurm_scratch.staging.files.reader import Tree
 
+# What a save keeps in its DEST is never data.
+_SAVES = layout.SAVES.encode()
 _KINDS = {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE, stat.S_IFLNK: SYMLINK}
 
 # The directories that lead to an entry, each as (device, inode, the one above), to notice a loop.
@@ -89,7 +92,7 @@ class Walk:
     def _list(self, directory: tuple[bytes, _Trail]) -> Iterable[tuple[bytes, _Trail]]:
         path, trail = directory
         try:
-            names = self.names_in(path)
+            names = [name for name in self.names_in(path) if not name.startswith(_SAVES)]
         except OSError as error:
             self.fail(path, error)
             return ()

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,18 +67,27 @@ def check(inputs: Inputs, command: Sequence[str]) -> None:
 
 
 def stage(
-    agents: Agents, scratch: str, config: Config, inputs: Inputs, into: str | None = None
+    agents: Agents,
+    scratch: str,
+    config: Config,
+    inputs: Inputs,
+    into: Callable[[str], str | None] = lambda _: None,
 ) -> dict[str, str]:
-    """Stages the sources, below `into` if it is given. Returns the variables to set for COMMAND."""
-    options = dataclasses.replace(inputs.options, to=into or None)
-    wanted = sources(inputs)
-    staged = StageIn(agents, scratch, config, options).stage(wanted)
-    copies = {source: copy.path for source, copy in zip(wanted, staged, strict=True)}
-    variables = {"SCRATCH_IN": staged[0].path} if staged else {}
+    """`into` gives the directory for each source. Returns the variables to set for COMMAND."""
+    groups: dict[str | None, list[str]] = {}
+    for source in sources(inputs):
+        groups.setdefault(into(source), []).append(source)
+    copies: dict[str, str] = {}
+    for directory, wanted in groups.items():
+        staged = StageIn(agents, scratch, config, dataclasses.replace(inputs.options, to=directory)).stage(
+            wanted
+        )
+        copies |= {source: copy.path for source, copy in zip(wanted, staged, strict=True)}
+    variables = {"SCRATCH_IN": next(iter(copies.values()))} if copies else {}
     if inputs.env is not None:
         from slurm_scratch.staging.run import environment
 
-        variables |= environment.stage(agents, scratch, config, inputs.env, options.via)
+        variables |= environment.stage(agents, scratch, config, inputs.env, inputs.options.via)
     return variables | {name: copies[found[0]] for name, found in inputs.parsed if name}
 
 

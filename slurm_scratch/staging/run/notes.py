@@ -1,59 +1,71 @@
 """The note in a job's directory that says which results `scratch run` has yet to save.
 
-Its directory's existence is what keeps the job's files on the node. Its mtime is the start of the last
-pass that succeeded: what has not changed since, and is at DEST, is known to be saved.
+Its directory's existence is what keeps the job's files on the node. Format 2 adds `save`, and has one
+output in each note.
 """
 
 import contextlib
 import json
 import os
+import stat
+import zlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
+from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.stage_out.listing import OutputSpec
+from slurm_scratch.staging.stage_out.attempt import Attempt
+from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.text import printable
 
-FORMAT = 1
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Save:
+    spec: OutputSpec
+    attempt: Attempt
+    # Where DEST's filesystem was mounted, and the node's boot, when COMMAND started.
+    mount: str
+    boot: str
 
 
 class Note(NamedTuple):
     # Each PATH, relative to the job's directory if it is in it, and its DEST.
     outputs: list[tuple[str, str]]
-    # Begins the names of the temporary files that the node may have left at DEST.
+    # In format 1, this begins the names of the temporary files that the node may have left at DEST.
     token: str
     # The job's output file, or nothing.
     log: str
-    saved_until_ns: int
     # Names the run on all of its nodes.
     run: str
     # Where the job's directory was.
     job_dir: str
+    save: Save | None
 
 
-def mailbox(run: str) -> str:
-    """The directory in DEST through which agents that have lost their caller compare their files' names."""
-    return f".scratch-names.{run}"
-
-
-def write(job_dir: str, token: str, specs: list[OutputSpec], log: str, run: str) -> str:
-    outputs = []
-    for spec in specs:
-        path = os.path.join(spec["scratch"], spec["path"])
-        outputs.append(
-            [os.path.relpath(path, job_dir) if paths.is_within(path, job_dir) else path, spec["dest"]]
-        )
-    text = json.dumps(
-        {"format": FORMAT, "outputs": outputs, "token": token, "log": log, "run": run, "job_dir": job_dir}
-    )
+def write(job_dir: str, log: str, run: str, save: Save) -> str:
+    path, token = save.spec.full_path, os.urandom(6).hex()
+    outputs = [[os.path.relpath(path, job_dir) if paths.is_within(path, job_dir) else path, save.spec.dest]]
+    fields = {
+        "format": FORMAT,
+        "outputs": outputs,
+        "token": token,
+        "log": log,
+        "run": run,
+        "job_dir": job_dir,
+    }
+    text = json.dumps(fields | {"save": codec.encode(save)})
     job, name = descriptors.open_directory(job_dir), f"{token}.json"
     while True:
-        directory = descriptors.below(job, layout.NOTES, 0o700)
         with contextlib.suppress(FileNotFoundError):  # Another run, as it ended, removed the directory.
+            directory = descriptors.below(job, layout.NOTES, 0o700)
             descriptors.write_text(directory, name, text, durable=True)
             break
-    os.utime(name, ns=(0, 0), dir_fd=directory.fd)
+        os.stat(job_dir)
     os.fsync(directory.fd)
     os.fsync(job.fd)
     return f"{job_dir}/{layout.NOTES}/{name}"
@@ -80,13 +92,20 @@ def read(job_dir: str, name: str) -> Note:
             raise ScratchError("a later version of slurm-scratch wrote the note of this job's results")
         outputs = [(path + "", dest + "") for path, dest in fields["outputs"]]
         token, run, was_at = fields["token"], fields.get("run", "0"), fields.get("job_dir", "") + ""
-        if (
-            all(os.path.isabs(dest) and "\0" not in path for path, dest in outputs)
-            and token.isalnum()
-            and run.isalnum()
-        ):
-            saved_until_ns = os.lstat(name, dir_fd=directory.fd).st_mtime_ns
-            return Note(outputs, token, fields["log"] + "", saved_until_ns, run, was_at)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        is_sound = all(os.path.isabs(dest) and "\0" not in path for path, dest in outputs)
+        if is_sound and token.isalnum() and run.isalnum():
+            return Note(
+                outputs, token, fields["log"] + "", run, was_at, codec.decode(Save, fields.get("save"))
+            )
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, zlib.error):
         pass
     raise ScratchError(f"{layout.NOTES}/{name} is not a note of results")
+
+
+def tell(log: str, message: str, hint: str | None = None) -> None:
+    """Add a line to the job's output, if that is still a file."""
+    lines = f"scratch: {printable(message)}\n" + (f"  hint: {printable(hint)}\n" if hint else "")
+    with contextlib.suppress(OSError, ValueError):
+        file = descriptors.Handle(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW))
+        if stat.S_ISREG(os.fstat(file.fd).st_mode):
+            os.write(file.fd, lines.encode())

@@ -5,40 +5,44 @@ Exit status 0 means that everything is at its DEST. Otherwise the last line on s
 
 import argparse
 import contextlib
-import itertools
+import dataclasses
+import json
 import os
-import stat
+import queue
 import sys
 import threading
 import time
 
+from slurm_scratch import layout, usage
+from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel, paths
-from slurm_scratch.staging.agents.protocol import Meter, as_failure
+from slurm_scratch.staging.agents.protocol import NodeContext, as_failure
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.files.copying import is_current, same_contents
-from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Inode, Manifest
-from slurm_scratch.staging.files.selection import with_parents
-from slurm_scratch.staging.files.walk import join_hard_links
-from slurm_scratch.staging.files.writer import TEMPORARY, Destination
-from slurm_scratch.staging.run import notes, resume
-from slurm_scratch.staging.stage_out import conflicts
-from slurm_scratch.staging.stage_out.listing import Output, OutputSpec
-from slurm_scratch.staging.stage_out.upload import Export, Plan, open_destination
-from slurm_scratch.text import counted, printable
-from slurm_scratch.units import KiB, format_size
+from slurm_scratch.staging.files.manifest import DIRECTORY
+from slurm_scratch.staging.files.writer import TEMPORARY
+from slurm_scratch.staging.run import notes
+from slurm_scratch.staging.stage_out import claim
+from slurm_scratch.staging.stage_out.attempt import Attempt, Policy, mount_point
+from slurm_scratch.staging.stage_out.node import Saver
+from slurm_scratch.staging.stage_out.rescued import PartlyRescued
+from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.text import printable
+from slurm_scratch.units import KiB
 
 _TOLD = ".scratch-told"
-_MOST_LINKS = 40
+# Outputs are rescued side by side, so that a DEST that hangs keeps no other waiting.
+_AT_ONCE = 4
 
 
 class Rescue:
     def __init__(self, parked: str, job: str, attempt: str, node: str) -> None:
         self._parked, self._job, self._attempt, self._node = parked, job, attempt, node
         self._logs: set[str] = set()
+        self._savers: list[Saver] = []
 
     def run(self) -> list[ScratchError]:
-        failures = []
+        failures, work = [], []
         for name in notes.names(self._parked):
             try:
                 note = notes.read(self._parked, name)
@@ -46,125 +50,92 @@ class Rescue:
                 failures.append(error)
                 continue
             self._logs.add(note.log)
-            for path, dest in note.outputs:
-                try:
-                    self._rescue(note, path, paths.on_node(dest, self._node))
-                except (ScratchError, OSError) as error:
-                    failures.append(as_failure(error))
+            work += [(note, path, dest) for path, dest in note.outputs]
+        # A process has one umask. A note of format 1 does not give the job's, so its results stay private.
+        os.umask(max((note.save.attempt.umask if note.save else 0o077 for note, _, _ in work), default=0o077))
+        parallel.spawn(self._show_progress)
+        todo: queue.SimpleQueue[tuple[notes.Note, str, str] | None] = queue.SimpleQueue()
+        for item in [*work, *[None] * _AT_ONCE]:
+            todo.put(item)
+        parallel.together(
+            *[lambda: failures.extend(filter(None, (self._try(*item) for item in iter(todo.get, None))))]
+            * _AT_ONCE
+        )
         return failures
 
-    def _rescue(self, note: notes.Note, path: str, dest: str) -> None:
-        with contextlib.suppress(OSError):
-            descriptors.remove(descriptors.open_directory(dest), notes.mailbox(note.run))
-        scratch, relative = self._locate(path, note.job_dir)
-        spec = OutputSpec(scratch=scratch, path=relative, dest=dest, include=[], exclude=[])
-        output = Output(spec, Meter())
-        if not output.exists:
-            return
+    def _try(self, note: notes.Note, path: str, dest: str) -> ScratchError | None:
+        saver, failure = Saver(NodeContext(self._node)), None
+        try:
+            line = self._rescue(saver, note, path, dest)
+        except (ScratchError, OSError) as error:
+            failure, line = as_failure(error), error.line if isinstance(error, PartlyRescued) else ""
+        if line:
+            notes.tell(note.log, line)
+        size = None if failure else saver.node.meter.bytes
+        usage.log_save("rescue", self._job, [paths.on_node(dest, self._node)], str(failure or ""), size)
+        return failure
+
+    def _rescue(self, saver: Saver, note: notes.Note, path: str, dest: str) -> str:
+        save = note.save or self._from_format_1(note, path, dest)
+        # A symlink may name the job's directory where it was.
+        saver.open(
+            self._as_parked(save.spec, note.job_dir), (note.job_dir, self._parked) if note.job_dir else None
+        )
+        saver.attempt, saver.mount = save.attempt, save.mount
+        self._savers.append(saver)
+        if not note.save:
+            _remove_leftovers(saver, note)
+        claim.take_away(save.attempt.hidden, save.attempt.name, saver.node.meter)
+        line = saver.rescue(has_crashed=save.boot != boot_id())
+        claim.mark_rescued(save.attempt, [self._node])
+        return line
+
+    def _as_parked(self, spec: OutputSpec, job_dir: str) -> OutputSpec:
+        if job_dir and paths.is_within(spec.scratch, job_dir):
+            scratch = os.path.normpath(os.path.join(self._parked, os.path.relpath(spec.scratch, job_dir)))
+            return dataclasses.replace(spec, scratch=scratch)
+        if job_dir and paths.is_within(spec.full_path, job_dir):
+            return dataclasses.replace(spec, scratch=self._parked, path=paths.inside(job_dir, spec.full_path))
+        return spec
+
+    def _from_format_1(self, note: notes.Note, path: str, dest: str) -> notes.Save:
+        scratch, path = os.path.split(path.rstrip("/")) if os.path.isabs(path) else (self._parked, path)
+        root = paths.common_part(dest)
         # A DEST that is gone may be a filesystem that is not mounted, and must not be made on this disk.
-        if not os.path.isdir(os.path.dirname(dest)):
-            raise ScratchError(f"{os.path.dirname(dest)} is not there")
-        saved = open_destination(dest)
-        _remove_leftovers(saved, output.manifest, note.token)
-        output.manifest = unsaved = self._unsaved(output, saved, note.saved_until_ns)
-        if any(entry.path for entry in unsaved):
-            directory = resume.rescue_directory(dest, self._job, self._attempt, self._node)
-            with contextlib.closing(open_destination(directory, note.token)) as destination:
-                export = Export(Plan(output, self._node), destination)
-                report = export.copy()
-                export.finish()
-            self._report(directory, path, unsaved, is_news=report["copied_files"] > 0)
-        output.raise_problems()
+        if not os.path.isdir(os.path.dirname(root)):
+            raise ScratchError(f"{os.path.dirname(root)} is not there")
+        name, hidden = f"{self._job}.{self._attempt}.0.0", claim.hidden_directory(dest)
+        attempt = Attempt(name, dest, hidden, [self._node], 0o077, Policy(is_run=True))
+        return notes.Save(OutputSpec(scratch, path, dest), attempt, mount_point(root), boot_id())
 
-    def _locate(self, path: str, job_dir: str) -> tuple[str, str]:
-        """A directory, and PATH's place in it. A symlink may name the job's directory where it was."""
-        if os.path.isabs(path):
-            return os.path.split(path.rstrip("/"))
-        was_at = os.path.realpath(job_dir)
-        for _ in range(_MOST_LINKS if job_dir else 0):
-            if not paths.is_within(real := os.path.realpath(os.path.join(self._parked, path)), was_at):
-                break
-            path = os.path.relpath(real, was_at)
-        return self._parked, path
-
-    def _unsaved(self, output: Output, saved: Destination, saved_until_ns: int) -> Manifest:
-        """What is not at DEST, with the directories that lead to it."""
-
-        def is_at(entry: Entry, name: bytes) -> bool:
-            if entry.kind == SYMLINK:
-                return saved.has_link(entry._replace(path=name))
-            if entry.ctime_ns < saved_until_ns and is_current(entry, saved.stat(name)):
-                return True
-            with contextlib.suppress(ScratchError):
-                return same_contents(output.tree, entry, saved, name, output.meter)
-            return False
-
-        def is_unsaved(entry: Entry) -> bool:
-            if entry.kind == DIRECTORY:
-                return not ((found := saved.stat(entry.path)) and stat.S_ISDIR(found.st_mode))
-            return not (is_at(entry, entry.path) or is_at(entry, conflicts.alias(entry.path, self._node)))
-
-        def as_file(entry: Entry) -> Entry:
-            """Tagged for `join_hard_links` again, since a link's first name may be left out."""
-            return (
-                entry._replace(kind=FILE, detail=Inode(entry.first_name)) if entry.kind == HARDLINK else entry
-            )
-
-        firsts = {entry.first_name for entry in output.manifest if entry.kind == HARDLINK}
-        tagged = (
-            as_file(e._replace(detail=Inode(e.path)) if e.path in firsts else e) for e in output.manifest
-        )
-        listing, workers = Manifest(tagged), parallel.workers_for(saved.root.fd)
-        verdicts = bytes(parallel.ordered(is_unsaved, listing, workers))
-        return Manifest(join_hard_links(with_parents(listing, lambda entry: bool(verdicts[entry.number]))))
-
-    def _report(self, directory: str, path: str, rescued: Manifest, is_news: bool) -> None:
-        amount = f"{counted(rescued.files, 'file')}, {format_size(rescued.size)}"
-        line = f"job {self._job} ended before {path} was saved; "
-        line += f"{self._node} rescued the rest ({amount}) to {directory}"
-        parent, name = (
-            descriptors.open_directory(os.path.dirname(directory)),
-            self._node + resume.REPORT_SUFFIX,
-        )
-        if is_news or not descriptors.lstat(parent, name):
-            advice = "What was saved in time is one directory up. `scratch run --resume` reads both."
-            descriptors.write_text(parent, name, f"{printable(line)}\n{advice}\n", durable=True)
-            self.tell(line)
-
-    def tell(self, message: str) -> None:
-        """Add a line to the job's output, if that is still a file."""
-        for log in filter(None, self._logs):
-            with contextlib.suppress(OSError, ValueError):
-                file = descriptors.Handle(
-                    os.open(log, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW)
+    def _show_progress(self) -> None:
+        while True:
+            time.sleep(1)
+            done = sum(saver.node.meter.bytes for saver in self._savers)
+            progress = {"bytes": done, "total": max(done, sum(saver.bytes_to_save for saver in self._savers))}
+            with contextlib.suppress(OSError):  # The disk may be full, or read-only.
+                descriptors.write_text(
+                    descriptors.open_directory(self._parked), layout.PROGRESS, json.dumps(progress)
                 )
-                if stat.S_ISREG(os.fstat(file.fd).st_mode):
-                    os.write(file.fd, f"scratch: {printable(message)}\n".encode())
 
     def tell_once(self, message: str) -> None:
         with contextlib.suppress(OSError):
             os.close(os.open(f"{self._parked}/{_TOLD}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-            self.tell(message)
+            for log in self._logs:
+                notes.tell(log, message)
 
 
-def _remove_leftovers(saved: Destination, listing: Manifest, token: str) -> None:
-    """The temporary files of the copy that was killed."""
-
-    def found_in(path: bytes) -> list[bytes]:
+def _remove_leftovers(saver: Saver, note: notes.Note) -> None:
+    """Release 0.1.0 kept its temporary files beside their final names."""
+    dest = os.fsencode(paths.on_node(saver.spec.dest, saver.node.name))
+    with contextlib.suppress(OSError):
+        descriptors.remove(descriptors.open_directory(dest), f".scratch-names.{note.run}")
+    for path in [b"", *(row.path for row in saver.listing() if row.kind == DIRECTORY)]:
         with contextlib.suppress(OSError):
-            directory = descriptors.below(saved.root, path, None)
-            names = map(os.fsencode, os.listdir(directory.fd))
-            return [os.path.join(path, name) for name in names if name.startswith(TEMPORARY + token.encode())]
-        return []
-
-    def remove(path: bytes) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(path, dir_fd=saved.root.fd)
-
-    workers = parallel.workers_for(saved.root.fd)
-    directories = itertools.chain([b""], (e.path for e in listing if e.kind == DIRECTORY and e.path))
-    leftovers = itertools.chain.from_iterable(parallel.ordered(found_in, directories, workers))
-    parallel.for_each(remove, leftovers, workers)
+            directory = descriptors.below(descriptors.open_directory(dest), path, None)
+            for name in map(os.fsencode, os.listdir(directory.fd)):
+                if name.startswith(TEMPORARY + note.token.encode()):
+                    os.unlink(name, dir_fd=directory.fd)
 
 
 def main() -> None:
@@ -184,7 +155,8 @@ def main() -> None:
         until = time.strftime("%Y-%m-%d %H:%M", time.localtime(given.keep_until))
         rescue.tell_once(
             f"{given.node} could not rescue the results of job {given.job}: {failures[0]}; "
-            f"it will keep trying, and keeps them in {given.parked} until {until}"
+            f"it will keep trying, and keeps them in {given.parked} until {until}, "
+            "unless jobs need the space"
         )
         sys.exit(printable(failures[0]))
 

@@ -1,11 +1,16 @@
-"""run --resume: brings DEST back to PATH, with whatever is newer in the rescues of earlier attempts."""
+"""run --resume on a node: brings DEST back to PATH, without what COMMAND had removed.
+
+A rescue that no record accounts for, as from a run without --every or --resume, is taken file by file
+where it is newer.
+"""
 
 import contextlib
 import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
@@ -13,65 +18,158 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.copying import Copier, same_contents
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK, Entry, Manifest
-from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.reader import Changed, Tree
+from slurm_scratch.staging.files.selection import with_parents
 from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.files.writer import Destination
 from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
-from slurm_scratch.staging.stage_out.listing import OutputSpec
-from slurm_scratch.staging.stage_out.node import version
-from slurm_scratch.staging.stage_out.upload import open_destination
+from slurm_scratch.staging.stage_out import record, rows
+from slurm_scratch.staging.stage_out.attempt import Attempt
+from slurm_scratch.staging.stage_out.cut import TICK
+from slurm_scratch.staging.stage_out.dest import lstat, same_time
+from slurm_scratch.staging.stage_out.ledger import Ledger, inherited
+from slurm_scratch.staging.stage_out.rescued import REPORT_SUFFIX
+from slurm_scratch.staging.stage_out.rows import DROPPED, INHERITED, Row, Table
+from slurm_scratch.staging.stage_out.spec import OutputSpec
 
-_RESCUE = re.compile(rb"rescued-\d+\.\d+")
-REPORT_SUFFIX = ".txt"
+_RESCUE = re.compile(r"rescued-((?:\d+|local)\.\d+)")
 _REPLACED_SUFFIX = ".replaced"
+# What a killed copy of release 0.1.0 left in DEST goes after this many seconds.
+_TEMPORARIES, _STALE = (b".scratch-tmp.", b".scratch-probe.", b".scratch-names."), 24 * 3600
+# Another job that shares DEST may be saving.
+_TRIES = 5
 
 
-def rescue_directory(dest: str, job: str, attempt: str, node: str) -> str:
-    """Its report, written last, is beside it."""
-    return f"{dest}/rescued-{job}.{attempt}/{node}"
+class Resumed(NamedTuple):
+    files: int = 0
+    bytes: int = 0
+    left_out: int = 0
 
 
-def _finished_rescues(dest: str) -> Iterator[str]:
-    for name in sorted(os.listdir(dest)):
-        if _RESCUE.fullmatch(os.fsencode(name)) and os.path.isdir(f"{dest}/{name}"):
-            nodes = sorted(os.listdir(f"{dest}/{name}"))
-            yield from (f"{dest}/{name}/{node}" for node in nodes if node + REPORT_SUFFIX in nodes)
+def rescues_in(spec: OutputSpec, node: str) -> list[str]:
+    """JOB.ATTEMPT of each."""
+    dest = paths.on_node(spec.dest, node)
+    names = sorted(os.listdir(dest)) if os.path.isdir(dest) else []
+    return [
+        found[1] for name in names if (found := _RESCUE.fullmatch(name)) and os.path.isdir(f"{dest}/{name}")
+    ]
 
 
-def promote(spec: OutputSpec, node: str, meter: Meter) -> None:
+def _finished_rescues(spec: OutputSpec, node: str, skipped: Collection[str]) -> Iterator[str]:
+    for tag in rescues_in(spec, node):
+        directory = f"{paths.on_node(spec.dest, node)}/rescued-{tag}"
+        names = [] if tag in skipped else sorted(os.listdir(directory))
+        yield from (f"{directory}/{name}" for name in names if name + REPORT_SUFFIX in names)
+
+
+def promote(spec: OutputSpec, node: str, skipped: Collection[str], meter: Meter) -> None:
     """Give each rescued file its own name in DEST, unless a newer file has it."""
-    dest = paths.on_node(spec["dest"], node)
-    for rescue in _finished_rescues(dest) if os.path.isdir(dest) else ():
-        with _turn(spec, meter), contextlib.closing(open_destination(dest)) as target:
-            newer = _newer(source := Tree(rescue), target, meter)
+    dest = paths.on_node(spec.dest, node)
+    for rescue in _finished_rescues(spec, node, skipped):
+        target = Destination(descriptors.open_directory(dest), b"", dest, durable=True)
+        with _turn(spec, meter), contextlib.closing(target):
+            newer = _newer(source := Tree(rescue), _data(source), target, meter)
             for entry in newer:
                 if entry.kind != DIRECTORY:
                     _keep(target, entry.path, rescue + _REPLACED_SUFFIX)
                 meter.advance(0)
-            _overlay(source, newer, target, meter)
+            _overlay(source, newer, target, meter, finishes=False)
             target.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
 
 
-def bring_back(spec: OutputSpec, node: str, meter: Meter) -> set[int]:
-    """The `saver.version` of each file and link that was brought, or was there already."""
-    dest, path = paths.on_node(spec["dest"], node), os.path.join(spec["scratch"], spec["path"])
+def bring_back(
+    spec: OutputSpec, attempt: Attempt, node: str, ledger: Ledger, skipped: Collection[str], meter: Meter
+) -> Resumed:
+    dest, path = paths.on_node(spec.dest, node), spec.full_path
     if not os.path.isdir(dest):
-        return set()
+        return Resumed()
     if not os.path.isdir(path):
         raise ScratchError(f"cannot resume into {path}, which is not a directory")
-    target, brought = Destination(descriptors.open_directory(path), b"", path), set[int]()
-    with _turn(spec, meter), contextlib.closing(target):
-        for source in map(Tree, [dest, *_finished_rescues(dest)]):
-            newer = _newer(source, target, meter, present=brought)
-            _overlay(source, newer, target, meter)
-            brought.update(version(entry) for entry in newer if entry.kind != DIRECTORY)
-    return brought
+    with _turn(spec, meter):
+        work = _BringBack(spec, attempt, ledger, meter)
+        work.remove_staged_in()
+        for source in [dest, *_finished_rescues(spec, node, skipped)]:
+            work.bring(Tree(source))
+        return work.finish()
+
+
+class _BringBack:
+    def __init__(self, spec: OutputSpec, attempt: Attempt, ledger: Ledger, meter: Meter) -> None:
+        self._path, self._ledger, self._meter = spec.full_path, ledger, meter
+        self._removed = record.versions([attempt.record], (DROPPED,))
+        # With --here, the rest of DEST has been staged in, or is not wanted.
+        self._only = record.versions([attempt.record], (INHERITED,)) if attempt.policy.is_here else None
+        self._keeps_times, self._brought, self._left_out = attempt.traits.keeps_times, list[Table](), 0
+
+    def _is_removed(self, row: Row) -> bool:
+        if not (version := self._removed.get(rows.key(row.name))):
+            return False
+        if row.kind != FILE:
+            return row.kind == DIRECTORY or version[1] == row.stamp
+        return version[0] == row.size and (same_time(version[1], row.mtime) or not self._keeps_times)
+
+    def remove_staged_in(self) -> None:
+        """DEST may also be an input."""
+        gone = rows.KeyMap()
+        for row in reversed(self._ledger.rows):
+            if row.state == INHERITED and self._is_removed(row):
+                path = os.path.join(os.fsencode(self._path), row.path)
+                with contextlib.suppress(OSError):
+                    if row.kind != FILE or os.lstat(path).st_ctime_ns <= row.ctime:
+                        (os.rmdir if row.kind == DIRECTORY else os.unlink)(path)
+                        gone.put(rows.key(row.path))
+        self._ledger.replace(row for row in self._ledger.rows if rows.key(row.path) not in gone)
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        row = inherited(entry, entry.path, self._ledger.prefix, 0)
+        if entry.path and self._is_removed(row):
+            self._left_out += entry.kind != DIRECTORY
+            return False
+        return not self._only or not entry.path or rows.key(row.name) in self._only
+
+    def bring(self, source: Tree) -> None:
+        left_out = self._left_out
+        for tries_left in reversed(range(_TRIES)):
+            target, brought = Destination(descriptors.open_directory(self._path), b"", self._path), Table()
+            self._left_out = left_out
+
+            def note(entry: Entry, brought: Table = brought) -> None:
+                brought.add(inherited(entry, entry.path, self._ledger.prefix, 0))
+
+            try:
+                with contextlib.closing(target):
+                    newer = _newer(
+                        source, with_parents(_data(source), self._is_wanted), target, self._meter, note
+                    )
+                    _overlay(source, newer, target, self._meter)
+            except Changed:
+                if not tries_left:
+                    raise
+                continue
+            for entry in newer:
+                note(entry)
+            self._brought.insert(0, brought)
+            return
+
+    def finish(self) -> Resumed:
+        now = time.time_ns()
+        listings = [
+            (row._replace(ctime=now) for row in rows.in_order(table, rows.order)) for table in self._brought
+        ]
+        self._ledger.replace(self._ledger.overlaid(*listings))
+        time.sleep(TICK / 1e9)
+        files, size, seen = 0, 0, rows.KeyMap()
+        for row in (row for table in self._brought for row in table if row.kind != DIRECTORY):
+            if rows.key(row.path) not in seen:
+                seen.put(rows.key(row.path))
+                files, size = files + 1, size + row.size * (row.kind == FILE)
+        return Resumed(files, size, self._left_out)
 
 
 @contextlib.contextmanager
 def _turn(spec: OutputSpec, meter: Meter) -> Iterator[None]:
     """Keeps a slow run from replacing a file that a quicker run's COMMAND has begun to write."""
-    lock = work_directory(spec["scratch"], f"/resume/{spec['path']}")
+    lock = work_directory(spec.scratch, f"/resume/{spec.path}")
     while not try_lock(lock):
         meter.advance(0)
         time.sleep(0.05)
@@ -81,14 +179,27 @@ def _turn(spec: OutputSpec, meter: Meter) -> Iterator[None]:
         unlock(lock)
 
 
-def _is_ours(path: bytes) -> bool:
-    return bool(_RESCUE.fullmatch(path)) or os.path.basename(path).startswith(
-        (b".scratch-tmp.", b".scratch-probe.", b".scratch-names.")
-    )
+def _data(source: Tree) -> Iterator[Entry]:
+    def is_ours(path: bytes) -> bool:
+        if not os.path.basename(path).startswith(_TEMPORARIES):
+            return path.startswith(b"rescued-") and bool(_RESCUE.fullmatch(os.fsdecode(path)))
+        with contextlib.suppress(OSError):
+            parent, name = os.path.split(os.path.join(source.real_path, path))
+            if (found := lstat(os.path.join(parent, name))) and found.st_ctime < time.time() - _STALE:
+                descriptors.remove(descriptors.open_directory(parent), name)
+        return True
+
+    return iter(Walk(source, prune=is_ours))
 
 
-def _newer(source: Tree, target: Destination, meter: Meter, present: set[int] | None = None) -> Manifest:
-    """`present` is given the version of each file and link that `target` has already."""
+def _newer(
+    source: Tree,
+    entries: Iterable[Entry],
+    target: Destination,
+    meter: Meter,
+    present: Callable[[Entry], None] | None = None,
+) -> Manifest:
+    """`present` is called with each file and link that `target` has already."""
 
     def is_newer(entry: Entry) -> bool:
         meter.advance(0)
@@ -98,7 +209,7 @@ def _newer(source: Tree, target: Destination, meter: Meter, present: set[int] | 
             return entry.kind == DIRECTORY and stat.S_ISDIR(found.st_mode) and bool(entry.path)
         # DEST may keep whole seconds.
         if present is not None and 0 <= found.st_mtime_ns - entry.mtime_ns < 10**9 and is_same(entry):
-            present.add(version(entry._replace(mtime_ns=found.st_mtime_ns)))
+            present(entry._replace(mtime_ns=found.st_mtime_ns))
         return entry.mtime_ns > found.st_mtime_ns
 
     def is_same(entry: Entry) -> bool:
@@ -106,10 +217,11 @@ def _newer(source: Tree, target: Destination, meter: Meter, present: set[int] | 
             return target.has_link(entry)
         return same_contents(source, entry, target, entry.path, meter)
 
-    return Manifest(join_hard_links(filter(is_newer, Walk(source, prune=_is_ours))))
+    return Manifest(join_hard_links(filter(is_newer, entries)))
 
 
-def _overlay(source: Tree, newer: Manifest, target: Destination, meter: Meter) -> None:
+def _overlay(source: Tree, newer: Manifest, target: Destination, meter: Meter, finishes: bool = True) -> None:
+    """`finishes` gives directories the modes and times that they have in `source`."""
     for entry in newer:
         if entry.kind == DIRECTORY:
             target.make_directory(entry)
@@ -119,7 +231,7 @@ def _overlay(source: Tree, newer: Manifest, target: Destination, meter: Meter) -
     for entry in newer:
         if entry.kind not in (DIRECTORY, FILE):
             target.make_link(entry)
-    for entry in reversed(newer):
+    for entry in reversed(newer) if finishes else ():
         if entry.kind == DIRECTORY:
             target.finish_directory(entry)
 

@@ -32,14 +32,18 @@ os.read(0, 1)
 """
 
 
+# Each signal's number, and when it came.
+Caught = queue.SimpleQueue[tuple[int, float]]
+
+
 class CannotStart(ScratchError):
     pass
 
 
 @contextlib.contextmanager
-def signals_caught() -> Iterator["queue.SimpleQueue[tuple[int, float]]"]:
+def signals_caught() -> Iterator[Caught]:
     """Meanwhile no signal but SIGKILL ends this process."""
-    caught: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
+    caught: Caught = queue.SimpleQueue()
     before = {number: signal.getsignal(number) for number in _PASSED_ON}
     for number, handler in before.items():
         if handler != signal.SIG_IGN:  # As under nohup, which COMMAND should inherit.
@@ -54,7 +58,7 @@ def signals_caught() -> Iterator["queue.SimpleQueue[tuple[int, float]]"]:
 def run(
     command: Sequence[str],
     env: Mapping[str, str],
-    caught: "queue.SimpleQueue[tuple[int, float]]",
+    caught: Caught,
     cwd: str | None = None,
 ) -> int:
     """COMMAND's exit status, as a shell would give it."""
@@ -78,14 +82,12 @@ def run(
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
-def _wake_at_end(child: "subprocess.Popen[bytes]", caught: "queue.SimpleQueue[tuple[int, float]]") -> None:
+def _wake_at_end(child: "subprocess.Popen[bytes]", caught: Caught) -> None:
     child.wait()
     caught.put((0, 0))
 
 
-def _pass_on(
-    caught: "queue.SimpleQueue[tuple[int, float]]", witness: int, child: "subprocess.Popen[bytes]"
-) -> None:
+def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]") -> None:
     witnessed: dict[int, float] = {}
     waiting: list[tuple[int, float]] = []
     followers = []

@@ -6,9 +6,11 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypedDict
 
+import xxhash
+
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
-from slurm_scratch.staging.files import descriptors, page_cache, reader
+from slurm_scratch.staging.files import descriptors, origins, page_cache, reader
 from slurm_scratch.staging.files.copying import Copier, is_current
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
@@ -190,8 +192,8 @@ class Receiver(Sink):
         destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
         self._destination, needed = destination, bytearray()
         self._versions = versions = Versions(None if self._cache else self._work)
-        origins = {} if self._cache or self._name else self._origins()
-        own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in origins.items()}
+        sources = {} if self._cache or self._name else self._origins()
+        own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in sources.items()}
         is_empty = not destination.stat(b"")
         growth = inodes = largest_replaced = 0
         for entry in self.manifest:
@@ -331,6 +333,10 @@ class Receiver(Sink):
             self._cache.seal(files, size)
         elif transfer["is_writable"]:
             target.make_writable(self._mine(self.manifest), self.node.meter)
+        if not (self._cache or adapter or transfer["is_stream"]) and os.path.isabs(transfer["origin"]):
+            copy = os.path.join(self._directory, self._name)
+            name = xxhash.xxh3_64_hexdigest(os.fsencode(f"{copy} {transfer['receipt']} {self.node.name}"))
+            origins.add(transfer["scratch"], name, copy, transfer["origin"], self._index, self.manifest)
 
     def release(self, is_everywhere: bool) -> None:
         try:

@@ -2,22 +2,21 @@
 
 import os
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import xxhash
+from slurm_scratch.staging.files.manifest import DIRECTORY
+from slurm_scratch.staging.stage_out import rows
+from slurm_scratch.staging.stage_out.dest import Dest, folded
+from slurm_scratch.staging.stage_out.rows import KeyMap, Row, key
 
-# An entry's flags. INHERITED: --resume brought it and it is unchanged, so it has no claim on the name.
+# An entry's flags. NO_CLAIM: it came from DEST and is unchanged, or it is gone.
 # LOOKS_ALIASED: it ends as the names do that we make up, and so could collide with one.
-IS_DIRECTORY, INHERITED, LOOKS_ALIASED = 1, 2, 4
+IS_DIRECTORY, NO_CLAIM, LOOKS_ALIASED = 1, 2, 4
 # Verdicts. FIRST takes the name, SAME has the contents of FIRST, and ALIAS becomes NAME.NODE.
 ALONE, FIRST, SAME, ALIAS = range(4)
 
 _BUCKET = 20_000
 _NAME_MAX = 255
-
-
-def key(path: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(path)
 
 
 def alias(path: bytes, node: str, taken: "set[int] | frozenset[int]" = frozenset()) -> bytes:
@@ -47,7 +46,7 @@ class Names:
         )
         return list({key for key, flags in pairs if flags & LOOKS_ALIASED})
 
-    def verdicts(self, digests: Mapping[str, bytes] | None = None) -> dict[str, bytearray]:
+    def verdicts(self, digests: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
         """One for each entry. Without the digests of contested files, they are all taken to differ."""
         verdicts = [bytearray(len(flags)) for flags in self._flags]
         known = [memoryview(digests[node]).cast("Q") for node in self._nodes] if digests else None
@@ -61,7 +60,7 @@ class Names:
                 for node, index in others if known else ():
                     if known and known[node][index] == known[first][at] != 0:
                         verdicts[node][index] = SAME
-        return dict(zip(self._nodes, verdicts, strict=True))
+        return dict(zip(self._nodes, map(bytes, verdicts), strict=True))
 
     def _contests(self) -> Iterator[Sequence[tuple[int, int]]]:
         """A bucket at a time, as a dict of millions of names would not fit a small job's memory."""
@@ -70,7 +69,7 @@ class Names:
         buckets = [array(kind) for _ in range(sum(map(len, self._flags)) // _BUCKET + 1)]
         for node, (keys, flags) in enumerate(zip(self._keys, self._flags, strict=True)):
             for index, name in enumerate(keys):
-                if not flags[index] & INHERITED:
+                if not flags[index] & NO_CLAIM:
                     buckets[name % len(buckets)].append(node << bits | index)
         for bucket in buckets:
             holders: dict[int, list[tuple[int, int]]] = {}
@@ -78,3 +77,53 @@ class Names:
                 node, index = divmod(place, 1 << bits)
                 holders.setdefault(self._keys[node][index], []).append((node, index))
             yield from (places for places in holders.values() if len(places) > 1)
+
+
+class Naming:
+    """The name at DEST of each of one node's rows."""
+
+    def __init__(
+        self, node: str, prefix: bytes, verdicts: bytes = b"", taken: Iterable[int] = (), leads: bool = True
+    ) -> None:
+        """`leads` is false where the trees are merged, for every node but the job's first."""
+        self._node, self._prefix, self._verdicts = node, prefix, verdicts
+        self._taken, self.leads = set(taken), leads
+        # By path, those that were taken to settle the names. They spare reading the files again.
+        self.digests = KeyMap("Q")
+
+    def alias(self, row: Row) -> bytes:
+        return self._prefix + alias(row.path, self._node, self._taken)
+
+    def is_alias(self, row: Row) -> bool:
+        return row.name != self._prefix + row.path
+
+    def named(self, found: Iterable[Row], dest: Dest | None = None) -> Iterator[Row]:
+        """Give `dest` if it ignores case. A row that changes its name is no longer saved."""
+        seen = KeyMap()
+        for number, row in enumerate(found):
+            if row.state in (rows.INHERITED, rows.DROPPED) or row.flags & rows.HELD:
+                yield row
+                continue
+            verdict, name = self._verdicts[number] if self._verdicts else ALONE, self._prefix + row.path
+            if row.name and row.name != name:
+                name = row.name
+            elif verdict == SAME:
+                (digest,) = self.digests.get(key(row.path)) or (row.digest,)
+                yield row._replace(name=name, state=rows.SAME, digest=digest)
+                continue
+            elif verdict == ALIAS:
+                name = self.alias(row)
+            if dest and row.kind != DIRECTORY:
+                while key(folded(name)) in seen or dest.is_spelt_otherwise(name):
+                    self._taken.add(key(name.removeprefix(self._prefix)))
+                    name = self.alias(row)
+                seen.put(key(folded(name)))
+            yield row if row.name == name and row.state != rows.SAME else renamed(row, name)
+
+
+def renamed(row: Row, name: bytes) -> Row:
+    if not row.name:
+        return Row(row.path, name, *row[2:])
+    return row._replace(
+        name=name, state=rows.CHANGED, flags=row.flags & ~rows.FROM_DEST, was_size=-1, was_digest=0
+    )

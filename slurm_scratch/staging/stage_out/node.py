@@ -1,128 +1,224 @@
-"""A node's side of stage-out. The caller takes it through one output at a time."""
+"""A node's side of a save. Each output has a channel, and so a worker, of its own."""
 
 import contextlib
 import itertools
 import os
+import resource
 import socket
+import threading
+from array import array
 from collections.abc import Iterator
-from typing import TypedDict
 
-from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents import codec
+import xxhash
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
-from slurm_scratch.staging.files import reader, segments
-from slurm_scratch.staging.files.frames import Batch, Piece
-from slurm_scratch.staging.files.manifest import FILE, Entry
-from slurm_scratch.staging.stage_out.listing import Output, OutputSpec
-from slurm_scratch.staging.stage_out.removal import remove_saved
-from slurm_scratch.staging.stage_out.upload import Export, Plan, Report, open_destination
-
-
-class Holding(TypedDict):
-    exists: bool
-    files: int
-    bytes: int
-    special: str
+from slurm_scratch.staging.files import segments
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
+from slurm_scratch.staging.stage_out import conflicts, ledger, packing, removal, rescued, rows
+from slurm_scratch.staging.stage_out.attempt import Attempt, cannot_write, make_root, mount_point
+from slurm_scratch.staging.stage_out.conflicts import Naming
+from slurm_scratch.staging.stage_out.cut import Cut, Look, Verdict
+from slurm_scratch.staging.stage_out.dest import Dest, folded
+from slurm_scratch.staging.stage_out.ledger import Ledger
+from slurm_scratch.staging.stage_out.listing import Listing
+from slurm_scratch.staging.stage_out.rows import (
+    ASIDE,
+    DROPPED,
+    HELD,
+    INHERITED,
+    SAVED,
+    STAGED,
+    TAIL,
+    Row,
+    Table,
+)
+from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.stage_out.stage import Stage
+from slurm_scratch.staging.stage_out.upload import Checks, Upload, Uploaded, part_of
 
 
 class Saver(Worker):
-    output: Output
-    _plan: Plan
+    spec: OutputSpec
+    attempt: Attempt
+    ledger: Ledger
+    # Where DEST's filesystem is mounted on this node.
+    mount: str
 
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
-        self._export: Export | None = None
-        self._digests: dict[Entry, int] = {}
-        self._exports = itertools.count()
+        self._uploaded: Table | None = None
         self._outbox = ""
-        # Begins the name of each temporary file, so that a rescue can tell this node's leftovers.
-        self.token = os.urandom(6).hex()
-        # For each PATH, `version` of what --resume brought, and a time by which it was all there.
-        self.inherited: dict[str, tuple[set[int], int]] = {}
+        # A call that the caller has given up may still be running when this node saves alone.
+        self._busy = threading.Lock()
 
-    def sees(self, probe: str) -> bool:
+    def open(self, spec: OutputSpec, moved: tuple[str, str] | None = None) -> None:
+        self.spec, self.ledger, self._moved = spec, Ledger(spec, self.node.name), moved
+        self._cut, self._naming = Cut(spec, self.ledger, moved), Naming(self.node.name, self.ledger.prefix)
+        self.ledger.add_staged_in()
+
+    def attach(self, attempt: Attempt, is_own_process: bool) -> bool:
+        """Whether this node sees the DEST that the caller does."""
+        self.attempt = attempt
+        if is_own_process:
+            os.umask(attempt.umask)
+            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+        sees = self.sees(f"{attempt.directory}/claim")
+        self.mount = mount_point(attempt.root)
+        return sees
+
+    def sees(self, path: str) -> bool:
         # Opening a directory makes an NFS client ask the server about it again.
-        for directory in () if os.path.lexists(probe) else reversed(list(_parents(probe))):
+        for directory in () if os.path.lexists(path) else reversed(list(_parents(path))):
             with contextlib.suppress(OSError):
                 os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
-        return os.path.lexists(probe)
+        return os.path.lexists(path)
 
-    def look(self, spec: OutputSpec) -> Holding:
-        self.close()
-        versions, until = self.inherited.get(spec["path"], (set(), 0))
-        self.output = output = Output(
-            spec, self.node.meter, lambda entry: entry.ctime_ns <= until and version(entry) in versions
-        )
-        self._plan = Plan(output, self.node.name)
-        listing = output.manifest
-        self._files = (entry for entry in listing if entry.kind == FILE)
-        return {
-            "exists": output.exists,
-            "files": listing.files,
-            "bytes": listing.size,
-            "special": str(output.special),
-        }
+    def look(self, is_final: bool, is_new_pass: bool = True) -> Look:
+        with self._busy:
+            if is_new_pass:
+                self._cut.begin_pass()
+            self._naming, self._uploaded = Naming(self.node.name, self.ledger.prefix), None
+            self._digests = rows.KeyMap("Q")
+            found = self._cut.look(self.node.meter, is_final)
+        self._files = (row for row in self._cut.rows() if row.kind == FILE and _is_present(row))
+        return found
+
+    def confirm(self, every: float, patience: int) -> Verdict:
+        with self._busy:
+            return self._cut.confirm(every, patience)
+
+    def listing(self) -> Listing:
+        return Listing(self.spec, self.node.meter, None, self._moved)
 
     def more_files(self) -> list[tuple[str, int]]:
         """The path and size of the next few files that `look` found."""
-        return [(self.output.tree.describe(e.path), e.size) for e in itertools.islice(self._files, 256)]
+        return [
+            (self._cut.listing.describe(row.path), row.size) for row in itertools.islice(self._files, 256)
+        ]
 
-    def names(self, nodes: list[str]) -> tuple[str, str]:
-        keys, flags = self.output.names(nodes)
-        return codec.encode(keys), codec.encode(flags)
+    def names(self) -> tuple[bytes, bytes]:
+        """The keys and flags that `conflicts.Names` takes."""
+        suffixes = tuple(b"." + os.fsencode(node) for node in self.attempt.nodes)
+        keys, flags, folds = array("Q"), bytearray(), self.attempt.traits.folds_case
+        for row in self._cut.rows():
+            keys.append(rows.key(folded(row.path) if folds else row.path))
+            flags.append(
+                conflicts.IS_DIRECTORY * (row.kind == DIRECTORY)
+                | conflicts.NO_CLAIM * (row.state in (INHERITED, DROPPED))
+                | conflicts.LOOKS_ALIASED * row.path.endswith(suffixes)
+            )
+        return keys.tobytes(), bytes(flags)
 
-    def digests(self, verdicts: dict[str, str]) -> str:
-        return str(
-            codec.encode(self.output.digests(codec.decode(bytes, verdicts[self.node.name]), self._digests))
+    def digests(self, verdicts: dict[str, bytes]) -> bytes:
+        """Of each contested row; 0 for any other, and for one that cannot be read."""
+        contested = verdicts[self.node.name]
+
+        def digest(numbered: tuple[int, Row]) -> tuple[Row, int]:
+            number, row = numbered
+            if contested[number] and not row.digest and row.kind == FILE and not row.flags & HELD:
+                with contextlib.suppress(ScratchError):  # Copying it will fail too, and say why.
+                    return row, self._cut.contents(row).digest()
+            return row, row.digest if contested[number] else 0
+
+        results, workers = array("Q"), min(8, parallel.cpus()) if self._cut.changed_bytes > 1 << 26 else 1
+        for row, value in parallel.ordered(digest, enumerate(self._cut.rows()), workers):
+            if value and not row.digest:
+                self._digests.put(rows.key(row.path), value)
+            results.append(
+                value and xxhash.xxh3_64_intdigest(b"%d %d %b" % (row.kind, row.size, row.path), value)
+            )
+        return results.tobytes()
+
+    def assign(self, verdicts: dict[str, bytes], taken: list[int]) -> None:
+        name = self.node.name
+        self._naming = Naming(
+            name, self.ledger.prefix, verdicts[name], taken, leads=name == self.attempt.nodes[0]
         )
+        self._naming.digests = self._digests
 
-    def assign(self, verdicts: dict[str, str], taken: list[int], first: str) -> None:
-        node = self.node.name
-        self._plan = Plan(self.output, node, codec.decode(bytes, verdicts[node]), taken, leads=node == first)
+    def upload(self, generation: str, checks: Checks, reuses: bool, seconds: float | None = None) -> Uploaded:
+        """Writes this node's part last. After `seconds`, it begins no more files."""
+        with self._busy:
+            if not self.sees(f"{generation}/tree"):
+                raise ScratchError(f"{self.attempt.root} is no longer the directory that it was")
+            dest = Dest(self.attempt)
+            stage = Stage(f"{generation}/tree", dest, self.attempt.umask, reuses=reuses)
+            table, uploaded = Upload(
+                self.attempt, dest, self._cut, self._naming, stage, checks, self.node.meter
+            ).run(seconds)
+            if not uploaded.spoilt:
+                self._cut.release()
+            try:
+                part_of(table).write(f"{generation}/part-{self.node.name}", {}, durable=False)
+            except OSError as error:
+                raise ScratchError(
+                    uploaded.unwritable or str(cannot_write(self.attempt.root, error))
+                ) from None
+            self._uploaded = table
+            return uploaded
 
-    def copy(self, is_interim: bool) -> Report:
-        dest = paths.on_node(self.output.spec["dest"], self.node.name)
-        destination = open_destination(dest, f"{self.token}-{next(self._exports)}")
-        self._export = Export(self._plan, destination, is_interim)
-        return self._export.copy()
+    def accept(self, aside: list[int], unsaved: list[int]) -> None:
+        """The save has been applied."""
+        went_aside, failed = set(aside), set(unsaved)
 
-    def finish(self) -> None:
-        if self._export:
-            self._export.finish()
-        self.output.raise_problems()
+        def settled(row: Row) -> Row | None:
+            if row.state not in (STAGED, TAIL):
+                return None if row.state == DROPPED else row
+            if failed and rows.key(row.name) in failed:
+                return ledger.held(row._replace(was_digest=0))
+            return Row(
+                *row[:4], ASIDE if went_aside and rows.key(row.name) in went_aside else SAVED, *row[5:12]
+            )
 
-    def remove(self) -> str:
-        return str(remove_saved(self._plan, self._export.destination if self._export else None))
+        with self._busy:
+            if self._uploaded:
+                self.ledger.replace(filter(None, map(settled, self._uploaded)))
 
-    def start_packing(self, outbox: str) -> tuple[str, tuple[int, str]]:
-        """For a node that cannot write to DEST. Returns its host's name, and what it renames."""
-        self._outbox, self._batches = outbox, self._all_batches()
+    def rescue(self, has_crashed: bool = False) -> str:
+        """Save alone. Returns a line for the user, if there was anything to save."""
+        is_new = not os.path.isdir(self.attempt.root)
+        if not self.look(is_final=True).exists and not self.attempt.policy.keeps_record:
+            return ""
+        with self._busy:
+            if not os.path.isdir(self.attempt.hidden):
+                make_root(self.attempt.root, self.mount)
+            checks = Checks(saved=True, inherited=is_new)
+            return rescued.rescue(
+                self.attempt, self.node.name, self._cut, checks, has_crashed, self.node.meter
+            )
+
+    @property
+    def bytes_to_save(self) -> int:
+        return self._cut.changed_bytes
+
+    def remove(self, can_read_back: bool) -> str:
+        """Returns what had to stay."""
+        saved = self.ledger.rows if can_read_back else Table(self._naming.named(self._cut.rows()))
+        dest = Dest(self.attempt) if can_read_back else None
+        kept = removal.remove_saved(self._cut, saved, dest, self.node.meter)
+        self.ledger.replace(row for row in self.ledger.rows if os.path.lexists(self._cut.listing.source(row)))
+        return str(kept)
+
+    def start_packing(self, outbox: str) -> str:
+        """For a node that cannot write to DEST. Returns its host's name."""
+        self._outbox = outbox
+        self._batches = packing.batches(self._cut, self._naming.named(self._cut.rows()), self.node.meter)
         os.makedirs(os.path.dirname(outbox), 0o700, exist_ok=True)
-        return socket.gethostname(), (self._plan.renamed.count, self._plan.renamed.first)
+        return socket.gethostname()
 
     def pack(self, limit: int) -> bool:
-        return segments.write(
-            self._outbox, self._batches, min(limit, segments.size_for(os.path.dirname(self._outbox)))
-        )
-
-    def _all_batches(self) -> Iterator[Batch]:
-        plan, listing = self._plan, self.output.manifest
-        yield from ([Piece(plan.rename(entry), 0, 0, b"")] for entry in plan.entries() if entry.kind != FILE)
-        files = reader.whole(entry for entry in plan.entries() if entry.kind == FILE)
-        for batch in self.output.tree.read(files, listing.files, listing.size):
-            self.node.meter.advance(sum(piece.length for piece in batch))
-            yield [piece._replace(entry=plan.rename(piece.entry)) for piece in batch]
+        room = segments.size_for(os.path.dirname(self._outbox))
+        return segments.write(self._outbox, self._batches, min(limit, room))
 
     def close(self) -> None:
-        if self._export:
-            self._export.destination.close()
         with contextlib.suppress(OSError):
             os.unlink(self._outbox)
-        self._export, self._outbox = None, ""
 
 
-def version(entry: Entry) -> int:
-    return hash((entry.path, entry.size, entry.mtime_ns))
+def _is_present(row: Row) -> bool:
+    return row.state != DROPPED and not row.flags & HELD
 
 
 def _parents(path: str) -> Iterator[str]:

@@ -5,69 +5,79 @@ import os
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
+from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors, open_files
-from slurm_scratch.staging.files.copying import same_contents
-from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK, Entry, Manifest
-from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK
 from slurm_scratch.staging.files.walk import Tally
-from slurm_scratch.staging.files.writer import Destination
-from slurm_scratch.staging.stage_out.upload import Plan
+from slurm_scratch.staging.stage_out.cut import Cut
+from slurm_scratch.staging.stage_out.dest import Dest
+from slurm_scratch.staging.stage_out.listing import Listing
+from slurm_scratch.staging.stage_out.rows import DROPPED, FOLLOWED, HELD, INHERITED, Row, Table
 
 
-def remove_saved(plan: Plan, destination: Destination | None) -> Tally:
-    """Returns what had to stay. With no `destination` to read back, the caller has checked every block."""
-    output, source = plan.output, plan.output.tree
-    kept, unlinked = Tally(), set[int]()
-    for entry in _verified(plan, destination, kept):
+def remove_saved(cut: Cut, saved: Table, dest: Dest | None, meter: Meter) -> Tally:
+    """Returns what had to stay. With no `dest` to read back, the caller has checked every block."""
+    listing, kept, unlinked = cut.listing, Tally(), set[int]()
+    # All are verified before any is removed, since removing one name of a file moves its ctime.
+    for row in reversed(_verified(cut, saved, dest, kept)):
         try:
-            if not _remove_if_unchanged(source, entry, unlinked):
-                kept.add(f"{source.describe(entry.path)}, which has changed")
-        except FileNotFoundError:
+            if not _remove_if_unchanged(listing, row, unlinked, has_kept=bool(kept)):
+                kept.add(f"{listing.describe(row.path)}, which has changed")
+        except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
-            kept.add(f"{source.describe(entry.path)}: {explain(error)}")
-        output.meter.advance(0)
-    for entry in reversed(output.manifest):
-        if entry.kind == DIRECTORY and (entry.path or not output.is_scratch):
-            with contextlib.suppress(OSError):
-                os.rmdir(os.path.join(source.real_path, entry.path))
+            kept.add(f"{listing.describe(row.path)}: {explain(error)}")
+        meter.advance(0)
+    if listing.is_directory and not listing.is_scratch:
+        with contextlib.suppress(OSError):
+            os.rmdir(listing.top)
     return kept
 
 
-def _verified(plan: Plan, destination: Destination | None, kept: Tally) -> Manifest:
-    """All are verified before any is removed, since removing one name of a file moves its ctime."""
-    output, source, busy = plan.output, plan.output.tree, open_files.Writers()
+def _verified(cut: Cut, saved: Table, dest: Dest | None, kept: Tally) -> Table:
+    busy = open_files.Writers()
 
-    def is_saved(entry: Entry) -> bool:
+    def is_saved(row: Row) -> bool:
+        if row.kind == DIRECTORY:
+            return True
         with contextlib.suppress(ScratchError, OSError):
-            if os.path.join(source.real_path, entry.path) in busy:
+            if cut.listing.source(row) in busy:
                 return False
-            if not destination:
-                return True
-            if entry.kind == SYMLINK:
-                return destination.has_link(plan.rename(entry))
-            return same_contents(source, entry, destination, plan.name(entry), output.meter)
+            if not dest:
+                return row.state != INHERITED
+            # Opening each directory on the way makes an NFS client forget the file that was replaced.
+            parent, _, name = row.name.rpartition(b"/")
+            found = descriptors.lstat(descriptors.open_directory(dest.path(parent)), name)
+            if row.kind == SYMLINK:
+                return dest.has(row.name, found, row.size, row.stamp)
+            return bool(found and found.st_size == row.size and cut.contents(row).is_at(dest.path(row.name)))
         return False
 
-    files, verified = (entry for entry in output.manifest if entry.kind != DIRECTORY), Manifest()
-    workers = min(16, parallel.workers_for(destination.root.fd)) if destination else 1
-    for entry, is_proven in parallel.ordered(lambda entry: (entry, is_saved(entry)), files, workers):
+    verified, listed = Table(), (row for row in saved if row.state != DROPPED and not row.flags & HELD)
+    workers = parallel.Growing(min(16, dest.workers().count), 16) if dest else 1
+    for row, is_proven in parallel.ordered(lambda row: (row, is_saved(row)), listed, workers):
         if is_proven:
-            verified.add(entry)
+            verified.add(row)
         else:
-            kept.add(f"{source.describe(entry.path)}, which is in use or has changed")
+            kept.add(f"{cut.listing.describe(row.path)}, which is in use or has changed")
     return verified
 
 
-def _remove_if_unchanged(source: Tree, entry: Entry, unlinked: set[int]) -> bool:
+def _remove_if_unchanged(listing: Listing, row: Row, unlinked: set[int], has_kept: bool) -> bool:
     """`unlinked` has the inodes that have lost a name, and with it their ctime."""
-    found = os.stat(entry.path, dir_fd=source.top.fd, follow_symlinks=source.follow)
-    is_touched = found.st_ctime_ns != entry.ctime_ns and found.st_ino not in unlinked
-    if is_touched or found.st_mtime_ns != entry.mtime_ns:
+    parent, _, name = row.path.rpartition(b"/")
+    directory = descriptors.below(descriptors.open_directory(listing.top), parent, None)
+    found = os.stat(name, dir_fd=directory.fd, follow_symlinks=False)
+    if row.flags & FOLLOWED:  # What the link leads to is not PATH's to delete.
+        if not (has_kept and row.kind == DIRECTORY):
+            os.unlink(name, dir_fd=directory.fd)
+    elif row.kind == DIRECTORY:
+        with contextlib.suppress(OSError):
+            os.rmdir(name, dir_fd=directory.fd)
+    elif (found.st_ctime_ns != row.ctime and found.st_ino not in unlinked) or found.st_mtime_ns != row.mtime:
         return False
-    parent, name = os.path.split(entry.path)
-    directory = descriptors.below(source.top, parent, None)
-    os.unlink(name, dir_fd=directory.fd)
-    if found.st_nlink > 1:
-        unlinked.add(found.st_ino)
+    else:
+        os.unlink(name, dir_fd=directory.fd)
+        if found.st_nlink > 1:
+            unlinked.add(found.st_ino)
     return True

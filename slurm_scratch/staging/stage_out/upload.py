@@ -1,208 +1,325 @@
-"""Writes one node's `Output` to DEST, under the names that `merging` gave it, and goes on past errors."""
+"""Writes what has changed on one node into a stage, and goes on past errors."""
 
 import contextlib
-import itertools
+import errno
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypedDict
+import stat
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.errors import explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import descriptors, open_files
-from slurm_scratch.staging.files.copying import Copier, is_current, same_contents
-from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry, Manifest
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files.frames import BLOCK
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.walk import Tally
-from slurm_scratch.staging.files.writer import Destination
-from slurm_scratch.staging.stage_out import conflicts
-from slurm_scratch.staging.stage_out.listing import Output
+from slurm_scratch.staging.stage_out import conflicts, ledger, rows
+from slurm_scratch.staging.stage_out.attempt import Attempt
+from slurm_scratch.staging.stage_out.conflicts import Naming
+from slurm_scratch.staging.stage_out.contents import SIDECARS, SQLITE, Contents, Unreadable, block_start
+from slurm_scratch.staging.stage_out.cut import Cut
+from slurm_scratch.staging.stage_out.dest import FEW, Dest, flush_filesystem, lstat
+from slurm_scratch.staging.stage_out.rows import (
+    CHANGED,
+    DATABASE,
+    GREW,
+    HELD,
+    INHERITED,
+    LINKED,
+    NEW_MODE,
+    SAVED,
+    SPARSE,
+    STAGED,
+    TAIL,
+    KeyMap,
+    Row,
+    Table,
+)
+from slurm_scratch.staging.stage_out.stage import Stage, StagedFile, is_full
+from slurm_scratch.units import KiB
+
+# A shorter file is replaced whole, so that a reader never sees half of what was added.
+_LEAST_EXTENDED = 64 * KiB
+# With a block in memory for each, more would cost a small job too much.
+_LARGE_AT_ONCE = 16
 
 
-class Report(TypedDict):
-    copied_files: int
-    copied_bytes: int
-    # How many took a node's name as a suffix, and the first of them.
-    renamed: tuple[int, str]
+class Uploaded(NamedTuple):
+    files: int = 0
+    bytes: int = 0
+    # How many are under a name with the node's in it, and the first of them.
+    renamed: tuple[int, str] = (0, "")
+    # The first file that changed after the cut; that could not be read; that could not be written.
+    spoilt: str = ""
+    unreadable: str = ""
+    unwritable: str = ""
+    is_dest_full: bool = False
+    has_more: bool = False
 
 
-def open_destination(dest: str, token: str = "") -> Destination:
-    try:
-        os.makedirs(dest, exist_ok=True)
-        return Destination(descriptors.open_directory(dest), b"", dest, durable=True, token=token)
-    except OSError as error:
-        reason = "it is not a directory" if isinstance(error, FileExistsError) else explain(error)
-        raise ScratchError(f"cannot write in {dest}: {reason}") from None
+class Checks(NamedTuple):
+    """What is looked for at DEST, although the ledger has it as there."""
+
+    saved: bool = False
+    inherited: bool = False
 
 
-class Plan:
-    """The name at DEST of each of an output's entries."""
+def tail_file(generation: str, name: bytes) -> bytes:
+    return b"%b/tail-%016x" % (os.fsencode(generation), rows.key(name))
 
+
+def part_of(table: Table) -> Table:
+    """What the commit needs of a node's rows."""
+    return Table(row for row in table if row.state != INHERITED or row.path.endswith(SIDECARS))
+
+
+class Upload:
     def __init__(
-        self, output: Output, node: str, verdicts: bytes = b"", taken: Iterable[int] = (), leads: bool = True
+        self,
+        attempt: Attempt,
+        dest: Dest,
+        cut: Cut,
+        naming: Naming,
+        stage: Stage,
+        checks: Checks,
+        meter: Meter,
     ) -> None:
-        """`leads` is false where the trees are merged, for every node but the job's first."""
-        self.output, self._node, self._taken, self._leads = output, node, set(taken), leads
-        self.verdicts = bytearray(verdicts or output.manifest.count)
-        self.renamed = Tally()
-        # Of the contested names, only those that hard links lead to are remembered.
-        contested, linked = set(), set[int]()
-        for entry in reversed(output.manifest) if any(self.verdicts) else ():
-            if entry.kind == HARDLINK:
-                linked.add(conflicts.key(entry.first_name))
-            elif linked and self.verdicts[entry.number] and conflicts.key(entry.path) in linked:
-                contested.add(conflicts.key(entry.path))
-            if self.verdicts[entry.number] == conflicts.ALIAS:
-                self.renamed.add(os.fsdecode(self.name(entry)))
-        self._contested = contested
+        self._attempt, self._dest, self._cut, self._naming = attempt, dest, cut, naming
+        self._stage, self._checks, self._meter = stage, checks, meter
+        self._spoilt, self._unreadable, self._unwritable, self._renamed = Tally(), Tally(), Tally(), Tally()
+        self._files = self._bytes = 0
+        self._is_dest_full = self._has_unflushed = False
+        self._lock, self._large = threading.Lock(), threading.Semaphore(_LARGE_AT_ONCE)
+        # For a file with several names: its digest, and the place in `_names` of the first to be at DEST.
+        self._firsts, self._names = KeyMap("QQH?"), bytearray()
 
-    def step_aside(self, entry: Entry, destination: Destination) -> bool:
-        """An alias that is at DEST shows that the name is another node's, even if that node has since
-        removed its file or been lost. True if the entry now takes that alias."""
-        if self._leads or self.verdicts[entry.number] == conflicts.ALIAS:
-            return False
-        if not destination.stat(alias := conflicts.alias(entry.path, self._node, self._taken)):
-            return False
-        self.verdicts[entry.number] = conflicts.ALIAS
-        self._contested.add(conflicts.key(entry.path))
-        self.renamed.add(os.fsdecode(alias))
-        return True
-
-    def name(self, entry: Entry) -> bytes:
-        is_alias = self.verdicts[entry.number] == conflicts.ALIAS
-        return conflicts.alias(entry.path, self._node, self._taken) if is_alias else entry.path
-
-    def rename(self, entry: Entry) -> Entry:
-        return (
-            entry._replace(path=self.name(entry)) if self.verdicts[entry.number] == conflicts.ALIAS else entry
+    def run(self, seconds: float | None = None) -> tuple[Table, Uploaded]:
+        self._deadline, self._has_more = time.monotonic() + seconds if seconds else math.inf, False
+        workers = self._dest.workers()
+        named = self._naming.named(self._cut.rows(), self._dest if self._attempt.traits.folds_case else None)
+        self._seen, self._has_later_rows = KeyMap(), False
+        table = self._each(named, workers)
+        if self._has_later_rows:
+            self._seen, self._renamed = KeyMap(), Tally()
+            table = self._each(table, workers, is_second=True)
+        if self._has_unflushed:
+            try:
+                with self._meter.waiting_for("disk"):
+                    flush_filesystem(self._stage.top)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self._attempt.root) from None
+        problems = self._unreadable if self._unreadable else self._cut.listing.problems
+        return table, Uploaded(
+            self._files,
+            self._bytes,
+            (self._renamed.count, self._renamed.first),
+            str(self._spoilt),
+            str(problems),
+            str(self._unwritable),
+            self._is_dest_full,
+            self._has_more,
         )
 
-    def entries(self) -> Iterator[Entry]:
-        """Those that this node writes. A link to a name that may go to another node becomes a file."""
-        for entry in self.output.manifest:
-            if self.verdicts[entry.number] != conflicts.SAME and not self.output.is_inherited(entry):
-                is_adrift = entry.kind == HARDLINK and conflicts.key(entry.first_name) in self._contested
-                yield entry._replace(kind=FILE, detail=None) if is_adrift else entry
+    def _each(self, found: Iterable[Row], workers: parallel.Growing, is_second: bool = False) -> Table:
+        table = Table()
+        for batch in parallel.ordered(
+            self._save_batch, self._batches(found, workers.count, is_second), workers
+        ):
+            for row in batch:
+                table.add(row)
+                if row.state in (STAGED, TAIL, SAVED) and self._naming.is_alias(row):
+                    self._renamed.add(os.fsdecode(row.name))
+                if (
+                    row.flags & LINKED
+                    and row.state in (STAGED, SAVED)
+                    and not row.flags & HELD
+                    and not is_second
+                ):
+                    name = self._place(row) if row.state == STAGED else row.name
+                    self._firsts.put(row.inode, row.digest, len(self._names), len(name), row.state == STAGED)
+                    self._names += name
+        return table
 
+    def _batches(
+        self, found: Iterable[Row], workers: int, is_second: bool
+    ) -> Iterator[list[tuple[Row, bool]]]:
+        """Rows, and whether there is work to do on each. Long runs keep threads out of one another's
+        directories, each of which takes one new name at a time."""
+        checks, batch, weight = self._checks, list[tuple[Row, bool]](), 0.0
+        share = 1 / min(128, 1 + self._cut.changed_files // (4 * workers))
+        for row in found:
+            is_due = row.state == CHANGED
+            if not is_second and not row.flags & HELD:
+                is_due |= (row.state == SAVED and checks.saved) or (
+                    row.state == INHERITED and checks.inherited
+                )
+                if row.flags & LINKED and row.state in (CHANGED, SAVED):
+                    if row.inode not in self._seen:
+                        self._seen.put(row.inode)
+                    elif row.state == CHANGED:
+                        is_due, self._has_later_rows = False, True
+                # A directory that is made before its files cannot take its name with them in a later round.
+                if (
+                    row.state == CHANGED
+                    and row.kind == DIRECTORY
+                    and self._deadline < math.inf
+                    and row.mode == 0o777 & ~self._attempt.umask
+                ):
+                    is_due, self._has_later_rows = False, True
+            batch.append((row, is_due))
+            weight += (
+                (share + row.size / BLOCK / 4 if row.state == CHANGED else 1 / 64) if is_due else 1 / 256
+            )
+            if weight >= 1:
+                yield batch
+                batch, weight = [], 0
+        yield batch
 
-class Export:
-    """With `is_interim`, a file that is still being written is left for a later pass."""
+    def _save_batch(self, batch: list[tuple[Row, bool]]) -> list[Row]:
+        results = (self._guarded(row) if is_due else row for row, is_due in batch)
+        return [row for row in results if row]
 
-    def __init__(self, plan: Plan, destination: Destination, is_interim: bool = False) -> None:
-        self._plan, self._output, self.destination = plan, plan.output, destination
-        self._is_interim, self._meter = is_interim, plan.output.meter
-        self._workers = parallel.workers_for(destination.root.fd)
-        self._new_directories: set[bytes] = set()
-        # The files, by their path on the node, that are not at DEST as they were listed.
-        self._unsaved: set[bytes] = set()
+    def _guarded(self, row: Row) -> Row | None:
+        self._meter.advance(0, self._cut.listing.describe(row.path))
+        if row.state == CHANGED and time.monotonic() > self._deadline:
+            self._has_more = True
+            return ledger.held(row)
+        try:
+            return self._save(row)
+        except Changed as error:
+            self._cut.spoil(row.path)
+            tally, text = self._spoilt, str(error)
+        except Unreadable as error:
+            tally, text = self._unreadable, str(error)
+        except OSError as error:
+            self._is_dest_full |= is_full(error)
+            # A name that DEST cannot take would otherwise stop every save.
+            is_the_name = error.errno in (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL) or (
+                row.kind == SYMLINK and error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+            )
+            tally = self._unreadable if is_the_name else self._unwritable
+            text = f"cannot write {self._shown(row)}: {explain(error)}"
+        with self._lock:
+            tally.add(text)
+        return ledger.held(row)
 
-    def _each(self, action: Callable[[Entry], Entry | None], entries: Iterable[Entry]) -> Iterator[Entry]:
-        def guarded(batch: list[Entry]) -> list[Entry]:
-            results = []
-            for entry in batch:
-                try:
-                    results.append(action(entry))
-                except ScratchError as error:
-                    self._fail(entry, error)
-            self._meter.advance(0)
-            return list(filter(None, results))
+    def _shown(self, row: Row) -> str:
+        return self._dest.describe(row.name)
 
-        batches = parallel.batched(entries, min(32, 1 + self._output.manifest.count // 2048))
-        return itertools.chain.from_iterable(parallel.ordered(guarded, batches, self._workers))
+    def _place(self, row: Row) -> bytes:
+        return row.name
 
-    def _fail(self, entry: Entry, error: ScratchError) -> None:
-        self._unsaved.add(entry.path)
-        if not (self._is_interim and isinstance(error, Changed)):
-            self._output.fail(error)
+    def _save(self, row: Row) -> Row:
+        found = self._dest.stat(row.name)
+        if row.kind == DIRECTORY:
+            return self._save_directory(row)
+        if row.state != CHANGED:
+            if found and (row.state == INHERITED or self._dest.has(row.name, found, row.size, row.stamp)):
+                return row
+            row = row._replace(state=CHANGED, was_size=row.size, was_stamp=row.stamp, was_digest=row.digest)
+        if found and (saved := self._if_there(row, found)):
+            return saved
+        # An alias at DEST shows that the name is another node's, even one that has removed its file.
+        may_yield = found and row.was_size < 0 and not (self._naming.leads or self._naming.is_alias(row))
+        if may_yield and self._dest.stat(alias := self._naming.alias(row)):
+            return self._save(conflicts.renamed(row, alias))
+        if row.kind == SYMLINK:
+            self._stage.make_symlink(self._place(row), row)
+            return row._replace(state=STAGED)
+        if row.flags & LINKED and (linked := self._link(row)):
+            return linked
+        with self._large if row.size > BLOCK else contextlib.nullcontext():
+            return self._save_file(row, found)
 
-    def _directories(self, entries: Iterable[Entry], action: Callable[[Entry], None]) -> None:
-        """A level at a time, since a directory's mode bears on those in it."""
-        directories = (entry for entry in entries if entry.kind == DIRECTORY and entry.path)
-        for _, level in itertools.groupby(directories, lambda entry: entry.path.count(b"/")):
-            list(self._each(action, level))
+    def _save_directory(self, row: Row) -> Row:
+        if row.state != CHANGED and self._dest.is_directory(row.name):
+            return row
+        self._stage.make_directory(self._place(row), row)
+        return row._replace(state=STAGED)
 
-    def copy(self) -> Report:
-        def make(entry: Entry) -> None:
-            if self.destination.make_directory(entry):
-                self._new_directories.add(entry.path)
-
-        self._directories(self._output.manifest, make)
-        files = self._each(self._if_needed, (entry for entry in self._plan.entries() if entry.kind == FILE))
-        size = self._copy(files)
-        links = (entry for entry in self._plan.entries() if entry.kind in (SYMLINK, HARDLINK))
-        size += self._copy(filter(None, map(self._if_needed, self._each(self._link, links))))
-        renamed = self._plan.renamed
-        return {
-            "copied_files": self.destination.files,
-            "copied_bytes": size,
-            "renamed": (renamed.count, renamed.first),
-        }
-
-    def _copy(self, files: Iterable[Entry]) -> int:
-        needed, before = Manifest(keep_numbers=True), self._meter.bytes
-        for entry in files:
-            needed.add(entry)
-        if not needed.count:
-            return 0
-        # After the files were looked at: one that is closed now, and the same when it is read, is whole.
-        writers = open_files.Writers()
-        for entry in (entry for entry in needed if self._real_path(entry) in writers):
-            if self._is_interim:
-                self._unsaved.add(entry.path)
-                continue
-            # A write through a mapping moves a file's times only if the page was clean.
-            with contextlib.suppress(OSError, ScratchError):
-                file = self._output.tree.open(entry)
-                os.fdatasync(file.fd)
-        settled = (entry for entry in needed if entry.path not in self._unsaved)
-        copier = Copier(self._output.tree, self.destination, self._meter, self._plan.rename, self._fail)
-        # Even on a local disk, several flushes in flight share the wait.
-        copier.copy(settled, needed.files, needed.size, max(8, self._workers))
-        return self._meter.bytes - before
-
-    def _real_path(self, entry: Entry) -> bytes:
-        return os.path.join(self._output.tree.real_path, entry.path)
-
-    def _if_needed(self, entry: Entry) -> Entry | None:
-        source, is_contested = self._output.tree, bool(self._plan.verdicts[entry.number])
-        if self._is_interim and not is_contested:  # This node may have waited long for its turn.
-            entry = source.refreshed(entry)
-        if os.path.dirname(entry.path) in self._new_directories:
-            return entry
-        name = self._plan.name(entry)
-        current = is_current(entry, found := self.destination.stat(name))
-        # What has a contested name may be another node's file, written in the same instant.
-        if current is None or (current and self._plan.verdicts[entry.number] == conflicts.FIRST):
-            current = same_contents(source, entry, self.destination, name, self._meter)
-        if found and not current and self._plan.step_aside(entry, self.destination):
-            return self._if_needed(entry)
-        return None if current else entry
-
-    def _link(self, entry: Entry) -> Entry | None:
-        """The file to copy instead, where a hard link cannot be made."""
-        self._plan.step_aside(entry, self.destination)
-        if entry.kind == SYMLINK:
-            self.destination.make_link(self._plan.rename(entry))
+    def _if_there(self, row: Row, found: os.stat_result) -> Row | None:
+        """The row as saved, if what was found under its name is a copy of it."""
+        if row.flags & NEW_MODE or not self._dest.has(row.name, found, row.size, row.stamp):
             return None
-        first = self.destination.stat(entry.first_name)
-        if entry.first_name not in self._unsaved and is_current(entry, first) is not False:
-            with contextlib.suppress(ScratchError):
-                self.destination.make_link(self._plan.rename(entry))
-                return None
-        elif self._is_interim:
+        if row.kind == SYMLINK:
+            return row._replace(state=SAVED)
+        contents = self._cut.contents(row)
+        if row.was_digest and self._dest.has(row.name, found, row.was_size, row.was_stamp):
+            is_there = contents.digest() == row.was_digest
+        else:
+            is_there = stat.S_ISREG(found.st_mode) and contents.is_at(self._dest.path(row.name))
+        state = INHERITED if row.flags & rows.FROM_DEST and row.was_size >= 0 else SAVED
+        return row._replace(state=state, digest=contents.digest()) if is_there else None
+
+    def _link(self, row: Row) -> Row | None:
+        if not (first := self._firsts.get(row.inode)):
             return None
-        return entry._replace(kind=FILE, detail=None)
+        digest, start, length, is_staged = first
+        name = bytes(self._names[start : start + length])
+        source = self._stage.path(name) if is_staged else self._dest.path(name)
+        if self._dest.has(name, lstat(source), row.size, row.mtime) and self._stage.link(
+            source, self._place(row)
+        ):
+            return row._replace(state=STAGED, digest=digest)
+        return None
 
-    def finish(self) -> None:
-        """After every node has copied, as a directory may be read-only."""
+    def _save_file(self, row: Row, found: os.stat_result | None) -> Row:
+        contents, flags = self._cut.contents(row), row.flags
+        if found and self._has_grown(row, found, contents):
+            flags |= GREW
+            if self._can_extend(row, found):
+                return self._save_tail(row._replace(flags=flags), contents)
+        file = self._stage.create(self._place(row), row, found)
+        with self._writing(file, row.size, row.mtime):
+            for offset, data in contents.blocks():
+                flags |= DATABASE * (not offset and data.startswith(SQLITE))
+                self._write(file, offset, data)
+        return Row(
+            row.path, row.name, row.link, FILE, STAGED, flags, *row[6:11], contents.digest(), *row[12:]
+        )
 
-        def finish(entry: Entry) -> None:
-            found = self.destination.stat(entry.path)
-            if not found or (found.st_mtime_ns, found.st_mode & 0o777) != (
-                entry.mtime_ns,
-                entry.mode & 0o777,
-            ):
-                self.destination.finish_directory(entry)
+    def _has_grown(self, row: Row, found: os.stat_result, contents: Contents) -> bool:
+        if not row.was_digest or row.was_size > row.size:
+            return False
+        is_ours = self._dest.has(row.name, found, row.was_size, row.was_stamp)
+        return is_ours and contents.digest(row.was_size) == row.was_digest
 
-        self._directories(reversed(self._output.manifest), finish)
-        self.destination.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
-        self._output.raise_problems()
+    def _can_extend(self, row: Row, found: os.stat_result) -> bool:
+        """Another name for the copy may be someone's snapshot."""
+        is_plain = (
+            found.st_nlink == 1 and found.st_mode & 0o600 == 0o600 and not row.flags & (NEW_MODE | SPARSE)
+        )
+        return bool(self._attempt.traits.can_extend and row.was_size >= _LEAST_EXTENDED and is_plain)
+
+    def _save_tail(self, row: Row, contents: Contents) -> Row:
+        path, start = tail_file(os.path.dirname(os.fsdecode(self._stage.top)), row.name), row.was_size
+        file = StagedFile(path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        with self._writing(file, row.size - start, row.mtime):
+            contents.digest(block_start(start))
+            for offset, data in contents.blocks(block_start(start)):
+                self._write(file, max(0, offset - start), data[max(0, start - offset) :])
+        return row._replace(state=TAIL, digest=contents.digest())
+
+    def _write(self, file: StagedFile, offset: int, data: bytes) -> None:
+        with self._meter.waiting_for("disk"):
+            file.write(offset, data)
+        self._meter.advance(len(data))
+
+    @contextlib.contextmanager
+    def _writing(self, file: StagedFile, size: int, mtime: int) -> Iterator[None]:
+        """A file that is merely stopped stays, for the next try to go on with."""
+        flush = size >= BLOCK or self._cut.changed_files <= FEW
+        try:
+            yield
+            with self._meter.waiting_for("disk"):
+                file.finish(size, mtime, flush)
+        except (OSError, Changed, Unreadable):
+            file.discard()
+            raise
+        with self._lock:
+            self._files, self._bytes = self._files + 1, self._bytes + size
+            self._has_unflushed |= not flush

@@ -1,0 +1,61 @@
+"""A list of byte strings that may be too long for a small job's memory."""
+
+import os
+import struct
+from collections.abc import Iterator
+from typing import IO
+
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.units import MiB
+
+_IN_MEMORY = 3 * MiB
+_LENGTH = struct.Struct("<I")
+
+
+class Chunks:
+    """Past a few MiB they go to a temporary file, for as long as that has room."""
+
+    def __init__(self) -> None:
+        # Each is a chunk, or its place in the file.
+        self._chunks: list[bytes | tuple[int, int]] = []
+        self._size = 0
+        self._file: IO[bytes] | None = None
+
+    def append(self, chunk: bytes) -> None:
+        place = self._spill(chunk) if self._size > _IN_MEMORY else None
+        self._chunks.append(place or chunk)
+        self._size += len(chunk)
+
+    def _spill(self, chunk: bytes) -> tuple[int, int] | None:
+        import tempfile
+
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            descriptors.write_all(self._file.fileno(), chunk, self._size)
+        except OSError:
+            return None
+        return self._size, len(chunk)
+
+    def each(self, backwards: bool = False) -> Iterator[bytes]:
+        for chunk in reversed(self._chunks) if backwards else self._chunks:
+            if isinstance(chunk, bytes):
+                yield chunk
+            elif self._file:
+                yield os.pread(self._file.fileno(), chunk[1], chunk[0])
+
+
+def write(file: IO[bytes], chunks: Iterator[bytes]) -> None:
+    for chunk in chunks:
+        file.write(_LENGTH.pack(len(chunk)) + chunk)
+    file.write(_LENGTH.pack(0))
+
+
+def read(file: IO[bytes]) -> Iterator[bytes]:
+    """Raises ValueError for a file that is cut short."""
+    while len(head := file.read(_LENGTH.size)) == _LENGTH.size:
+        if not (length := _LENGTH.unpack(head)[0]):
+            return
+        if length > 16 * MiB or len(chunk := file.read(length)) < length:
+            break
+        yield chunk
+    raise ValueError("it is cut short")

@@ -1,0 +1,48 @@
+"""What stage-in brought from a disk, and when, so that a save does not copy it back over its source."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from slurm_scratch import layout
+from slurm_scratch.staging.files import chunks
+from slurm_scratch.staging.files.manifest import EVERY_NODE, Entry, Manifest
+
+
+class Origin(NamedTuple):
+    """`copy`, a path relative to scratch, was the same as `source` at the time `when`."""
+
+    copy: str
+    source: str
+    when: int
+    # This node's number, for a copy that was sharded.
+    share: int
+    file: str
+
+    def entries(self) -> Iterator[Entry]:
+        manifest = Manifest()
+        with contextlib.suppress(OSError, ValueError), open(self.file, "rb") as file:
+            file.readline()
+            for chunk in chunks.read(file):
+                manifest.add_chunk(chunk)
+        return (entry for entry in manifest if entry.owner in (EVERY_NODE, self.share))
+
+
+def add(scratch: str, key: str, copy: str, source: str, share: int, manifest: Manifest) -> None:
+    os.makedirs(directory := f"{scratch}/{layout.LEDGERS}", 0o700, exist_ok=True)
+    with open(f"{directory}/in-{key}", "wb") as file:
+        file.write(json.dumps([copy, source, time.time_ns(), share]).encode() + b"\n")
+        chunks.write(file, manifest.chunks())
+
+
+def read_all(scratch: str) -> Iterator[Origin]:
+    directory = f"{scratch}/{layout.LEDGERS}"
+    for name in os.listdir(directory) if os.path.isdir(directory) else ():
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if name.startswith("in-"):
+                with open(path := f"{directory}/{name}", "rb") as file:
+                    origin = Origin._make([*json.loads(file.readline()), path])
+                yield origin

@@ -1,0 +1,59 @@
+"""Agents that have lost their caller save by themselves, led by the job's first node.
+
+A batch shell dies of SIGTERM and takes the caller with it, but steps live until SIGKILL.
+"""
+
+import contextlib
+import functools
+import os
+import time
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.agents import mailbox
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import Meter, Worker
+from slurm_scratch.staging.files import open_files
+from slurm_scratch.staging.run import ending, notes
+from slurm_scratch.staging.run.node import OutputWorker
+from slurm_scratch.staging.stage_out import claim
+from slurm_scratch.staging.stage_out.save import Save, Say
+
+
+class Standby(Worker):
+    def arm(self, stall_timeout: float) -> None:
+        self._stall_timeout = stall_timeout
+
+    def abandoned(self) -> None:
+        output = self.node.worker(OutputWorker)
+        if not output.registration:
+            return
+        while open_files.job_is_working():
+            time.sleep(0.1)
+        self.node.meter, say = Meter(), functools.partial(notes.tell, output.registration.log)
+        with contextlib.suppress(
+            ScratchError, OSError
+        ):  # The note stays, and so the node will rescue the rest.
+            self._save(output, say)
+
+    def _save(self, output: OutputWorker, say: Say) -> None:
+        saver, attempt = output.saver, output.saver.attempt
+        try:
+            attempt.check()
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(mail := f"{attempt.directory}/mail")
+        except (ScratchError, OSError):
+            if line := saver.rescue():
+                say(line, None)
+            output.conclude()
+            return
+        if self.node.name != attempt.nodes[0]:
+            mailbox.follow(mail, self.node)
+            return
+        with Agents(
+            None, self._stall_timeout, launcher=mailbox.Leader(mail, attempt.nodes, self.node)
+        ) as agents:
+            save = Save(agents, saver.spec, say)
+            save.attach(attempt, saver.mount)
+            result = ending.save_finally(agents, save, "failed", say)
+        if not result.has_unsaved:
+            claim.release(attempt, has_succeeded=False)

@@ -1,0 +1,368 @@
+"""Carries out a commit. Whoever comes next can finish one that was cut short.
+
+Each step that changes a result goes from or into the generation's directory. Whoever finishes takes that
+directory away, so the late steps of a node that was frozen fail.
+"""
+
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import stat
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.agents import codec
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.frames import BLOCK
+from slurm_scratch.staging.files.manifest import DIRECTORY
+from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.files.writer import TEMPORARY
+from slurm_scratch.staging.stage_out import access, record, rows
+from slurm_scratch.staging.stage_out.commit import Terms
+from slurm_scratch.staging.stage_out.contents import digest_of
+from slurm_scratch.staging.stage_out.dest import (
+    FEW,
+    Dest,
+    flush_directories,
+    flush_filesystem,
+    if_supported,
+    lstat,
+)
+from slurm_scratch.staging.stage_out.replaced import Replaced
+from slurm_scratch.staging.stage_out.rows import DROPPED, FROM_DEST, GREW, NEW_MODE, SAVED, TAIL, TREE, Row
+from slurm_scratch.staging.stage_out.stage import Stage, copy, set_directory_mode
+from slurm_scratch.staging.stage_out.upload import tail_file
+
+# These concern one name, and would be met again. Any other error leaves the commit for a later try.
+_OF_ONE_NAME = (
+    *(errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENOTEMPTY, errno.EEXIST),
+    *(errno.ENAMETOOLONG, errno.EINVAL, errno.EBUSY, errno.ETXTBSY),
+)
+
+
+@dataclass
+class Outcome:
+    # The keys of names whose files went to rescued-*, and of those that must be saved again.
+    aside: list[int] = field(default_factory=list)
+    unsaved: list[int] = field(default_factory=list)
+    # Names that someone else has written meanwhile, and why names could not be written.
+    conflicts: Tally = field(default_factory=Tally)
+    blocked: Tally = field(default_factory=Tally)
+    aside_in: str = ""
+    kept: int = 0
+
+
+def apply(generation: str, meter: Meter) -> Outcome:
+    return _Apply(generation, meter).run()
+
+
+def remove_generation(generation: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{generation}/commit")
+    remove_tree(generation)
+
+
+def remove_tree(path: str) -> None:
+    """Others may be removing it too, or still adding to it."""
+    for is_last in (False, False, False, True):
+        try:
+            descriptors.remove(descriptors.open_directory(os.path.dirname(path)), os.path.basename(path))
+            return
+        except OSError as error:
+            if not os.path.lexists(path):
+                return
+            if is_last or error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.ESTALE):
+                raise
+
+
+def finish_pending(directory: str, meter: Meter, *, removes: bool = True) -> None:
+    """Apply whatever an attempt has committed."""
+    for name in os.listdir(directory) if os.path.isdir(directory) else ():
+        if os.path.exists(commit := f"{directory}/{name}/commit"):
+            try:
+                apply(f"{directory}/{name}", meter)
+            except (OSError, ScratchError):
+                if os.path.exists(commit):  # Otherwise someone else has finished it.
+                    raise
+            if removes:
+                remove_generation(f"{directory}/{name}")
+
+
+class _Apply:
+    def __init__(self, generation: str, meter: Meter) -> None:
+        self._generation, self._meter, self._commit = generation, meter, f"{generation}/commit"
+        self._terms: Terms = codec.decode(Terms, rows.read_header(self._commit)["terms"])
+        # DEST may have been moved, or be known by another path on this host.
+        self._attempt = self._terms.attempt.found_in(os.path.dirname(os.path.dirname(generation)))
+        self._dest, self._tree = Dest(self._attempt), os.fsencode(f"{generation}/tree/")
+        self._replaced = Replaced(self._attempt, generation)
+        self._keeps = self._attempt.policy.is_run and self._terms.ending != "succeeded"
+        self._outcome = Outcome()
+        self._moved_trees: set[int] = set()
+        self._touched: set[bytes] = set()
+        self._unlocked: dict[bytes, int] = {}
+        # Replacing one name of a file moves the ctime of the others.
+        self._replaced_inodes: set[int] = set()
+        self._make_directory = functools.lru_cache(4096)(self._make)
+
+    def run(self) -> Outcome:
+        try:
+            for is_finishing, steps in itertools.groupby(
+                rows.read(self._commit), lambda row: row.state == SAVED
+            ):
+                (self._finish_directories if is_finishing else self._take)(steps)
+        finally:
+            self._lock_again()
+        if len(self._touched) > FEW:
+            flush_filesystem(os.fsencode(self._generation))
+        else:
+            flush_directories(map(self._dest.path, self._touched))
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{self._generation}/record", self._attempt.record)
+            flush_directories([os.fsencode(self._attempt.hidden)])
+        if not os.path.exists(self._commit):
+            raise ScratchError(f"{self._attempt.root} was moved or taken over during the save")
+        self._outcome.kept = self._replaced.count
+        return self._outcome
+
+    def _take(self, steps: Iterable[Row]) -> None:
+        for row in steps:
+            if row.tree in self._moved_trees:
+                continue
+            self._meter.advance(0, self._dest.describe(row.name))
+            if len(self._touched) <= FEW:
+                self._touched.add(row.name.rpartition(b"/")[0])
+            try:
+                with self._meter.waiting_for("disk"):
+                    self._step(row)
+            except OSError as error:
+                if error.errno not in _OF_ONE_NAME:
+                    raise ScratchError(
+                        f"cannot write {self._dest.describe(row.name)}: {explain(error)}"
+                    ) from None
+                if row.state not in (DROPPED, TREE):
+                    self._give_up(row, error)
+
+    def _step(self, row: Row) -> None:
+        if row.state == DROPPED:
+            self._remove(row)
+        elif row.state == TAIL:
+            self._extend(row)
+        elif row.state == TREE:
+            self._move_tree(row)
+        elif row.kind == DIRECTORY:
+            self._make_directory(row.name.rpartition(b"/")[0])
+            self._make(row.name, access.asked_for(row.mode, self._attempt.umask) | 0o700)
+        else:
+            self._publish(row)
+
+    def _make(self, name: bytes, mode: int = 0o777) -> None:
+        if not name:
+            return
+        self._make_directory(name.rpartition(b"/")[0])
+        path = self._dest.path(name)
+        if not (found := lstat(path)):
+            with contextlib.suppress(FileExistsError):
+                self._unlocking(name, lambda: os.mkdir(path, mode))
+            found = os.lstat(path)
+        if stat.S_ISLNK(found.st_mode) and name not in self._dest.typed:
+            raise OSError(errno.ELOOP, f"{self._dest.describe(name)} is a symlink")
+        if not os.path.isdir(path):
+            raise NotADirectoryError(errno.ENOTDIR, f"{self._dest.describe(name)} is not a directory")
+
+    def _unlocking(self, name: bytes, action: Callable[[], object]) -> None:
+        """An earlier save, or another task's, may have made the name's directory read-only."""
+        parent = name.rpartition(b"/")[0]
+        for _ in range(20):
+            try:
+                action()
+                return
+            except PermissionError:
+                found = os.stat(self._dest.path(parent))
+                if not parent or found.st_uid != os.geteuid():
+                    raise
+                if not found.st_mode & 0o200:
+                    self._unlocked[parent] = stat.S_IMODE(found.st_mode)
+                    os.chmod(self._dest.path(parent), self._unlocked[parent] | 0o200)
+        action()
+
+    def _lock_again(self) -> None:
+        while self._unlocked:
+            name, mode = self._unlocked.popitem()
+            with contextlib.suppress(OSError):
+                os.chmod(self._dest.path(name), mode)
+
+    def _move_tree(self, row: Row) -> None:
+        """If this cannot be done, the steps for what is in it follow."""
+        staged, path = self._tree + row.name, self._dest.path(row.name)
+        if lstat(staged):
+            self._make_directory(row.name.rpartition(b"/")[0])
+            if lstat(path):
+                return
+            try:
+                self._unlocking(row.name, lambda: os.rename(staged, path))
+            except OSError:
+                return
+        if os.path.isdir(path):
+            self._moved_trees.add(row.tree)
+
+    def _publish(self, row: Row) -> None:
+        staged, path = self._tree + row.name, self._dest.path(row.name)
+        self._make_directory(row.name.rpartition(b"/")[0])
+        found = lstat(path)
+        if not lstat(staged):
+            if not self._dest.has(row.name, found, row.size, row.stamp):
+                self._outcome.unsaved.append(rows.key(row.name))
+        elif found and stat.S_ISDIR(found.st_mode):
+            raise IsADirectoryError(errno.EISDIR, "a directory has that name")
+        elif found and self._is_foreign(row, found):
+            self._outcome.conflicts.add(self._dest.describe(row.name))
+            self._set_aside(row)
+        else:
+            if found and found.st_nlink > 1:
+                self._replaced_inodes.add(found.st_ino)
+            if found and self._keeps and stat.S_ISREG(found.st_mode) and not row.flags & GREW:
+                self._unlocking(row.name, lambda: self._replaced.hold(row, path))
+            with contextlib.suppress(FileNotFoundError):  # Another is finishing it too; `run` checks.
+                self._unlocking(row.name, lambda: self._rename(staged, path))
+        if self._keeps:
+            self._replaced.keep(row, is_sound=self._terms.ending == "running" and not row.flags & rows.OPEN)
+
+    def _rename(self, staged: bytes, path: bytes) -> None:
+        try:
+            os.rename(staged, path)
+        except FileNotFoundError:
+            if lstat(staged):
+                raise OSError(errno.ESTALE, "its directory has gone") from None
+            raise
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # The directory is another mount, project or fileset.
+                raise
+            beside = b"%b/%b%016x" % (
+                os.path.dirname(path),
+                TEMPORARY,
+                rows.key(os.fsencode(self._attempt.name) + path),
+            )
+            copy(staged, beside)
+            os.rename(beside, path)
+            os.unlink(staged)
+
+    def _is_foreign(self, row: Row, found: os.stat_result) -> bool:
+        """Whether someone else has written what was found, so that we may not replace it."""
+        dest, name, attempt = self._dest, row.name, self._attempt
+        if row.was_size >= 0 and dest.has(name, found, row.was_size, row.was_stamp):
+            return False
+        is_old = found.st_ctime_ns <= attempt.began or found.st_ino in self._replaced_inodes
+        if not row.flags & FROM_DEST and (is_old or not attempt.policy.is_run):
+            return False
+        if (ours := self._ours.get(rows.key(name))) and dest.has(name, found, *ours):
+            return False
+        if stat.S_ISLNK(found.st_mode):
+            return not dest.has(name, found, row.size, row.stamp)
+        known = {(row.was_size, row.was_digest), (row.size, row.digest)}
+        if not any(digest and size == found.st_size for size, digest in known) or not stat.S_ISREG(
+            found.st_mode
+        ):
+            return True
+        digest = digest_of(dest.path(name), self._meter)
+        return not digest or (found.st_size, digest) not in known
+
+    @functools.cached_property
+    def _ours(self) -> rows.KeyMap:
+        return record.versions(f"{self._attempt.hidden}/{name}" for name in self._terms.records)
+
+    def _give_up(self, row: Row, error: OSError) -> None:
+        self._outcome.blocked.add(f"cannot write {self._dest.describe(row.name)}: {explain(error)}")
+        is_last_chance = self._attempt.policy.is_run and self._terms.ending != "running"
+        if is_last_chance and row.kind != DIRECTORY and row.state != TAIL:
+            with contextlib.suppress(OSError):
+                self._set_aside(row)
+                return
+        if row.kind != DIRECTORY or not is_last_chance:
+            self._outcome.unsaved.append(rows.key(row.name))
+
+    def _set_aside(self, row: Row) -> None:
+        directory = self._attempt.rescue_directory(self._attempt.nodes[row.node])
+        stage = Stage(
+            directory, self._dest, self._attempt.umask, self._dest.prefixes[row.node], is_visible=True
+        )
+        stage.directory(row.path.rpartition(b"/")[0])
+        self._rename(self._tree + row.name, stage.path(row.path))
+        flush_directories([os.path.dirname(stage.path(row.path))])
+        self._outcome.aside.append(rows.key(row.name))
+        self._outcome.aside_in = self._outcome.aside_in or directory
+
+    def _extend(self, row: Row) -> None:
+        path, start = self._dest.path(row.name), row.was_size
+        try:  # In this order, so that a node that was frozen cannot open a later file of that name.
+            file = Handle(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK))
+            tail = Handle(os.open(tail_file(self._generation, row.name), os.O_RDONLY))
+            found = os.fstat(file.fd)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, *_OF_ONE_NAME):
+                raise
+            self._outcome.unsaved.append(rows.key(row.name))
+            return
+        is_ours = self._dest.has(row.name, found, start, row.was_stamp) or (
+            start <= found.st_size <= row.size and self._has_begun(file, tail, row, found)
+        )
+        if not is_ours:
+            self._outcome.unsaved.append(rows.key(row.name))
+            return
+        for offset in range(0, row.size - start, BLOCK):
+            descriptors.write_all(file.fd, os.pread(tail.fd, BLOCK, offset), start + offset)
+            self._meter.advance(0)
+        os.fsync(file.fd)
+        if os.fstat(file.fd).st_size == row.size:
+            with if_supported():
+                os.utime(file.fd, ns=(row.mtime, row.mtime))
+        else:
+            self._outcome.unsaved.append(rows.key(row.name))
+        file.close()
+
+    def _has_begun(self, file: Handle, tail: Handle, row: Row, found: os.stat_result) -> bool:
+        """Whether the file is ours with some of the tail, as an earlier try may have left it."""
+        if found.st_size == row.was_size:
+            return self._dest.has(row.name, found, row.size, row.stamp)
+        length = min(BLOCK, found.st_size - row.was_size)
+        return os.pread(file.fd, length, row.was_size) == os.pread(tail.fd, length, 0)
+
+    def _remove(self, row: Row) -> None:
+        path, found = self._dest.path(row.name), self._dest.stat(row.name)
+        if row.kind == DIRECTORY:
+            with contextlib.suppress(FileNotFoundError):
+                if found and os.path.exists(self._commit):
+                    self._unlocking(row.name, lambda: os.rmdir(path))
+            return
+        if found and not stat.S_ISDIR(found.st_mode) and not self._is_foreign(row, found):
+            with contextlib.suppress(FileNotFoundError):
+                self._unlocking(row.name, lambda: self._replaced.take(row, path))
+        is_needed = self._terms.ending == "failed" or self._terms.is_doubtful
+        if self._keeps and is_needed:
+            self._replaced.keep(row, is_sound=False)
+        elif self._keeps:
+            self._replaced.forget(row)
+
+    def _finish_directories(self, steps: Iterable[Row]) -> None:
+        """Modes and times, now that nothing more will be written in them."""
+        self._lock_again()
+        dest, umask = Dest(self._attempt), self._attempt.umask
+
+        def finish(row: Row) -> None:
+            self._meter.advance(0)
+            path = dest.path(row.name)
+            with contextlib.suppress(OSError):  # It may be someone else's.
+                if dest.is_directory(row.name):
+                    os.utime(path, ns=(row.mtime, row.mtime))
+                    is_usual = access.asked_for(row.mode, umask) == 0o777 and not row.mode & 0o1000
+                    if row.flags & NEW_MODE and not (is_usual and row.was_size < 0):
+                        parent = os.path.dirname(path)
+                        set_directory_mode(path, row.mode, access.of(parent, os.stat(parent)))
+
+        parallel.for_each(finish, steps, dest.workers())

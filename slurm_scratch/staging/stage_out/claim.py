@@ -1,0 +1,332 @@
+"""The start and the end of an attempt at DEST: shutting out earlier ones, and clearing up after them."""
+
+import contextlib
+import dataclasses
+import functools
+import glob
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+
+from slurm_scratch import layout
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist, queue
+from slurm_scratch.slurm.job import client_env
+from slurm_scratch.staging import paths
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.stage_out import apply, record, replaced, rescued, rows
+from slurm_scratch.staging.stage_out.attempt import (
+    Attempt,
+    Policy,
+    cannot_write,
+    entries_of,
+    identity,
+    tag,
+)
+from slurm_scratch.staging.stage_out.dest import flush_directories
+from slurm_scratch.staging.stage_out.probe import probe
+
+_ENTRY = re.compile(r"(run|ended|record|rescue|replaced)-((?:\d+|local)\.\d+\.\d+\.[0-9a-f]+)(?:@.*)?")
+_LOCAL = "local"
+_SECOND = 10**9
+
+
+def _number(env: Mapping[str, str], name: str) -> str:
+    return value if re.fullmatch(r"[0-9]{1,10}", value := env.get(name, "")) else "0"
+
+
+def hidden_directory(dest: str) -> str:
+    """DESTs with %N that share a directory, such as a-%N and b-%N, each have their own."""
+    root = paths.common_part(dest)
+    pattern = f".{rows.key(os.fsencode(os.path.relpath(paths.on_node(dest, '%N'), root))):016x}"
+    return f"{root.rstrip('/')}/{layout.SAVES}{pattern * (paths.NODE in dest)}"
+
+
+class Claim:
+    """`attempt` is the result. `notices` are for a user who is resuming."""
+
+    def __init__(
+        self, dest: str, nodes: list[str], policy: Policy, meter: Meter, env: Mapping[str, str]
+    ) -> None:
+        self._meter, self.notices = meter, list[str]()
+        self._job, self._restarts = (
+            env.get("SLURM_JOB_ID") or _LOCAL,
+            int(_number(env, "SLURM_RESTART_COUNT")),
+        )
+        self._array = _number(env, "SLURM_ARRAY_JOB_ID")
+        name = f"{self._job}.{self._restarts}.{self._array}.{os.urandom(5).hex()}"
+        self.attempt = Attempt(name, dest, hidden_directory(dest), nodes, _umask(), policy)
+        # JOB.ATTEMPT of the runs whose rescues are not to be taken file by file.
+        self.accounted: set[str] = set()
+        meter.file = self.attempt.root
+        try:
+            self._begin()
+            self._take_over()
+        except BaseException:
+            release(self.attempt, has_succeeded=False)
+            raise
+
+    def _begin(self) -> None:
+        attempt = self.attempt
+        try:
+            os.makedirs(attempt.root, exist_ok=True)
+            # What another user's jobs keep is theirs, and we neither trust it nor need to write in it.
+            if os.stat(attempt.root).st_uid != os.geteuid():
+                self.attempt = attempt = dataclasses.replace(
+                    attempt, hidden=f"{attempt.hidden}-{os.geteuid()}"
+                )
+            attempt.make_directory()
+            began = os.stat(f"{attempt.directory}/claim").st_ctime_ns
+        except OSError as error:
+            raise cannot_write(attempt.root, error) from None
+        self.attempt = dataclasses.replace(attempt, traits=probe(attempt), began=began)
+        if attempt.policy.is_run and not began % _SECOND:  # So that an edit from now on has a later time.
+            time.sleep(1)
+
+    def _take_over(self) -> None:
+        attempt, hidden = self.attempt, self.attempt.hidden
+        self._shut(self._job, self._restarts)
+        self._forget_stale_marks()
+        attempt.check()
+        found = self._others()
+        ended = [name for name, kinds in found.items() if "run" not in kinds or self._has_ended(name)]
+        heirs = [
+            name for name in ended if attempt.policy.resumes or attempt.policy.mirror or self._is_ours(name)
+        ]
+        unclean = [name for name in heirs if found[name] & {"run", "ended"} and not name.startswith(_LOCAL)]
+        for name in unclean if attempt.policy.resumes else ():
+            if not self._is_ours(name):
+                self._shut(name.split(".")[0], int(name.split(".")[1]) + 1)
+        for name, kinds in found.items():
+            if name in ended and kinds & {"run", "ended"}:
+                take_away(hidden, name, self._meter)
+                self._clear(
+                    name, stays=name not in heirs and "record" in kinds and not name.startswith(_LOCAL)
+                )
+            elif "run" in kinds and attempt.policy.resumes:
+                apply.finish_pending(f"{hidden}/run-{name}", self._meter, removes=False)
+        pending = self._settle_rescues(ended, unclean) if attempt.policy.resumes else []
+        earlier = [name for name in ended if self._is_ours(name) or not self._is_sibling(name)]
+        own_tags = [f"{self._job}.{number}" for number in range(self._restarts)]
+        supersedes = record.union(unclean, map(tag, unclean), pending, own_tags)
+        self.attempt = dataclasses.replace(
+            attempt,
+            supersedes=list(supersedes),
+            earlier=[name for name in earlier if os.path.isdir(replaced.directory(hidden, name))],
+        )
+        if attempt.policy.keeps_record:
+            self._inherit_records(heirs, [name for name in found if name not in ended])
+
+    def _others(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for entry in filter(None, map(_ENTRY.fullmatch, entries_of(self.attempt.hidden))):
+            if entry[2] != self.attempt.name:
+                found.setdefault(entry[2], set()).add(entry[1])
+        return found
+
+    def _is_ours(self, name: str) -> bool:
+        return name.split(".")[0] == self._job != _LOCAL
+
+    def _is_sibling(self, name: str) -> bool:
+        return name.split(".")[2] == self._array != "0"
+
+    def _shut(self, job: str, below: int) -> None:
+        hidden = self.attempt.hidden
+        if job == _LOCAL or not below:
+            return
+        os.close(os.open(f"{hidden}/shut-{job}.{below}", os.O_WRONLY | os.O_CREAT, 0o666))
+        flush_directories([os.fsencode(hidden)])
+        for entry in entries_of(hidden):
+            if (lower := entry.removeprefix(f"shut-{job}.")).isdecimal() and int(lower) < below:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"{hidden}/{entry}")
+
+    def _forget_stale_marks(self) -> None:
+        """Job ids come round again, and two clusters may share a DEST."""
+        hidden = self.attempt.hidden
+        if (
+            self.attempt.is_shut_out(entries_of(hidden))
+            and (self._active or {}).get(self._job) == self._restarts
+        ):
+            for entry in entries_of(hidden):
+                if self.attempt.is_shut_out([entry]):
+                    os.unlink(f"{hidden}/{entry}")
+
+    @functools.cached_property
+    def _active(self) -> dict[str, int] | None:
+        try:
+            return queue.active_jobs(os.getuid(), client_env(), timeout=20)
+        except ScratchError:
+            return None
+
+    def _has_ended(self, name: str) -> bool:
+        """In any doubt, it has not."""
+        job, restarts = name.split(".")[0], int(name.split(".")[1])
+        directory, ours = f"{self.attempt.hidden}/run-{name}", identity()
+        try:
+            with open(f"{directory}/claim") as file:
+                owner = json.load(file)
+            is_here = owner["host"] == ours["host"]
+            is_alive = is_here and identity(int(owner["pid"]))["started"] == owner["started"]
+            if owner["format"] > rows.FORMAT or ("" != owner["cluster"] != ours["cluster"] != ""):
+                return False
+        except (OSError, ValueError, KeyError, TypeError):  # It is being written, or never was.
+            is_here, is_alive = True, not _is_older(directory, 600)
+        if job == _LOCAL or (job, restarts) == (self._job, self._restarts):
+            return is_here and not is_alive
+        if job == self._job:
+            return restarts < self._restarts
+        return self._active is not None and self._active.get(job) != restarts
+
+    def _clear(self, name: str, stays: bool) -> None:
+        """An empty directory that stays tells a later --resume that the run did not end in good order."""
+        directory = f"{self.attempt.hidden}/ended-{name}"
+        for path in [f"{directory}/{child}" for child in entries_of(directory)] if stays else [directory]:
+            with contextlib.suppress(OSError):
+                apply.remove_tree(path)
+
+    def _settle_rescues(self, ended: list[str], unclean: list[str]) -> list[str]:
+        """Apply those that count as a save. Returns the runs whose rescues may yet do so."""
+        hidden, pending = self.attempt.hidden, list[str]()
+        for found in rescued.headings(hidden, entries_of(hidden)):
+            name, nodes = found[0].attempt.name, found[0].attempt.nodes
+            self.accounted.add(tag(name))
+            if name not in ended:
+                continue
+            records = record.paths_in(hidden, entries_of(hidden))
+            summaries = [record.summary(path) for path in records]
+            lacking = [
+                node for node in nodes if not any(each.node == node and each.is_whole for each in found)
+            ]
+            is_overtaken = (
+                any(name in each.overtaken for each in summaries) or not found[0].attempt.policy.keeps_record
+            )
+            is_all_there_is = not any(each.has_commit for each in summaries)
+            promotion = rescued.Promotion(found, self.attempt, self._meter)
+            has_changes = any(each.has_changes for each in found)
+            if is_overtaken or (not has_changes and not lacking):
+                pass
+            elif (not lacking and promotion.is_intact()) or is_all_there_is:
+                self._promote(promotion, records, name, lacking)
+            else:
+                pending += [name, tag(name)]
+                self.notices += [_unused(name, lacking, found)] * has_changes
+                unclean[:] = [other for other in unclean if other != name or has_changes]
+                continue
+            if len(found) == len(nodes):  # The job has ended on every node, so nothing more can come of it.
+                self._forget(name, unclean)
+            for each in found:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"{hidden}/rescue-{name}@{each.node}")
+        self.notices += [
+            f"job {name.split('.')[0]} ended without a final save, and no rescue of it has come yet"
+            for name in unclean
+            if tag(name) not in self.accounted
+        ]
+        return pending
+
+    def _promote(
+        self, promotion: rescued.Promotion, records: list[str], name: str, lacking: list[str]
+    ) -> None:
+        outcome, job = promotion.run(records), name.split(".")[0]
+        if lacking:
+            self.notices.append(
+                f"job {job} made no whole save, so this takes what was rescued, "
+                f"which may be incomplete for {hostlist.fold(lacking)}"
+            )
+        if outcome.conflicts or outcome.blocked:
+            why = outcome.blocked or f"{outcome.conflicts} has been written since"
+            self.notices.append(f"some of what was rescued of job {job} stays in rescued-{tag(name)}: {why}")
+
+    def _forget(self, name: str, unclean: list[str]) -> None:
+        unclean[:] = [other for other in unclean if other != name]
+        if not self._is_ours(name):
+            job, restarts = name.split(".")[:2]
+            with contextlib.suppress(OSError):
+                if restarts == "0":
+                    os.unlink(f"{self.attempt.hidden}/shut-{job}.1")
+
+    def _inherit_records(self, heirs: list[str], running: list[str]) -> None:
+        attempt = self.attempt
+        theirs = [path for name in heirs if os.path.exists(path := f"{attempt.hidden}/record-{name}")]
+        others = [f"{attempt.hidden}/record-{name}" for name in running if attempt.policy.resumes]
+        table, facts = record.merged(theirs, others)
+        record.write(
+            attempt.record, table, facts._replace(pending=record.union(facts.pending, attempt.supersedes))
+        )
+        flush_directories([os.fsencode(attempt.hidden)])
+        for path in theirs:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def _unused(name: str, lacking: list[str], found: list[rescued.Heading]) -> str:
+    crashed = [each.node for each in found if not each.is_whole]
+    why = "some of it has been deleted"
+    if crashed:
+        why = f"{hostlist.fold(crashed)} crashed or could not read everything"
+    elif lacking:
+        why = f"nothing has come from {hostlist.fold(lacking)}"
+    return f"this takes the last whole save, and not what is in rescued-{tag(name)}: {why}"
+
+
+def _is_older(path: str, seconds: float) -> bool:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime < time.time() - seconds
+    return False
+
+
+def _umask() -> int:
+    """os.umask cannot read it without changing it for every thread."""
+    with open("/proc/self/status", "rb") as status:
+        return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
+
+
+def take_away(hidden: str, name: str, meter: Meter) -> None:
+    """From now on the attempt's steps fail. What it had committed is applied."""
+    if os.path.isdir(f"{hidden}/run-{name}"):
+        try:
+            os.rename(f"{hidden}/run-{name}", f"{hidden}/ended-{name}")
+        except FileNotFoundError:
+            pass
+        except OSError:
+            if not os.path.isdir(f"{hidden}/ended-{name}"):
+                raise
+            apply.finish_pending(f"{hidden}/run-{name}", meter)  # It had come back, and made another.
+            apply.remove_tree(f"{hidden}/run-{name}")
+    apply.finish_pending(f"{hidden}/ended-{name}", meter)
+
+
+def release(attempt: Attempt, has_succeeded: bool) -> None:
+    """Leave only what a later job needs."""
+    hidden, policy = attempt.hidden, attempt.policy
+    if policy.is_run and glob.glob(f"{glob.escape(attempt.directory)}/*/commit"):
+        return  # It is for whoever comes next to finish.
+    with contextlib.suppress(OSError, ScratchError):
+        for name in [attempt.name, *attempt.earlier] if has_succeeded and policy.is_run else ():
+            apply.remove_tree(replaced.directory(hidden, name))
+        if policy.keeps_record and os.path.exists(attempt.record):
+            facts = record.summary(attempt.record)
+            is_needed = facts.has_dropped or facts.overtaken or facts.pending or facts.left_out
+            wants_names = policy.mirror or (policy.resumes and policy.is_here)
+            if not is_needed and (not facts.has_commit or (has_succeeded and not wants_names)):
+                os.unlink(attempt.record)
+    with contextlib.suppress(OSError):
+        # Under another name first, so that nothing more can be written in it.
+        os.rename(attempt.directory, ended := f"{hidden}/ended-{attempt.name}")
+        apply.remove_tree(ended)
+    with contextlib.suppress(OSError):
+        os.rmdir(hidden)
+
+
+def mark_rescued(attempt: Attempt, nodes: list[str]) -> None:
+    """The last node to be rescued removes the attempt's directory."""
+    directory = f"{attempt.hidden}/ended-{attempt.name}"
+    with contextlib.suppress(OSError):
+        for node in nodes:
+            os.close(os.open(f"{directory}/rescued-{node}", os.O_WRONLY | os.O_CREAT, 0o600))
+        if set(os.listdir(directory)).issuperset(f"rescued-{node}" for node in attempt.nodes):
+            apply.remove_tree(directory)
+            os.rmdir(attempt.hidden)

@@ -1,0 +1,345 @@
+"""The one routine that saves an output: cut, upload, commit, apply. It runs in whoever leads the nodes."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from slurm_scratch import debug
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging import parallel, paths, progress
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.stage_out import apply, conflicts, rows
+from slurm_scratch.staging.stage_out.apply import Outcome
+from slurm_scratch.staging.stage_out.attempt import Attempt, Ending, cannot_write
+from slurm_scratch.staging.stage_out.commit import Commit
+from slurm_scratch.staging.stage_out.cut import Look, probation
+from slurm_scratch.staging.stage_out.node import Saver
+from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.stage_out.upload import Checks, Uploaded
+from slurm_scratch.text import counted
+
+R = TypeVar("R")
+Say = Callable[[str, str | None], None]
+
+# The seconds without a change that make a moment a good one: between checkpoints, and not inside one.
+_QUIET = 1.0
+# While COMMAND runs, so many nodes upload at a time.
+_WAVE = 64
+_FINAL_TRIES = 3
+# A stage-out has no rescue behind it, so it publishes what it has after so many seconds, and goes on.
+_ROUND = 30.0
+_AT_REST = "copy it when nothing is writing to it"
+
+
+class Missing(ScratchError):
+    """No node has the PATH."""
+
+
+class NotApplied(ScratchError):
+    """DEST could be written, but this save may not be applied there."""
+
+
+class SetAside(ScratchError):
+    """All results are safe, but some are in rescued-* and not under their names."""
+
+
+@dataclass
+class Saved:
+    """What --json prints."""
+
+    path: str
+    dest: str
+    nodes: int = 0
+    files: int = 0
+    bytes: int = 0
+    copied_files: int = 0
+    copied_bytes: int = 0
+    renamed: int = 0
+    seconds: float = 0
+
+    def closing_line(self) -> str:
+        where = f"from {counted(self.nodes, 'node')} to {self.dest}"
+        return progress.closing_line(
+            "saved", self.path, self.files, self.bytes, self.copied_bytes, where, self.seconds
+        )
+
+
+class Save:
+    """One for all the passes over an output. `agents` is its channel, with `Saver.open` called."""
+
+    attempt: Attempt
+
+    def __init__(self, agents: Agents, spec: OutputSpec, say: Say) -> None:
+        self._agents, self._spec, self._say = agents, spec, say
+        self.saved = Saved(spec.full_path, spec.shown_dest)
+        self.failures: dict[str, ScratchError] = {}
+        self.holders: list[str] = []
+        # The nodes whose files go through sgather.
+        self.indirect: Sequence[str] = ()
+        # Of the last pass: how many last good copies it kept.
+        self.kept = 0
+        self._said: set[str] = set()
+        self._tries_left = _FINAL_TRIES
+        self._generation, self._is_used, self._is_new_dest = "", False, False
+        # Work at DEST that was given up as stalled may yet go on.
+        self._at_dest = threading.Lock()
+
+    def attach(self, attempt: Attempt, mount: str, expects_directory: bool = True) -> None:
+        self.attempt, self._mount, self._expects_directory = attempt, mount, expects_directory
+
+    @property
+    def _working(self) -> list[str]:
+        return [node for node in self._agents.nodes if node not in self.failures]
+
+    def _say_once(self, subject: str, message: str, hint: str | None = None) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            self._say(message, hint)
+
+    def _here(self, step: str, work: Callable[[], R]) -> R:
+        def alone() -> R:
+            with self._at_dest:
+                return work()
+
+        self._agents.meter.file = self.attempt.root
+        return self._agents.here(step, alone)
+
+    def look(self, is_final: bool = True, is_new_pass: bool = True) -> dict[str, Look]:
+        looks, self.failures = self._agents.on().attempt(Saver.look, is_final, is_new_pass)
+        self.holders = [node for node, look in looks.items() if look.exists]
+        if not self.holders and self.failures and not (looks and self.attempt.policy.is_whole):
+            raise self._agents.error(self.failures)
+        if not self.holders and not self.failures:
+            raise Missing(f"{self.saved.path} does not exist" + " on any node" * (len(looks) > 1))
+        self.saved.nodes = len(self.holders)
+        self.saved.files = sum(look.files for look in looks.values())
+        self.saved.bytes = sum(look.bytes for look in looks.values())
+        if is_final and (special := {node: look.special for node, look in looks.items() if look.special}):
+            self._say_once(
+                "special", f"left out, as it is a FIFO, socket or device: {hostlist.fold_messages(special)}"
+            )
+        if is_final and (dangling := {node: look.dangling for node, look in looks.items() if look.dangling}):
+            message = (
+                f"saved as a link that leads nowhere once the job ends: {hostlist.fold_messages(dangling)}"
+            )
+            self._say_once(
+                "dangling", message, "its target is missing, or is a directory that holds the link"
+            )
+        return looks
+
+    def interim(self, every: float, stop: threading.Event) -> bool:
+        """While COMMAND runs. True if it has saved something."""
+        start, is_new_pass, self._longest_quiet = time.monotonic(), True, 0.0
+        while not stop.is_set():
+            began = time.monotonic()
+            looks = self.look(is_final=False, is_new_pass=is_new_pass)
+            self._require_all()
+            if not any(look.has_changes for look in looks.values()):
+                return False
+            is_new_pass, waited = False, began - start
+            quiet = min(look.quiet for look in looks.values())
+            wanted = self._wanted_quiet(quiet, waited, every)
+            left_out = self._confirm(every, waited) if quiet >= wanted else None
+            if left_out is None:
+                stop.wait(max(0.02, min(wanted - quiet, 0.25), time.monotonic() - began))
+            elif self._upload_and_apply("running", left_out):
+                return True
+        return False
+
+    def _wanted_quiet(self, quiet: float, waited: float, every: float) -> float:
+        """For a program that is never quiet for long, half of its longest pause, and in time less."""
+        self._longest_quiet, search = max(self._longest_quiet, quiet), min(max(every, _QUIET), 15)
+        return _QUIET if waited < search else min(_QUIET, self._longest_quiet) / 2 ** (waited // search)
+
+    def _confirm(self, every: float, waited: float) -> str | None:
+        """None if the listings are not a cut. Otherwise the files that it leaves out."""
+        limit = probation(every, is_new=False) + 1
+        patience = (waited > limit) + (waited > 3 * limit)
+        verdicts, self.failures = self._agents.on().attempt(Saver.confirm, every, patience)
+        self._require_all()
+        if unsettled := next(filter(None, (verdict.unsettled for verdict in verdicts.values())), None):
+            debug.trace(f"no cut yet, as {unsettled} is being written")
+            return None
+        left_out = next(filter(None, (verdict.left_out for verdict in verdicts.values())), "")
+        if left_out:
+            hint = "it is saved when it rests, or when COMMAND ends; --exclude leaves it out for good"
+            self._say_once(left_out, f"{left_out} keeps changing, so this save leaves it out", hint)
+        return left_out
+
+    def final(self, ending: Ending, is_looked_at: bool = False) -> Saved:
+        """Raises unless every result of every node is under its name at DEST."""
+        start = time.monotonic()
+        self.saved.copied_files = self.saved.copied_bytes = self.kept = 0
+        if not is_looked_at:
+            self.look()
+        self._tries_left = _FINAL_TRIES
+        with progress.shown(os.path.basename(self.saved.path), self.saved.bytes, self._agents.bytes_done):
+            self._require_all()
+            while not self._upload_and_apply(ending, ""):
+                self.look(is_new_pass=False)
+                self._require_all()
+        self.saved.seconds = round(time.monotonic() - start, 3)
+        return self.saved
+
+    def _require_all(self) -> None:
+        if self.failures and self.attempt.policy.is_whole:
+            error = self._agents.error(self.failures)
+            is_lost = self.failures.keys() <= self._agents.lost.keys()
+            raise NotApplied(str(error), error.hint) if is_lost else error
+
+    def _upload_and_apply(self, ending: Ending, left_out: str) -> bool:
+        """False if it must be tried again."""
+        self._here("opening DEST", self._open_generation)
+        if len(self._agents.nodes) > 1 and paths.NODE not in self._spec.dest:
+            self._settle_names()
+            self._require_all()
+        is_tree_exact, uploads = not self._is_used, self._upload(ending)
+        unwritable = {
+            node: ScratchError(done.unwritable) for node, done in uploads.items() if done.unwritable
+        }
+        if self.failures or unwritable:
+            self._here("checking DEST", lambda: self._check_and_make_room(uploads))
+        if self.attempt.policy.is_whole:
+            self.failures |= unwritable
+            self._require_all()
+        spoilt = {node: ScratchError(done.spoilt, _AT_REST) for node, done in uploads.items() if done.spoilt}
+        self._tries_left -= not any(done.has_more for done in uploads.values()) or bool(spoilt)
+        is_last_try = ending != "running" and self._tries_left <= 0
+        if spoilt and not is_last_try:
+            debug.trace(f"trying again: {self._agents.error(spoilt)}")
+            return False
+        if not uploads:
+            raise self._agents.error(self.failures)
+        outcome = self._here(
+            "committing", lambda: self._commit(list(uploads), ending, is_tree_exact, left_out)
+        )
+        direct = [node for node in uploads if node not in self.indirect]
+        self._agents.on(direct).attempt(Saver.accept, outcome.aside, outcome.unsaved)
+        self._report(uploads, outcome)
+        unreadable = {
+            node: ScratchError(done.unreadable) for node, done in uploads.items() if done.unreadable
+        }
+        if any(done.has_more for done in uploads.values()) and not (spoilt or unwritable):
+            return False
+        if failures := spoilt | unreadable | unwritable | self.failures:
+            raise self._agents.error(
+                {node: failures[node] for node in self._agents.nodes if node in failures}
+            )
+        return self._judge(outcome, is_last_try or ending == "running")
+
+    def _judge(self, outcome: Outcome, is_last_try: bool) -> bool:
+        if outcome.blocked and outcome.aside and not outcome.unsaved:
+            raise SetAside(str(outcome.blocked), f"what could not take its name is in {outcome.aside_in}")
+        if outcome.blocked:
+            hint = "something of another kind may have that name, or its directory's; move it away"
+            raise ScratchError(str(outcome.blocked), hint)
+        if outcome.unsaved and is_last_try:
+            raise ScratchError(
+                f"{counted(len(outcome.unsaved), 'file')} changed in {self.saved.dest} during the save"
+            )
+        return not outcome.unsaved
+
+    def _open_generation(self) -> None:
+        attempt = self.attempt
+        had_root = os.path.isdir(attempt.root)
+        is_gone = attempt.reopen(self._mount)
+        if is_gone and (self._expects_directory or not had_root):
+            self._is_new_dest = True
+            self._say(f"{attempt.root} has been moved or emptied, so everything is saved there anew", None)
+        self._expects_directory = True
+        try:
+            apply.finish_pending(attempt.directory, self._agents.meter)
+            left = [
+                name
+                for name in os.listdir(attempt.directory)
+                if os.path.isdir(f"{attempt.directory}/{name}/tree")
+            ]
+            self._generation, self._is_used = (
+                f"{attempt.directory}/{max(left, default=os.urandom(4).hex())}",
+                bool(left),
+            )
+            if not left:
+                os.mkdir(self._generation)
+                os.mkdir(f"{self._generation}/tree")
+        except OSError as error:
+            attempt.check()
+            raise cannot_write(attempt.root, error) from None
+
+    def _settle_names(self) -> None:
+        agents = self._agents
+        listed, failures = agents.on(self._working).attempt(Saver.names)
+        self.failures |= failures
+        names = conflicts.Names(listed)
+        verdicts = names.verdicts()
+        if any(map(any, verdicts.values())):
+            digests, failures = agents.on(self._working).attempt(Saver.digests, verdicts)
+            self.failures |= failures
+            if not failures:
+                verdicts = names.verdicts(digests)
+        self.failures |= agents.on(self._working).attempt(Saver.assign, verdicts, names.taken())[1]
+
+    def _upload(self, ending: Ending) -> dict[str, Uploaded]:
+        checks = Checks(saved=ending != "running" or self._is_new_dest, inherited=self._is_new_dest)
+        seconds = None if self.attempt.policy.is_run or self.indirect else _ROUND
+        direct, uploads = [node for node in self._working if node not in self.indirect], dict[str, Uploaded]()
+        for wave in parallel.batched(direct, _WAVE if ending == "running" else len(direct) or 1):
+            done, failures = self._agents.on(wave).attempt(
+                Saver.upload, self._generation, checks, self._is_used, seconds
+            )
+            uploads |= done
+            self.failures |= failures
+        if senders := [node for node in self._working if node in self.indirect]:
+            from slurm_scratch.staging.stage_out.sgather import gather
+
+            uploads |= gather(self._agents, self._spec, self.attempt, self._generation, senders)
+        return uploads
+
+    def _check_and_make_room(self, uploads: dict[str, Uploaded]) -> None:
+        self.attempt.check()  # If we were shut out, that is the cause.
+        # What cannot be committed would only keep DEST full.
+        if self.attempt.policy.is_whole and any(done.is_dest_full for done in uploads.values()):
+            with contextlib.suppress(OSError):
+                apply.remove_generation(self._generation)
+
+    def _commit(self, nodes: list[str], ending: Ending, is_tree_exact: bool, left_out: str) -> Outcome:
+        attempt, generation, meter = self.attempt, self._generation, self._agents.meter
+        parts = {attempt.nodes.index(node): rows.read(f"{generation}/part-{node}") for node in nodes}
+        try:
+            commit = Commit(attempt, generation, parts, meter)
+            has_steps = commit.write(ending, is_tree_exact=is_tree_exact, left_out=left_out)
+            attempt.check()
+            outcome = apply.apply(generation, meter) if has_steps else Outcome()
+        except (OSError, ScratchError) as error:
+            attempt.check()
+            raise cannot_write(attempt.root, error) if isinstance(error, OSError) else error from None
+        self._is_new_dest = False
+        with contextlib.suppress(OSError):
+            for node in self.holders if paths.NODE in attempt.dest else ():
+                os.makedirs(paths.on_node(attempt.dest, node), exist_ok=True)
+            apply.remove_generation(generation)
+        return outcome
+
+    def _report(self, uploads: dict[str, Uploaded], outcome: Outcome) -> None:
+        saved, self.kept = self.saved, self.kept + outcome.kept
+        saved.copied_files += sum(done.files for done in uploads.values())
+        saved.copied_bytes += sum(done.bytes for done in uploads.values())
+        saved.renamed = sum(done.renamed[0] for done in uploads.values())
+        if saved.renamed:
+            example = next(filter(None, (done.renamed[1] for done in uploads.values())))
+            if self.attempt.traits.folds_case:
+                why, hint = (
+                    f"{saved.dest} ignores case, and there are",
+                    "give the files names that differ in more",
+                )
+            else:
+                why, hint = "nodes hold", "put %N in DEST to give each node a directory of its own"
+            message = f"{why} different files of one name; kept {saved.renamed:,} under names like {example}"
+            self._say_once("renamed", message, hint)
+        if outcome.conflicts:
+            message = f"someone else has changed {outcome.conflicts}, so that stays as it is"
+            self._say_once(outcome.conflicts.first, message, f"this job's version is in {outcome.aside_in}")
