@@ -78,16 +78,32 @@ def settle(cluster):
         wait_until(lambda: not cluster.on(node, f"ls -d {places}", check=False).stdout, "rescues")  # noqa: B023
 
 
-def results(cluster, dest=None):
-    """What is at DEST, with rescued files under the names that they would have had."""
+def outcome(cluster):
+    """What the job itself saved, and what each node rescued."""
     settle(cluster)
-    found = {}
-    for name, text in sorted(trees.read(dest or cluster.home() / "r").items()):
-        if not (rescued := re.fullmatch(r"rescued-[\d.]+/(n\d)(?:/(.*)|\.txt)", name)):
-            found[name] = text
-        elif rescued[2]:
-            found["log.n2" if rescued.groups() == ("n2", "log") else rescued[2]] = text
-    return found
+    saved, rescued = {}, {}
+    for name, text in trees.results(cluster.home() / "r").items():
+        if not (found := re.fullmatch(r"rescued-[\d.]+/(n\d)(?:/(.*)|\.txt)", name)):
+            saved[name] = text
+        elif found[2]:
+            rescued.setdefault(found[1], {})[found[2]] = text
+    return saved, rescued
+
+
+def results(cluster):
+    """Where the job itself must have saved everything."""
+    saved, rescued = outcome(cluster)
+    assert not rescued
+    return saved
+
+
+def of_node(files, node):
+    """A node's own among `files`, under the names that it knows them by."""
+    return {name: text for name, text in files.items() if name.startswith(node)} | {"log": node}
+
+
+def all_rescued(files):
+    return {}, {node: of_node(files, node) for node in ("n1", "n2")}
 
 
 @pytest.mark.parametrize("status", [0, 3])
@@ -165,7 +181,7 @@ def test_resuming_loses_no_nodes_file_of_a_shared_name(cluster):
     )
     for attempt in range(3):
         cluster.run(f"{line} {attempt}", "--nodes=2")
-    lines = "".join(trees.read(cluster.home() / "r").values()).split()
+    lines = "".join(trees.results(cluster.home() / "r").values()).split()
     assert set(lines) == {f"{node}-{attempt}" for node in cluster.nodes for attempt in range(3)}
 
 
@@ -184,9 +200,8 @@ def test_the_death_of_an_agent_does_not_give_its_names_to_another_node(cluster):
     cluster.kill("KILL", cluster.pids("n1", "^[^ ]*python[^ ]* -I .*staging.agent"))
     (cluster.home() / "end0").touch()
     job.wait()
-    settle(cluster)
     assert job.field("ExitCode") == "74:0"
-    assert trees.read(cluster.home() / "r") == STARTED
+    assert results(cluster) == STARTED
 
 
 def test_an_agent_that_was_stuck_for_a_while_saves_again(cluster):
@@ -205,7 +220,10 @@ def test_a_rescue_clears_what_agents_left_as_they_waited_for_one_another(cluster
     job = start(cluster)
     cluster.kill("KILL", cluster.pids("n2", "staging.agent") + cluster.pids("n1", "bin/scratch run"))
     job.wait()
-    assert results(cluster).items() >= STARTED.items()
+    saved, rescued = outcome(cluster)
+    assert not saved and all(
+        rescued[node].items() >= of_node(STARTED, node).items() for node in cluster.nodes
+    )
     assert os.listdir(cluster.home() / "r") == [f"rescued-{job.id}.0"]
 
 
@@ -218,7 +236,7 @@ def test_a_rescue_follows_a_path_that_became_a_link_within_scratch(cluster):
     cluster.kill("STOP", everything)
     cluster.kill("KILL", everything)
     job.wait()
-    assert results(cluster) == {"x": "1\n"}
+    assert outcome(cluster) == ({}, {"n1": {"x": "1\n"}})
 
 
 def test_sigkill_of_everything(cluster):
@@ -227,7 +245,7 @@ def test_sigkill_of_everything(cluster):
     cluster.kill("STOP", everything)
     cluster.kill("KILL", everything)
     assert job.wait() == "FAILED"
-    assert results(cluster) == STARTED
+    assert outcome(cluster) == all_rescued(STARTED)
     for node in cluster.nodes:
         place = f"rescued-{job.id}.0/{node}"
         assert f"/home/alice/r/{place}" in (cluster.home() / f"r/{place}.txt").read_text()
@@ -235,11 +253,11 @@ def test_sigkill_of_everything(cluster):
 
 
 def test_a_copy_that_takes_longer_than_killwait(cluster):
-    job = start(cluster, before="FILES=25", dest="/slow/r")
+    job = start(cluster, before="FILES=60", dest="/slow/r")
     cluster.shell(f"scancel {job.id}")
     job.wait()
-    many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(25)}
-    assert results(cluster) == TERMINATED | many
+    many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(60)}
+    assert outcome(cluster) == all_rescued(TERMINATED | many)
     assert "rescued the rest" in job.output
 
 
@@ -255,21 +273,63 @@ def test_a_dest_that_is_full_and_later_freed(cluster):
         cluster.on(node, "while pgrep -f 'jobs[.]rescue'; do sleep 0.1; done; scratch sweep")
     settle(cluster)
     cluster.shell("mv /small/r r")
-    assert results(cluster) == STARTED
+    assert outcome(cluster) == all_rescued(STARTED)
 
 
 def test_a_node_that_comes_back_never_replaces_a_later_attempts_file(cluster):
     job = start(cluster, "--no-requeue")
     cluster.crash("n2")
     cluster.on("login", "scontrol update nodename=n2 state=down reason=power")
-    wait_until((cluster.home() / f"r/rescued-{job.id}.0/n1.txt").exists, "the other node's rescue")
+    places = ("n1-state", f"rescued-{job.id}.0/n1.txt")
+    wait_until(
+        lambda: any((cluster.home() / "r" / place).exists() for place in places), "n1's save or rescue"
+    )
     cluster.shell("echo -n later >r/n2-state")
     cluster.boot("n2")
     cluster.on("n2", "scratch sweep")
     cluster.on("login", "scontrol update nodename=n2 state=resume", check=False)
     job.wait()
-    assert results(cluster).items() >= STARTED.items()
-    assert (cluster.home() / "r/n2-state").read_text() == "later"
+    saved, rescued = outcome(cluster)
+    assert saved["n2-state"] == "later" and rescued["n2"] == of_node(STARTED, "n2")
+
+
+def test_a_killed_job_resumes_from_its_rescues_and_leaves_a_plain_tree(cluster):
+    job = start(cluster, flags="--resume --exclude log")
+    everything = cluster.pids("n1") + cluster.pids("n2")
+    cluster.kill("STOP", everything)
+    cluster.kill("KILL", everything)
+    job.wait()
+    assert outcome(cluster) == ({}, {node: {f"{node}-state": "0"} for node in cluster.nodes})
+    said = cluster.run(
+        "scratch run --out ckpt:r --resume -- srun bash -c 'cat $LOCAL_SCRATCH/ckpt/*'", "--nodes=2"
+    )
+    assert "resumed with 2 files" in said and "0000" in said
+    assert sorted(os.listdir(cluster.home() / "r")) == ["n1-state", "n2-state"]
+
+
+@pytest.mark.parametrize("when", ["during run", "before stage-out"])
+def test_the_survivors_of_a_job_with_no_kill_save_what_they_have(cluster, when):
+    write = "srun bash -c 'mkdir -p $LOCAL_SCRATCH/ckpt; cd $LOCAL_SCRATCH/ckpt; hostname >$(hostname)'"
+    wait = "echo ready; until [[ -e ~/end0 ]]; do sleep 0.1; done"
+    (cluster.home() / "work.sh").write_text(f"{write}; {wait}")
+    script = (
+        "scratch run --out ckpt:r bash work.sh"
+        if when == "during run"
+        else "bash work.sh; scratch stage-out ckpt r"
+    )
+    job = cluster.submit(f"{script}; echo status $?", "--nodes=2", "--no-kill")
+    job.wait_for("ready")
+    cluster.crash("n2")
+    cluster.on("login", "scontrol update nodename=n2 state=down reason=power")
+    (cluster.home() / "end0").touch()
+    job.wait_for("status")
+    saved = trees.results(cluster.home() / "r")
+    cluster.boot("n2")
+    cluster.on("login", "scontrol update nodename=n2 state=resume", check=False)
+    job.wait()
+    cluster.on("n2", "scratch sweep")
+    settle(cluster)
+    assert saved == {"n1": "n1\n"} and "scratch: n2: " in job.output and "status 0" not in job.output
 
 
 def test_a_rescue_reads_and_writes_only_what_its_user_could(cluster):

@@ -180,5 +180,5 @@ def test_a_rescued_file_takes_its_name_on_a_dest_with_no_hard_links(tmp_path, mo
     dest = trees.write(tmp_path / "r", {"a": "old", "rescued-7.0/n1/a": "new", "rescued-7.0/n1.txt": ""})
     os.utime(dest / "a", (1, 1))
     mocker.patch("os.link", side_effect=PermissionError)
-    resume.promote(OutputSpec(str(tmp_path), "ckpt", str(dest)), "n1", (), Meter())
+    resume.promote(OutputSpec(str(tmp_path), "ckpt", str(dest)), "n1", (), tmp_path, Meter())
     assert [(dest / name).read_text() for name in ("a", "rescued-7.0/n1.replaced/a")] == ["new", "old"]

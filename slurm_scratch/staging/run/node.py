@@ -29,7 +29,7 @@ class OutputWorker(Worker):
         self._note = ""
 
     def promote(self, spec: OutputSpec, skipped: list[str]) -> None:
-        resume.promote(spec, self.node.name, skipped, self.node.meter)
+        resume.promote(spec, self.node.name, skipped, self.saver.attempt.directory, self.node.meter)
 
     def prepare(self, spec: OutputSpec, skipped: list[str]) -> resume.Resumed:
         """`skipped` names the rescues that are not to be brought back."""

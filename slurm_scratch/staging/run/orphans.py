@@ -52,6 +52,8 @@ class Standby(Worker):
         with Agents(
             None, self._stall_timeout, launcher=mailbox.Leader(mail, attempt.nodes, self.node)
         ) as agents:
+            # A node that has gone is rescued by itself, and then so are the others.
+            agents.call(Standby.arm, self._stall_timeout)
             save = Save(agents, saver.spec, say)
             save.attach(attempt, saver.mount)
             result = ending.save_finally(agents, save, "failed", say)

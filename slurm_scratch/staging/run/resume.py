@@ -62,11 +62,12 @@ def _finished_rescues(spec: OutputSpec, node: str, skipped: Collection[str]) -> 
         yield from (f"{directory}/{name}" for name in names if name + REPORT_SUFFIX in names)
 
 
-def promote(spec: OutputSpec, node: str, skipped: Collection[str], meter: Meter) -> None:
-    """Give each rescued file its own name in DEST, unless a newer file has it."""
+def promote(spec: OutputSpec, node: str, skipped: Collection[str], work: str, meter: Meter) -> None:
+    """Give each rescued file its own name in DEST, unless a newer one has it. `work` is for temporaries."""
     dest = paths.on_node(spec.dest, node)
     for rescue in _finished_rescues(spec, node, skipped):
-        target = Destination(descriptors.open_directory(dest), b"", dest, durable=True)
+        root, temporaries = map(descriptors.open_directory, (dest, work))
+        target = Destination(root, b"", dest, durable=True, temporaries=temporaries)
         with _turn(spec, meter), contextlib.closing(target):
             newer = _newer(source := Tree(rescue), _data(source), target, meter)
             for entry in newer:

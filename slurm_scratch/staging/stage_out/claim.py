@@ -107,6 +107,7 @@ class Claim:
                 )
             elif "run" in kinds and attempt.policy.resumes:
                 apply.finish_pending(f"{hidden}/run-{name}", self._meter, removes=False)
+        self._remove_temporaries(ended)
         pending = self._settle_rescues(ended, unclean) if attempt.policy.resumes else []
         earlier = [name for name in ended if self._is_ours(name) or not self._is_sibling(name)]
         own_tags = [f"{self._job}.{number}" for number in range(self._restarts)]
@@ -186,6 +187,13 @@ class Claim:
         for path in [f"{directory}/{child}" for child in entries_of(directory)] if stays else [directory]:
             with contextlib.suppress(OSError):
                 apply.remove_tree(path)
+
+    def _remove_temporaries(self, ended: list[str]) -> None:
+        """A rescue that is writing one at this moment fails, and is tried again."""
+        for entry in os.listdir(self.attempt.hidden):
+            if entry.endswith(".tmp") and (found := _ENTRY.match(entry)) and found[2] in ended:
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self.attempt.hidden}/{entry}")
 
     def _settle_rescues(self, ended: list[str], unclean: list[str]) -> list[str]:
         """Apply those that count as a save. Returns the runs whose rescues may yet do so."""

@@ -117,7 +117,7 @@ def flush_filesystem(path: bytes) -> None:
 
 def flush_directories(directories: Iterable[bytes]) -> None:
     for path in directories:
-        with if_supported(), contextlib.suppress(FileNotFoundError, PermissionError):
+        with if_supported(), contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             directory = descriptors.open_directory(path)
             os.fsync(directory.fd)
 

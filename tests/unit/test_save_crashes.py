@@ -1,0 +1,290 @@
+"""Whoever dies, at whichever step of a save, a job resumes from a state that PATH really had."""
+
+import itertools
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.stage_out.cut import Cut
+from slurm_scratch.staging.stage_out.upload import Upload
+from tests.rigs import trees
+from tests.rigs.cluster import wait_until
+from tests.rigs.local_job import CALLER, LocalJob
+
+SEED = int(os.environ.get("SEED", "1"))
+LOG = 70_000
+
+
+def state(step):
+    """Shards, a pointer to them, a file that is rewritten and a log that grows, by node."""
+    return {
+        "n1": {f"step-{step}/a": f"a{step}", "latest": f"step-{step}", "log": "." * LOG + "x" * step},
+        "n2": {f"step-{step}/b": f"b{step}", "optimizer": f"o{step}"},
+    }
+
+
+def whole(step):
+    return state(step)["n1"] | state(step)["n2"] if step else {}
+
+
+def advance(job, step):
+    for node, files in state(step).items():
+        for old in job.paths[node].glob("step-*"):
+            shutil.rmtree(old)
+        trees.write(job.paths[node], files)
+    job.log(reached=step)
+
+
+def trains(*steps):
+    """Saves after each step but the last, which is left to the final save."""
+
+    def command(job):
+        for step in steps:
+            advance(job, step)
+            try:
+                if step != steps[-1] and job.save():
+                    job.log(saved=step)
+            except ScratchError:
+                pass
+
+    return command
+
+
+def resumed_step(job, command=lambda _: None):
+    events = job.start(command).wait()
+    assert events.get("failure") == "", job.said
+    first, *others = events["resumed"].values()
+    step = int(first.get("latest", "step-0")[5:])
+    assert first == whole(step) and all(other == first for other in others), job.said
+    return step
+
+
+def leftovers(dest):
+    names = [path.name for path in dest.rglob("*")]
+    return [
+        name for name in names if name.startswith(("run-", "ended-", ".scratch-tmp")) or name.endswith(".tmp")
+    ]
+
+
+def each_step(tmp_path):
+    for step in itertools.count():
+        (top := tmp_path / str(step)).mkdir()
+        yield step, top
+        shutil.rmtree(top)
+
+
+def as_first_release_left_it(dest):
+    trees.write(
+        dest, whole(1) | {"optimizer": "o0", "rescued-3.0/n2/optimizer": "o1", "rescued-3.0/n2.txt": ""}
+    )
+    os.utime(dest / "optimizer", (1, 1))
+
+
+@pytest.mark.parametrize("who", [CALLER, "n1", "n2"])
+def test_a_participant_is_killed_at_every_step(tmp_path, who):
+    for step, top in each_step(tmp_path):
+        rng = random.Random(f"{SEED} {who} {step}")
+        as_first_release_left_it(top / "dest")
+        options = {"mirror": who != "n1"}
+        first = LocalJob(top, fault=(who, step, rng.choice(["kill", "kill all", "kill all"])), **options)
+        events = first.start(trains(2, 3)).wait()
+        if "fault" not in events:
+            break
+        if (pointer := top / "dest/latest").exists():
+            assert sorted(os.listdir(top / "dest" / pointer.read_text())) == ["a", "b"], events
+        rescued = [node for node in first.roots if rng.random() < 0.7]
+        assert all(first.rescue(node) for node in rescued)
+        later = {"attempt": 1} if rng.random() < 0.5 else {"job": 8}
+        found = resumed_step(LocalJob(top, **later, **options), trains(9))
+        is_all_safe = len(rescued) == 2 or events.get("failure") == ""
+        least = events.get("reached", 1) if is_all_safe else events.get("saved", 1)
+        assert least <= found <= events.get("reached", 1), (step, events.get("fault"), rescued)
+        # A rescue that comes late changes nothing.
+        assert all(first.rescue(node) for node in first.roots if node not in rescued)
+        assert resumed_step(LocalJob(top, job=9, **options)) == 9
+        assert not leftovers(top / "dest")
+    assert step > 8
+
+
+@pytest.mark.parametrize("who", ["rescue of n2", CALLER])
+def test_a_rescue_or_the_resume_that_applies_it_is_killed_at_every_step(tmp_path, who):
+    def dies(job):
+        trains(1, 2)(job)
+        os.killpg(0, 9)
+
+    for step, top in each_step(tmp_path):
+        first = LocalJob(top, fault=None if who == CALLER else (who, step, "kill"))
+        first.start(dies).wait()
+        assert first.rescue("n1")
+        if who == CALLER:
+            assert first.rescue("n2")
+            events = LocalJob(top, job=8, fault=(who, step, "kill all")).start(lambda _: None).wait()
+        else:
+            first.rescue("n2")
+            events = first.events()
+            first._fault = None
+            assert first.rescue("n2")
+        assert resumed_step(LocalJob(top, job=9)) == 2, events.get("fault")
+        assert not leftovers(top / "dest")
+        if "fault" not in events or ("resumed" in events and who == CALLER):
+            break
+    assert step > 8
+
+
+def test_an_attempt_that_was_frozen_at_any_step_never_overwrites_a_later_one(tmp_path):
+    for step, top in each_step(tmp_path):
+        LocalJob(top, job=6, mirror=True).start(trains(1)).wait()
+        old = LocalJob(top, fault=(CALLER, step, "freeze"), mirror=True).start(trains(2, 3))
+        if not old.wait_until_frozen():
+            old.wait()
+            break
+        try:
+            found = resumed_step(LocalJob(top, attempt=1, mirror=True), trains(9))
+            before = old.events()
+        finally:
+            old.thaw()
+        events = old.wait()
+        assert before.get("saved", 1) <= found <= before.get("reached", 1)
+        assert all(old.rescue(node) for node in old.roots)
+        results = trees.results(top / "dest")
+        assert {name: text for name, text in results.items() if "rescued-" not in name} == whole(9), events[
+            "fault"
+        ]
+        if found < events.get("reached", 0):
+            assert events["failure"] and results["rescued-7.0/n2/optimizer"] == "o3", events["fault"]
+        assert resumed_step(LocalJob(top, attempt=2, mirror=True)) == 9
+    assert step > 30
+
+
+def dies_after(*steps):
+    def command(job):
+        trains(*steps)(job)
+        os.killpg(0, 9)
+
+    return command
+
+
+@pytest.mark.parametrize(("has_crashed", "said"), [(None, "nothing has come from n2"), (True, "n2 crashed")])
+def test_rescues_do_not_count_without_a_sound_one_from_every_node(tmp_path, has_crashed, said):
+    first = LocalJob(tmp_path)
+    first.start(dies_after(1, 2)).wait()
+    assert first.rescue("n1") and (has_crashed is None or first.rescue("n2", has_crashed))
+    assert resumed_step(second := LocalJob(tmp_path, attempt=1)) == 1
+    assert said in second.said
+
+
+def test_with_no_whole_save_a_resume_takes_what_there_is_and_warns(tmp_path):
+    first = LocalJob(tmp_path)
+    first.start(dies_after(1)).wait()
+    assert first.rescue("n1")
+    second = LocalJob(tmp_path, attempt=1)
+    assert second.start(lambda _: None).wait()["resumed"]["n2"] == state(1)["n1"]
+    assert "may be incomplete for n2" in second.said
+
+
+def test_a_late_rescue_still_counts_after_an_attempt_that_saved_nothing(tmp_path):
+    first = LocalJob(tmp_path)
+    first.start(dies_after(1, 2)).wait()
+    assert first.rescue("n1")
+    assert resumed_step(LocalJob(tmp_path, attempt=1), lambda _: "failed") == 1
+    assert first.rescue("n2")
+    assert resumed_step(LocalJob(tmp_path, attempt=2)) == 2
+
+
+def test_jobs_that_share_a_dest_leave_one_anothers_files_alone(tmp_path):
+    def waits(job):
+        trees.write(job.paths["n1"], {"from-7": "1"})
+        job.save()
+        os.killpg(0, 19)
+        trees.write(job.paths["n1"], {"from-7": "22"})
+
+    def tidies(job):
+        (job.paths["n1"] / "from-7").unlink()
+        trees.write(job.paths["n1"], {"from-8": "1"})
+
+    first = LocalJob(tmp_path, mirror=True).start(waits)
+    assert first.wait_until_frozen()
+    try:
+        assert LocalJob(tmp_path, job=8, mirror=True, running={"7": 0}).start(tidies).wait()["failure"] == ""
+        assert trees.results(tmp_path / "dest") == {"from-7": "1", "from-8": "1"}
+    finally:
+        first.thaw()
+    assert first.wait()["failure"] == ""
+    assert trees.results(tmp_path / "dest") == {"from-7": "22", "from-8": "1"}
+
+
+def test_a_file_that_never_rests_is_left_out_and_named_then_and_at_resume(tmp_path, mocker):
+    confirm = Cut.confirm
+
+    def disturbed(cut, *arguments):
+        with open(f"{cut.spec.full_path}/restless", "r+b") as file:
+            file.write(os.urandom(4).hex().encode())
+        return confirm(cut, *arguments)
+
+    def command(job):
+        trees.write(job.paths["n1"], {"restless": "12345678", "result": "1"})
+        job.save()
+        os.killpg(0, 9)
+
+    mocker.patch.object(Cut, "confirm", disturbed)
+    mocker.patch("slurm_scratch.staging.stage_out.save.probation", return_value=-0.8)
+    (first := LocalJob(tmp_path, nodes=1)).start(command).wait()
+    second = LocalJob(tmp_path, nodes=1, attempt=1)
+    assert second.start(lambda _: None).wait()["resumed"] == {"n1": {"result": "1"}}
+    assert "restless keeps changing" in first.said and "restless, which kept changing" in second.said
+
+
+@pytest.mark.parametrize("harm", ["rm", "mv", "rewrite"])
+def test_what_happens_to_a_file_after_the_cut_does_not_spoil_the_pass(tmp_path, mocker, harm):
+    run = Upload.run
+
+    def late(upload, *arguments):
+        path = Path(upload._cut.spec.full_path, "state")
+        {"rm": path.unlink, "rewrite": lambda: path.write_text("2")}.get(harm, lambda: path.rename("x"))()
+        return run(upload, *arguments)
+
+    def command(job):
+        trees.write(job.paths["n1"], {"state": "1"})
+        job.save()
+        os.killpg(0, 9)
+
+    mocker.patch.object(Upload, "run", late)
+    LocalJob(tmp_path, nodes=1).start(command).wait()
+    assert trees.results(tmp_path / "dest") == {"state": "1"}
+
+
+def test_nodes_that_are_at_different_steps_between_the_listings_make_no_cut(tmp_path, mocker):
+    """n1 is listed before both nodes move on, and n2 after."""
+    look, moved = Cut.look, tmp_path / "moved"
+
+    def staggered(cut, *arguments, **options):
+        if os.environ["SLURMD_NODENAME"] == "n1" and not moved.exists():
+            found = look(cut, *arguments, **options)
+            advance(first, 2)
+            moved.touch()
+            return found
+        wait_until(moved.exists, "n1's listing")
+        return look(cut, *arguments, **options)
+
+    def command(job):
+        advance(job, 1)
+        job.save()
+        os.killpg(0, 9)
+
+    mocker.patch.object(Cut, "look", staggered)
+    (first := LocalJob(tmp_path)).start(command).wait()
+    assert trees.results(tmp_path / "dest") == whole(2)
+
+
+def test_a_rescue_reaches_a_dest_with_directories_below_the_nodes_name(tmp_path):
+    first = LocalJob(tmp_path, dest="dest/\0/deep/er")
+    first.start(dies_after(1)).wait()
+    assert first.rescue("n1") and first.rescue("n2")
+    assert LocalJob(tmp_path, attempt=1, dest="dest/\0/deep/er").start(lambda _: None).wait()[
+        "resumed"
+    ] == state(1)
+    assert trees.results(tmp_path / "dest/n2/deep/er") == state(1)["n2"]
