@@ -118,7 +118,7 @@ class LocalJob:
     def _run(self, command):
         sys.stderr = open(self.dir / "said", "a", buffering=1)  # noqa: SIM115
         save._QUIET, mailbox.PATIENCE, mailbox._POLL, os.fsync = 0, 0.3, 0.002, lambda _: None
-        open_files.own_processes = lambda: ()  # Reading /proc would take most of the time.
+        open_files.own_processes = lambda: ()  # Reading /proc is slow.
         queue.active_jobs = lambda *_, **__: self._running
         launcher = LocalProcesses(self.roots, self._prepare)
         self._prepare(CALLER)
@@ -140,7 +140,9 @@ class LocalJob:
         steps, top = itertools.count(), os.fsencode(self.dest).partition(b"\0")[0]
 
         def is_step(name, arguments, options):
-            if name == "open" and not ((arguments[1:] and str(arguments[1]) in "xbwb") or _creates(arguments)):
+            if name == "open" and not (
+                (arguments[1:] and str(arguments[1]) in "xbwb") or _creates(arguments)
+            ):
                 return False
             where = options.get("dir_fd", arguments[0 if name != "symlink" else 1])
             path = os.readlink(f"/proc/self/fd/{where}") if isinstance(where, int) else where

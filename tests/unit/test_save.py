@@ -98,7 +98,8 @@ def test_a_busy_sqlite_database_resumes_whole_from_any_pass(laptop, journal):
             counts.append(int(run.stdout.readline()))
             size = sum(path.stat().st_size for path in laptop.dest.glob("db"))
             wait_until(
-                lambda: any(path.stat().st_size > size + 9000 for path in laptop.dest.glob("db")), "a pass"
+                lambda size=size: any(path.stat().st_size > size + 9000 for path in laptop.dest.glob("db")),
+                "a pass",
             )
             time.sleep(rng.random() / 2)
             os.killpg(run.pid, signal.SIGKILL)
@@ -182,7 +183,8 @@ def test_a_checkpoint_in_mid_write_is_not_saved_and_the_last_good_one_is_kept(la
 @pytest.mark.parametrize("how", ["run", "stage-out"])
 def test_what_was_staged_in_does_not_revert_an_edit(scratch, how):
     source = trees.write(scratch.home / "c", {"theirs": "old", "both": "old", "ours": "old", "gone": "old"})
-    work = "echo -n edit | tee ~/c/theirs >~/c/both; rm ~/c/gone; cd $LOCAL_SCRATCH/c; echo -n job | tee both new >ours"
+    work = """echo -n edit | tee ~/c/theirs >~/c/both; rm ~/c/gone
+        cd $LOCAL_SCRATCH/c; echo -n job | tee both new >ours"""
     if how == "run":
         said = scratch("run", "--in", "c", "--out", "c:c", "sh", "-c", work).stderr
     else:
@@ -211,7 +213,8 @@ def test_links_still_lead_to_their_data_when_the_job_has_gone(laptop):
     trees.write(laptop.home, {"shared": "s"})
     script = """mkdir -p sub ../work/d; echo -n f >f; echo -n w >../work/w; echo -n x >../work/d/x
         ln -s $PWD/f sub/absolute; ln -s ../out/f round; ln -s ../work/w out; ln -s $LOCAL_SCRATCH/work/d dir
-        ln -s out chain; ln -s ~/shared shared; ln -s $PWD/f ../work/d/back; ln -s .. loop; ln -s ../none dead"""
+        ln -s out chain; ln -s ~/shared shared; ln -s $PWD/f ../work/d/back; ln -s .. loop
+        ln -s ../none dead"""
     said = laptop("run", *OUT, *shell(script)).stderr
     expected = {
         "sub/absolute": "f",
