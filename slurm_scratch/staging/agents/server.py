@@ -1,6 +1,7 @@
 """A node's agent: it runs the caller's calls, and reports that it is alive."""
 
 import contextlib
+import gc
 import os
 import pkgutil
 import signal
@@ -31,6 +32,7 @@ def main() -> None:
     """As a process of its own, with the caller on stdin and stdout."""
     for name in _IGNORED:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
+    gc.set_threshold(100_000)  # A copy makes tuples by the million, and no cycles.
     debug.forward = lambda text: _reply({"debug": text})
     Agent(task.name(), _reply).serve(task.messages())
     os._exit(0)

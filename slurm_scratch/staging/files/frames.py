@@ -86,14 +86,15 @@ def _first_name(table: bytes) -> str:
 def decode(frame: Frame) -> Batch:
     head, data = frame.head, memoryview(frame.data)
     batch, at, end = [], _HEADER.size, 0
+    unpack, unpack_piece, step = manifest.unpack, _PIECE.unpack_from, _PIECE.size
     try:
         while at < len(head):
-            entry, at = manifest.unpack(head, at)
-            offset, length, size = _PIECE.unpack_from(head, at)
-            at, end = at + _PIECE.size, end + size
+            entry, at = unpack(head, at)
+            offset, length, size = unpack_piece(head, at)
+            at, end = at + step, end + size
             if end > len(data) or size not in (0, length) or offset + length > entry.size:
                 raise ValueError(f"a piece of {os.fsdecode(entry.path)} is out of bounds")
-            batch.append(Piece(entry, offset, length, data[end - size : end]))
+            batch.append(tuple.__new__(Piece, (entry, offset, length, data[end - size : end])))
     except (ValueError, struct.error) as error:
         raise ScratchError(f"refused a frame: {error}") from None
     return batch

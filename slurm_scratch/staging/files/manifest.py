@@ -17,6 +17,8 @@ EVERY_NODE = -1
 
 _RECORD = struct.Struct("<IBHQQqqiHH")
 _CHUNK_SIZE = 256 * KiB
+# About 10 MiB of entries.
+_MOST_REMEMBERED = 32_000
 _LATEST = (1 << 63) - 1
 _BLOCK = 4096
 
@@ -99,7 +101,7 @@ def unpack(data: bytes, at: int) -> tuple[Entry, int]:
         raise ValueError("an entry is cut short") from None
     middle = at + _RECORD.size + path_size
     end, kind, path = middle + tail, code & 15, data[middle - path_size : middle]
-    if end > len(data) or kind > CHUNK or code >> 4 >= len(_FILE_DETAILS):
+    if end > len(data) or (code != FILE and (kind > CHUNK or code >> 4 >= len(_FILE_DETAILS))):
         raise ValueError("an entry is malformed")
     detail: Detail | None = None
     if kind in (SYMLINK, HARDLINK):
@@ -108,7 +110,8 @@ def unpack(data: bytes, at: int) -> tuple[Entry, int]:
         detail = _FILE_DETAILS[code >> 4](data[middle:end])
     if not is_inside(path) or (kind == HARDLINK and not is_inside(data[middle:end])):
         raise ValueError(f"{os.fsdecode(path)} would land outside the destination")
-    return Entry(number, kind, mode, size, stored, mtime, ctime, owner, path, detail), end
+    # Every node does this for every file, and a named tuple's own constructor is slow.
+    return tuple.__new__(Entry, (number, kind, mode, size, stored, mtime, ctime, owner, path, detail)), end
 
 
 def is_inside(path: bytes) -> bool:
@@ -118,10 +121,16 @@ def is_inside(path: bytes) -> bool:
 
 
 class Manifest:
-    """Entries, numbered as they are added. A directory comes before what is in it."""
+    """Entries, numbered as they are added. A directory comes before what is in it.
 
-    def __init__(self, entries: Iterable[Entry] = (), keep_numbers: bool = False) -> None:
+    With `remember`, the first entries are decoded only once, however often they are read."""
+
+    def __init__(
+        self, entries: Iterable[Entry] = (), keep_numbers: bool = False, remember: bool = False
+    ) -> None:
         self._keep_numbers = keep_numbers
+        self._decoded: dict[int, list[Entry]] = {}
+        self._room = _MOST_REMEMBERED if remember else 0
         self.count = self.files = self.size = self.footprint = 0
         self._records = bytearray()
         # Each is a compressed run of records.
@@ -160,8 +169,12 @@ class Manifest:
         return digest.hexdigest()
 
     def __iter__(self) -> Iterator[Entry]:
-        for chunk in self.chunks():
-            yield from _entries(chunk)
+        for index, chunk in enumerate(self.chunks()):
+            if (entries := self._decoded.get(index)) is None:
+                entries = _entries(chunk)
+                if len(entries) <= self._room:
+                    self._decoded[index], self._room = entries, self._room - len(entries)
+            yield from entries
 
     def __reversed__(self) -> Iterator[Entry]:
         for chunk in self.chunks(backwards=True):

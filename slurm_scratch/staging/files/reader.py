@@ -131,9 +131,10 @@ class Tree:
         most = parallel.MOST_WORKERS
         if size > files * 64 * KiB:
             workers, most = max(workers, min(parallel.cpus(), 8)), _LARGE_WORKERS
-        return self._tasks(spans, min(128, 1 + files // (4 * most))), parallel.Growing(workers, most)
+        threads = parallel.Growing(workers, most)
+        return self._tasks(spans, files, threads), threads
 
-    def _tasks(self, spans: Iterable[Span], most_files: int) -> Iterator["Task"]:
+    def _tasks(self, spans: Iterable[Span], files: int, threads: parallel.Growing) -> Iterator["Task"]:
         batch: list[Span] = []
         weight = 0
         for span in spans:
@@ -142,7 +143,7 @@ class Tree:
                 continue
             batch.append(span)
             weight += span.entry.size + len(span.entry.path)
-            if weight >= _SMALL_BATCH or len(batch) >= most_files:
+            if weight >= _SMALL_BATCH or len(batch) > min(127, files // (4 * threads.count)):
                 yield Task(batch, self.open)
                 batch, weight = [], 0
         if batch:
@@ -186,6 +187,9 @@ class Tree:
         def batch(task: Task) -> Batch:
             return [piece for span in task.spans for piece in self.pieces(span, task.open(span.entry))]
 
+        # glibc gives a freed block back to the kernel, and each page of the next one then costs a fault,
+        # unless it has seen a larger block freed. See M_MMAP_THRESHOLD in mallopt(3).
+        bytes(16 * BLOCK)
         return parallel.ordered(batch, *self.plan(spans, files, size, self.workers))
 
 

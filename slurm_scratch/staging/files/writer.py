@@ -35,6 +35,7 @@ class _Unfinished:
 
     def __init__(self, size: int) -> None:
         self.left, self.unflushed, self.lock = size, 0, threading.Lock()
+        self.writing = threading.Lock()
         self.opened: tuple[Handle, Handle, bytes] | None = None
 
 
@@ -107,7 +108,7 @@ class Destination:
     def write(self, piece: Piece) -> None:
         entry, offset, length, data = piece
         if not self._hidden or len(data) != entry.size:
-            self.fill(entry, length, lambda fd: _write(fd, data, offset), sparse=not data)
+            self.fill(entry, length, lambda fd: _write(fd, data, offset), not data, alone=not self._durable)
             return
         try:
             directory, name = self.place(entry.path)
@@ -126,15 +127,25 @@ class Destination:
         with self._lock:
             self.files += 1
 
-    def fill(self, entry: Entry, length: int, write: Callable[[int], object], sparse: bool = False) -> None:
-        """Have `write` put `length` more of a file's bytes in place. The last ones give it its name."""
+    def fill(
+        self,
+        entry: Entry,
+        length: int,
+        write: Callable[[int], object],
+        sparse: bool = False,
+        alone: bool = False,
+    ) -> None:
+        """Have `write` put `length` more of a file's bytes in place. The last ones give it its name.
+
+        With `alone`, one thread writes at a time. A local filesystem allows no more, and the others spin."""
         with self._lock:
             if self._closed:
                 raise ScratchError("the copy was stopped")
             unfinished = self._unfinished.setdefault(entry.number, _Unfinished(entry.size))
         try:
             file, directory, name = self._open(entry, unfinished)
-            write(file.fd)
+            with unfinished.writing if alone else contextlib.nullcontext():
+                write(file.fd)
             if sparse:
                 os.ftruncate(file.fd, entry.size)
             elif self._durable:

@@ -68,7 +68,7 @@ class Receiver(Sink):
         self._reset()
 
     def _reset(self) -> None:
-        self.manifest, self.node.meter.file = Manifest(), ""
+        self.manifest, self.node.meter.file = Manifest(remember=True), ""
         self._locks: list[Handle] = []
         self._bound = contextlib.ExitStack()
         self._target: Target | None = None
