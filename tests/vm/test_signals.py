@@ -49,7 +49,7 @@ def ended(guest):
     submit = "sbatch --parsable --mem=128M --output=%j.out"
     lines = (f"{submit} <<'END'\n#!/bin/bash\n{script}\nEND" for script, _, _ in JOBS.values())
     ids = dict(zip(JOBS, guest.as_user("\n".join(lines)).stdout.split(), strict=True))
-    guest.wait_until(" && ".join(f"[[ -e /home/alice/{job}.ready ]]" for job in ids.values()))
+    guest.wait_until(" && ".join(f"[[ -e /home/alice/{job}.ready ]]" for job in ids.values()), 600)
     guest.run("\n".join(f"{JOBS[name][1]} {job}" for name, job in ids.items()))
     guest.wait_for_slurm()
     return ids
@@ -62,7 +62,7 @@ def test_the_handler_runs_once_or_the_job_was_told_that_it_would_not(guest, ende
     assert guest.run(f"cat /home/alice/{job}/log", check=False).stdout.split() == expected, output
     assert (WARNING in output) == (expected == STARTED), output
     assert "cannot pass" not in output
-    assert "saved" in output or name in ("srun", "neither")
+    assert " saved " in output, output
 
 
 def test_a_large_stage_in_does_not_show_as_the_jobs_memory(guest):
