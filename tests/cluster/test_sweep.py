@@ -208,6 +208,8 @@ def crash_and_requeue(cluster, dest):
     cluster.shell("cat >note", stdin=json.dumps(note))
     job = cluster.submit(COMES_BACK, "-wn2", "--requeue")
     job.wait_for("first")
+    # slurmd saves its list of jobs only when one ends.
+    cluster.run("true", "-wn2", user="bob")
     cluster.crash("n2")
     # As the controller does once SlurmdTimeout has passed.
     cluster.on("login", "scontrol update node=n2 state=down reason=crash")
@@ -235,6 +237,8 @@ def test_a_job_that_is_requeued_onto_its_crashed_node_starts_empty_and_keeps_its
         cluster.on("n2", "scratch sweep; touch /local/scratch/alice/stray; scratch sweep")
     cluster.on("login", f"scontrol update job={job.id} StartTime=now")
     job.wait_for("step finds")
+    if " 22." in cluster.on("login", "sinfo --version").stdout:
+        assert cluster.on("n2", f"ls /run/slurm-scratch/jobs/{job.id}", check=False).returncode, "a prolog ran"
     if "after" in sweeps:
         cluster.on("n2", "scratch sweep; scratch sweep")
     cluster.shell(f"touch go{job.id}")
