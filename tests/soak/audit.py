@@ -8,10 +8,12 @@ from tests.rigs.cluster import USERS
 from tests.soak.nodes import SWEEP
 
 SITE_FILE = "/local/home/site-file"
-# An idle node should hold only the top directories, an empty one for each user, and the reserve.
+# An idle node should hold only the top directories, an empty one for each user, the reserve, the usage
+# log, and the records of jobs that may come back.
 _LEFTOVERS = """
 exec 2>&1; cd /local
-find scratch cache .slurm-scratch -mindepth 2 -path .slurm-scratch/reserve/'*' -prune -o -printf '%s %p\\n'
+find scratch cache .slurm-scratch -mindepth 2 -regex '.slurm-scratch/\\(reserve\\|usage\\|requeued\\)/.*' -prune \\
+  -o -printf '%s %p\\n'
 find /run/slurm-scratch/jobs -type f -printf '%s %p\\n'
 """
 
