@@ -6,7 +6,7 @@ PYTHONS ?= 3.10 3.15
 SHELL_SCRIPTS = $(shell grep -rIlE '^\#!/bin/(ba)?sh|^\# shellcheck shell=' --exclude='*.py' --exclude='*.md' \
 	.ci etc tests benchmarks $(wildcard packaging))
 
-.PHONY: demo test test-environments lint bench package soak test-pythons test-slurm-24.11
+.PHONY: demo test test-environments test-programs lint bench package soak test-pythons test-slurm-24.11
 
 demo:
 	@tests/rigs/setup demo
@@ -21,6 +21,11 @@ test:
 test-environments:
 	@tests/rigs/setup test-environments
 	$(BIN)/pytest tests/environments
+
+# torch.distributed.checkpoint and Snakemake, each killed 50 times.
+test-programs:
+	@tests/rigs/setup test-programs
+	$(BIN)/pytest -s tests/programs
 
 lint:
 	$(BIN)/ruff check .
