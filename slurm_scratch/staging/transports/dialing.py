@@ -44,8 +44,12 @@ class Terms(NamedTuple):
     patience: float
 
     @property
+    def is_small(self) -> bool:
+        return self.size < _SMALL
+
+    @property
     def streams(self) -> int:
-        return 1 if self.size < _SMALL else STREAMS
+        return 1 if self.is_small else STREAMS
 
     def proof(self, side: str, station: int, stream: int, ip: str) -> bytes:
         return hmac.digest(self.secret.encode(), f"{side} {station} {stream} {ip}".encode(), "sha256")
@@ -167,9 +171,9 @@ def fastest(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int
         return endpoints[0]
     links = _reach(node, endpoints, terms, station)
     try:
-        if len(links) == 1 or terms.size < _SMALL:
+        if len(links) == 1 or terms.is_small:
             return next(iter(links))
-        carried = _race(links, min(max(_SMALL, terms.size // 32), 128 * MiB))
+        carried = _race(links, min(max(_SMALL, terms.size // 64), 128 * MiB))
     finally:
         for link in links.values():
             link.close(discard=True)
@@ -200,7 +204,7 @@ def _reach(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int)
                 continue
             links[endpoint] = outcome
             del reasons[endpoint]
-            wait = min(wait, 3 * (time.monotonic() - start) + _GRACE if terms.size >= _SMALL else 0)
+            wait = min(wait, 0 if terms.is_small else 3 * (time.monotonic() - start) + _GRACE)
     unreached = "; ".join(f"{endpoint}: {reason}" for endpoint, reason in reasons.items())
     if not links:
         raise ScratchError(f"cannot connect to {node} at {unreached}")

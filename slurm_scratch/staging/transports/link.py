@@ -25,6 +25,8 @@ STREAMS = 8
 _LEAST_SLICE = 64 * KiB
 _STEP = struct.Struct("<I")
 _LEAST_STEP, _MOST_STEP = 128 * KiB, MiB
+# Pythons that were built for an old C library lack this name.
+_TCP_NOTSENT_LOWAT = 25
 # From struct tcp_info: timeouts in a row, and the milliseconds since anything was acknowledged.
 _TCP_INFO = struct.Struct("=2xB53xI")
 
@@ -50,6 +52,8 @@ class Link:
             stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in (
                 (socket.TCP_NODELAY, 1),
+                # Otherwise each stream queues megabytes, which count as the job's memory.
+                (_TCP_NOTSENT_LOWAT, 256 * KiB),
                 (socket.TCP_KEEPIDLE, interval),
                 (socket.TCP_KEEPINTVL, interval),
                 (socket.TCP_KEEPCNT, max(2, int(patience / interval) - 1)),

@@ -22,7 +22,7 @@ from slurm_scratch.staging.transports.link import Link
 from slurm_scratch.staging.transports.networks import Endpoint
 
 # The seconds for which a link, and at most the storage, is measured.
-_LINK_TRIAL, _STORAGE_TRIAL = 0.06, 0.25
+_LINK_TRIAL, _STORAGE_TRIAL = 0.04, 0.25
 # How far a reader may be ahead of the others while its link is busy.
 _LEAD = 2 * BLOCK
 
@@ -34,6 +34,8 @@ class Ring(Worker):
         # By station.
         self._upstream: dict[int, Link] = {}
         self._downstream: dict[int, Link] = {}
+        # The address of each peer that has proved fastest, for the command's later sources.
+        self._fastest: dict[str, str] = {}
         self._share: Iterable[Batch] | None = None
         # The bytes that other nodes have read for this one in this round.
         self._received, self._arrival = 0, threading.Condition()
@@ -53,7 +55,7 @@ class Ring(Worker):
         following = self._nodes[(self._rank + 1) % len(self._nodes)]
         try:
             if onward := [station for station in self._stations if station < 2 * len(self._nodes) - 2]:
-                endpoint = dialing.fastest(following, endpoints[following], self._terms, self._rank + 1)
+                endpoint = self._route(following, endpoints[following])
                 for station in onward:
                     self._downstream[station] = dialing.dial(following, endpoint, self._terms, station + 1)
             for station in self._stations:
@@ -61,6 +63,13 @@ class Ring(Worker):
                 self._upstream[station] = self._listener.link(station, peer)
         finally:
             self._listener.close()
+
+    def _route(self, peer: str, endpoints: list[Endpoint]) -> Endpoint:
+        known = [endpoint for endpoint in endpoints if endpoint.ip == self._fastest.get(peer)]
+        endpoint = dialing.fastest(peer, known or endpoints, self._terms, self._rank + 1)
+        if not self._terms.is_small:
+            self._fastest[peer] = endpoint.ip
+        return endpoint
 
     def measure_link(self) -> float:
         """The bytes a second that reach this node while every link is in use."""
