@@ -56,4 +56,8 @@ def main() -> None:
         say(f"{os.fsdecode(error.filename)}: {explain(error)}" if error.filename else explain(error))
         sys.exit(1)
     finally:
+        try:
+            sys.stderr.flush()
+        except (OSError, AttributeError):  # Python would try again as it exits, and change the status to 120.
+            sys.stderr = None
         gc.freeze()  # Or Python goes through every object as it exits, which is slow once botocore is loaded.

@@ -1,6 +1,7 @@
 """A bar on a terminal, or a plain line now and then in a log."""
 
 import contextlib
+import queue
 import sys
 import threading
 import time
@@ -62,3 +63,23 @@ def closing_line(verb: str, name: str, files: int, size: int, copied: int, where
         moved = f"{format_size(copied)} had changed, {rate}"
     amount = f"{counted(files, 'file')}, {format_size(size)}"
     return f"{verb} {name} ({amount}) {where} in {format_duration(seconds)}: {moved}"
+
+
+class Messages:
+    """`say` on a thread of its own: the job's output may be on the very file server that has stalled."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[str, str | None, threading.Event]] = queue.SimpleQueue()
+        self._is_behind = False
+        parallel.spawn(self._write)
+
+    def say(self, message: str, hint: str | None = None) -> None:
+        self._queue.put((message, hint, written := threading.Event()))
+        self._is_behind = not written.wait(0 if self._is_behind else 2)
+
+    def _write(self) -> None:
+        while True:
+            message, hint, written = self._queue.get()
+            say(message, hint)
+            written.set()
+            self._is_behind = not self._queue.empty()

@@ -144,7 +144,7 @@ class LocalJob:
                 (arguments[1:] and str(arguments[1]) in "xbwb") or _creates(arguments)
             ):
                 return False
-            where = options.get("dir_fd", arguments[0 if name != "symlink" else 1])
+            where = options.get("dir_fd") or arguments[name == "symlink"]
             path = os.readlink(f"/proc/self/fd/{where}") if isinstance(where, int) else where
             return os.fsencode(path).startswith(top) and b"/mail/" not in os.fsencode(path)
 

@@ -93,6 +93,7 @@ def test_a_participant_is_killed_at_every_step(tmp_path, who):
         first = LocalJob(top, fault=(who, step, rng.choice(["kill", "kill all", "kill all"])), **options)
         events = first.start(trains(2, 3)).wait()
         if "fault" not in events:
+            assert events.get("failure") == "", first.said
             break
         if (pointer := top / "dest/latest").exists():
             assert sorted(os.listdir(top / "dest" / pointer.read_text())) == ["a", "b"], events
@@ -140,7 +141,7 @@ def test_an_attempt_that_was_frozen_at_any_step_never_overwrites_a_later_one(tmp
         LocalJob(top, job=6, mirror=True).start(trains(1)).wait()
         old = LocalJob(top, fault=(CALLER, step, "freeze"), mirror=True).start(trains(2, 3))
         if not old.wait_until_frozen():
-            old.wait()
+            assert old.wait().get("failure") == "", old.said
             break
         try:
             found = resumed_step(LocalJob(top, attempt=1, mirror=True), trains(9))

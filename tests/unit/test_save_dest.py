@@ -14,7 +14,7 @@ pytestmark = pytest.mark.needs("root", "unshare", "setpriv", "setfacl", "mkfs.ex
 # `user` runs a command as someone whose own group is not the project's. `run` has COMMAND start in PATH.
 PRELUDE = """set -euo pipefail; umask 022; exec 2>&1; mkdir -m 777 s m back tmp; touch config
 export LOCAL_SCRATCH=$PWD/s SCRATCH_CONFIG=$PWD/config HOME=$PWD TMPDIR=$PWD/tmp
-user() { setpriv --reuid 61001 --regid 61001 --groups 500 "$@"; }
+user() { setpriv --reuid 61001 --regid 61001 --groups 500,501 "$@"; }
 run() { user "$PYTHON" -m slurm_scratch run --out "out:$1" "${@:3}" -- bash -c "cd s/out; $2"; }
 scratch() { user "$PYTHON" -m slurm_scratch "$@"; }
 image() { truncate -s 32M img; mkfs.ext4 -q "$@" img >/dev/null 2>&1; mount -o loop img m; chmod 777 m; }
@@ -50,7 +50,7 @@ def sandbox():
 @pytest.mark.parametrize("more", ["", "mkdir many; touch many/{1..80}"])
 def test_results_get_the_access_that_writing_them_in_place_would_give(sandbox, umask, more):
     work = f"""echo 1 >new; echo 1 >old; echo 1 >secret; mkdir -p d/e private other; echo 1 >d/e/f
-        echo 1 >private/f; echo 1 >other/f; (umask 077; mkdir own; echo 1 >key); {more}"""
+        echo 1 >private/f; echo 1 >other/f; {more}"""
     said = sandbox(f"""image; umask {umask}
         for d in m/direct m/saved; do
             install -d -m 2770 -g 500 $d; setfacl -d -m g::rwx,o::-,u:61002:rx $d
@@ -59,16 +59,22 @@ def test_results_get_the_access_that_writing_them_in_place_would_give(sandbox, u
             setfacl -b $d/secret; chmod 600 $d/secret; setfacl -m u:61004:rw $d/old
         done
         user bash -c 'cd m/direct; {work}'
-        setfacl -d -m g::rwx m/direct; user chmod 600 m/direct/key; user chmod 2700 m/direct/own
         run m/saved '{work}'
-        list() {{ cd $1; find . ! -path './own*' ! -name key | sort | xargs getfacl -n; stat -c '%n %a' key own; }}
+        list() {{ cd $1; find . | sort | xargs getfacl -n; }}
         diff <(list m/direct) <(list m/saved) && echo the same""")
     assert said.endswith("the same\n")
 
 
+def test_what_command_has_made_private_stays_so_under_a_default_acl(sandbox):
+    said = sandbox("""install -d -m 2770 -g 500 m/r; setfacl -d -m g::rwx m/r
+        run m/r 'umask 077; mkdir own; touch key' 2>/dev/null; stat -c %a m/r/key m/r/own""")
+    assert said.split() == ["600", "2700"]
+
+
 def test_one_tasks_read_only_directory_does_not_fail_the_others(sandbox):
     said = sandbox("""for task in 1 2 3 4; do
-            (export LOCAL_SCRATCH=$PWD/s/$task; user mkdir -p s/$task/out/d; user touch s/$task/out/d/$task-{1..40}
+            (export LOCAL_SCRATCH=$PWD/s/$task; user mkdir -p s/$task/out/d; 
+            user touch s/$task/out/d/$task-{1..40}
             chmod 555 s/$task/out/d; scratch stage-out out m/r) & tasks+=($!)
         done; for task in ${tasks[@]}; do wait $task; done; ls m/r/d | wc -l; ls -A m/r""")
     assert said.endswith("160\nd\n")
@@ -96,7 +102,8 @@ def test_a_dest_that_cannot_take_a_file_is_refused_before_command(sandbox):
 
 def test_results_that_differ_only_in_case_are_all_kept(sandbox):
     said = sandbox("""cloud --vfs-case-insensitive
-        run m/r 'echo 1 >Ab; echo 2 >ab; echo 3 >AB'; user rm s/out/*; run m/r 'echo 4 >aB'; cat m/r/* | sort""")
+        run m/r 'echo 1 >Ab; echo 2 >ab; echo 3 >AB'; user rm s/out/*
+        run m/r 'echo 4 >aB'; cat m/r/* | sort""")
     assert "ignores case" in said and said.endswith("1\n2\n3\n4\n")
 
 
@@ -135,6 +142,7 @@ def test_a_stalled_dest_fails_in_time_and_holds_up_no_other(sandbox):
 
 def test_a_full_scratch_and_tmpdir_and_a_full_stderr_stop_no_save(sandbox):
     said = sandbox("""mount -t tmpfs -o size=256k tmpfs s; export TMPDIR=$PWD/s
-        run m/r 'touch {1..300}; for n in {1..300}; do ln $n l$n; done; cat /dev/zero >big; true' --every 1h 2>/dev/full
+        run m/r 'touch {1..300}; for n in {1..300}; do ln $n l$n; done; cat /dev/zero >big; true' \\
+            --every 1h 2>/dev/full
         ls m/r | wc -l; cmp s/out/big m/r/big""")
     assert said == "601\n"

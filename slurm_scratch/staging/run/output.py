@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Mapping
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.staging import paths
+from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.run import ending, resume
@@ -23,11 +24,13 @@ from slurm_scratch.staging.stage_out.spec import OutputSpec
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
 
+_messages = functools.cache(progress.Messages)
+
 
 class Output:
     def __init__(self, agents: Agents, spec: OutputSpec, policy: Policy, typed_dest: str = "") -> None:
         self._agents, self.spec, self._policy, self._typed = agents.channel(), spec, policy, typed_dest
-        self.save = Save(self._agents, spec, say)
+        self.save = Save(self._agents, spec, _messages().say)
         self.attempt: Attempt | None = None
         # The filesystem that DEST is on.
         self.mount = ""
@@ -122,11 +125,16 @@ class Output:
                 pass
             except Exception as error:  # Whatever it was, COMMAND goes on.
                 failure = as_failure(error)
-                say(f"will try again to save: {failure}", failure.hint)
+                _messages().say(f"will try again to save: {failure}", failure.hint)
 
     def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.Result:
         result = ending.save_finally(
-            self._agents, self.save, how, say, empty_hint=self._empty_hint(), keeps_notes=keeps_notes
+            self._agents,
+            self.save,
+            how,
+            _messages().say,
+            empty_hint=self._empty_hint(),
+            keeps_notes=keeps_notes,
         )
         if not result.failure or not result.has_unsaved or not can_rescue:
             self.release(has_succeeded=how == "succeeded" and not result.failure)

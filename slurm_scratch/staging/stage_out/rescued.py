@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.stage_out import apply, conflicts, rows
 from slurm_scratch.staging.stage_out.attempt import Attempt, entries_of, make_hidden, tag
 from slurm_scratch.staging.stage_out.commit import Commit
@@ -128,17 +128,21 @@ def rescue(attempt: Attempt, node: str, cut: Cut, checks: Checks, has_crashed: b
         job, directory = attempt.name.partition(".")[0], attempt.rescue_directory(node)
         line = f"job {job} ended before {cut.spec.path or '.'} was saved; "
         line += f"{node} rescued the rest ({counted(files, 'file')}, {format_size(size)}) to {directory}"
-        parent = descriptors.open_directory(os.path.dirname(directory))
-        if not uploaded.files and descriptors.lstat(parent, node + REPORT_SUFFIX):
+        if not uploaded.files and os.path.lexists(directory + REPORT_SUFFIX):
             line = ""
         else:
-            advice = "What was saved in time is one directory up. `scratch run --resume` reads both."
-            descriptors.write_text(
-                parent, node + REPORT_SUFFIX, f"{printable(line)}\n{advice}\n", durable=True
-            )
+            _write_report(directory, line)
     if failure:
         raise PartlyRescued(failure, line)
     return line
+
+
+def _write_report(directory: str, line: str) -> None:
+    advice = "What was saved in time is one directory up. `scratch run --resume` reads both."
+    with open(temporary := os.fsencode(f"{directory}/") + TEMPORARY + b"report", "w") as file:
+        print(printable(line), advice, sep="\n", file=file, flush=True)
+        os.fsync(file.fileno())
+    os.rename(temporary, directory + REPORT_SUFFIX)
 
 
 class PartlyRescued(ScratchError):
