@@ -73,7 +73,7 @@ def test_what_command_has_made_private_stays_so_under_a_default_acl(sandbox):
 
 def test_one_tasks_read_only_directory_does_not_fail_the_others(sandbox):
     said = sandbox("""for task in 1 2 3 4; do
-            (export LOCAL_SCRATCH=$PWD/s/$task; user mkdir -p s/$task/out/d; 
+            (export LOCAL_SCRATCH=$PWD/s/$task; user mkdir -p s/$task/out/d;
             user touch s/$task/out/d/$task-{1..40}
             chmod 555 s/$task/out/d; scratch stage-out out m/r) & tasks+=($!)
         done; for task in ${tasks[@]}; do wait $task; done; ls m/r/d | wc -l; ls -A m/r""")
