@@ -238,7 +238,9 @@ def test_a_job_that_is_requeued_onto_its_crashed_node_starts_empty_and_keeps_its
     cluster.on("login", f"scontrol update job={job.id} StartTime=now")
     job.wait_for("step finds")
     if " 22." in cluster.on("login", "sinfo --version").stdout:
-        assert cluster.on("n2", f"ls /run/slurm-scratch/jobs/{job.id}", check=False).returncode, "a prolog ran"
+        assert cluster.on("n2", f"ls /run/slurm-scratch/jobs/{job.id}", check=False).returncode, (
+            "a prolog ran"
+        )
     if "after" in sweeps:
         cluster.on("n2", "scratch sweep; scratch sweep")
     cluster.shell(f"touch go{job.id}")

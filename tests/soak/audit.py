@@ -12,8 +12,8 @@ SITE_FILE = "/local/home/site-file"
 # log, and the records of jobs that may come back.
 _LEFTOVERS = """
 exec 2>&1; cd /local
-find scratch cache .slurm-scratch -mindepth 2 -regex '.slurm-scratch/\\(reserve\\|usage\\|requeued\\)/.*' -prune \\
-  -o -printf '%s %p\\n'
+find scratch cache .slurm-scratch -mindepth 2 \\
+  -regex '.slurm-scratch/\\(reserve\\|usage\\|requeued\\)/.*' -prune -o -printf '%s %p\\n'
 find /run/slurm-scratch/jobs -type f -printf '%s %p\\n'
 """
 
