@@ -14,12 +14,12 @@ from tests.rigs.installed import CHECKOUT
 
 pytestmark = pytest.mark.needs("zstd", "mpicc.mpich")
 
-PAGES = ["README.md", "docs/staging.md", "docs/run.md", "docs/recipes.md", "docs/sources.md"]
-PAGES += ["docs/inputs.md"]
+PAGES = ["README.md"]
+PAGES += [f"docs/{name}.md" for name in ("start", "staging", "run", "recipes", "sources", "inputs")]
 URL = "http://10.77.0.254:9000"
 IMAGES = {"train/a.jpg": "a", "val/b.jpg": "b"}
 PROJECT = {f"images/{name}": text for name, text in IMAGES.items()}
-PROJECT |= {"model/weights": "w", "mesh/grid": "g", "tools.sif": "image"}
+PROJECT |= {"model/weights": "w", "mesh/grid": "g", "tools.sif": "image", "pytorch.sqsh": "image"}
 PROJECT["packages/mypackage.py"] = """
 import os
 os.write(1, f"{os.environ['SLURMD_NODENAME']} imported {os.path.realpath(__file__)}\\n".encode())
@@ -35,6 +35,18 @@ read = "".join(path.read_text() for path in sorted(data.rglob("*.jpg")))
 name = "task" + os.environ.get("SLURM_ARRAY_TASK_ID", os.environ["SLURM_PROCID"])
 os.makedirs(given.out, exist_ok=True)
 pathlib.Path(given.out, name).write_text(f"{read} from /{data.parts[1]}/{data.parts[2]}")
+"""
+LONG = """
+import os, pathlib, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+state = pathlib.Path(sys.argv[1], "state")
+if state.exists():
+    state.write_text(state.read_text() + ", second half")
+    state.with_name("done").touch()
+else:
+    print("working", flush=True)
+    signal.sigwait([signal.SIGUSR1])
+    state.write_text("first half")
 """
 SOLVER = r"""
 #include <mpi.h>
@@ -59,6 +71,11 @@ STAND_INS = {
     "rsession": '[[ -d $TMPDIR ]]; echo history >"$LOCAL_SCRATCH/work/session"',
     "matlab": 'echo plot >"$3/figure"',
 }
+PYXIS = """
+[[ $(cat "${1#*=}") == image && $2 == *=$PWD:$PWD && $3 == *=$PWD ]]
+exec /usr/bin/srun "${@:4}"
+"""
+STAND_INS["srun"] = f'[[ $1 == --container-image=* ]] || exec /usr/bin/srun "$@"{PYXIS}'
 UPLOAD = f"""
 import s3
 client = s3.client("{URL}")
@@ -87,8 +104,20 @@ def below(directory, files):
 
 
 TRAINED = below("results/JOB", {"task0": "ab from /local/scratch", "task1": "ab from /local/scratch"})
-# By words that only one example has. A new example needs an entry.
+# By words that only one example has. A new example needs an entry, here or in RESULTS.
+TESTED_APART = ["scontrol requeue", *manual.WITH_REAL_PROGRAMS]
 RESULTS = {
+    "--out ~/results/$SLURM_JOB_ID": Result({"results/JOB/task0": "ab from /home/project"}),
+    "8:00:00\nscratch run --in /project/images": Result(
+        {"results/JOB/task0": "ab from /local/scratch"},
+        printed=(
+            r"^scratch: staged images \(.* to 1 node in ",
+            "^scratch: saved .*/JOB/ckpt .* from 1 node to ",
+        ),
+    ),
+    "--every 15m --resume": Result({f"results/JOB/task{n}": "ab from /local/cache" for n in range(2)}),
+    "--env ~/venv --in": Result(TRAINED, printed=("^scratch: .* venv ",)),
+    "--container-image": Result(TRAINED),
     "--every 10m -- srun python train.py": Result(TRAINED),
     "--in README.md": Result(
         {"results/count": "0 1 4 /local/scratch/alice/JOB/README.md\n"}, printed=("^0 1 4 ",)
@@ -125,7 +154,7 @@ RESULTS = {
 def cluster():
     with Cluster(2, setup="ln -s /home/project /project") as cluster:
         home, project = cluster.home(), trees.write(cluster.home("project"), PROJECT)
-        trees.write(home, {"train.py": TRAIN, "solver.c": SOLVER, "README.md": "text"})
+        trees.write(home, {"train.py": TRAIN, "long.py": LONG, "solver.c": SOLVER, "README.md": "text"})
         subprocess.run(["mpicc.mpich", "-o", "solver", "solver.c"], cwd=home, check=True)
         for archive in "images.tar", "imagenet.tar.zst":
             subprocess.run(["tar", "-caf", project / archive, "."], cwd=project / "images", check=True)
@@ -143,7 +172,12 @@ def cluster():
 
 @pytest.mark.parametrize(
     "script",
-    [pytest.param(text, id=f"{page}-{n}") for page in PAGES for n, text in enumerate(manual.examples(page))],
+    [
+        pytest.param(text, id=f"{page}-{n}")
+        for page in PAGES
+        for n, text in enumerate(manual.examples(page))
+        if not any(words in text for words in TESTED_APART)
+    ],
 )
 def test_an_example_for_users(cluster, script):
     matches = [words for words in RESULTS if words in script]
@@ -169,6 +203,35 @@ def test_an_example_for_users(cluster, script):
     assert trees.read(home / "staged") == for_job(expected.staged)
     for pattern in expected.printed:
         assert re.search(pattern.replace("JOB", job.id), job.output, re.M), job.output
+
+
+def test_a_run_that_outlasts_the_time_limit(cluster):
+    job = cluster.submit(manual.example("docs/recipes.md", "scontrol requeue"))
+    job.wait_for("working")
+    # As Slurm's own warning does, this goes to every step but the batch script.
+    cluster.shell(f"scancel --signal=USR1 {job.id}")
+    job.restart()
+    assert (job.wait(), job.field("Restarts")) == ("COMPLETED", "1"), job.output
+    saved = trees.read_dest(cluster.home() / "results" / job.id)
+    assert saved == {"state": "first half, second half", "done": ""}, job.output
+
+
+@pytest.mark.parametrize("form", ["srun --pty scratch", "salloc"])
+def test_an_interactive_session(cluster, form):
+    page = (CHECKOUT / "docs/recipes.md").read_text()
+    session = re.search(rf"^login\$ {form}.*?^```", page, re.M | re.S)[0]
+    command = " ".join(re.findall(r"^login\$ (.*)", session, re.M))
+    typed = "".join(re.findall(r"^n1\$ (.*\n)", page, re.M))
+    cluster.shell("rm -rf results")
+    shown = cluster.shell(f"script --quiet --return --command '{command}' /dev/null", stdin=typed).stdout
+    (dest,) = (cluster.home() / "results").iterdir()
+    assert trees.read_dest(dest) == {"list": "a.jpg\n"}, shown
+    assert "job control" not in shown
+
+
+@pytest.mark.parametrize("words", [*RESULTS, *TESTED_APART])
+def test_each_entry_is_for_one_example(words):
+    assert sum(words in text for page in PAGES for text in manual.examples(page)) == 1
 
 
 def test_rolling_out_node_by_node():

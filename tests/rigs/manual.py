@@ -4,6 +4,9 @@ import re
 
 from tests.rigs.installed import CHECKOUT
 
+# Words of the recipes that only tests/environments runs, since their programs are large.
+WITH_REAL_PROGRAMS = ["gmx mdrun", "finetune.py", "embed.py", "snakemake --cores"]
+
 
 def examples(page):
     """Each as shell."""

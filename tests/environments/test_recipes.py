@@ -1,0 +1,158 @@
+"""docs/recipes.md, as it is written, with the real programs."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.rigs import manual, trees
+from tests.rigs.cluster import NEEDS, Cluster, wait_until
+from tests.rigs.installed import CACHE
+
+pytestmark = pytest.mark.needs(*NEEDS)
+
+BIN = CACHE / "recipes/bin"
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2, local="xfs", setup="ln -s /home/project /project") as cluster:
+        trees.write(cluster.home("project"), {"images/a.jpg": "a"})
+        yield cluster
+
+
+def submit(cluster, words, directory=".", changes=()):
+    """The recipe with these words, from a directory of alice's."""
+    script = manual.example("docs/recipes.md", words)
+    for old, new in changes:
+        assert old in script
+        script = script.replace(old, new)
+    path = f"--export=ALL,PATH={BIN}:{cluster.bin}:/usr/bin:/bin"
+    return cluster.submit(
+        script, f"--chdir=/home/alice/{directory}", "--output=/home/alice/slurm-%j.out", path
+    )
+
+
+def finish(job):
+    assert job.wait(240) == "COMPLETED", job.output
+    return job.output
+
+
+@pytest.mark.needs("gmx")
+def test_gromacs_is_cancelled_and_carries_on_in_the_next_job(cluster):
+    topology = (
+        '#include "oplsaa.ff/forcefield.itp"\n#include "oplsaa.ff/spc.itp"\n[system]\nwater\n[molecules]\n'
+    )
+    settings = "nsteps = 4000\ncoulombtype = reaction-field\nrcoulomb = 0.7\nrvdw = 0.7\n"
+    trees.write(cluster.home() / "setup", {"topol.top": topology, "grompp.mdp": settings})
+    cluster.give(cluster.home() / "setup")
+    prepare = "gmx solvate -cs -box 1.9 -o conf.gro -p topol.top; gmx grompp -maxwarn 2 -o ../water/md.tpr"
+    cluster.shell(f"set -e; mkdir water; cd setup; {prepare}")
+    water = cluster.home() / "water"
+
+    # The first job has no last step, so it is still running when it is cancelled.
+    first = submit(cluster, "gmx mdrun", "water", [("30m", "1s"), ("-cpi", "-cpi -nsteps -1 -cpt 0.01")])
+    wait_until((water / "md.cpt").exists, "a checkpoint to be saved")
+    cluster.shell(f"scancel {first.id}")
+    assert first.wait() == "CANCELLED"
+    assert "Received the TERM signal" in (water / "md.log").read_text(), first.output
+
+    # GROMACS appends only if the log and the energies match the checksums in the checkpoint.
+    output = finish(submit(cluster, "gmx mdrun", "water", [("-cpi", "-cpi -nsteps 100")]))
+    assert "continuing from step" in output
+    assert "Restarting from checkpoint, appending" in (water / "md.log").read_text()
+    assert {"md.tpr", "md.log", "md.edr", "md.cpt", "md.gro"} <= set(os.listdir(water))
+
+
+TRAIN = """
+import os, pathlib, sys, torch, torch.distributed as group
+group.init_process_group("gloo")
+state = pathlib.Path(sys.argv[4], "state.pt")
+total = torch.tensor([len(os.listdir(sys.argv[2]))])
+group.all_reduce(total)
+if group.get_rank() == 0:
+    torch.save(total, state)
+group.destroy_process_group()
+"""
+
+
+def test_torchrun_on_two_nodes(cluster):
+    trees.write(cluster.home(), {"train.py": TRAIN})
+    job = submit(cluster, "torchrun", changes=[("node gpu", "node 1")])
+    finish(job)
+    show = f"import torch; print(torch.load('results/{job.id}/state.pt'))"
+    assert cluster.shell(f'{BIN}/python -c "{show}"').stdout == "tensor([2])\n"
+
+
+LOAD = 'import datasets; rows = datasets.load_dataset("csv", data_files="/project/rows.csv", split="train")'
+FINETUNE = f"""
+import os, sys, transformers
+{LOAD}
+model = transformers.AutoModel.from_pretrained("{MODEL}")
+words = transformers.AutoTokenizer.from_pretrained("{MODEL}")
+rows = rows.map(lambda row: words(row["text"]))
+with open(sys.argv[2] + "/rank" + os.environ["SLURM_PROCID"], "w") as out:
+    print(model.config.hidden_size, len(rows[0]["input_ids"]), rows.cache_files[0]["filename"][:14], file=out)
+"""
+EMBED = """
+import sys, transformers
+print("size", transformers.AutoModel.from_pretrained(sys.argv[1]).config.hidden_size, sys.argv[1])
+"""
+
+
+@pytest.fixture(scope="module")
+def hf_home(cluster):
+    """The nodes have no network, so the model is downloaded outside."""
+    home = trees.write(cluster.home("project"), {"rows.csv": "text\nhello world\n"}) / "hf"
+    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    download = [BIN / "hf", "download", "--cache-dir", home / "hub", MODEL, *files]
+    subprocess.run(download, check=True)
+    cluster.give(home)
+    cluster.shell(f"HF_HOME=/project/hf HF_HUB_OFFLINE=1 {BIN}/python -c '{LOAD}'")
+    trees.write(cluster.home(), {"finetune.py": FINETUNE, "embed.py": EMBED})
+    return home
+
+
+def test_hugging_face_finds_its_model_and_data_by_name(cluster, hf_home):
+    before = trees.describe(hf_home)
+    job = submit(cluster, "finetune.py")
+    finish(job)
+    saved = trees.read_dest(cluster.home() / "results" / job.id)
+    assert saved == dict.fromkeys(["rank0", "rank1"], "384 4 /local/scratch\n")
+    assert trees.describe(hf_home) == before
+
+
+def test_one_hugging_face_model(cluster, hf_home):
+    assert "size 384 /local/" in finish(submit(cluster, "embed.py"))
+
+
+SNAKEFILE = """
+rule last:
+    input: "first", "middle"
+    output: "last"
+    shell: "echo half >{output}; until [ -e ~/go ]; do sleep 0.1; done; cat {input} >>{output}"
+rule middle:
+    output: temp("middle")
+    shell: "echo middle >{output}"
+rule first:
+    output: "first"
+    shell: "echo first >{output}; pwd >>~/runs"
+"""
+
+
+def test_snakemake_is_killed_and_the_next_job_runs_what_is_left(cluster):
+    flow = trees.write(cluster.home() / "flow", {"Snakefile": SNAKEFILE})
+    cluster.give(flow)
+    first = submit(cluster, "snakemake --cores", "flow", [("10m", "1s")])
+    wait_until((flow / "last").exists, "half of an output to be saved")
+    cluster.kill("KILL", cluster.pids(first.field("BatchHost")))
+    assert first.wait() == "FAILED"
+
+    (cluster.home() / "go").touch()
+    finish(submit(cluster, "snakemake --cores", "flow"))
+    assert (flow / "last").read_text() == "half\nfirst\nmiddle\n"
+    assert not (flow / "middle").exists()
+    assert "Nothing to be done" in finish(submit(cluster, "snakemake --cores", "flow"))
+    (run,) = (cluster.home() / "runs").read_text().splitlines()
+    assert run.startswith("/local/scratch/alice/")
