@@ -17,7 +17,7 @@ test:
 	@$(MAKE) --no-print-directory lint
 	$(BIN)/pytest $(PARALLEL)
 
-# pip, uv, conda and Hugging Face datasets, on two nodes.
+# pip, uv, conda and the recipes with their real programs, on two nodes. It downloads a model of 90 MB.
 test-environments:
 	@tests/rigs/setup test-environments
 	$(BIN)/pytest tests/environments
