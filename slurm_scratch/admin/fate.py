@@ -1,0 +1,116 @@
+"""What the journal's entries say of a job's results. Where they say nothing, neither does this."""
+
+from collections.abc import Mapping
+from typing import TypedDict
+
+from slurm_scratch.staging.run import journal
+from slurm_scratch.staging.run.journal import Entry, Name
+
+# An output is in the first of these states that any of its nodes is in.
+_WORST_FIRST = ("dropped", "parked", "unknown", "waiting", "rescuing", "rescued")
+# A rescue reports every few seconds. This leaves room for NFS's cache of attributes, and for clocks.
+_SILENCE = 120
+
+
+class LastSave(TypedDict):
+    time: float
+    files: int
+    bytes: int
+
+
+class NodeFate(TypedDict):
+    node: str
+    state: str
+    reason: str | None
+    updated: float | None
+    # In DEST once rescued; until then, on the node.
+    directory: str | None
+    bytes: int | None
+    total: int | None
+    moved: float | None
+    kept_until: float | None
+
+
+class Fate(TypedDict):
+    attempt: int
+    path: str | None
+    dest: str | None
+    # running, saved, empty, failed, or one of _WORST_FIRST.
+    state: str
+    reason: str | None
+    started: float | None
+    last_save: LastSave | None
+    nodes: list[NodeFate]
+
+
+def of_job(entries: Mapping[Name, Entry], live_attempt: int | None, now: float) -> list[Fate]:
+    """One for each output. `live_attempt` is the one that is running, if any is."""
+    outputs: dict[Name, dict[str, Entry]] = {}
+    whole: dict[int, dict[str, Entry]] = {}
+    for name, entry in entries.items():
+        if name.token == journal.ALL:
+            whole.setdefault(name.attempt, {})[name.node] = entry
+        else:
+            outputs.setdefault(name._replace(node=""), {})[name.node] = entry
+    for attempt in whole.keys() - {name.attempt for name in outputs}:
+        outputs[Name(0, attempt, 0, "", "")] = dict(whole[attempt])
+    fates = [
+        _of_output(name.attempt, parts, whole.get(name.attempt, {}), name.attempt == live_attempt, now)
+        for name, parts in outputs.items()
+    ]
+    return sorted(fates, key=lambda fate: (fate["attempt"], fate["started"] or 0, fate["path"] or ""))
+
+
+def _of_output(
+    attempt: int, parts: dict[str, Entry], whole: Mapping[str, Entry], is_live: bool, now: float
+) -> Fate:
+    run = parts.pop("", None) or next(Entry(path=part.path, dest=part.dest) for part in parts.values())
+    has_ended = run.state in ("saved", "empty", "failed")
+    holders = journal.hosts(run.unsaved if has_ended else "" if is_live else run.nodes)
+    if not run.nodes:  # The entry of the run's start is lost.
+        holders += [node for node in whole if not has_ended]
+    unrescuable, nodes = set(journal.hosts(run.unrescuable)), []
+    for node in dict.fromkeys([*holders, *sorted(parts)]):
+        if not (part := _latest(parts.get(node), whole.get(node), run.started)):
+            if node in unrescuable and has_ended:
+                part = Entry("waiting" if is_live else "dropped", "this node rescues nothing after a job")
+            else:
+                part = Entry("waiting" if has_ended else "unknown")
+        nodes.append(_of_node(node, part, now))
+    states = {node["state"] for node in nodes}
+    own = run.state if has_ended else "running" if is_live else "unknown"
+    return Fate(
+        attempt=attempt,
+        path=run.path or None,
+        dest=run.dest or None,
+        state=next((state for state in _WORST_FIRST if state in states), own),
+        reason=run.reason or None,
+        started=run.started or None,
+        last_save=LastSave(time=run.saved, files=run.files, bytes=run.bytes) if run.saved else None,
+        nodes=nodes,
+    )
+
+
+def _latest(own: Entry | None, whole: Entry | None, started: float) -> Entry | None:
+    """What has been rescued stays so. A word from before the start is of an earlier job with this id."""
+    if not whole or whole.updated < started:
+        return own
+    return own if own and (own.state == "rescued" or own.updated > whole.updated) else whole
+
+
+def _of_node(node: str, part: Entry, now: float) -> NodeFate:
+    state, reason = part.state if part.state in _WORST_FIRST else "unknown", part.reason
+    if state == "rescuing" and now - part.updated > _SILENCE:
+        state, reason = "parked", "its rescue has stopped reporting"
+    is_moving = state == "rescuing"
+    return NodeFate(
+        node=node,
+        state=state,
+        reason=reason or None,
+        updated=part.updated or None,
+        directory=part.directory or None,
+        bytes=part.bytes if is_moving or state == "rescued" else None,
+        total=part.total if is_moving else None,
+        moved=part.moved if is_moving else None,
+        kept_until=part.until if part.until and state in ("parked", "rescuing") else None,
+    )

@@ -1,0 +1,93 @@
+"""`status JOBID` as text."""
+
+import textwrap
+import time
+from collections.abc import Iterator, Sequence
+
+from slurm_scratch.admin.fate import Fate, NodeFate
+from slurm_scratch.admin.job_status import JobReport, NodeUse
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.text import counted, printable, table
+from slurm_scratch.units import format_duration, format_size
+
+
+def as_text(jobs: Sequence[JobReport], now: float) -> str:
+    waiting = [job for job in jobs if job["state"] == "PENDING" and not job["outputs"] and len(jobs) > 1]
+    folded = {job["job"] for job in waiting}
+    sections = ["\n".join(_job(job, now)) for job in jobs if job["job"] not in folded]
+    if waiting:
+        sections.append(f"job {hostlist.fold(job['job'] for job in waiting)}: PENDING")
+    return "\n\n".join(sections)
+
+
+def _job(job: JobReport, now: float) -> Iterator[str]:
+    number = f" ({job['number']})" if "_" in job["job"] and job["state"] != "PENDING" else ""
+    yield f"job {job['job']}{number}: {job['state'] or 'not in the queue'}"
+    if job["nodes"]:
+        yield textwrap.indent(table(["NODE", "USED", "LIMIT", "DISK FREE"], list(map(_use, job["nodes"]))), "  ")
+    for node in job["nodes"]:
+        if node["problem"]:
+            yield printable(f"  {node['node']}: {node['problem']}")
+    has_attempts = any(output["attempt"] for output in job["outputs"])
+    for output in job["outputs"]:
+        attempt = f"attempt {output['attempt']}: " * has_attempts
+        name = f"{output['path']} -> {output['dest']}" if output["dest"] else "results"
+        yield printable(f"  {attempt}{name}: {output['state']}")
+        yield from (printable(f"    {line}") for line in _output(output, now))
+    if not job["outputs"] and job["state"] != "PENDING":
+        yield "  no record of results; `scratch run` keeps one for --out and --here"
+
+
+def _use(node: NodeUse) -> list[str]:
+    if node["bytes"] is None:
+        return [node["node"], "?", "?", "?"]
+    used = ("" if node["exact"] else "over ") + format_size(node["bytes"])
+    limit = f"{format_size(limit)} ({node['bytes'] / limit:.0%} used)" if (limit := node["limit"]) else "none"
+    return [node["node"], used, limit, format_size(node["free"] or 0)]
+
+
+def _date(moment: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment or 0))
+
+
+def _ago(moment: float | None, now: float) -> str:
+    return f"{format_duration(round(max(0, now - (moment or 0))))} ago"
+
+
+def _output(output: Fate, now: float) -> Iterator[str]:
+    state = output["state"]
+    if save := output["last_save"]:
+        amount = f"{counted(save['files'], 'file')} ({format_size(save['bytes'])})"
+        when = f"{_date(save['time'])}, {_ago(save['time'], now)}"
+        yield f"{'saved' if state == 'saved' else 'last save:'} {amount} at {when}"
+    elif output["started"] and state != "empty":
+        yield f"started at {_date(output['started'])}; no save is recorded"
+    if output["reason"]:
+        yield ("" if state in ("saved", "empty") else "the latest save failed: ") + output["reason"]
+    alike: dict[str, list[str]] = {}
+    for node in output["nodes"]:
+        alike.setdefault(_node(node, now), []).append(node["node"])
+    yield from (f"{hostlist.fold(nodes)}: {text}" for text, nodes in alike.items())
+
+
+def _node(node: NodeFate, now: float) -> str:
+    size, when, reason = format_size(node["bytes"] or 0), node["updated"], node["reason"]
+    match node["state"]:
+        case "rescued" if node["directory"]:
+            return f"rescued {size} to {node['directory']} at {_date(when)}"
+        case "rescued":
+            return "held nothing that had not been saved"
+        case "rescuing":
+            amount = f"{size} of {format_size(node['total'])}" if node["total"] else "nothing copied"
+            return f"being rescued, {amount} as of {_ago(when, now)}; last moved {_ago(node['moved'], now)}"
+        case "parked":
+            until = node["kept_until"] or now
+            passed = ", which has passed, so they may be gone" * (until < now)
+            return f"parked until {_date(until)}{passed}; as of {_date(when)}: {reason}"
+        case "dropped":
+            return f"dropped: {reason}"
+        case "waiting" if reason:
+            return f"holds unsaved results, which go when the job ends: {reason}"
+        case "waiting":
+            return "holds unsaved results; its rescue, which starts after the job, has not reported yet"
+    return "no word of a final save or a rescue; a node that is down rescues what it holds once it is back"

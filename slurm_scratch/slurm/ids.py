@@ -1,0 +1,76 @@
+"""Job ids as Slurm prints them, and what the controller knows of a user's jobs by such an id."""
+
+import os
+import re
+from typing import NamedTuple
+
+from slurm_scratch import process
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.slurm.job import client_env
+
+_TIMEOUT = 15
+_FIELDS = ("UserID", "JobID", "JobArrayID", "State", "RestartCnt", "NodeList")
+_SPAN = r"[0-9]{1,10}(?:-[0-9]{1,10}(?::[1-9][0-9]{0,9})?)?"
+_ID = re.compile(
+    rf"([0-9]{{1,10}})(?:_([0-9]{{1,10}})|_\[({_SPAN}(?:,{_SPAN})*)(?:%[0-9]+)?\]|\+([0-9]{{1,4}}))?"
+    r"(?:\.(?:[0-9]+|batch|extern|interactive))?"
+)
+
+
+class JobId(NamedTuple):
+    number: int
+    # Of an array, if not all.
+    tasks: tuple[range, ...] = ()
+    # Of a heterogeneous job.
+    component: int | None = None
+
+    def has_task(self, task: str) -> bool:
+        return task.isdecimal() and any(int(task) in span for span in self.tasks)
+
+
+def parse(text: str) -> JobId:
+    """A step's id, as sacct prints it, stands for its job."""
+    found = _ID.fullmatch(text.strip())
+    if not found or not int(found[1]):
+        raise UsageError(f"'{text}' is not a job id", "give one as squeue prints it: 12, 12_3 or 12+1")
+    tasks = []
+    for span in filter(None, (found[2] or found[3] or "").split(",")):
+        first, *rest = map(int, re.split("[-:]", span))
+        tasks.append(range(first, (rest[0] if rest else first) + 1, *rest[1:]))
+    return JobId(int(found[1]), tuple(tasks), int(found[4]) if found[4] else None)
+
+
+class Listed(NamedTuple):
+    # Tasks that have yet to start share their array's.
+    number: int
+    # 12, 12_3 or 12+1.
+    shown: str
+    state: str
+    restarts: int
+    nodes: str
+
+
+def own_jobs(number: int) -> list[Listed]:
+    """The caller's jobs of that number, with the rest of its array or heterogeneous job."""
+    jobs = _ask(number)
+    if len(jobs) == 1 and "+" in jobs[0].shown:
+        return _ask(int(jobs[0].shown.partition("+")[0]))
+    return jobs
+
+
+def _ask(number: int) -> list[Listed]:
+    fields = ",".join(f"{name}:|" for name in _FIELDS)
+    squeue = ["squeue", "--noheader", "--all", "--local", "--array", "--states=all", f"--jobs={number}"]
+    try:
+        listed = process.run([*squeue, f"--Format={fields}"], timeout=_TIMEOUT, env=client_env()).stdout
+    except ScratchError as error:
+        if "Invalid job id" in str(error):  # It forgets a job minutes after the end.
+            return []
+        raise
+    rows = re.findall(rf"^{os.getuid()}\|([0-9]+)\|([0-9_+]+)\|(\w+)\|([0-9]+)\|(.*)\|$", listed, re.MULTILINE)
+    return [Listed(int(job), shown, state, int(restarts), nodes) for job, shown, state, restarts, nodes in rows]
+
+
+def cluster_name() -> str:
+    said = process.run(["scontrol", "show", "config"], timeout=_TIMEOUT, env=client_env()).stdout
+    return "".join(re.findall(r"^ClusterName +=\s*(\S+)", said, re.MULTILINE)[:1])

@@ -1,0 +1,106 @@
+"""What `run` and the rescue put in the journal. None of these waits for the home, or fails with it."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.slurm.job import Job
+from slurm_scratch.staging import parallel, paths
+from slurm_scratch.staging.run import journal
+from slurm_scratch.staging.stage_out.node import Saver
+from slurm_scratch.staging.stage_out.save import Missing, Save, SetAside
+
+# Seconds between a rescue's reports.
+PULSE = 5
+_REASON_LENGTH = 500
+
+
+def started(
+    save: Save, job: Job | None, unrescuable: Sequence[str], env: Mapping[str, str] = os.environ
+) -> None:
+    groups = range(len(job.groups) if job and len(job.groups) > 1 else 0)
+    journal.update(
+        save.attempt.name,
+        state="running",
+        started=time.time(),
+        path=save.saved.path,
+        dest=save.saved.dest,
+        cluster=env.get("SLURM_CLUSTER_NAME", ""),
+        task=env.get("SLURM_ARRAY_TASK_ID", ""),
+        components=" ".join(env.get(f"SLURM_JOB_ID_HET_GROUP_{group}", "0") for group in groups),
+        nodes=hostlist.fold(save.attempt.nodes),
+        unrescuable=hostlist.fold(unrescuable),
+    )
+
+
+def _last_save(save: Save) -> dict[str, float]:
+    return {"saved": time.time(), "files": save.saved.files, "bytes": save.saved.bytes}
+
+
+def _reason(failure: object) -> str:
+    return str(failure or "")[:_REASON_LENGTH]
+
+
+def saved_meanwhile(save: Save) -> None:
+    journal.update(save.attempt.name, reason="", **_last_save(save))
+
+
+def failed_meanwhile(save: Save, failure: ScratchError) -> None:
+    journal.update(save.attempt.name, reason=_reason(failure))
+
+
+def ended(save: Save, failure: ScratchError | None, unsaved: Sequence[str]) -> None:
+    """`unsaved` are the nodes that keep their note, and so will be rescued."""
+    is_saved = not failure or isinstance(failure, SetAside)
+    journal.update(
+        save.attempt.name,
+        state="saved" if is_saved else "empty" if isinstance(failure, Missing) else "failed",
+        reason=_reason(f"{failure}; {failure.hint}" if isinstance(failure, SetAside) else failure),
+        path=save.saved.path,
+        dest=save.saved.dest,
+        unsaved=hostlist.fold(unsaved),
+        **(_last_save(save) if is_saved else {}),
+    )
+
+
+def rescued(saver: Saver, entry: str = "") -> None:
+    """After `saver.rescue`. A node that held nothing new has made no directory."""
+    directory = saver.attempt.rescue_directory(saver.node.name)
+    is_made = os.path.isdir(directory)
+    journal.update(
+        entry or f"{saver.attempt.name}@{saver.node.name}",
+        state="rescued",
+        reason="",
+        directory=directory if is_made else "",
+        bytes=saver.bytes_to_save if is_made else 0,
+    )
+
+
+class Try:
+    """One try at rescuing one output of a parked job. `name` is that of its attempt."""
+
+    def __init__(self, saver: Saver, name: str, path: str, dest: str, parked: str, until: float) -> None:
+        self._saver, self._name, self._ended = saver, f"{name}@{saver.node.name}", threading.Event()
+        now, dest = time.time(), paths.on_node(dest, "%N")
+        journal.update(self._name, state="rescuing", path=path, dest=dest, directory=parked, until=until)
+        journal.update(self._name, bytes=0, total=0, moved=now)
+        self._reporter = parallel.spawn(self._report)
+
+    def _report(self) -> None:
+        saver, before = self._saver, 0
+        while not self._ended.wait(PULSE):
+            done = saver.node.meter.bytes
+            total = saver.bytes_to_save if hasattr(saver, "attempt") else 0  # It may not be open yet.
+            moved, before = {"moved": time.time()} if done != before else {}, done
+            journal.update(self._name, bytes=done, total=max(done, total), **moved)
+
+    def end(self, failure: ScratchError | None) -> None:
+        self._ended.set()
+        self._reporter.join()
+        if failure:
+            journal.update(self._name, state="parked", reason=_reason(failure))
+        else:
+            rescued(self._saver, self._name)

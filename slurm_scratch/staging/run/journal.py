@@ -1,0 +1,209 @@
+"""What became of a user's results, kept in their home, where a login host can read it.
+
+    ~/.local/state/slurm-scratch/jobs/
+      NAME                    one output of one `run`; NAME is its attempt's, JOB.ATTEMPT.ARRAY.RANDOM
+      NAME@NODE               that node's rescue of it
+      JOB.ATTEMPT.0.all@NODE  what befell all that the node held of the job
+
+Only `status` reads these, so losing one loses no data. A thread writes them, and no failure of its is
+anyone's concern: a home may be full, missing, or on a server that does not answer.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import pwd
+import re
+import threading
+import time
+from typing import Any, NamedTuple
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging.files import descriptors
+
+FORMAT = 1
+DIRECTORY = ".local/state/slurm-scratch/jobs"
+ALL = "all"
+KEEP, MOST_FILES = 30 * 86400, 5000
+# The longest that a process about to exit waits for a write, counted from when that began.
+PATIENCE = 2.0
+_PRUNED, _PRUNE_EVERY = ".pruned", 600
+_NAME = re.compile(r"([0-9]{1,10})\.([0-9]{1,10})\.([0-9]{1,10})\.([0-9a-z]+)(?:@([\w.-]+))?", re.ASCII)
+
+
+class Name(NamedTuple):
+    job: int
+    attempt: int
+    array: int
+    token: str
+    node: str
+
+
+class Entry(NamedTuple):
+    # An output is running, saved, empty or failed. A node's part is rescuing, rescued, parked or dropped.
+    state: str = ""
+    reason: str = ""
+    updated: float = 0.0
+    path: str = ""
+    dest: str = ""
+    # Of the last save; or what the node has rescued, of `total`.
+    bytes: int = 0
+
+    # Of an output. `task` is its index in an array, and `components` the ids in a heterogeneous job.
+    cluster: str = ""
+    task: str = ""
+    components: str = ""
+    started: float = 0.0
+    saved: float = 0.0
+    files: int = 0
+    # Host lists: all nodes, those that held results when `run` ended, and those that have no rescue.
+    nodes: str = ""
+    unsaved: str = ""
+    unrescuable: str = ""
+
+    # Of a node's part. `moved` is when `bytes` last grew.
+    total: int = 0
+    moved: float = 0.0
+    directory: str = ""
+    until: float = 0.0
+
+
+def home() -> str:
+    """Not $HOME: jobs change that, and agents have none."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:
+        return os.environ.get("HOME", "")
+
+
+def hosts(text: str) -> list[str]:
+    return hostlist.expand(text) if text else []
+
+
+def parse_name(name: str) -> Name | None:
+    found = _NAME.fullmatch(name)
+    return Name(int(found[1]), int(found[2]), int(found[3]), found[4], found[5] or "") if found else None
+
+
+def open_directory() -> descriptors.Handle:
+    return descriptors.open_directory(os.path.join(home(), DIRECTORY))
+
+
+def read(directory: descriptors.Handle, name: str) -> Entry:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        fields = json.loads(descriptors.read_text(directory, name))
+        if fields["format"] > FORMAT:
+            raise ScratchError(f"a later version of slurm-scratch wrote ~/{DIRECTORY}/{name}")
+        entry = Entry(**{field: fields[field] for field in Entry._fields if field in fields})
+        with contextlib.suppress(ScratchError):
+            for text in (entry.nodes, entry.unsaved, entry.unrescuable):
+                hosts(text)
+            if all(map(_is_like, entry, Entry())):
+                return entry
+    raise ScratchError(f"~/{DIRECTORY}/{name} is damaged")
+
+
+def _is_like(value: object, default: object) -> bool:
+    if isinstance(default, str):
+        return isinstance(value, str)
+    return isinstance(value, int | float) and 0 <= value < 1 << (62 if isinstance(default, int) else 36)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # All that this process has said, so that a write makes up for an earlier one that failed.
+        self._fields: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        self._waiting: dict[str, None] = {}
+        self._thread: threading.Thread | None = None
+        self._busy_since = 0.0
+
+    def update(self, name: str, fields: dict[str, Any]) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):  # There may be no memory for a thread.
+            self._fields[name] |= fields
+            self._waiting[name] = None
+            if not self._thread:
+                self._busy_since, thread = time.monotonic(), threading.Thread(target=self._work, daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def flush(self) -> None:
+        if thread := self._thread:
+            thread.join(max(0, self._busy_since + PATIENCE - time.monotonic()))
+
+    def _work(self) -> None:
+        may_prune = True
+        while True:
+            with self._lock:
+                if not (name := next(iter(self._waiting), "")) and not may_prune:
+                    self._thread = None
+                    return
+                self._waiting.pop(name, None)
+                fields, self._busy_since = dict(self._fields[name]), time.monotonic()
+            with contextlib.suppress(Exception):
+                if name:
+                    _write(name, fields)
+                else:
+                    may_prune = False
+                    _prune_if_due()
+
+
+_writer = _Writer()
+
+
+def update(name: str, **fields: str | float) -> None:
+    """Set some fields of an entry, soon. Outside a job there is nothing to keep."""
+    if parse_name(name):
+        _writer.update(name, {**fields, "updated": time.time()})
+
+
+def update_node(job: str, attempt: str, node: str, **fields: str | float) -> None:
+    update(f"{job}.{attempt}.0.{ALL}@{node}", **fields)
+
+
+def flush() -> None:
+    """Before the process exits."""
+    _writer.flush()
+
+
+def _write(name: str, fields: dict[str, Any]) -> None:
+    place = home()
+    os.stat(place)  # A home that is not mounted must not be made on the node's own disk.
+    os.makedirs(os.path.join(place, DIRECTORY), 0o700, exist_ok=True)
+    directory, entry = open_directory(), Entry()
+    with contextlib.suppress(ScratchError):
+        entry = read(directory, name)
+    given = {field: value for field, value in entry._replace(**fields)._asdict().items() if value}
+    descriptors.write_text(directory, name, json.dumps({"format": FORMAT, **given}) + "\n")
+
+
+def _prune_if_due() -> None:
+    """Not for each task of a large array, since it looks at every file."""
+    directory = open_directory()
+    last = descriptors.lstat(directory, _PRUNED)
+    if not last or abs(time.time() - last.st_mtime) > _PRUNE_EVERY:
+        descriptors.write_text(directory, _PRUNED, "")
+        prune(directory)
+
+
+def prune(directory: descriptors.Handle) -> None:
+    """Whole jobs go: the old ones, then the oldest of those that needed no rescue, then of the rest."""
+    jobs: dict[int, list[tuple[float, str]]] = collections.defaultdict(list)
+    for name in os.listdir(directory.fd):
+        parsed = parse_name(name)
+        if (parsed or name.startswith(".scratch-tmp.")) and (found := descriptors.lstat(directory, name)):
+            jobs[parsed.job if parsed else -len(jobs) - 1].append((found.st_mtime, name))
+    excess, oldest = sum(map(len, jobs.values())) - MOST_FILES, time.time() - KEEP
+
+    def rank(files: list[tuple[float, str]]) -> tuple[bool, bool, float]:
+        return max(files)[0] >= oldest, any("@" in name for _, name in files), max(files)[0]
+
+    for files in sorted(jobs.values(), key=rank):
+        if excess <= 0 and rank(files)[0]:
+            break
+        excess -= len(files)
+        for _, name in files:
+            with contextlib.suppress(OSError):
+                os.unlink(name, dir_fd=directory.fd)
