@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from slurm_scratch.process import SYSTEM_PATH
+from slurm_scratch.staging.run import journal
 
 
 def pytest_configure():
@@ -29,6 +30,12 @@ def pytest_runtest_setup(item):
         if os.environ.get("CI"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_home():
+    """Jobs that are played in this process, or a fork of it, leave nothing in the developer's journal."""
+    journal.home = lambda: os.devnull
 
 
 @pytest.fixture(autouse=True)

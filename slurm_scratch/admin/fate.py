@@ -72,10 +72,10 @@ def _of_output(
     unrescuable, nodes = set(journal.hosts(run.unrescuable)), []
     for node in dict.fromkeys([*holders, *sorted(parts)]):
         if not (part := _latest(parts.get(node), whole.get(node), run.started)):
-            if node in unrescuable and has_ended:
-                part = Entry("waiting" if is_live else "dropped", "this node rescues nothing after a job")
-            else:
-                part = Entry("waiting" if has_ended else "unknown")
+            part = Entry("waiting" if has_ended else "unknown")
+            if node in unrescuable:
+                state = "dropped" if has_ended and not is_live else part.state
+                part = Entry(state, "this node rescues nothing after a job")
         nodes.append(_of_node(node, part, now))
     states = {node["state"] for node in nodes}
     own = run.state if has_ended else "running" if is_live else "unknown"

@@ -12,19 +12,24 @@ from slurm_scratch.units import format_duration, format_size
 
 
 def as_text(jobs: Sequence[JobReport], now: float) -> str:
-    waiting = [job for job in jobs if job["state"] == "PENDING" and not job["outputs"] and len(jobs) > 1]
-    folded = {job["job"] for job in waiting}
-    sections = ["\n".join(_job(job, now)) for job in jobs if job["job"] not in folded]
-    if waiting:
-        sections.append(f"job {hostlist.fold(job['job'] for job in waiting)}: PENDING")
-    return "\n\n".join(sections)
+    """An array's tasks of which only the state is known share an entry."""
+    sections, alike = [], dict[str | None, list[JobReport]]()
+    for job in jobs:
+        if job["nodes"] or job["outputs"]:
+            number = f" ({job['number']})" * ("_" in job["job"])
+            sections.append(_job(job["job"] + number, job, now))
+        else:
+            alike.setdefault(job["state"], []).append(job)
+    sections += [_job(hostlist.fold(job["job"] for job in group), group[0], now) for group in alike.values()]
+    return "\n\n".join(map("\n".join, sections))
 
 
-def _job(job: JobReport, now: float) -> Iterator[str]:
-    number = f" ({job['number']})" if "_" in job["job"] and job["state"] != "PENDING" else ""
-    yield f"job {job['job']}{number}: {job['state'] or 'not in the queue'}"
+def _job(title: str, job: JobReport, now: float) -> Iterator[str]:
+    yield f"job {title}: {job['state'] or 'not in the queue'}"
     if job["nodes"]:
-        yield textwrap.indent(table(["NODE", "USED", "LIMIT", "DISK FREE"], list(map(_use, job["nodes"]))), "  ")
+        yield textwrap.indent(
+            table(["NODE", "USED", "LIMIT", "DISK FREE"], list(map(_use, job["nodes"]))), "  "
+        )
     for node in job["nodes"]:
         if node["problem"]:
             yield printable(f"  {node['node']}: {node['problem']}")
@@ -90,4 +95,5 @@ def _node(node: NodeFate, now: float) -> str:
             return f"holds unsaved results, which go when the job ends: {reason}"
         case "waiting":
             return "holds unsaved results; its rescue, which starts after the job, has not reported yet"
-    return "no word of a final save or a rescue; a node that is down rescues what it holds once it is back"
+    outlook = reason or "a node that is down rescues what it holds once it is back"
+    return f"no word of a final save or a rescue; {outlook}"

@@ -42,7 +42,7 @@ class JobReport(TypedDict):
     # As Slurm prints it; and the number that names its directory.
     job: str
     number: int
-    # None once the controller has forgotten the job.
+    # None once the controller has forgotten the job, and UNKNOWN if it does not answer.
     state: str | None
     nodes: list[NodeUse]
     outputs: list[fate.Fate]
@@ -81,10 +81,13 @@ def of_id(text: str) -> Report:
     uses, jobs = _uses(wanted, members, warnings), []
     for shown, number, rows in members:
         live = next((row.restarts for row in rows if row.state in _LIVE), None)
-        has_started = not rows or rows[0].state != "PENDING" or rows[0].restarts
+        # Tasks that never started have their array's number, and so does the last to start.
+        has_started = not rows or rows[0].restarts or rows[0].nodes
         outputs = fate.of_job(entries.get(number, {}), live, time.time()) if has_started else []
-        state = rows[0].state if rows else None
-        jobs.append(JobReport(job=shown, number=number, state=state, nodes=uses.get(shown, []), outputs=outputs))
+        state = rows[0].state if rows else "UNKNOWN" if is_slurm_silent else None
+        jobs.append(
+            JobReport(job=shown, number=number, state=state, nodes=uses.get(shown, []), outputs=outputs)
+        )
     return Report(jobs=jobs, warnings=warnings)
 
 
@@ -188,4 +191,6 @@ class Gauge(Worker):
             return _unknown(self.node.name, found["problem"] or "the job has no directory here")
         own = found["jobs"][0]
         size, limit, free = own["bytes"], own["limit"], found["free"]
-        return NodeUse(node=self.node.name, problem=None, bytes=size, exact=own["exact"], limit=limit, free=free)
+        return NodeUse(
+            node=self.node.name, problem=None, bytes=size, exact=own["exact"], limit=limit, free=free
+        )

@@ -19,6 +19,9 @@ _TIMEOUT = 3
 
 @app.command()
 def status(
+    job_id: Annotated[
+        str | None, typer.Argument(metavar="[JOBID]", help="A job of yours: 12, 12_3 or 12+1.")
+    ] = None,
     this_node: Annotated[
         bool, typer.Option("--this-node", help="Inside a job too, show this node rather than the job.")
     ] = False,
@@ -27,7 +30,9 @@ def status(
 ) -> None:
     """Show a job's use on each node, or what this node holds.
 
-    Root sees every job and what awaits deletion or rescue. A user sees their own.
+    With JOBID, from any host: that job's use and last save, or what became of its results.
+
+    Without it, root sees every job and what awaits deletion or rescue. A user sees their own.
     """
     from slurm_scratch import config
     from slurm_scratch.admin import slurm_config, status, status_report
@@ -35,6 +40,11 @@ def status(
 
     if prometheus and as_json:
         raise UsageError("give --json or --prometheus, not both")
+    if job_id is not None:
+        if this_node or prometheus:
+            raise UsageError("JOBID names a job, while --this-node and --prometheus are about a node")
+        _print_job(job_id, as_json=as_json)
+        return
     if prometheus:
         _print_metrics()
         return
@@ -46,6 +56,15 @@ def status(
     for found in jobs:
         found["name"] = names.get(found["job"])
     print(json.dumps({"nodes": nodes}, indent=2) if as_json else status_report.as_text(nodes, time.time()))
+
+
+def _print_job(job_id: str, *, as_json: bool) -> None:
+    from slurm_scratch.admin import job_report, job_status
+
+    found = job_status.of_id(job_id)
+    print(json.dumps(found, indent=2) if as_json else job_report.as_text(found["jobs"], time.time()))
+    for warning in found["warnings"]:
+        say(warning)
 
 
 def _print_metrics() -> None:

@@ -21,11 +21,12 @@ MODULE = "staging.run.parked"
 _KEEP, _TIMEOUT = 30 * 86400, 60
 
 
-def tell(config: Config, record: Record, logs: str, message: str) -> str:
+def tell(config: Config, record: Record, logs: str, message: str, *, is_drop: bool = False) -> str:
     """Why the user could not be told, or nothing."""
     from slurm_scratch.jobs import as_user
 
     arguments = ["tell", logs, f"{record.job}.{record.node}", message.replace("\0", "")]
+    arguments += [str(record.attempt)] * is_drop
     return as_user.run(record, MODULE, arguments, config.rescue.memory, _TIMEOUT).failure
 
 
@@ -62,7 +63,7 @@ def deliver(config: Config, uid: int) -> None:
         for path, record in _waiting(config.root).items():
             if record.uid == uid:
                 notice = json.loads(places.read(path) or "")
-                failure = tell(config, record, notice["logs"], notice["message"])
+                failure = tell(config, record, notice["logs"], notice["message"], is_drop=True)
                 if failure and time.time() - os.stat(path).st_mtime < _KEEP:
                     continue
                 if failure:

@@ -67,8 +67,12 @@ def _ask(number: int) -> list[Listed]:
         if "Invalid job id" in str(error):  # It forgets a job minutes after the end.
             return []
         raise
-    rows = re.findall(rf"^{os.getuid()}\|([0-9]+)\|([0-9_+]+)\|(\w+)\|([0-9]+)\|(.*)\|$", listed, re.MULTILINE)
-    return [Listed(int(job), shown, state, int(restarts), nodes) for job, shown, state, restarts, nodes in rows]
+    rows = re.findall(
+        rf"^{os.getuid()}\|([0-9]+)\|([0-9_+]+)\|(\w+)\|([0-9]+)\|(.*)\|$", listed, re.MULTILINE
+    )
+    return [
+        Listed(int(job), shown, state, int(restarts), nodes) for job, shown, state, restarts, nodes in rows
+    ]
 
 
 def cluster_name() -> str:

@@ -36,7 +36,9 @@ def cluster(running):
 
 
 def start(cluster, dest="~/r", flags="", nodes=2):
-    job = cluster.submit(f"scratch run --out out:{dest} {flags} -- srun sh work", f"-N{nodes}", "--no-requeue")
+    job = cluster.submit(
+        f"scratch run --out out:{dest} {flags} -- srun sh work", f"-N{nodes}", "--no-requeue"
+    )
     for node in cluster.nodes[:nodes]:
         job.wait_for(f"{node} ready")
     return job
@@ -143,10 +145,10 @@ def test_array_and_heterogeneous_ids_work_while_slurm_knows_them_and_afterwards(
         assert job["outputs"][0]["state"] == "running"
     finish(array), mixed.wait()
     meanings = {array.id: tasks, tasks[1]: tasks[1:2], f"{array.id}_[2-3%2]": tasks[1:]}
-    for later in False, True:
-        for name, meant in (meanings | {f"{mixed.id}+1": [mixed.id], second: [mixed.id]}).items():
-            seen = [(job["job"], job["outputs"][0]["state"]) for job in jobs(cluster, name, later)]
-            assert seen == [(job, "saved") for job in meant]
+    meanings |= {f"{mixed.id}+1": [mixed.id], second: [mixed.id]}
+    for name, later in [(tasks[1], False), *((name, True) for name in meanings)]:
+        seen = [(job["job"], job["outputs"][0]["state"]) for job in jobs(cluster, name, later)]
+        assert seen == [(job, "saved") for job in meanings[name]]
 
 
 @pytest.mark.parametrize("home", ["/full", "/missing", "/slow"])

@@ -23,7 +23,7 @@ from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.run import here, inputs, leftovers, signals
+from slurm_scratch.staging.run import events, here, inputs, journal, leftovers, signals
 from slurm_scratch.staging.run.ending import Result
 from slurm_scratch.staging.run.node import CommandWatcher, Registration
 from slurm_scratch.staging.run.output import Output
@@ -92,6 +92,7 @@ class Run:
 
     def run(self) -> int:
         with contextlib.ExitStack() as stack:
+            stack.callback(journal.flush)
             stack.enter_context(self._agents)
             try:
                 env = self._prepare()
@@ -169,6 +170,8 @@ class Run:
         )[0]
         self.has_unsaved = True
         self._can_rescue = self._config.rescue.enabled and without != self._agents.nodes
+        for output in self._outputs:
+            events.started(output.save, job, without if self._can_rescue else self._agents.nodes)
         if job and without:
             say(f"{hostlist.fold(without)}: {job_dir} does not exist, so no results can be rescued")
 

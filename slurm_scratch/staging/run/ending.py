@@ -7,10 +7,10 @@ from slurm_scratch import usage
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import as_failure
+from slurm_scratch.staging.run import events
 from slurm_scratch.staging.run.node import OutputWorker
 from slurm_scratch.staging.stage_out import claim, replaced
 from slurm_scratch.staging.stage_out.attempt import Ending, Overtaken
-from slurm_scratch.staging.stage_out.node import Saver
 from slurm_scratch.staging.stage_out.save import Missing, NotApplied, Save, Say, SetAside
 from slurm_scratch.text import counted
 
@@ -47,6 +47,7 @@ def save_finally(
         safe = _rescue_now(agents, save, say)
     elif failure and not isinstance(failure, Missing | SetAside):
         safe = []
+    events.ended(save, failure, [node for node in agents.nodes if keeps_notes or node not in safe])
     agents.on(safe).attempt(OutputWorker.conclude, keeps_notes)
     agents.on([node for node in agents.nodes if node not in safe]).attempt(OutputWorker.conclude, True)
     job = save.attempt.job
@@ -61,7 +62,7 @@ def _rescue_now(agents: Agents, save: Save, say: Say) -> list[str]:
         agents.here(
             "closing the attempt", lambda: claim.take_away(attempt.hidden, attempt.name, agents.meter)
         )
-        lines = agents.on().attempt(Saver.rescue)[0]
+        lines = agents.on().attempt(OutputWorker.rescue)[0]
         for line in filter(None, lines.values()):
             say(line, None)
         agents.here("closing the attempt", lambda: claim.mark_rescued(attempt, list(lines)))

@@ -17,6 +17,7 @@ import pwd
 import re
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from slurm_scratch.errors import ScratchError
@@ -75,7 +76,7 @@ def home() -> str:
     try:
         return pwd.getpwuid(os.getuid()).pw_dir
     except KeyError:
-        return os.environ.get("HOME", "")
+        return os.environ.get("HOME") or os.devnull
 
 
 def hosts(text: str) -> list[str]:
@@ -118,6 +119,7 @@ class _Writer:
         self._fields: dict[str, dict[str, Any]] = collections.defaultdict(dict)
         self._waiting: dict[str, None] = {}
         self._thread: threading.Thread | None = None
+        self._pruner: threading.Thread | None = None
         self._busy_since = 0.0
 
     def update(self, name: str, fields: dict[str, Any]) -> None:
@@ -125,29 +127,34 @@ class _Writer:
             self._fields[name] |= fields
             self._waiting[name] = None
             if not self._thread:
-                self._busy_since, thread = time.monotonic(), threading.Thread(target=self._work, daemon=True)
-                thread.start()
-                self._thread = thread
+                self._busy_since, self._thread = time.monotonic(), _start(self._work)
 
     def flush(self) -> None:
-        if thread := self._thread:
-            thread.join(max(0, self._busy_since + PATIENCE - time.monotonic()))
+        deadline = self._busy_since + PATIENCE
+        if writer := self._thread:
+            writer.join(max(0, deadline - time.monotonic()))
+        if pruner := self._pruner:
+            pruner.join(max(0, deadline - time.monotonic()))
 
     def _work(self) -> None:
-        may_prune = True
         while True:
             with self._lock:
-                if not (name := next(iter(self._waiting), "")) and not may_prune:
+                if not self._waiting:
                     self._thread = None
                     return
-                self._waiting.pop(name, None)
+                del self._waiting[name := next(iter(self._waiting))]
                 fields, self._busy_since = dict(self._fields[name]), time.monotonic()
             with contextlib.suppress(Exception):
-                if name:
-                    _write(name, fields)
-                else:
-                    may_prune = False
-                    _prune_if_due()
+                _write(name, fields)
+            # Also after a failure, since that may be a quota. No later write waits for this.
+            with contextlib.suppress(RuntimeError):
+                self._pruner = self._pruner or _start(_prune_if_due)
+
+
+def _start(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
 
 
 _writer = _Writer()
@@ -181,14 +188,16 @@ def _write(name: str, fields: dict[str, Any]) -> None:
 
 def _prune_if_due() -> None:
     """Not for each task of a large array, since it looks at every file."""
-    directory = open_directory()
-    last = descriptors.lstat(directory, _PRUNED)
-    if not last or abs(time.time() - last.st_mtime) > _PRUNE_EVERY:
-        descriptors.write_text(directory, _PRUNED, "")
-        prune(directory)
+    with contextlib.suppress(OSError):
+        directory = open_directory()
+        last = descriptors.lstat(directory, _PRUNED)
+        if not last or abs(time.time() - last.st_mtime) > _PRUNE_EVERY:
+            with contextlib.suppress(OSError):
+                descriptors.write_text(directory, _PRUNED, "")
+            _prune(directory)
 
 
-def prune(directory: descriptors.Handle) -> None:
+def _prune(directory: descriptors.Handle) -> None:
     """Whole jobs go: the old ones, then the oldest of those that needed no rescue, then of the rest."""
     jobs: dict[int, list[tuple[float, str]]] = collections.defaultdict(list)
     for name in os.listdir(directory.fd):

@@ -7,7 +7,7 @@ from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.run import here, leftovers, notes, resume
+from slurm_scratch.staging.run import events, here, journal, leftovers, notes, resume
 from slurm_scratch.staging.run.leftovers import Leftovers
 from slurm_scratch.staging.stage_out.node import Saver
 from slurm_scratch.staging.stage_out.spec import OutputSpec
@@ -54,6 +54,13 @@ class OutputWorker(Worker):
             self._note = notes.write(job_dir, log, run, save)
         self.registration = registration
         return bool(self._note)
+
+    def rescue(self) -> str:
+        """Save alone. Returns a line for the user, if there was anything to save."""
+        line = self.saver.rescue()
+        events.rescued(self.saver)
+        journal.flush()
+        return line
 
     def conclude(self, keeps_note: bool = False) -> None:
         """This node need not save alone; nor, unless it `keeps_note`, be rescued."""

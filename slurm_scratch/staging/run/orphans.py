@@ -13,7 +13,7 @@ from slurm_scratch.staging.agents import mailbox
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter, Worker
 from slurm_scratch.staging.files import open_files
-from slurm_scratch.staging.run import ending, notes
+from slurm_scratch.staging.run import ending, journal, notes
 from slurm_scratch.staging.run.node import OutputWorker
 from slurm_scratch.staging.stage_out import claim
 from slurm_scratch.staging.stage_out.save import Save, Say
@@ -34,6 +34,7 @@ class Standby(Worker):
             ScratchError, OSError
         ):  # The note stays, and so the node will rescue the rest.
             self._save(output, say)
+        journal.flush()
 
     def _save(self, output: OutputWorker, say: Say) -> None:
         saver, attempt = output.saver, output.saver.attempt
@@ -42,7 +43,7 @@ class Standby(Worker):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(mail := f"{attempt.directory}/mail")
         except (ScratchError, OSError):
-            if line := saver.rescue():
+            if line := output.rescue():
                 say(line, None)
             output.conclude()
             return

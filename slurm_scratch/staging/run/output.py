@@ -11,7 +11,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import as_failure
-from slurm_scratch.staging.run import ending, resume
+from slurm_scratch.staging.run import ending, events, resume
 from slurm_scratch.staging.run.node import OutputWorker, Registration
 from slurm_scratch.staging.run.orphans import Standby
 from slurm_scratch.staging.stage_out import claim, record
@@ -120,11 +120,13 @@ class Output:
         while not stop.wait(every):
             try:
                 with turn:
-                    self.save.interim(every, stop)
+                    if self.save.interim(every, stop):
+                        events.saved_meanwhile(self.save)
             except Missing:
                 pass
             except Exception as error:  # Whatever it was, COMMAND goes on.
                 failure = as_failure(error)
+                events.failed_meanwhile(self.save, failure)
                 _messages().say(f"will try again to save: {failure}", failure.hint)
 
     def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.Result:

@@ -3,6 +3,7 @@
 logs PARKED WAS_AT     print the names of the job's output files on stderr, as one line of JSON
 trim PARKED WAS_AT     do that, then delete all that is not a result; WAS_AT is where the directory was
 tell LOGS NAME TEXT    add TEXT to those files, or else to ~/slurm-scratch-NAME.txt
+tell ... ATTEMPT       the same, where TEXT says that results were dropped; that goes in the journal too
 
 On failure, the last line on stderr says why.
 """
@@ -18,7 +19,7 @@ from slurm_scratch import layout, mounts
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.run import notes
+from slurm_scratch.staging.run import journal, notes
 from slurm_scratch.text import printable
 
 _MOST_LINKS = 40
@@ -133,7 +134,11 @@ def _append(path: str, line: bytes, flags: int) -> bool:
 
 def main(action: str, *arguments: str) -> None:
     if action == "tell":
-        files, name, text = arguments
+        files, name, text, *dropped = arguments
+        for attempt in dropped:
+            job, _, node = name.partition(".")
+            journal.update_node(job, attempt, node, state="dropped", reason=text, directory="")
+        journal.flush()
         tell(json.loads(files or "[]"), name, text)
         return
     parked, was_at = arguments

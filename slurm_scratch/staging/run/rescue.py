@@ -12,6 +12,7 @@ import queue
 import sys
 import threading
 import time
+import zlib
 
 from slurm_scratch import layout, usage
 from slurm_scratch.boot import boot_id
@@ -21,7 +22,7 @@ from slurm_scratch.staging.agents.protocol import NodeContext, as_failure
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY
 from slurm_scratch.staging.files.writer import TEMPORARY
-from slurm_scratch.staging.run import notes
+from slurm_scratch.staging.run import events, journal, notes
 from slurm_scratch.staging.stage_out import claim
 from slurm_scratch.staging.stage_out.attempt import Attempt, Policy, mount_point
 from slurm_scratch.staging.stage_out.node import Saver
@@ -36,8 +37,9 @@ _AT_ONCE = 4
 
 
 class Rescue:
-    def __init__(self, parked: str, job: str, attempt: str, node: str) -> None:
+    def __init__(self, parked: str, job: str, attempt: str, node: str, until: float = 0) -> None:
         self._parked, self._job, self._attempt, self._node = parked, job, attempt, node
+        self._until = until
         self._logs: set[str] = set()
         self._savers: list[Saver] = []
 
@@ -48,6 +50,8 @@ class Rescue:
                 note = notes.read(self._parked, name)
             except ScratchError as error:
                 failures.append(error)
+                facts = {"state": "parked", "reason": str(error), "directory": self._parked}
+                journal.update_node(self._job, self._attempt, self._node, until=self._until, **facts)
                 continue
             self._logs.add(note.log)
             work += [(note, path, dest) for path, dest in note.outputs]
@@ -65,10 +69,13 @@ class Rescue:
 
     def _try(self, note: notes.Note, path: str, dest: str) -> ScratchError | None:
         saver, failure = Saver(NodeContext(self._node)), None
+        name = note.save.attempt.name if note.save else f"{self._job}.{self._attempt}.0.{_digest(dest)}"
+        report = events.Try(saver, name, path, dest, self._parked, self._until)
         try:
             line = self._rescue(saver, note, path, dest)
         except (ScratchError, OSError) as error:
             failure, line = as_failure(error), error.line if isinstance(error, PartlyRescued) else ""
+        report.end(failure)
         if line:
             notes.tell(note.log, line)
         size = None if failure else saver.node.meter.bytes
@@ -125,6 +132,11 @@ class Rescue:
                 notes.tell(log, message)
 
 
+def _digest(dest: str) -> str:
+    """Tells apart the outputs in a note of format 1, which have no name."""
+    return f"{zlib.crc32(os.fsencode(dest)):x}"
+
+
 def _remove_leftovers(saver: Saver, note: notes.Note) -> None:
     """Release 0.1.0 kept its temporary files beside their final names."""
     dest = os.fsencode(paths.on_node(saver.spec.dest, saver.node.name))
@@ -146,11 +158,12 @@ def main() -> None:
     parser.add_argument("parked")
     given = parser.parse_args()
     threading.stack_size(512 * KiB)  # Stacks count toward the limit on memory.
-    rescue = Rescue(given.parked, given.job, given.attempt, given.node)
+    rescue = Rescue(given.parked, given.job, given.attempt, given.node, given.keep_until)
     try:
         failures = rescue.run()
     except OSError as error:
         failures = [as_failure(error)]
+    journal.flush()
     if failures:
         until = time.strftime("%Y-%m-%d %H:%M", time.localtime(given.keep_until))
         rescue.tell_once(
