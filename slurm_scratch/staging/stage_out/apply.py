@@ -20,11 +20,11 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK
-from slurm_scratch.staging.files.manifest import DIRECTORY
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.stage_out import access, record, rows
-from slurm_scratch.staging.stage_out.commit import Terms
+from slurm_scratch.staging.stage_out.commit import POINTER_SIZE, Terms
 from slurm_scratch.staging.stage_out.contents import digest_of
 from slurm_scratch.staging.stage_out.dest import (
     FEW,
@@ -44,6 +44,8 @@ _OF_ONE_NAME = (
     *(errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENOTEMPTY, errno.EEXIST),
     *(errno.ENAMETOOLONG, errno.EINVAL, errno.EBUSY, errno.ETXTBSY),
 )
+# Of so many steps of one sort, only the last few keep their order.
+_RUN, _IN_ORDER = 8192, 64
 
 
 @dataclass
@@ -94,6 +96,13 @@ def finish_pending(directory: str, meter: Meter, *, removes: bool = True) -> Non
                 remove_generation(f"{directory}/{name}")
 
 
+def _sort_of(row: Row) -> tuple[object, ...]:
+    """Empty for a step that always waits for those before it."""
+    if row.kind != FILE or row.state == TAIL:
+        return ()
+    return row.state, row.was_size < 0, row.size <= POINTER_SIZE
+
+
 class _Apply:
     def __init__(self, generation: str, meter: Meter) -> None:
         self._generation, self._meter, self._commit = generation, meter, f"{generation}/commit"
@@ -132,22 +141,31 @@ class _Apply:
         return self._outcome
 
     def _take(self, steps: Iterable[Row]) -> None:
-        for row in steps:
-            if row.tree in self._moved_trees:
-                continue
-            self._meter.advance(0, self._dest.describe(row.name))
-            if len(self._touched) <= FEW:
-                self._touched.add(row.name.rpartition(b"/")[0])
-            try:
-                with self._meter.waiting_for("disk"):
-                    self._step(row)
-            except OSError as error:
-                if error.errno not in _OF_ONE_NAME:
-                    raise ScratchError(
-                        f"cannot write {self._dest.describe(row.name)}: {explain(error)}"
-                    ) from None
-                if row.state not in (DROPPED, TREE):
-                    self._give_up(row, error)
+        """In order, but for long runs of files of one sort, in which none is likely to name another."""
+        workers = self._dest.workers()
+        due = (row for row in steps if row.tree not in self._moved_trees)
+        for sort, alike in itertools.groupby(due, _sort_of):
+            for batch in parallel.batched(alike, _RUN) if sort else ([row] for row in alike):
+                parallel.for_each(self._guarded, batch[:-_IN_ORDER], workers)
+                for row in batch[-_IN_ORDER:]:
+                    self._guarded(row)
+
+    def _guarded(self, row: Row) -> None:
+        if row.tree in self._moved_trees:
+            return
+        self._meter.advance(0, self._dest.describe(row.name))
+        if len(self._touched) <= FEW:
+            self._touched.add(row.name.rpartition(b"/")[0])
+        try:
+            with self._meter.waiting_for("disk"):
+                self._step(row)
+        except OSError as error:
+            if error.errno not in _OF_ONE_NAME:
+                raise ScratchError(
+                    f"cannot write {self._dest.describe(row.name)}: {explain(error)}"
+                ) from None
+            if row.state not in (DROPPED, TREE):
+                self._give_up(row, error)
 
     def _step(self, row: Row) -> None:
         if row.state == DROPPED:
