@@ -6,7 +6,7 @@ PYTHONS ?= 3.10 3.15
 SHELL_SCRIPTS = $(shell grep -rIlE '^\#!/bin/(ba)?sh|^\# shellcheck shell=' --exclude='*.py' --exclude='*.md' \
 	.ci etc tests benchmarks $(wildcard packaging))
 
-.PHONY: demo test test-environments test-programs lint bench package soak test-pythons test-slurm-24.11
+.PHONY: demo test test-crashes test-environments test-programs lint bench package soak test-pythons test-slurm-24.11
 
 demo:
 	@tests/rigs/setup demo
@@ -26,6 +26,11 @@ test-environments:
 test-programs:
 	@tests/rigs/setup test-programs
 	$(BIN)/pytest -s tests/programs
+
+# The saves' crash tests at every step, where `make test` takes every fifth.
+test-crashes:
+	@tests/rigs/setup test-cluster
+	STRIDE=1 $(BIN)/pytest --numprocesses=2 tests/unit/test_save_crashes.py
 
 lint:
 	$(BIN)/ruff check .

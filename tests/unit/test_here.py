@@ -79,3 +79,14 @@ def test_an_earlier_copy_makes_room_for_the_next(work):
 def test_a_whole_home_is_refused(scratch):
     said = scratch("run", "--here", "touch", "started", status=2).stderr
     assert "your whole home" in said and "--in" in said and not os.listdir(scratch.home)
+
+
+def test_what_command_writes_in_the_parent_directory_is_not_lost(work):
+    said = here(work, script="echo -n r >../result").stderr
+    (saved,) = work.home.glob("rescued-*/*/parent/result")
+    assert saved.read_text() == "r" and str(saved) in said
+
+
+def test_a_file_that_command_makes_private_comes_back_so(work):
+    here(work, script="chmod 600 notes; echo secret >notes")
+    assert (work.home / "notes").stat().st_mode & 0o777 == 0o600

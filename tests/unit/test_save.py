@@ -311,3 +311,79 @@ def test_a_killed_copy_leaves_nothing_once_dest_is_next_used(scratch):
         copy.kill()
     scratch("stage-out", "out", "r")
     assert os.listdir(scratch.home / "r") == ["d"] and trees.read(scratch.home / "r") == files
+
+
+def test_stage_out_puts_back_all_that_was_staged_in_if_its_source_has_gone(scratch):
+    source = trees.write(scratch.home / "c", {"a": "1", "d/b": "2"})
+    scratch("stage-in", "c")
+    source.rename(scratch.home / "moved")
+    scratch("stage-out", "c", "c")
+    assert trees.read(source) == {"a": "1", "d/b": "2"}
+
+
+def test_nothing_leaves_dest_when_what_replaces_it_cannot_be_saved(laptop):
+    laptop("run", *OUT, "--", sys.executable, "-c", ROWS, "wal", "10", "0", "die", status=137)
+    laptop("run", *OUT, "--resume", "--mirror", *shell("echo 1 >first"))
+    grow = f"{sys.executable} -c '{ROWS}' wal 400 0; rm first; head -c 2M /dev/urandom >second"
+    limit = f"prlimit --pid $PPID --fsize=1000000; {grow}"
+    laptop("run", *OUT, "--resume", "--mirror", *shell(limit), status=74)
+    assert (laptop.dest / "first").exists() and rows_in(laptop.dest) == 10
+
+
+def test_a_database_that_cannot_be_staged_out_keeps_its_older_journal(scratch):
+    scratch("run", "--out", "out:r", "--", sys.executable, "-c", ROWS, "wal", "10", "0", "die", status=137)
+    scratch("run", "--", sys.executable, "-c", ROWS, "wal", "400", "0")
+    limited = ["prlimit", "--fsize=1000000", sys.executable, "-m", "slurm_scratch", "stage-out", "out", "r"]
+    assert subprocess.run(limited, cwd=scratch.home, env=scratch.env, check=False).returncode == 1
+    assert rows_in(scratch.home / "r") == 10
+
+
+def test_command_may_itself_stage_out_to_the_same_dest(laptop):
+    again = f"{sys.executable} -m slurm_scratch stage-out out ~/r"
+    laptop("run", *OUT, *shell(f"echo 1 >f; {again}; echo 22 >f"))
+    assert trees.read(laptop.dest) == {"f": "22\n"}
+
+
+def test_mirror_does_not_take_what_was_removed_between_runs(scratch):
+    for name in "ab":
+        scratch("run", *OUT, "--mirror", *shell(f"touch {name}"))
+        (scratch.dir / "out" / name).unlink()
+    assert set(trees.results(scratch.home / "r")) == {"a", "b"}
+
+
+def test_each_runs_version_of_a_file_in_conflict_is_kept(laptop):
+    for number in "12":
+        laptop("run", *OUT, *shell(f"echo job{number} >f; echo user{number} >~/r/f"))
+    assert sorted(trees.read(laptop.dest).values()) == ["job1\n", "job2\n", "user2\n"]
+
+
+def test_a_file_that_was_replaced_by_hand_and_then_removed_is_not_resumed(laptop):
+    laptop("run", *OUT, "--resume", *shell("echo 1 >f; touch g; exit 1"), status=1)
+    (laptop.dest / "f").write_text("mine")
+    laptop("run", *OUT, "--resume", "--mirror", *shell("rm f"))
+    assert resumed(laptop) == ["./g"] and (laptop.dest / "f").read_text() == "mine"
+
+
+def test_directories_that_change_places_are_noticed(laptop):
+    laptop("run", *OUT, *shell("mkdir a b; echo a >a/f; echo b >b/f; touch -r a/f b/f"))
+    laptop("run", *OUT, "--resume", *shell("rm -r a; mv b a"))
+    assert (laptop.dest / "a/f").read_text() == "b\n"
+
+
+def test_a_link_to_a_file_that_is_not_included_is_saved_as_that_file(laptop):
+    laptop("run", *OUT, "--include", "*.txt", *shell("echo 1 >data.bin; ln -s data.bin r.txt"))
+    assert trees.read(laptop.dest) == {"r.txt": "1\n"}
+
+
+def test_a_long_stage_out_publishes_in_rounds(scratch):
+    files = {f"{number % 7}/{number}": str(number) for number in range(200)}
+    trees.write(scratch.dir / "out", files)
+    code = (
+        "from slurm_scratch.staging.stage_out import save; save._ROUND = 0.005; import slurm_scratch.__main__"
+    )
+    command = [sys.executable, "-c", code, "stage-out", "out", "r"]
+    done = subprocess.run(
+        command, cwd=scratch.home, env=scratch.env | {"SCRATCH_DEBUG": "1"}, capture_output=True, check=True
+    )
+    assert done.stderr.count(b"committing took") > 1
+    assert trees.describe(scratch.home / "r") == trees.describe(scratch.dir / "out")

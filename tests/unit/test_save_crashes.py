@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,11 @@ from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 from tests.rigs.local_job import CALLER, LocalJob
 
+pytestmark = pytest.mark.timeout(1800)
+
 SEED = int(os.environ.get("SEED", "1"))
+# `make test-crashes` takes every step.
+STRIDE = int(os.environ.get("STRIDE", "5"))
 LOG = 70_000
 
 
@@ -71,7 +76,7 @@ def leftovers(dest):
 
 
 def each_step(tmp_path):
-    for step in itertools.count():
+    for step in itertools.count(SEED % STRIDE, STRIDE):
         (top := tmp_path / str(step)).mkdir()
         yield step, top
         shutil.rmtree(top)
@@ -289,3 +294,32 @@ def test_a_rescue_reaches_a_dest_with_directories_below_the_nodes_name(tmp_path)
         "resumed"
     ] == state(1)
     assert trees.results(tmp_path / "dest/n2/deep/er") == state(1)["n2"]
+
+
+@pytest.mark.parametrize("later", [{"attempt": 1}, {"job": 8}])
+def test_a_rescue_does_not_count_once_a_later_run_has_saved_without_resuming(tmp_path, later):
+    first = LocalJob(tmp_path, resumes=False)
+    first.start(dies_after(1)).wait()
+    assert first.rescue("n1") and first.rescue("n2")
+    LocalJob(tmp_path, resumes=False, **later).start(lambda job: trains(2)(job) or "failed").wait()
+    assert [resumed_step(LocalJob(tmp_path, job=job), lambda _: "failed") for job in (9, 10)] == [2, 2]
+
+
+def test_a_save_over_older_files_is_finished_by_the_agents_or_the_next_job(tmp_path):
+    """The caller dies in a pass, and COMMAND writes nothing more."""
+    for step, top in each_step(tmp_path):
+        trees.write(top / "dest", {"a": "old", "b": "old"})
+        time.sleep(0.01)
+
+        def command(job):
+            trees.write(job.paths["n1"], {"a": "newer", "b": "newer"})
+            job.save()
+            job.log(saved=True)
+
+        fault = CALLER, step, ("kill", "kill all")[step // STRIDE % 2]
+        events = LocalJob(top, nodes=1, resumes=step // STRIDE % 4 < 2, fault=fault).start(command).wait()
+        resumed = LocalJob(top, nodes=1, job=8).start(lambda _: None).wait()["resumed"]["n1"]
+        assert resumed in ({"a": "old", "b": "old"}, {"a": "newer", "b": "newer"}), events
+        if "saved" in events:
+            break
+    assert resumed["a"] == "newer"

@@ -192,6 +192,8 @@ class Run:
         if not self._agents.job:  # With no node to rescue them, the results just stay where they are.
             signal.signal(signal.SIGINT, signal.default_int_handler)
         left = self._await_leftovers(since, has_failed=status != 0)
+        if left.processes and not left.writing:
+            say("COMMAND has left processes running; what they write from now on is not saved")
         ending: Ending = "failed" if status or left.writing else "succeeded"
         keeps_notes = bool(left.writing or (left.processes and status and self._can_rescue))
 

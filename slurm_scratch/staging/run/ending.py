@@ -12,7 +12,6 @@ from slurm_scratch.staging.run.node import OutputWorker
 from slurm_scratch.staging.stage_out import claim, replaced
 from slurm_scratch.staging.stage_out.attempt import Ending, Overtaken
 from slurm_scratch.staging.stage_out.save import Missing, NotApplied, Save, Say, SetAside
-from slurm_scratch.text import counted
 
 
 class Result(NamedTuple):
@@ -37,12 +36,9 @@ def save_finally(
     except Exception as error:  # Whatever it was, the other outputs go on.
         failure = as_failure(error)
         say(str(failure), failure.hint)
-    if save.kept:
+    if save.has_kept_copies and ending == "failed":
         kept = replaced.directory(save.attempt.hidden, save.attempt.name)
-        say(
-            f"COMMAND did not succeed, so older copies of {counted(save.kept, 'file')} are kept in {kept}",
-            None,
-        )
+        say(f"COMMAND did not succeed, so the files that its results replaced are kept in {kept}", None)
     if isinstance(failure, NotApplied | Overtaken):
         safe = _rescue_now(agents, save, say)
     elif failure and not isinstance(failure, Missing | SetAside):

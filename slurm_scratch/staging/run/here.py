@@ -17,6 +17,7 @@ from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import SYMLINK
 from slurm_scratch.staging.run import inputs
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
+from slurm_scratch.staging.stage_out.attempt import Attempt
 from slurm_scratch.staging.stage_out.cut import TICK
 from slurm_scratch.staging.stage_out.ledger import Ledger
 from slurm_scratch.staging.stage_out.listing import Listing
@@ -125,3 +126,16 @@ def adopt(spec: OutputSpec, ledger: Ledger, meter: Meter) -> None:
                 )
     ledger.replace(row._replace(name=row.path, state=INHERITED) for row in Listing(everything, meter, None))
     time.sleep(TICK / 1e9)
+
+
+def gather_strays(spec: OutputSpec, attempt: Attempt, node: str) -> str:
+    """Has what COMMAND wrote in .. saved too. Returns where it will be, if there is any."""
+    parent, own = os.path.split(spec.full_path)
+    aside = os.path.join(attempt.rescue_directory(node), "parent")
+    strays = [name for name in os.listdir(parent) if name != own]
+    for name in strays:
+        os.makedirs(
+            directory := os.path.join(spec.full_path, os.path.relpath(aside, spec.dest)), exist_ok=True
+        )
+        os.rename(f"{parent}/{name}", f"{directory}/{name}")
+    return f"{aside}/{strays[0]}" if strays else ""

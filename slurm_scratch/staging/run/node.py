@@ -42,9 +42,16 @@ class OutputWorker(Worker):
         saver.open(spec)
         if policy.is_here:
             here.adopt(spec, saver.ledger, self.node.meter)
-        if not policy.resumes:
-            return resume.Resumed()
-        return resume.bring_back(spec, saver.attempt, self.node.name, saver.ledger, skipped, self.node.meter)
+        resumed = resume.Resumed()
+        if policy.resumes:
+            resumed = resume.bring_back(
+                spec, saver.attempt, self.node.name, saver.ledger, skipped, self.node.meter
+            )
+        saver.ledger.start_run()
+        return resumed
+
+    def gather_strays(self) -> str:
+        return here.gather_strays(self.saver.spec, self.saver.attempt, self.node.name)
 
     def register(self, registration: Registration) -> bool:
         """False if there is no job directory for the note, and so can be no rescue."""

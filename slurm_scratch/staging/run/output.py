@@ -130,6 +130,10 @@ class Output:
                 _messages().say(f"will try again to save: {failure}", failure.hint)
 
     def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.Result:
+        strays = self._agents.on(None if self._policy.is_here else []).attempt(OutputWorker.gather_strays)[0]
+        if stray := next(filter(None, strays.values()), ""):
+            message = f"COMMAND wrote in .., which is not the real one; that is saved as {stray}"
+            _messages().say(message, "give an absolute path for what belongs outside the directory")
         result = ending.save_finally(
             self._agents,
             self.save,

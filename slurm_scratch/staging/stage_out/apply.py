@@ -25,6 +25,7 @@ from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.stage_out import access, record, rows
 from slurm_scratch.staging.stage_out.commit import POINTER_SIZE, Terms
+from slurm_scratch.staging.stage_out.conflicts import alias
 from slurm_scratch.staging.stage_out.contents import digest_of
 from slurm_scratch.staging.stage_out.dest import (
     FEW,
@@ -57,7 +58,7 @@ class Outcome:
     conflicts: Tally = field(default_factory=Tally)
     blocked: Tally = field(default_factory=Tally)
     aside_in: str = ""
-    kept: int = 0
+    has_kept: bool = False
 
 
 def apply(generation: str, meter: Meter) -> Outcome:
@@ -137,7 +138,7 @@ class _Apply:
             flush_directories([os.fsencode(self._attempt.hidden)])
         if not os.path.exists(self._commit):
             raise ScratchError(f"{self._attempt.root} was moved or taken over during the save")
-        self._outcome.kept = self._replaced.count
+        self._outcome.has_kept = self._replaced.has_kept
         return self._outcome
 
     def _take(self, steps: Iterable[Row]) -> None:
@@ -169,7 +170,8 @@ class _Apply:
 
     def _step(self, row: Row) -> None:
         if row.state == DROPPED:
-            self._remove(row)
+            if not (self._outcome.blocked or self._outcome.unsaved):  # What replaces it may be among those.
+                self._remove(row)
         elif row.state == TAIL:
             self._extend(row)
         elif row.state == TREE:
@@ -243,6 +245,8 @@ class _Apply:
             self._outcome.conflicts.add(self._dest.describe(row.name))
             self._set_aside(row)
         else:
+            for end in row.link.split() if row.flags & rows.DATABASE else ():
+                self._remove(Row(row.name + end, row.name + end, b"", FILE, DROPPED), is_stale=True)
             if found and found.st_nlink > 1:
                 self._replaced_inodes.add(found.st_ino)
             if found and self._keeps and stat.S_ISREG(found.st_mode) and not row.flags & GREW:
@@ -275,6 +279,8 @@ class _Apply:
         """Whether someone else has written what was found, so that we may not replace it."""
         dest, name, attempt = self._dest, row.name, self._attempt
         if row.was_size >= 0 and dest.has(name, found, row.was_size, row.was_stamp):
+            return False
+        if found.st_nlink > 1 and self._replaced.is_holding(row, found):
             return False
         is_old = found.st_ctime_ns <= attempt.began or found.st_ino in self._replaced_inodes
         if not row.flags & FROM_DEST and (is_old or not attempt.policy.is_run):
@@ -311,8 +317,14 @@ class _Apply:
             directory, self._dest, self._attempt.umask, self._dest.prefixes[row.node], is_visible=True
         )
         stage.directory(row.path.rpartition(b"/")[0])
-        self._rename(self._tree + row.name, stage.path(row.path))
-        flush_directories([os.path.dirname(stage.path(row.path))])
+        # Another run of this job, or on this laptop, may have put its only copy there.
+        target = stage.path(row.path)
+        second = alias(target, self._attempt.name.rpartition(".")[2])
+        was_aside = row.flags & FROM_DEST and row.was_size < 0
+        self._rename(
+            self._tree + row.name, second if lstat(second) or (lstat(target) and not was_aside) else target
+        )
+        flush_directories([os.path.dirname(target)])
         self._outcome.aside.append(rows.key(row.name))
         self._outcome.aside_in = self._outcome.aside_in or directory
 
@@ -351,14 +363,14 @@ class _Apply:
         length = min(BLOCK, found.st_size - row.was_size)
         return os.pread(file.fd, length, row.was_size) == os.pread(tail.fd, length, 0)
 
-    def _remove(self, row: Row) -> None:
+    def _remove(self, row: Row, is_stale: bool = False) -> None:
         path, found = self._dest.path(row.name), self._dest.stat(row.name)
         if row.kind == DIRECTORY:
             with contextlib.suppress(FileNotFoundError):
                 if found and os.path.exists(self._commit):
                     self._unlocking(row.name, lambda: os.rmdir(path))
             return
-        if found and not stat.S_ISDIR(found.st_mode) and not self._is_foreign(row, found):
+        if found and not stat.S_ISDIR(found.st_mode) and (is_stale or not self._is_foreign(row, found)):
             with contextlib.suppress(FileNotFoundError):
                 self._unlocking(row.name, lambda: self._replaced.take(row, path))
         is_needed = self._terms.ending == "failed" or self._terms.is_doubtful

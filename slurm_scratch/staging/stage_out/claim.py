@@ -60,6 +60,8 @@ class Claim:
         self.attempt = Attempt(name, dest, hidden_directory(dest), nodes, _umask(), policy)
         # JOB.ATTEMPT of the runs whose rescues are not to be taken file by file.
         self.accounted: set[str] = set()
+        # For each run whose rescues have been dealt with: whether any of them is left, or may yet come.
+        self._settled: dict[str, bool] = {}
         meter.file = self.attempt.root
         try:
             self._begin()
@@ -208,9 +210,7 @@ class Claim:
             lacking = [
                 node for node in nodes if not any(each.node == node and each.is_whole for each in found)
             ]
-            is_overtaken = (
-                any(name in each.overtaken for each in summaries) or not found[0].attempt.policy.keeps_record
-            )
+            is_overtaken = _is_overtaken(found[0].attempt, summaries)
             is_all_there_is = not any(each.has_commit for each in summaries)
             promotion = rescued.Promotion(found, self.attempt, self._meter)
             has_changes = any(each.has_changes for each in found)
@@ -223,6 +223,9 @@ class Claim:
                 self.notices += [_unused(name, lacking, found)] * has_changes
                 unclean[:] = [other for other in unclean if other != name or has_changes]
                 continue
+            self._settled[name] = len(found) < len(nodes) or any(
+                os.path.exists(found[0].attempt.found_in(hidden).rescue_directory(node)) for node in nodes
+            )
             if len(found) == len(nodes):  # The job has ended on every node, so nothing more can come of it.
                 self._forget(name, unclean)
             for each in found:
@@ -261,13 +264,26 @@ class Claim:
         theirs = [path for name in heirs if os.path.exists(path := f"{attempt.hidden}/record-{name}")]
         others = [f"{attempt.hidden}/record-{name}" for name in running if attempt.policy.resumes]
         table, facts = record.merged(theirs, others)
-        record.write(
-            attempt.record, table, facts._replace(pending=record.union(facts.pending, attempt.supersedes))
-        )
+        over = {
+            label for name, is_left in self._settled.items() if not is_left for label in (name, tag(name))
+        }
+        left = [label for name, is_left in self._settled.items() if is_left for label in (name, tag(name))]
+        overtaken = record.union((label for label in facts.overtaken if label not in over), left)
+        pending = record.union((label for label in facts.pending if label not in over), attempt.supersedes)
+        record.write(attempt.record, table, facts._replace(overtaken=overtaken, pending=pending))
         flush_directories([os.fsencode(attempt.hidden)])
         for path in theirs:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+def _is_overtaken(theirs: Attempt, summaries: list[record.Summary]) -> bool:
+    """Whether a later run has saved since. The other tasks of an array have files of their own."""
+    job, _, array, _ = theirs.name.split(".")
+    later = (each.saved_by.split(".") for each in summaries if each.began > theirs.began)
+    if any(other[0] == job or not other[2] == array != "0" for other in later):
+        return True
+    return not theirs.policy.keeps_record or any(theirs.name in each.overtaken for each in summaries)
 
 
 def _unused(name: str, lacking: list[str], found: list[rescued.Heading]) -> str:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK
 from slurm_scratch.staging.stage_out import record, rows
 from slurm_scratch.staging.stage_out.attempt import Attempt, Ending
 from slurm_scratch.staging.stage_out.contents import SIDECARS
-from slurm_scratch.staging.stage_out.cut import TICK
-from slurm_scratch.staging.stage_out.dest import Dest, flush_directories
+from slurm_scratch.staging.stage_out.cut import TICK, database_of
+from slurm_scratch.staging.stage_out.dest import Dest, flush_directories, same_time
 from slurm_scratch.staging.stage_out.rows import (
     ASIDE,
     DATABASE,
@@ -63,7 +63,7 @@ class Commit:
         self._record, self._staged, self._directories, self._tails = Table(), Table(), Table(), Table()
         self._dropped, self._first, self._last = Table(), Table(), Table()
         self._is_doubtful = self._has_dropped = self._has_new_names = False
-        self._databases: list[Row] = []
+        self._databases: set[bytes] = set()
         self._inherited: set[tuple[int, bytes]] = set()
         for node, part in parts.items():
             for row in part:
@@ -80,7 +80,8 @@ class Commit:
         if row.state == STAGED and row.kind != DIRECTORY:
             self._staged.add(row)
             self._has_new_names |= row.was_size < 0
-            self._databases += [row] * bool(row.flags & DATABASE)
+            if row.flags & DATABASE:
+                self._databases.add(row.name)
         elif row.state == TAIL:
             self._tails.add(row)
         self._is_doubtful |= bool(
@@ -101,9 +102,17 @@ class Commit:
             self._record.add(record.slim(row, SAVED))
 
     def write(
-        self, ending: Ending, *, is_tree_exact: bool, left_out: str = "", records: Iterable[str] = ()
+        self,
+        ending: Ending,
+        *,
+        is_tree_exact: bool,
+        is_partial: bool = False,
+        left_out: str = "",
+        records: Iterable[str] = (),
     ) -> bool:
-        """False if there is nothing to apply. `is_tree_exact` if no earlier try has left files there."""
+        """False if there is nothing to apply. `is_tree_exact` if no earlier try has left files there.
+        `is_partial` if some files could not be uploaded, so that nothing may leave DEST."""
+        self._is_partial = is_partial or not self._is_complete
         attempt, steps = self._attempt, Table()
         self._find_removals()
         for step in self._steps(is_tree_exact):
@@ -114,7 +123,14 @@ class Commit:
             # A run that only resumes and fails leaves an earlier one's rescue its chance.
             if steps.count or self._dropped.count or ending == "succeeded":
                 overtaken = record.union(before.overtaken, before.pending, attempt.supersedes)
-                facts = facts._replace(has_commit=True, saved_at=time.time(), overtaken=overtaken, pending=())
+                facts = facts._replace(
+                    has_commit=True,
+                    saved_at=time.time(),
+                    overtaken=overtaken,
+                    pending=(),
+                    saved_by=attempt.name,
+                    began=attempt.began,
+                )
             record.write(f"{self._generation}/record", self._record, facts)
         elif not steps.count:
             return False
@@ -126,22 +142,23 @@ class Commit:
         return True
 
     def _find_removals(self) -> None:
-        dropped, handled, is_recorded = KeyMap(), KeyMap(), self._attempt.policy.keeps_record
+        dropped, handled, is_recorded = KeyMap("qq"), KeyMap(), self._attempt.policy.keeps_record
         for row in self._dropped:
-            dropped.put(rows.key(row.name))
-            if row.flags & DATABASE and rows.key(row.name) not in self._held:
-                self._first.add(row)
-                handled.put(rows.key(row.name))
-        # An older database's journal would spoil the one that takes its name.
-        for row in self._databases:
-            for other in (row.name + end for end in SIDECARS):
-                if rows.key(other) not in self._held and (row.node, other) not in self._inherited:
-                    self._first.add(Row(other, other, b"", FILE, DROPPED, row.flags & FROM_DEST | DATABASE))
+            dropped.put(name := rows.key(row.name), row.size, row.stamp)
+            if row.flags & DATABASE and name not in self._held:
+                handled.put(name)
+                if database_of(row.name) not in self._databases:
+                    self._first.add(row)
         for row in record.read(self._attempt.record) if is_recorded else ():
             name = rows.key(row.name)
-            if name in handled:
+            gone = dropped.get(name)
+            # An earlier run's file may have been replaced by hand before it was resumed.
+            is_another = (
+                gone and row.state != SAVED and (gone[0] != row.size or not same_time(row.stamp, gone[1]))
+            )
+            if name in handled or (is_another and row.kind != DIRECTORY):
                 continue
-            if row.state == DROPPED or name in dropped or (row.state == SAVED and self._is_complete):
+            if row.state == DROPPED or gone or (row.state == SAVED and self._is_complete):
                 handled.put(name)
                 self._remove(row, is_ours=not row.flags & FROM_DEST)
             elif name not in self._held:
@@ -162,7 +179,7 @@ class Commit:
         policy = self._attempt.policy
         if policy.is_run and (kind is not None or self._is_below_a_file(row.name)):
             self._first.add(step)
-        elif policy.mirror and is_ours:
+        elif policy.mirror and is_ours and not self._is_partial:
             self._last.add(step)
         elif policy.keeps_record:
             self._record.add(record.slim(row._replace(flags=FROM_DEST * (not is_ours)), DROPPED))
@@ -199,9 +216,18 @@ class Commit:
                 yield placed(row, row.name)
             finishing.add(row._replace(state=SAVED, flags=row.flags | NEW_MODE * is_new))
         for row in rows.in_order(self._staged, self._age):
-            yield placed(row, row.name.rpartition(b"/")[0])
+            yield placed(
+                self._with_journals(row) if row.flags & DATABASE else row, row.name.rpartition(b"/")[0]
+            )
         yield from rows.in_order(self._last, deepest_first)
         yield from reversed(finishing)
+
+    def _with_journals(self, row: Row) -> Row:
+        """Its `link` lists those that must go, as an older database's would spoil it."""
+        names = {end: row.name + end for end in SIDECARS if (row.node, row.name + end) not in self._inherited}
+        return row._replace(
+            link=b" ".join(end for end, name in names.items() if rows.key(name) not in self._held)
+        )
 
     def _age(self, row: Row) -> tuple[int, int, int]:
         """Older first, so that a pointer follows its data. File times are coarse, and nodes' clocks differ a

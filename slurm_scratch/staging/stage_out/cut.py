@@ -79,6 +79,8 @@ class Cut:
 
     def begin_pass(self) -> None:
         self._tries, self._restless = 0, collections.Counter[bytes]()
+        # One of these that is closed now may have been closed by its writer's death.
+        self._seen_open: set[bytes] = set()
         self._spoilt = collections.Counter(
             {path: _SPOILT_UPLOADS - 1 for path, count in self._spoilt.items() if count >= _SPOILT_UPLOADS}
         )
@@ -111,7 +113,7 @@ class Cut:
         files = size = newest = 0
         has_changes = False
         for row in self._ledger.compare(self.listing, self._flagged(found, writers, is_final)):
-            self._rows.add(row)
+            self._rows.add(self._doubted(row))
             has_changes |= row.state in (CHANGED, DROPPED)
             if row.state == DROPPED or row.flags & HELD:
                 continue
@@ -141,7 +143,11 @@ class Cut:
                     flags |= UNSURE
             yield row._replace(flags=row.flags | flags) if flags else row
 
+    def _doubted(self, row: Row) -> Row:
+        return row._replace(flags=row.flags | OPEN) if row.path in self._seen_open else row
+
     def _note_open(self, row: Row, was_open: dict[bytes, tuple[Row, float]]) -> None:
+        self._seen_open.add(row.path)
         before, since = was_open.get(row.path, (row, time.monotonic()))
         is_anew = before.inode != row.inode or before.size > row.size
         self._open[row.path] = row, time.monotonic() if is_anew else since

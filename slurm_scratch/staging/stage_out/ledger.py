@@ -18,7 +18,7 @@ from slurm_scratch.staging.files import origins
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry
 from slurm_scratch.staging.stage_out import rows
 from slurm_scratch.staging.stage_out.contents import SIDECARS, SQLITE
-from slurm_scratch.staging.stage_out.listing import Listing
+from slurm_scratch.staging.stage_out.listing import Listing, inode_of
 from slurm_scratch.staging.stage_out.rows import (
     ASIDE,
     CHANGED,
@@ -64,10 +64,31 @@ class Ledger:
         self._file = f"{spec.scratch}/{layout.LEDGERS}/out-{name:016x}"
         self.rows, self._written = Table(), 0
         self.links = KeyMap()
-        with contextlib.suppress(OSError, ScratchError):
-            written = rows.read_header(self._file)["written"]
-            self._take(rows.read(self._file))
-            self._written = written
+        self.reload()
+
+    def reload(self) -> None:
+        """COMMAND may itself stage out the same PATH."""
+        with contextlib.suppress(OSError, ScratchError, KeyError):
+            if (written := rows.read_header(self._file)["written"]) > self._written:
+                self._take(rows.read(self._file))
+                self._written = written
+
+    def start_run(self) -> None:
+        """What PATH lacks already is not COMMAND's removal."""
+
+        def present(row: Row) -> Row | None:
+            with contextlib.suppress(OSError):
+                found = os.stat(b"%b/%b" % (top, row.path), follow_symlinks=row.kind != SYMLINK)
+                return (
+                    row
+                    if row.inode or row.kind == SYMLINK
+                    else row._replace(inode=inode_of(found), mode=found.st_mode & 0o7777)
+                )
+            return None
+
+        top = os.fsencode(self._spec.full_path)
+        if self.rows.count and os.path.isdir(top):
+            self.replace(filter(None, map(present, self.rows)))
 
     def _take(self, found: Iterable[Row]) -> None:
         table, links = Table(), KeyMap()
@@ -157,8 +178,9 @@ def _unchanged(row: Row, known: Row) -> Row:
 
 def _replacing(row: Row, known: Row) -> Row:
     flags = row.flags | FROM_DEST * (known.state == INHERITED) | WAS_OPEN * bool(known.flags & OPEN)
-    # A copy from DEST may have been made writable, or lost bits to a umask.
-    flags |= NEW_MODE * (row.mode != known.mode and (known.state != INHERITED or row.mtime == known.mtime))
+    # A file that replaces one from DEST has the umask's mode, which says nothing of what COMMAND wants.
+    is_own_doing = known.state != INHERITED or row.mtime == known.mtime or row.inode == known.inode
+    flags |= NEW_MODE * (row.mode != known.mode and is_own_doing)
     if known.state in (SAME, ASIDE):
         return row._replace(name=known.name, flags=flags | FROM_DEST * (known.state == ASIDE))
     return row._replace(

@@ -25,6 +25,10 @@ def _is_within(path: bytes, directory: bytes) -> bool:
     return (path + b"/").startswith(directory.rstrip(b"/") + b"/")
 
 
+def inode_of(found: os.stat_result) -> int:
+    return found.st_ino ^ (found.st_dev & 0xFFFFFF) << 40
+
+
 class Listing:
     """Iterate over it once. A PATH that is a file has one row, under its name.
 
@@ -156,7 +160,7 @@ class Listing:
             return None
         mtime, link = found.st_mtime_ns, real if followed else b""
         mtime = mtime if -_LATEST < mtime < _LATEST else max(-_LATEST, min(_LATEST, mtime))
-        inode = found.st_ino ^ (found.st_dev & 0xFFFFFF) << 40
+        inode = inode_of(found)
         return Row(
             path, b"", link, kind, CHANGED, flags, mode & 0o7777, size, mtime, found.st_ctime_ns, inode
         )
@@ -179,7 +183,10 @@ class Listing:
         here = os.path.dirname(path)
         reached = os.path.normpath(os.path.join(here, text))
         stays_in = reached.split(b"/")[0] not in (b"", b"..")
-        if stays_in and not followed and not (os.path.exists(target) and self.wanted.excludes(reached)):
+        is_left_out = (
+            self.wanted.excludes(reached) if os.path.isdir(target) else not self.wanted.includes(reached)
+        )
+        if stays_in and not followed and not (is_left_out and os.path.exists(target)):
             return text
         if _is_within(target, self.top) and not self._only:
             inside = os.path.relpath(target, self.top)

@@ -78,6 +78,7 @@ class Saver(Worker):
     def look(self, is_final: bool, is_new_pass: bool = True) -> Look:
         with self._busy:
             if is_new_pass:
+                self.ledger.reload()
                 self._cut.begin_pass()
             self._naming, self._uploaded = Naming(self.node.name, self.ledger.prefix), None
             self._digests = rows.KeyMap("Q")
@@ -144,6 +145,7 @@ class Saver(Worker):
             if not self.sees(f"{generation}/tree"):
                 raise ScratchError(f"{self.attempt.root} is no longer the directory that it was")
             dest = Dest(self.attempt)
+            checks = checks._replace(inherited=checks.inherited or (checks.saved and self._is_emptied(dest)))
             stage = Stage(f"{generation}/tree", dest, self.attempt.umask, reuses=reuses)
             table, uploaded = Upload(
                 self.attempt, dest, self._cut, self._naming, stage, checks, self.node.meter
@@ -158,6 +160,11 @@ class Saver(Worker):
                 ) from None
             self._uploaded = table
             return uploaded
+
+    def _is_emptied(self, dest: Dest) -> bool:
+        """A file that someone has deleted from DEST is not put back, unless they all seem to have gone."""
+        files = (row for row in self._cut.rows() if row.state == INHERITED and row.kind == FILE)
+        return not any(dest.stat(row.name) for row in itertools.islice(files, 100))
 
     def accept(self, aside: list[int], unsaved: list[int]) -> None:
         """The save has been applied."""

@@ -21,6 +21,9 @@ class Summary(NamedTuple):
     # Whether DEST is a whole state, and since when, in seconds.
     has_commit: bool = False
     saved_at: float = 0
+    # The run that made the last save, and when that began by DEST's clock.
+    saved_by: str = ""
+    began: int = 0
     overtaken: tuple[str, ...] = ()
     # Runs that are shut out, but whose rescues count until the next save.
     pending: tuple[str, ...] = ()

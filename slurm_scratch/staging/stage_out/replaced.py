@@ -23,7 +23,7 @@ class Replaced:
         self._own = os.fsencode(directory(attempt.hidden, attempt.name))
         earlier = (os.fsencode(directory(attempt.hidden, name)) for name in attempt.earlier)
         self._earlier = list(filter(os.path.isdir, earlier))
-        self.count = 0
+        self.has_kept = False
 
     def _held(self, row: Row) -> bytes:
         return b"%b/old-%016x" % (self._generation, rows.key(row.name))
@@ -37,6 +37,11 @@ class Replaced:
         except OSError:  # Not every file server has hard links. The name is then empty for a moment.
             if not lstat(self._held(row)):
                 self.take(row, path)
+
+    def is_holding(self, row: Row, found: os.stat_result) -> bool:
+        """An earlier try's `hold` has moved the file's ctime."""
+        held = lstat(self._held(row))
+        return bool(held and os.path.samestat(held, found))
 
     def take(self, row: Row, path: bytes) -> None:
         try:
@@ -62,7 +67,7 @@ class Replaced:
                 )
             except FileNotFoundError:
                 return
-            self.count += 1
+            self.has_kept = True
         if is_sound:
             self._unlink(row, self._earlier)
 

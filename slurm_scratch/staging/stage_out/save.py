@@ -81,10 +81,10 @@ class Save:
         self.holders: list[str] = []
         # The nodes whose files go through sgather.
         self.indirect: Sequence[str] = ()
-        # Of the last pass: how many last good copies it kept.
-        self.kept = 0
+        self.has_kept_copies = False
         self._said: set[str] = set()
-        self._tries_left = _FINAL_TRIES
+        # A final save begins by looking for what the earlier ones put at DEST.
+        self._tries_left, self._is_unchecked = _FINAL_TRIES, False
         self._generation, self._is_used, self._is_new_dest = "", False, False
         # Work at DEST that was given up as stalled may yet go on.
         self._at_dest = threading.Lock()
@@ -147,7 +147,7 @@ class Save:
             left_out = self._confirm(every, waited) if quiet >= wanted else None
             if left_out is None:
                 stop.wait(max(0.02, min(wanted - quiet, 0.25), time.monotonic() - began))
-            elif self._upload_and_apply("running", left_out):
+            elif not stop.is_set() and self._upload_and_apply("running", left_out):
                 return True
         return False
 
@@ -174,10 +174,10 @@ class Save:
     def final(self, ending: Ending, is_looked_at: bool = False) -> Saved:
         """Raises unless every result of every node is under its name at DEST."""
         start = time.monotonic()
-        self.saved.copied_files = self.saved.copied_bytes = self.kept = 0
+        self.saved.copied_files = self.saved.copied_bytes = 0
         if not is_looked_at:
             self.look()
-        self._tries_left = _FINAL_TRIES
+        self._tries_left, self._is_unchecked = _FINAL_TRIES, True
         with progress.shown(os.path.basename(self.saved.path), self.saved.bytes, self._agents.bytes_done):
             self._require_all()
             while not self._upload_and_apply(ending, ""):
@@ -215,9 +215,7 @@ class Save:
             return False
         if not uploads:
             raise self._agents.error(self.failures)
-        outcome = self._here(
-            "committing", lambda: self._commit(list(uploads), ending, is_tree_exact, left_out)
-        )
+        outcome = self._here("committing", lambda: self._commit(uploads, ending, is_tree_exact, left_out))
         direct = [node for node in uploads if node not in self.indirect]
         self._agents.on(direct).attempt(Saver.accept, outcome.aside, outcome.unsaved)
         self._report(uploads, outcome)
@@ -284,7 +282,7 @@ class Save:
         self.failures |= agents.on(self._working).attempt(Saver.assign, verdicts, names.taken())[1]
 
     def _upload(self, ending: Ending) -> dict[str, Uploaded]:
-        checks = Checks(saved=ending != "running" or self._is_new_dest, inherited=self._is_new_dest)
+        checks = Checks(saved=self._is_unchecked or self._is_new_dest, inherited=self._is_new_dest)
         seconds = None if self.attempt.policy.is_run or self.indirect else _ROUND
         direct, uploads = [node for node in self._working if node not in self.indirect], dict[str, Uploaded]()
         for wave in parallel.batched(direct, _WAVE if ending == "running" else len(direct) or 1):
@@ -306,18 +304,25 @@ class Save:
             with contextlib.suppress(OSError):
                 apply.remove_generation(self._generation)
 
-    def _commit(self, nodes: list[str], ending: Ending, is_tree_exact: bool, left_out: str) -> Outcome:
+    def _commit(
+        self, uploads: dict[str, Uploaded], ending: Ending, is_tree_exact: bool, left_out: str
+    ) -> Outcome:
         attempt, generation, meter = self.attempt, self._generation, self._agents.meter
-        parts = {attempt.nodes.index(node): rows.read(f"{generation}/part-{node}") for node in nodes}
+        parts = {attempt.nodes.index(node): rows.read(f"{generation}/part-{node}") for node in uploads}
+        is_partial = any(
+            done.spoilt or done.unreadable or done.unwritable or done.has_more for done in uploads.values()
+        )
         try:
             commit = Commit(attempt, generation, parts, meter)
-            has_steps = commit.write(ending, is_tree_exact=is_tree_exact, left_out=left_out)
+            has_steps = commit.write(
+                ending, is_tree_exact=is_tree_exact, is_partial=is_partial, left_out=left_out
+            )
             attempt.check()
             outcome = apply.apply(generation, meter) if has_steps else Outcome()
         except (OSError, ScratchError) as error:
             attempt.check()
             raise cannot_write(attempt.root, error) if isinstance(error, OSError) else error from None
-        self._is_new_dest = False
+        self._is_new_dest = self._is_unchecked = False
         with contextlib.suppress(OSError):
             for node in self.holders if paths.NODE in attempt.dest else ():
                 os.makedirs(paths.on_node(attempt.dest, node), exist_ok=True)
@@ -325,7 +330,8 @@ class Save:
         return outcome
 
     def _report(self, uploads: dict[str, Uploaded], outcome: Outcome) -> None:
-        saved, self.kept = self.saved, self.kept + outcome.kept
+        saved = self.saved
+        self.has_kept_copies |= outcome.has_kept
         saved.copied_files += sum(done.files for done in uploads.values())
         saved.copied_bytes += sum(done.bytes for done in uploads.values())
         saved.renamed = sum(done.renamed[0] for done in uploads.values())

@@ -21,11 +21,13 @@ from slurm_scratch.staging.stage_out import conflicts, ledger, rows
 from slurm_scratch.staging.stage_out.attempt import Attempt
 from slurm_scratch.staging.stage_out.conflicts import Naming
 from slurm_scratch.staging.stage_out.contents import SIDECARS, SQLITE, Contents, Unreadable, block_start
-from slurm_scratch.staging.stage_out.cut import Cut
+from slurm_scratch.staging.stage_out.cut import Cut, database_of
 from slurm_scratch.staging.stage_out.dest import FEW, Dest, flush_filesystem, lstat
 from slurm_scratch.staging.stage_out.rows import (
+    ASIDE,
     CHANGED,
     DATABASE,
+    DROPPED,
     GREW,
     HELD,
     INHERITED,
@@ -92,13 +94,14 @@ class Upload:
         self._stage, self._checks, self._meter = stage, checks, meter
         self._spoilt, self._unreadable, self._unwritable, self._renamed = Tally(), Tally(), Tally(), Tally()
         self._files = self._bytes = 0
-        self._is_dest_full = self._has_unflushed = False
+        self._is_dest_full = self._has_unflushed = self._has_left_out = False
+        self._left_out = KeyMap()
         self._lock, self._large = threading.Lock(), threading.Semaphore(_LARGE_AT_ONCE)
         # For a file with several names: its digest, and the place in `_names` of the first to be at DEST.
         self._firsts, self._names = KeyMap("QQH?"), bytearray()
 
     def run(self, seconds: float | None = None) -> tuple[Table, Uploaded]:
-        self._deadline, self._has_more = time.monotonic() + seconds if seconds else math.inf, False
+        self._seconds, self._deadline, self._has_more = seconds, math.inf, False
         workers = self._dest.workers()
         named = self._naming.named(self._cut.rows(), self._dest if self._attempt.traits.folds_case else None)
         self._seen, self._has_later_rows = KeyMap(), False
@@ -106,6 +109,8 @@ class Upload:
         if self._has_later_rows:
             self._seen, self._renamed = KeyMap(), Tally()
             table = self._each(table, workers, is_second=True)
+        if self._has_left_out:
+            table = Table(filter(None, map(self._with_its_database, table)))
         if self._has_unflushed:
             try:
                 with self._meter.waiting_for("disk"):
@@ -154,7 +159,7 @@ class Upload:
         for row in found:
             is_due = row.state == CHANGED
             if not is_second and not row.flags & HELD:
-                is_due |= (row.state == SAVED and checks.saved) or (
+                is_due |= (row.state in (SAVED, ASIDE) and checks.saved) or (
                     row.state == INHERITED and checks.inherited
                 )
                 if row.flags & LINKED and row.state in (CHANGED, SAVED):
@@ -166,7 +171,7 @@ class Upload:
                 if (
                     row.state == CHANGED
                     and row.kind == DIRECTORY
-                    and self._deadline < math.inf
+                    and self._seconds
                     and row.mode == 0o777 & ~self._attempt.umask
                 ):
                     is_due, self._has_later_rows = False, True
@@ -185,9 +190,9 @@ class Upload:
 
     def _guarded(self, row: Row) -> Row | None:
         self._meter.advance(0, self._cut.listing.describe(row.path))
-        if row.state == CHANGED and time.monotonic() > self._deadline:
+        if row.state == CHANGED and self._is_too_late(row):
             self._has_more = True
-            return ledger.held(row)
+            return self._leave_out(row)
         try:
             return self._save(row)
         except Changed as error:
@@ -205,6 +210,28 @@ class Upload:
             text = f"cannot write {self._shown(row)}: {explain(error)}"
         with self._lock:
             tally.add(text)
+        return self._leave_out(row)
+
+    def _is_too_late(self, row: Row) -> bool:
+        if row.kind == DIRECTORY:
+            return self._has_more
+        if self._seconds and self._deadline == math.inf:
+            self._deadline = time.monotonic() + self._seconds
+        return time.monotonic() > self._deadline and not row.path.endswith(SIDECARS)
+
+    def _leave_out(self, row: Row) -> Row | None:
+        with self._lock:
+            self._left_out.put(rows.key(database_of(row.path)))
+            self._has_left_out = True
+        return ledger.held(row)
+
+    def _with_its_database(self, row: Row) -> Row | None:
+        """A database is whole only with the journal of the same moment."""
+        if row.state not in (STAGED, TAIL, DROPPED) or rows.key(database_of(row.path)) not in self._left_out:
+            return row
+        with contextlib.suppress(OSError):
+            if row.state == STAGED and not self._stage.is_visible:
+                os.unlink(self._stage.path(self._place(row)))
         return ledger.held(row)
 
     def _shown(self, row: Row) -> str:
@@ -218,7 +245,7 @@ class Upload:
         if row.kind == DIRECTORY:
             return self._save_directory(row)
         if row.state != CHANGED:
-            if found and (row.state == INHERITED or self._dest.has(row.name, found, row.size, row.stamp)):
+            if found and (row.state != SAVED or self._dest.has(row.name, found, row.size, row.stamp)):
                 return row
             row = row._replace(state=CHANGED, was_size=row.size, was_stamp=row.stamp, was_digest=row.digest)
         if found and (saved := self._if_there(row, found)):
@@ -252,7 +279,10 @@ class Upload:
             is_there = contents.digest() == row.was_digest
         else:
             is_there = stat.S_ISREG(found.st_mode) and contents.is_at(self._dest.path(row.name))
-        state = INHERITED if row.flags & rows.FROM_DEST and row.was_size >= 0 else SAVED
+        is_untouched = row.flags & rows.FROM_DEST and self._dest.has(
+            row.name, found, row.was_size, row.was_stamp
+        )
+        state = INHERITED if is_untouched else SAVED
         return row._replace(state=state, digest=contents.digest()) if is_there else None
 
     def _link(self, row: Row) -> Row | None:
