@@ -10,9 +10,9 @@ from typing import NamedTuple, TypedDict
 from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline, fate, status
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.slurm import ids
+from slurm_scratch.slurm import ids, queue
 from slurm_scratch.slurm.ids import JobId, Listed
-from slurm_scratch.slurm.job import Job
+from slurm_scratch.slurm.job import Job, client_env
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.run import journal
@@ -81,9 +81,10 @@ def of_id(text: str) -> Report:
     uses, jobs = _uses(wanted, members, warnings), []
     for shown, number, rows in members:
         live = next((row.restarts for row in rows if row.state in _LIVE), None)
-        # Tasks that never started have their array's number, and so does the last to start.
-        has_started = not rows or rows[0].restarts or rows[0].nodes
-        outputs = fate.of_job(entries.get(number, {}), live, time.time()) if has_started else []
+        # Tasks that never started have their array's number, and so may one that did.
+        own, task = entries.get(number, {}), shown.partition("_")[2]
+        is_anothers = bool(task) and any(entry.task not in ("", task) for entry in own.values())
+        outputs = [] if is_anothers else fate.of_job(own, live, time.time())
         state = rows[0].state if rows else "UNKNOWN" if is_slurm_silent else None
         jobs.append(
             JobReport(job=shown, number=number, state=state, nodes=uses.get(shown, []), outputs=outputs)
@@ -133,14 +134,26 @@ def _members(wanted: JobId, listed: list[Listed], entries: Journal) -> list[_Mem
         members.setdefault(shown, _Member(shown, number, [])).listed.append(row)
     known = {member.number for member in members.values()}
     chosen = [member for member in members.values() if any(_means(wanted, *row[:2]) for row in member.listed)]
-    for number in entries.keys() - known:
+    others = entries.keys() - known
+    active = _active_jobs() if others - {wanted.number} else set()
+    for number in others:
         name, run = max(entries[number].items(), key=lambda item: (item[1].started, item[0].array))
         components = [int(word) for word in run.components.split() if word.isdecimal()]
         shown = f"{name.array}_{run.task}" if name.array and run.task.isdecimal() else str(number)
+        # A job that an array's task submits inherits its SLURM_ARRAY_* variables.
+        if "_" in shown and (shown in members or number in active):
+            shown = str(number)
         ways = [(number, shown), *((own, f"{number}+{index}") for index, own in enumerate(components))]
         if any(_means(wanted, *way) for way in ways):
             chosen.append(_Member(shown, number, []))
     return sorted(chosen, key=lambda member: (_order(member.shown), member.number))
+
+
+def _active_jobs() -> set[int]:
+    try:
+        return set(map(int, queue.active_jobs(os.getuid(), client_env(), _TIMEOUT / 2)))
+    except ScratchError:
+        return set()
 
 
 def _order(shown: str) -> list[int]:

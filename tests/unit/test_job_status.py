@@ -27,6 +27,7 @@ def directory(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_writer", journal._Writer())
     monkeypatch.setattr(journal, "PATIENCE", 60)
     monkeypatch.setattr(ids, "own_jobs", lambda _: [])
+    monkeypatch.setattr(job_status.queue, "active_jobs", lambda *_: {"9": 0})
     monkeypatch.setattr(ids, "cluster_name", lambda: "here")
     monkeypatch.setattr(job_status.deadline, "_queue", lambda _: None)
     return tmp_path / journal.DIRECTORY
@@ -91,6 +92,14 @@ def test_tasks_that_never_started_share_an_entry(monkeypatch):
     tasks = [ids.Listed(7, f"7_{task}", "CANCELLED" if task < 9 else "PENDING", 0, "") for task in range(900)]
     monkeypatch.setattr(ids, "own_jobs", lambda _: tasks)
     assert text().splitlines()[::3] == ["job 7_[0-8]: CANCELLED", "job 7_[9-899]: PENDING"]
+    write("7.0.7.a", **RUN, task="8")
+    assert [job["job"] for job in job_status.of_id("7")["jobs"] if job["outputs"]] == ["7_8"]
+
+
+def test_a_running_job_that_a_task_submitted_is_not_taken_for_that_task():
+    write("8.0.7.a", **RUN, task="1")
+    write("9.0.7.a", **RUN, task="1")
+    assert [(job["job"], job["number"]) for job in job_status.of_id("7")["jobs"]] == [("7_1", 8)]
 
 
 def test_no_rescue_is_promised_where_there_is_none():
