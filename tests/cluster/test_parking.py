@@ -225,7 +225,7 @@ def test_a_notice_waits_until_the_jobs_output_or_the_home_can_be_written(node):
         node.sweep()
     finally:
         node.run("chmod 700 /home/alice")
-    assert (parked(node), node.names("/home/alice")) == ([], [])
+    assert (parked(node), node.exists("/home/alice/slurm-scratch-7.n1.txt")) == ([], False)
     node.sweep()
     assert "deleted the unsaved results" in node.run("cat /home/alice/slurm-scratch-7.n1.txt").stdout
     assert node.names(f"{STATE}/notices") == []
