@@ -14,7 +14,7 @@ from slurm_scratch.errors import UsageError
 app = typer.Typer()
 
 
-class Transport(str, enum.Enum):
+class InRoute(str, enum.Enum):
     auto = "auto"
     relay = "relay"
     direct = "direct"
@@ -37,7 +37,7 @@ Exclude = Annotated[
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be copied, and copy nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Via = Annotated[Transport, typer.Option(help="How data goes between nodes.")]
+Via = Annotated[InRoute, typer.Option(help="How data goes between nodes.")]
 Shard = Annotated[bool, typer.Option("--shard", help="Give each node its own share of the files.")]
 Cache = Annotated[bool, typer.Option("--cache", help="Keep a read-only copy on each node for later jobs.")]
 Writable = Annotated[bool, typer.Option("--writable", help="With --cache: let the job write in its view.")]
@@ -93,7 +93,7 @@ def stage_in(
     to: Annotated[
         str | None, typer.Option(metavar="DIR", help="A directory inside $LOCAL_SCRATCH to copy into.")
     ] = None,
-    via: Via = Transport.auto,
+    via: Via = InRoute.auto,
     shard: Shard = False,
     cache: Cache = False,
     writable: Writable = False,
@@ -206,7 +206,7 @@ def run(
         list[str] | None,
         typer.Option("--exclude", metavar="GLOB", help="Do not save what matches. May be repeated."),
     ] = None,
-    via: Via = Transport.auto,
+    via: Via = InRoute.auto,
     shard: Shard = False,
     cache: Cache = False,
     writable: Writable = False,

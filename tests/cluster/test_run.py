@@ -332,6 +332,20 @@ def test_the_survivors_of_a_job_with_no_kill_save_what_they_have(cluster, when):
     assert saved == {"n1": "n1\n"} and "scratch: n2: " in job.output and "status 0" not in job.output
 
 
+def test_a_slow_handler_is_waited_for_where_the_caller_dies_with_the_batch_shell():
+    handler = "trap 'sleep 4; hostname >$LOCAL_SCRATCH/ckpt/$(hostname); exit' TERM\n"
+    handler += "echo ready $(hostname); sleep 99 & wait"
+    pgid = "sed -i 's|proctrack/linuxproc|proctrack/pgid|; s/^KillWait=.*/KillWait=20/' /etc/slurm/slurm.conf"
+    with Cluster(2, setup=pgid) as cluster:
+        trees.write(cluster.home(), {"task.sh": handler})
+        job = cluster.submit("scratch run --out ckpt:r -- srun bash task.sh; echo after", "--nodes=2")
+        for node in cluster.nodes:
+            job.wait_for(f"ready {node}")
+        cluster.shell(f"scancel {job.id}")
+        job.wait()
+        assert results(cluster) == {"n1": "n1\n", "n2": "n2\n"}
+
+
 def test_a_rescue_reads_and_writes_only_what_its_user_could(cluster):
     cluster.on("n1", "install -m 600 /etc/hostname /etc/secret")
     outputs = [

@@ -109,7 +109,7 @@ class LocalJob:
             self._prepare(f"rescue of {node}")
             if has_crashed:
                 rescue.boot_id = lambda: "another"
-            work = rescue.Rescue(str(self.roots[node] / "job"), str(self.job), str(self.attempt), node)
+            work = rescue.NodeRescue(str(self.roots[node] / "job"), str(self.job), str(self.attempt), node)
             assert not (failures := work.run()), failures
 
         has_note = (self.roots[node] / "job/.scratch-notes").exists()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.run.output import Output
 from slurm_scratch.staging.stage_out.cut import Cut
 from slurm_scratch.staging.stage_out.upload import Upload
 from tests.rigs import trees
@@ -323,3 +324,11 @@ def test_a_save_over_older_files_is_finished_by_the_agents_or_the_next_job(tmp_p
         if "saved" in events:
             break
     assert resumed["a"] == "newer"
+
+
+def test_a_rescue_that_ends_while_the_next_attempt_starts_is_not_taken_alone(tmp_path, mocker):
+    first, prepare = LocalJob(tmp_path), Output.prepare
+    first.start(dies_after(1, 2)).wait()
+    mocker.patch.object(Output, "prepare", lambda output: first.rescue("n1") and prepare(output))
+    assert resumed_step(LocalJob(tmp_path, attempt=1)) == 1
+    assert (tmp_path / "dest/rescued-7.0/n1.txt").exists()

@@ -2,9 +2,8 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import holes, page_cache, reader
@@ -54,54 +53,28 @@ def same_contents(source: Tree, entry: Entry, destination: Destination, path: by
 
 
 class Copier:
-    """`rename` gives an entry's path at the destination. With `on_error`, one file's failure stops
-    only that file."""
-
-    def __init__(
-        self,
-        source: Tree,
-        destination: Destination,
-        meter: Meter,
-        rename: Callable[[Entry], Entry] = lambda entry: entry,
-        on_error: Callable[[Entry, ScratchError], None] | None = None,
-    ) -> None:
+    def __init__(self, source: Tree, destination: Destination, meter: Meter) -> None:
         self._source, self._destination, self._meter = source, destination, meter
-        self._rename, self._on_error = rename, on_error
-        self._failed: set[int] = set()
         self._in_kernel = True
 
-    def copy(self, entries: Iterable[Entry], files: int, size: int, workers: int = 1) -> None:
-        """`workers` is the fewest threads to start with."""
-        plan = self._source.plan(reader.whole(entries), files, size, max(workers, self._source.workers))
-        parallel.for_each(self._run, *plan)
-        for number in self._failed:  # Another thread may have been opening it as it failed.
-            self._destination.abandon(number)
+    def copy(self, entries: Iterable[Entry], files: int, size: int) -> None:
+        parallel.for_each(
+            self._run, *self._source.plan(reader.whole(entries), files, size, self._source.workers)
+        )
 
     def _run(self, task: Task) -> None:
-        done = 0
         for span in task.spans:
-            entry = span.entry
-            if entry.number in self._failed:
-                continue
-            try:
-                self._copy(span, task.open(entry))
-                done += span.end - span.start
-            except ScratchError as error:
-                if not self._on_error:
-                    raise
-                self._destination.abandon(entry.number)
-                if entry.number not in self._failed:
-                    self._failed.add(entry.number)
-                    self._on_error(entry, error)
+            self._copy(span, task.open(span.entry))
+        done = sum(span.end - span.start for span in task.spans)
         self._meter.advance(done, self._source.describe(task.spans[-1].entry.path))
 
     def _copy(self, span: Span, file: Handle) -> None:
-        entry, target = span.entry, self._rename(span.entry)
+        entry = span.entry
         if self._in_kernel and entry.stored == entry.size >= BLOCK:
             try:
                 with self._meter.waiting_for("source"), self._meter.waiting_for("disk"):
                     self._destination.fill(
-                        target, span.end - span.start, lambda fd: self._splice(span, file, fd)
+                        entry, span.end - span.start, lambda fd: self._splice(span, file, fd)
                     )
                 return
             except _NotInKernel:
@@ -110,7 +83,7 @@ class Copier:
             pieces = self._source.pieces(span, file)
         with self._meter.waiting_for("disk"):
             for piece in pieces:
-                self._destination.write(piece if target is entry else piece._replace(entry=target))
+                self._destination.write(piece)
 
     def _splice(self, span: Span, file: Handle, fd: int) -> None:
         """The kernel shares the blocks where it can, and has a file server copy them itself."""

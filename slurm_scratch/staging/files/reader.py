@@ -3,7 +3,6 @@
 import errno
 import functools
 import os
-import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -110,19 +109,6 @@ class Tree:
         ):
             hint = "copy it when nothing is writing to it"
             raise Changed(f"{self.describe(entry.path)} changed while it was being copied", hint)
-
-    def refreshed(self, entry: Entry) -> Entry:
-        """A file's entry as it would be listed now."""
-        try:
-            now = os.stat(self.relative(entry.path), dir_fd=self.top.fd, follow_symlinks=self.follow)
-        except OSError as error:
-            raise self.failure(entry, error) from None
-        if not stat.S_ISREG(now.st_mode):
-            raise Changed(f"{self.describe(entry.path)} is no longer a file")
-        stored = min(now.st_size, now.st_blocks * 512)
-        return entry._replace(
-            size=now.st_size, stored=stored, mtime_ns=now.st_mtime_ns, ctime_ns=now.st_ctime_ns
-        )
 
     def plan(
         self, spans: Iterable[Span], files: int, size: int, workers: int

@@ -48,22 +48,15 @@ class Tally:
 
 
 class Walk:
-    """Iterate over it once. With `on_error`, it goes on past what it cannot read."""
+    """Iterate over it once."""
 
-    def __init__(
-        self,
-        tree: Tree,
-        *,
-        start: bytes = b"",
-        prune: Callable[[bytes], bool] = lambda path: False,
-        on_error: Callable[[ScratchError], None] | None = None,
-    ) -> None:
-        self._tree, self._start, self._prune, self._on_error = tree, start, prune, on_error
+    def __init__(self, tree: Tree, *, prune: Callable[[bytes], bool] = lambda path: False) -> None:
+        self._tree, self._prune = tree, prune
         self.special, self.loops = Tally(), Tally()
 
     def __iter__(self) -> Iterator[Entry]:
         workers, user = parallel.Growing(self._tree.workers), os.geteuid()
-        names: Iterable[tuple[bytes, _Trail]] = [(self._start, None)]
+        names: Iterable[tuple[bytes, _Trail]] = [(b"", None)]
         while names:
             level: list[tuple[bytes, _Trail]] = []
             for batch in parallel.ordered(self._stat, _growing_batches(names), workers):
@@ -132,11 +125,7 @@ class Walk:
         return found
 
     def fail(self, path: bytes, error: OSError) -> None:
-        failure = ScratchError(f"cannot read {self._tree.describe(path)}: {explain(error)}")
-        if not self._on_error:
-            raise failure from None
-        if not isinstance(error, FileNotFoundError):
-            self._on_error(failure)
+        raise ScratchError(f"cannot read {self._tree.describe(path)}: {explain(error)}") from None
 
 
 def _growing_batches(names: Iterable[tuple[bytes, _Trail]]) -> Iterator[list[tuple[bytes, _Trail]]]:

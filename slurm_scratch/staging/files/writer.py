@@ -57,13 +57,12 @@ class Destination:
         hidden: bool = False,
         read_only: bool = False,
         temporaries: Handle | None = None,
-        token: str = "",
     ) -> None:
         self.root, self.label = root, label
         self._top, self._durable, self._hidden, self._temporaries = top, durable, hidden, temporaries
         self._prefix = top + b"/" if top else b""
         self._mask = 0o7555 if read_only else 0o7777
-        self._token = (token or os.urandom(6).hex()).encode()
+        self._token = os.urandom(6).hex().encode()
         self._directories: dict[bytes, Handle] = {}
         self._unfinished: dict[int, _Unfinished] = {}
         self._lock = threading.Lock()

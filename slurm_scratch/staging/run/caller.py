@@ -24,7 +24,7 @@ from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.run import events, here, inputs, journal, leftovers, signals
-from slurm_scratch.staging.run.ending import Result
+from slurm_scratch.staging.run.ending import FinalSave
 from slurm_scratch.staging.run.node import CommandWatcher, Registration
 from slurm_scratch.staging.run.output import Output
 from slurm_scratch.staging.stage_out.attempt import Ending, Policy
@@ -197,7 +197,7 @@ class Run:
         ending: Ending = "failed" if status or left.writing else "succeeded"
         keeps_notes = bool(left.writing or (left.processes and status and self._can_rescue))
 
-        def finish(output: Output) -> Result:
+        def finish(output: Output) -> FinalSave:
             if output in passes:
                 passes[output].join()
             with self._turns[output.mount]:
@@ -223,7 +223,7 @@ class Run:
             found, key=lambda left: (bool(left.writing), left.processes), default=leftovers.Leftovers()
         )
 
-    def _conclude(self, results: list[Result], still_open: str) -> bool:
+    def _conclude(self, results: list[FinalSave], still_open: str) -> bool:
         """True if everything is saved."""
         self.has_unsaved = any(result.has_unsaved for result in results)
         if still_open:

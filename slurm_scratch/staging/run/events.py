@@ -11,7 +11,7 @@ from slurm_scratch.slurm.job import Job
 from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.run import journal
 from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.save import Missing, Save, SetAside
+from slurm_scratch.staging.stage_out.save import NoSuchPath, Save, SetAside
 
 # Seconds between a rescue's reports.
 PULSE = 5
@@ -57,7 +57,7 @@ def ended(save: Save, failure: ScratchError | None, unsaved: Sequence[str]) -> N
     is_saved = not failure or isinstance(failure, SetAside)
     journal.update(
         save.attempt.name,
-        state="saved" if is_saved else "empty" if isinstance(failure, Missing) else "failed",
+        state="saved" if is_saved else "empty" if isinstance(failure, NoSuchPath) else "failed",
         reason=_reason(f"{failure}; {failure.hint}" if isinstance(failure, SetAside) else failure),
         path=save.saved.path,
         dest=save.saved.dest,

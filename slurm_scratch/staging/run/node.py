@@ -57,7 +57,7 @@ class OutputWorker(Worker):
         """False if there is no job directory for the note, and so can be no rescue."""
         saver, (run, job_dir, log) = self.saver, registration
         if job_dir and os.path.isdir(job_dir):
-            save = notes.Save(saver.spec, saver.attempt, saver.mount, boot_id())
+            save = notes.PendingSave(saver.spec, saver.attempt, saver.mount, boot_id())
             self._note = notes.write(job_dir, log, run, save)
         self.registration = registration
         return bool(self._note)

@@ -25,7 +25,7 @@ FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Save:
+class PendingSave:
     spec: OutputSpec
     attempt: Attempt
     # Where DEST's filesystem was mounted, and the node's boot, when COMMAND started.
@@ -44,10 +44,10 @@ class Note(NamedTuple):
     run: str
     # Where the job's directory was.
     job_dir: str
-    save: Save | None
+    save: PendingSave | None
 
 
-def write(job_dir: str, log: str, run: str, save: Save) -> str:
+def write(job_dir: str, log: str, run: str, save: PendingSave) -> str:
     path, token = save.spec.full_path, os.urandom(6).hex()
     outputs = [[os.path.relpath(path, job_dir) if paths.is_within(path, job_dir) else path, save.spec.dest]]
     fields = {
@@ -95,7 +95,7 @@ def read(job_dir: str, name: str) -> Note:
         is_sound = all(os.path.isabs(dest) and "\0" not in path for path, dest in outputs)
         if is_sound and token.isalnum() and run.isalnum():
             return Note(
-                outputs, token, fields["log"] + "", run, was_at, codec.decode(Save, fields.get("save"))
+                outputs, token, fields["log"] + "", run, was_at, codec.decode(PendingSave, fields.get("save"))
             )
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, zlib.error):
         pass

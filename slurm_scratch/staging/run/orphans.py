@@ -15,7 +15,7 @@ from slurm_scratch.staging.agents.protocol import Meter, Worker
 from slurm_scratch.staging.files import open_files
 from slurm_scratch.staging.run import ending, journal, notes
 from slurm_scratch.staging.run.node import OutputWorker
-from slurm_scratch.staging.stage_out import claim
+from slurm_scratch.staging.stage_out import closing
 from slurm_scratch.staging.stage_out.save import Save, Say
 
 
@@ -59,4 +59,4 @@ class Standby(Worker):
             save.attach(attempt, saver.mount)
             result = ending.save_finally(agents, save, "failed", say)
         if not result.has_unsaved:
-            claim.release(attempt, has_succeeded=False)
+            closing.release(attempt, has_succeeded=False)

@@ -14,12 +14,12 @@ from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.run import ending, events, resume
 from slurm_scratch.staging.run.node import OutputWorker, Registration
 from slurm_scratch.staging.run.orphans import Standby
-from slurm_scratch.staging.stage_out import claim, record
+from slurm_scratch.staging.stage_out import claim, closing, record
 from slurm_scratch.staging.stage_out.attempt import Attempt, Ending, Policy, mount_point
 from slurm_scratch.staging.stage_out.caller import not_shared
 from slurm_scratch.staging.stage_out.dest import symlinked_directory
 from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.save import Missing, Save
+from slurm_scratch.staging.stage_out.save import NoSuchPath, Save
 from slurm_scratch.staging.stage_out.spec import OutputSpec
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
@@ -54,7 +54,7 @@ class Output:
                 say(f"some results stay in their rescued-* directory: {agents.error(failures)}")
 
     def _claim(self, env: Mapping[str, str]) -> Attempt:
-        made = claim.Claim(self.spec.dest, self._agents.nodes, self._policy, self._agents.meter, env)
+        made = claim.DestClaim(self.spec.dest, self._agents.nodes, self._policy, self._agents.meter, env)
         self.attempt, self._notices = made.attempt, made.notices
         self.mount = mount_point(made.attempt.root)
         if self._policy.resumes:
@@ -122,14 +122,14 @@ class Output:
                 with turn:
                     if self.save.interim(every, stop):
                         events.saved_meanwhile(self.save)
-            except Missing:
+            except NoSuchPath:
                 pass
             except Exception as error:  # Whatever it was, COMMAND goes on.
                 failure = as_failure(error)
                 events.failed_meanwhile(self.save, failure)
                 _messages().say(f"will try again to save: {failure}", failure.hint)
 
-    def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.Result:
+    def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.FinalSave:
         strays = self._agents.on(None if self._policy.is_here else []).attempt(OutputWorker.gather_strays)[0]
         if stray := next(filter(None, strays.values()), ""):
             message = f"COMMAND wrote in .., which is not the real one; that is saved as {stray}"
@@ -160,4 +160,4 @@ class Output:
         attempt = self.attempt
         if attempt and not self._agents.is_stuck_here:
             with contextlib.suppress(ScratchError):
-                self._agents.here("leaving DEST", lambda: claim.release(attempt, has_succeeded))
+                self._agents.here("leaving DEST", lambda: closing.release(attempt, has_succeeded))

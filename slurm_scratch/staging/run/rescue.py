@@ -23,7 +23,7 @@ from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.run import events, journal, notes
-from slurm_scratch.staging.stage_out import claim
+from slurm_scratch.staging.stage_out import claim, closing
 from slurm_scratch.staging.stage_out.attempt import Attempt, Policy, mount_point
 from slurm_scratch.staging.stage_out.node import Saver
 from slurm_scratch.staging.stage_out.rescued import PartlyRescued
@@ -36,7 +36,7 @@ _TOLD = ".scratch-told"
 _AT_ONCE = 4
 
 
-class Rescue:
+class NodeRescue:
     def __init__(self, parked: str, job: str, attempt: str, node: str, until: float = 0) -> None:
         self._parked, self._job, self._attempt, self._node = parked, job, attempt, node
         self._until = until
@@ -92,9 +92,9 @@ class Rescue:
         self._savers.append(saver)
         if not note.save:
             _remove_leftovers(saver, note)
-        claim.take_away(save.attempt.hidden, save.attempt.name, saver.node.meter)
+        closing.take_away(save.attempt.hidden, save.attempt.name, saver.node.meter)
         line = saver.rescue(has_crashed=save.boot != boot_id())
-        claim.mark_rescued(save.attempt, [self._node])
+        closing.mark_rescued(save.attempt, [self._node])
         return line
 
     def _as_parked(self, spec: OutputSpec, job_dir: str) -> OutputSpec:
@@ -105,7 +105,7 @@ class Rescue:
             return dataclasses.replace(spec, scratch=self._parked, path=paths.inside(job_dir, spec.full_path))
         return spec
 
-    def _from_format_1(self, note: notes.Note, path: str, dest: str) -> notes.Save:
+    def _from_format_1(self, note: notes.Note, path: str, dest: str) -> notes.PendingSave:
         scratch, path = os.path.split(path.rstrip("/")) if os.path.isabs(path) else (self._parked, path)
         root = paths.common_part(dest)
         # A DEST that is gone may be a filesystem that is not mounted, and must not be made on this disk.
@@ -113,7 +113,7 @@ class Rescue:
             raise ScratchError(f"{os.path.dirname(root)} is not there")
         name, hidden = f"{self._job}.{self._attempt}.0.0", claim.hidden_directory(dest)
         attempt = Attempt(name, dest, hidden, [self._node], 0o077, Policy(is_run=True))
-        return notes.Save(OutputSpec(scratch, path, dest), attempt, mount_point(root), boot_id())
+        return notes.PendingSave(OutputSpec(scratch, path, dest), attempt, mount_point(root), boot_id())
 
     def _show_progress(self) -> None:
         while True:
@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("parked")
     given = parser.parse_args()
     threading.stack_size(512 * KiB)  # Stacks count toward the limit on memory.
-    rescue = Rescue(given.parked, given.job, given.attempt, given.node, given.keep_until)
+    rescue = NodeRescue(given.parked, given.job, given.attempt, given.node, given.keep_until)
     try:
         failures = rescue.run()
     except OSError as error:

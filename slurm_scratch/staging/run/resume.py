@@ -5,6 +5,7 @@ where it is newer.
 """
 
 import contextlib
+import glob
 import os
 import re
 import stat
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
@@ -59,7 +61,10 @@ def _finished_rescues(spec: OutputSpec, node: str, skipped: Collection[str]) -> 
     for tag in rescues_in(spec, node):
         directory = f"{paths.on_node(spec.dest, node)}/rescued-{tag}"
         names = [] if tag in skipped else sorted(os.listdir(directory))
-        yield from (f"{directory}/{name}" for name in names if name + REPORT_SUFFIX in names)
+        # One that has ended since the claim may be a part of a save. Its list is written before its report.
+        lists = f"{glob.escape(paths.common_part(spec.dest))}/{layout.SAVES}*/rescue-{tag}.*"
+        if names and not glob.glob(lists):
+            yield from (f"{directory}/{name}" for name in names if name + REPORT_SUFFIX in names)
 
 
 def promote(spec: OutputSpec, node: str, skipped: Collection[str], work: str, meter: Meter) -> None:

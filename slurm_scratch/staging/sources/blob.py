@@ -57,7 +57,7 @@ def split(data: Bytes) -> Iterator[memoryview]:
     return (view[at : at + BLOCK] for at in range(0, len(view), BLOCK))
 
 
-class File(Blob):
+class FileBlob(Blob):
     part = BLOCK
 
     def __init__(self, path: str) -> None:

@@ -9,7 +9,7 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, SY
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.sources.disk import leaves
-from slurm_scratch.staging.sources.table import Table
+from slurm_scratch.staging.sources.table import NameTable
 from slurm_scratch.text import say
 
 LEAVE_OUT = "--exclude leaves it out"
@@ -39,7 +39,7 @@ class Members:
     def __init__(self, label: str, wanted: Filter, mtime_ns: int) -> None:
         self._label, self._wanted = label, wanted
         self._implied = Entry(0, DIRECTORY, 0o755, 0, 0, mtime_ns, 0, EVERY_NODE, b"")
-        self._directories, self._last_parent = Table(), b""
+        self._directories, self._last_parent = NameTable(), b""
         self._directories.put(self._implied)
         self._is_filtered = bool(wanted.include or wanted.exclude)
         self._count = self._implied_count = 0
@@ -131,7 +131,7 @@ class Members:
 
     def tree(self, entries: Iterable[Entry], later_replaces: bool) -> Iterator[Entry]:
         """The directories, and then the rest in the order given."""
-        table = Table()
+        table = NameTable()
         for entry in filter(self.admit, entries):
             if not later_replaces and table.get(entry.path):
                 raise self.refusal(entry.path, "would be the name of two files")

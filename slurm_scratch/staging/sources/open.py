@@ -31,7 +31,7 @@ def open_source(
         from slurm_scratch.staging.sources import blob
         from slurm_scratch.staging.sources.archives.detect import open_archive
 
-        return open_archive(blob.File(path))
+        return open_archive(blob.FileBlob(path))
     return OnDisk(path, follow_symlinks)
 
 

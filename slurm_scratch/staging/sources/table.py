@@ -14,7 +14,7 @@ _IN_MEMORY = 16 * MiB
 _OVERHEAD = 500
 
 
-class Table:
+class NameTable:
     def __init__(self) -> None:
         self._recent: dict[bytes, Entry] = {}
         self._held = 0

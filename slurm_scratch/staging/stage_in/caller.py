@@ -28,8 +28,8 @@ from slurm_scratch.staging.sources.subset import FromList, Siblings
 from slurm_scratch.staging.stage_in import claims
 from slurm_scratch.staging.stage_in.delivery import Delivery
 from slurm_scratch.staging.stage_in.node import Receiver, marked, union
-from slurm_scratch.staging.stage_in.plan import Plan
-from slurm_scratch.staging.stage_in.spec import CacheSpec, Member, State, TransferSpec
+from slurm_scratch.staging.stage_in.plan import TransferPlan
+from slurm_scratch.staging.stage_in.spec import CacheSpec, Sibling, State, TransferSpec
 from slurm_scratch.staging.stage_in.target import Adapter
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
@@ -100,7 +100,7 @@ class StageIn:
         if options.files_from is not None and len(given) != 1:
             raise UsageError("--files-from takes one SOURCE: the directory that its paths are in")
         plan = agents.here(
-            "opening the sources", lambda: Plan(given, self._open, self._scratch, agents.meter)
+            "opening the sources", lambda: TransferPlan(given, self._open, self._scratch, agents.meter)
         )
         results: dict[str, Staged] = {}
         together = options.cache or options.shard
@@ -242,7 +242,7 @@ class StageIn:
             tops = {os.fsdecode(entry.path): entry for entry in listing if b"/" not in entry.path}
             for name, label in source.labels.items():
                 alone = Manifest([tops[name]._replace(path=b"")]).digest()
-                transfer["members"][name] = Member(label, _key(label, name, alone, 0))
+                transfer["members"][name] = Sibling(label, _key(label, name, alone, 0))
             if transfer["cache"]:
                 largest = max(sorted(source.labels), key=lambda name: tops[name].size)
                 transfer["cache"]["largest"] = transfer["members"][largest].key

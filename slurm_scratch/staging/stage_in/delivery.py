@@ -17,7 +17,7 @@ from slurm_scratch.staging.sources.base import Listed
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.stage_in import visibility
 from slurm_scratch.staging.stage_in.node import Reading, Receiver, marked, union
-from slurm_scratch.staging.transports.base import InProcess, Transport
+from slurm_scratch.staging.transports.base import LocalTransport, Transport
 from slurm_scratch.text import say
 from slurm_scratch.units import GiB, MiB, format_size
 
@@ -40,7 +40,7 @@ class Delivery:
     def _transport(self, nodes: list[str], size: int, is_for_data: bool = True) -> Transport:
         agents = self._agents
         if agents.is_in_process:
-            return InProcess(agents, nodes, Receiver)
+            return LocalTransport(agents, nodes, Receiver)
         if self._via != "sbcast" and not self._no_relay:
             from slurm_scratch.staging.transports.relay import Relay
 

@@ -28,7 +28,7 @@ class _Opened:
     source: Source | None
 
 
-class Plan:
+class TransferPlan:
     """Making one opens every source, so that a wrong one is named before anything is copied."""
 
     def __init__(

@@ -18,7 +18,7 @@ class CacheSpec(TypedDict):
     largest: str
 
 
-class Member(NamedTuple):
+class Sibling(NamedTuple):
     """One of several sources that travel together, as it would be if it were staged alone."""
 
     origin: str
@@ -31,7 +31,7 @@ class TransferSpec(TypedDict):
     scratch: str
     # Relative to `scratch`. With `members`, nothing takes this name, and they land beside it.
     target: str
-    members: dict[str, Member]
+    members: dict[str, Sibling]
     # Transfers that are equal in this take turns.
     lock: str
     title: str

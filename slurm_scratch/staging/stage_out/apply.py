@@ -18,13 +18,11 @@ from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.files.descriptors import Handle
-from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.files.writer import TEMPORARY
-from slurm_scratch.staging.stage_out import access, record, rows
-from slurm_scratch.staging.stage_out.commit import POINTER_SIZE, Terms
+from slurm_scratch.staging.stage_out import access, record, rows, tails
+from slurm_scratch.staging.stage_out.commit import POINTER_SIZE, CommitHeader
 from slurm_scratch.staging.stage_out.conflicts import alias
 from slurm_scratch.staging.stage_out.contents import digest_of
 from slurm_scratch.staging.stage_out.dest import (
@@ -32,13 +30,11 @@ from slurm_scratch.staging.stage_out.dest import (
     Dest,
     flush_directories,
     flush_filesystem,
-    if_supported,
     lstat,
 )
 from slurm_scratch.staging.stage_out.replaced import Replaced
 from slurm_scratch.staging.stage_out.rows import DROPPED, FROM_DEST, GREW, NEW_MODE, SAVED, TAIL, TREE, Row
 from slurm_scratch.staging.stage_out.stage import Stage, copy, set_directory_mode
-from slurm_scratch.staging.stage_out.upload import tail_file
 
 # These concern one name, and would be met again. Any other error leaves the commit for a later try.
 _OF_ONE_NAME = (
@@ -50,7 +46,7 @@ _RUN, _IN_ORDER = 8192, 64
 
 
 @dataclass
-class Outcome:
+class Applied:
     # The keys of names whose files went to rescued-*, and of those that must be saved again.
     aside: list[int] = field(default_factory=list)
     unsaved: list[int] = field(default_factory=list)
@@ -61,7 +57,7 @@ class Outcome:
     has_kept: bool = False
 
 
-def apply(generation: str, meter: Meter) -> Outcome:
+def apply(generation: str, meter: Meter) -> Applied:
     return _Apply(generation, meter).run()
 
 
@@ -107,13 +103,13 @@ def _sort_of(row: Row) -> tuple[object, ...]:
 class _Apply:
     def __init__(self, generation: str, meter: Meter) -> None:
         self._generation, self._meter, self._commit = generation, meter, f"{generation}/commit"
-        self._terms: Terms = codec.decode(Terms, rows.read_header(self._commit)["terms"])
+        self._terms: CommitHeader = codec.decode(CommitHeader, rows.read_header(self._commit)["terms"])
         # DEST may have been moved, or be known by another path on this host.
         self._attempt = self._terms.attempt.found_in(os.path.dirname(os.path.dirname(generation)))
         self._dest, self._tree = Dest(self._attempt), os.fsencode(f"{generation}/tree/")
         self._replaced = Replaced(self._attempt, generation)
         self._keeps = self._attempt.policy.is_run and self._terms.ending != "succeeded"
-        self._outcome = Outcome()
+        self._outcome = Applied()
         self._moved_trees: set[int] = set()
         self._touched: set[bytes] = set()
         self._unlocked: dict[bytes, int] = {}
@@ -121,7 +117,7 @@ class _Apply:
         self._replaced_inodes: set[int] = set()
         self._make_directory = functools.lru_cache(4096)(self._make)
 
-    def run(self) -> Outcome:
+    def run(self) -> Applied:
         try:
             for is_finishing, steps in itertools.groupby(
                 rows.read(self._commit), lambda row: row.state == SAVED
@@ -173,7 +169,8 @@ class _Apply:
             if not (self._outcome.blocked or self._outcome.unsaved):  # What replaces it may be among those.
                 self._remove(row)
         elif row.state == TAIL:
-            self._extend(row)
+            if not tails.extend(self._dest, self._generation, row, self._meter):
+                self._outcome.unsaved.append(rows.key(row.name))
         elif row.state == TREE:
             self._move_tree(row)
         elif row.kind == DIRECTORY:
@@ -327,41 +324,6 @@ class _Apply:
         flush_directories([os.path.dirname(target)])
         self._outcome.aside.append(rows.key(row.name))
         self._outcome.aside_in = self._outcome.aside_in or directory
-
-    def _extend(self, row: Row) -> None:
-        path, start = self._dest.path(row.name), row.was_size
-        try:  # In this order, so that a node that was frozen cannot open a later file of that name.
-            file = Handle(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK))
-            tail = Handle(os.open(tail_file(self._generation, row.name), os.O_RDONLY))
-            found = os.fstat(file.fd)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, *_OF_ONE_NAME):
-                raise
-            self._outcome.unsaved.append(rows.key(row.name))
-            return
-        is_ours = self._dest.has(row.name, found, start, row.was_stamp) or (
-            start <= found.st_size <= row.size and self._has_begun(file, tail, row, found)
-        )
-        if not is_ours:
-            self._outcome.unsaved.append(rows.key(row.name))
-            return
-        for offset in range(0, row.size - start, BLOCK):
-            descriptors.write_all(file.fd, os.pread(tail.fd, BLOCK, offset), start + offset)
-            self._meter.advance(0)
-        os.fsync(file.fd)
-        if os.fstat(file.fd).st_size == row.size:
-            with if_supported():
-                os.utime(file.fd, ns=(row.mtime, row.mtime))
-        else:
-            self._outcome.unsaved.append(rows.key(row.name))
-        file.close()
-
-    def _has_begun(self, file: Handle, tail: Handle, row: Row, found: os.stat_result) -> bool:
-        """Whether the file is ours with some of the tail, as an earlier try may have left it."""
-        if found.st_size == row.was_size:
-            return self._dest.has(row.name, found, row.size, row.stamp)
-        length = min(BLOCK, found.st_size - row.was_size)
-        return os.pread(file.fd, length, row.was_size) == os.pread(tail.fd, length, 0)
 
     def _remove(self, row: Row, is_stale: bool = False) -> None:
         path, found = self._dest.path(row.name), self._dest.stat(row.name)

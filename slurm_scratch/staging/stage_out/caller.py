@@ -11,10 +11,10 @@ from slurm_scratch.slurm import hostlist, transfer
 from slurm_scratch.slurm.job import current_job
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.stage_out import claim
+from slurm_scratch.staging.stage_out import claim, closing
 from slurm_scratch.staging.stage_out.attempt import Attempt, Overtaken, Policy, mount_point
 from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.save import Missing, Save, Saved
+from slurm_scratch.staging.stage_out.save import NoSuchPath, Save, Saved
 from slurm_scratch.staging.stage_out.spec import OutputSpec, output_spec
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
@@ -50,7 +50,7 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
     agents.on().attempt(Saver.open, spec)
     try:
         save.look()
-    except Missing as error:
+    except NoSuchPath as error:
         error.hint = "PATH takes no pattern; use --include" if set(spec.path) & set("*?[") else None
         raise
     saved = save.saved
@@ -61,7 +61,7 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
         return saved
     attempt = agents.here(
         "claiming DEST",
-        lambda: claim.Claim(spec.dest, agents.nodes, Policy(), agents.meter, os.environ).attempt,
+        lambda: claim.DestClaim(spec.dest, agents.nodes, Policy(), agents.meter, os.environ).attempt,
     )
     try:
         save.attach(attempt, agents.here("finding DEST's mount", lambda: mount_point(attempt.root)))
@@ -72,7 +72,7 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
         raise ScratchError(str(error), next(filter(None, lines), None)) from None
     finally:
         # Not through `agents`, as DEST may be what has stalled, or a signal may be ending the command.
-        parallel.spawn(claim.release, attempt, False).join(3 if agents.lost else 60)
+        parallel.spawn(closing.release, attempt, False).join(3 if agents.lost else 60)
     say(saved.closing_line(), None if saved.files else nothing_hint(spec))
     if options.remove:
         _remove(agents, save)

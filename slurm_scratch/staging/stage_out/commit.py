@@ -40,7 +40,7 @@ POINTER_SIZE = 4096
 
 
 @dataclass(frozen=True)
-class Terms:
+class CommitHeader:
     """What `apply` must know beside the steps."""
 
     attempt: Attempt
@@ -134,7 +134,7 @@ class Commit:
             record.write(f"{self._generation}/record", self._record, facts)
         elif not steps.count:
             return False
-        terms = Terms(
+        terms = CommitHeader(
             attempt, ending, [*map(os.path.basename, (*records, attempt.record))], self._is_doubtful
         )
         steps.write(f"{self._generation}/commit", {"terms": codec.encode(terms)})

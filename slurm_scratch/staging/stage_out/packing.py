@@ -37,7 +37,7 @@ def batches(cut: Cut, named: Iterable[Row], meter: Meter) -> Iterator[Batch]:
             yield [Piece(entry, offset, len(data), data)]
 
 
-class Unpacker:
+class RemoteUpload:
     """The caller's end, for one node."""
 
     def __init__(self, stage: Stage, dest: Dest) -> None:

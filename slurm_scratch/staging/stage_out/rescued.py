@@ -190,7 +190,7 @@ class Promotion:
         found = lstat(self._source(node, row))
         return row.kind == DIRECTORY or bool(found and (row.kind == SYMLINK or found.st_size == row.size))
 
-    def run(self, records: list[str]) -> apply.Outcome:
+    def run(self, records: list[str]) -> apply.Applied:
         attempt = self._attempt
         os.makedirs(self._stage.top)
         for node in self._nodes:

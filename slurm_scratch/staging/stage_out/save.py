@@ -14,7 +14,7 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import parallel, paths, progress
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.stage_out import apply, conflicts, rows
-from slurm_scratch.staging.stage_out.apply import Outcome
+from slurm_scratch.staging.stage_out.apply import Applied
 from slurm_scratch.staging.stage_out.attempt import Attempt, Ending, cannot_write
 from slurm_scratch.staging.stage_out.commit import Commit
 from slurm_scratch.staging.stage_out.cut import Look, probation
@@ -36,7 +36,7 @@ _ROUND = 30.0
 _AT_REST = "copy it when nothing is writing to it"
 
 
-class Missing(ScratchError):
+class NoSuchPath(ScratchError):
     """No node has the PATH."""
 
 
@@ -115,7 +115,7 @@ class Save:
         if not self.holders and self.failures and not (looks and self.attempt.policy.is_whole):
             raise self._agents.error(self.failures)
         if not self.holders and not self.failures:
-            raise Missing(f"{self.saved.path} does not exist" + " on any node" * (len(looks) > 1))
+            raise NoSuchPath(f"{self.saved.path} does not exist" + " on any node" * (len(looks) > 1))
         self.saved.nodes = len(self.holders)
         self.saved.files = sum(look.files for look in looks.values())
         self.saved.bytes = sum(look.bytes for look in looks.values())
@@ -230,7 +230,7 @@ class Save:
             )
         return self._judge(outcome, is_last_try or ending == "running")
 
-    def _judge(self, outcome: Outcome, is_last_try: bool) -> bool:
+    def _judge(self, outcome: Applied, is_last_try: bool) -> bool:
         if outcome.blocked and outcome.aside and not outcome.unsaved:
             raise SetAside(str(outcome.blocked), f"what could not take its name is in {outcome.aside_in}")
         if outcome.blocked:
@@ -306,7 +306,7 @@ class Save:
 
     def _commit(
         self, uploads: dict[str, Uploaded], ending: Ending, is_tree_exact: bool, left_out: str
-    ) -> Outcome:
+    ) -> Applied:
         attempt, generation, meter = self.attempt, self._generation, self._agents.meter
         parts = {attempt.nodes.index(node): rows.read(f"{generation}/part-{node}") for node in uploads}
         is_partial = any(
@@ -318,7 +318,7 @@ class Save:
                 ending, is_tree_exact=is_tree_exact, is_partial=is_partial, left_out=left_out
             )
             attempt.check()
-            outcome = apply.apply(generation, meter) if has_steps else Outcome()
+            outcome = apply.apply(generation, meter) if has_steps else Applied()
         except (OSError, ScratchError) as error:
             attempt.check()
             raise cannot_write(attempt.root, error) if isinstance(error, OSError) else error from None
@@ -329,7 +329,7 @@ class Save:
             apply.remove_generation(generation)
         return outcome
 
-    def _report(self, uploads: dict[str, Uploaded], outcome: Outcome) -> None:
+    def _report(self, uploads: dict[str, Uploaded], outcome: Applied) -> None:
         saved = self.saved
         self.has_kept_copies |= outcome.has_kept
         saved.copied_files += sum(done.files for done in uploads.values())

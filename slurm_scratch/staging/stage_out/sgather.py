@@ -14,7 +14,7 @@ from slurm_scratch.staging.files import segments
 from slurm_scratch.staging.stage_out.attempt import Attempt
 from slurm_scratch.staging.stage_out.dest import Dest, flush_filesystem
 from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.packing import Unpacker
+from slurm_scratch.staging.stage_out.packing import RemoteUpload
 from slurm_scratch.staging.stage_out.spec import OutputSpec
 from slurm_scratch.staging.stage_out.stage import Stage
 from slurm_scratch.staging.stage_out.upload import Uploaded
@@ -29,7 +29,7 @@ def gather(
     outbox, dest = f"{work}/results-{os.urandom(6).hex()}", Dest(attempt)
     hosts = agents.on(nodes).call(Saver.start_packing, outbox)
     stage = Stage(f"{generation}/tree", dest, attempt.umask, reuses=True)
-    unpackers = {node: Unpacker(stage, dest) for node in nodes}
+    unpackers = {node: RemoteUpload(stage, dest) for node in nodes}
 
     def finish() -> dict[str, Uploaded]:
         uploads = {node: unpacker.finish() for node, unpacker in unpackers.items()}

@@ -17,7 +17,7 @@ from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.walk import Tally
-from slurm_scratch.staging.stage_out import conflicts, ledger, rows
+from slurm_scratch.staging.stage_out import conflicts, ledger, rows, tails
 from slurm_scratch.staging.stage_out.attempt import Attempt
 from slurm_scratch.staging.stage_out.conflicts import Naming
 from slurm_scratch.staging.stage_out.contents import SIDECARS, SQLITE, Contents, Unreadable, block_start
@@ -68,10 +68,6 @@ class Checks(NamedTuple):
 
     saved: bool = False
     inherited: bool = False
-
-
-def tail_file(generation: str, name: bytes) -> bytes:
-    return b"%b/tail-%016x" % (os.fsencode(generation), rows.key(name))
 
 
 def part_of(table: Table) -> Table:
@@ -326,7 +322,7 @@ class Upload:
         return bool(self._attempt.traits.can_extend and row.was_size >= _LEAST_EXTENDED and is_plain)
 
     def _save_tail(self, row: Row, contents: Contents) -> Row:
-        path, start = tail_file(os.path.dirname(os.fsdecode(self._stage.top)), row.name), row.was_size
+        path, start = tails.path_in(os.path.dirname(os.fsdecode(self._stage.top)), row.name), row.was_size
         file = StagedFile(path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         with self._writing(file, row.size - start, row.mtime):
             contents.digest(block_start(start))

@@ -42,7 +42,7 @@ class Transport(abc.ABC):
                 yield batch
 
 
-class InProcess(Transport):
+class LocalTransport(Transport):
     name = "local"
 
     def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:

@@ -26,7 +26,7 @@ from slurm_scratch.staging.sources.archives.tar_format import Header
 from slurm_scratch.staging.sources.base import Stream
 from slurm_scratch.staging.sources.blob import Blob, Bytes, Cursor
 from slurm_scratch.staging.sources.members import LONGEST_NAME, Members, shortest
-from slurm_scratch.staging.sources.table import Table
+from slurm_scratch.staging.sources.table import NameTable
 from slurm_scratch.text import counted, say
 
 _KINDS = {
@@ -162,7 +162,7 @@ class _Links:
     """Symlinks are made after all else, so they wait here in case a later member takes their name."""
 
     def __init__(self, members: Members) -> None:
-        self._members, self._waiting = members, Table()
+        self._members, self._waiting = members, NameTable()
 
     def pass_on(self, entry: Entry) -> bool:
         """True for what is made at once: a file, or a hard link to one."""

@@ -35,7 +35,7 @@ class Split(Exception):
     """It is one part of a split archive."""
 
 
-class Directory(NamedTuple):
+class CentralDirectory(NamedTuple):
     start: int
     end: int
     members: int
@@ -48,7 +48,7 @@ class Directory(NamedTuple):
         return self.shift & _FULL
 
 
-class Member(NamedTuple):
+class ZipMember(NamedTuple):
     name: bytes
     # With the type of file.
     mode: int
@@ -63,14 +63,14 @@ class Member(NamedTuple):
     end: int
 
 
-def members(blob: Blob, directory: Directory) -> Iterator[Member]:
+def members(blob: Blob, directory: CentralDirectory) -> Iterator[ZipMember]:
     for member, following in itertools.pairwise(itertools.chain(_listed(blob, directory), [None])):
         assert member
         is_next = following and member.offset < following.offset < member.end
         yield member._replace(end=following.offset) if following and is_next else member
 
 
-def _listed(blob: Blob, directory: Directory) -> Iterator[Member]:
+def _listed(blob: Blob, directory: CentralDirectory) -> Iterator[ZipMember]:
     start, wraps = directory.start, directory.shift > _FULL
     cursor, last = Cursor(blob.blocks(start, directory.end)), 0
     while cursor.has_more():
@@ -92,7 +92,7 @@ def skip_local_header(cursor: Cursor) -> None:
     cursor.take(name_size + extra_size)
 
 
-def find_directory(blob: Blob, starts_with_member: bool) -> Directory:
+def find_directory(blob: Blob, starts_with_member: bool) -> CentralDirectory:
     """From the last end record that leads to one: comments and trailing bytes may hold false ones."""
     size, fault = blob.entry.size, None
     for base in sorted({max(0, size - length) for length in _TAILS}, reverse=True):
@@ -115,7 +115,7 @@ def find_directory(blob: Blob, starts_with_member: bool) -> Directory:
     raise fault or EOFError
 
 
-def _directory(blob: Blob, tail: bytes, base: int, at: int) -> Directory:
+def _directory(blob: Blob, tail: bytes, base: int, at: int) -> CentralDirectory:
     _, disk, count, size, offset, comment = _END.unpack_from(tail, at)
     if (trailing := len(tail) - at - _END.size - comment) < 0:
         raise EOFError
@@ -131,10 +131,10 @@ def _directory(blob: Blob, tail: bytes, base: int, at: int) -> Directory:
         raise ValueError("part of it is missing")
     if blob.read(start, start + 4) != b"PK\1\2" if size else end:
         raise ValueError("its list of members is corrupt")
-    return Directory(start, end, count, start - offset, trailing)
+    return CentralDirectory(start, end, count, start - offset, trailing)
 
 
-def _member(cursor: Cursor) -> Member:
+def _member(cursor: Cursor) -> ZipMember:
     magic, system, flags, method, clock, date, crc, compressed, size, *lengths, attributes, offset = (
         _CENTRAL.unpack(cursor.take(_CENTRAL.size))
     )
@@ -163,7 +163,7 @@ def _member(cursor: Cursor) -> Member:
     if name.endswith(b"/") or (not mode and not size and attributes & stat.FILE_ATTRIBUTE_DIRECTORY):
         mode = stat.S_IFDIR | (stat.S_IMODE(mode) or 0o755)
     mode = (stat.S_IFMT(mode) or stat.S_IFREG) | (stat.S_IMODE(mode) or 0o644)
-    return Member(name, mode, mtime, size, bool(flags & 1), method, crc, offset, compressed, 0)
+    return ZipMember(name, mode, mtime, size, bool(flags & 1), method, crc, offset, compressed, 0)
 
 
 def _name(name: bytes, unicode: bytes, is_from_windows: bool) -> bytes:
