@@ -36,18 +36,6 @@ name = "task" + os.environ.get("SLURM_ARRAY_TASK_ID", os.environ["SLURM_PROCID"]
 os.makedirs(given.out, exist_ok=True)
 pathlib.Path(given.out, name).write_text(f"{read} from /{data.parts[1]}/{data.parts[2]}")
 """
-LONG = """
-import os, pathlib, signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-state = pathlib.Path(sys.argv[1], "state")
-if state.exists():
-    state.write_text(state.read_text() + ", second half")
-    state.with_name("done").touch()
-else:
-    print("working", flush=True)
-    signal.sigwait([signal.SIGUSR1])
-    state.write_text("first half")
-"""
 SOLVER = r"""
 #include <mpi.h>
 #include <stdio.h>
@@ -154,7 +142,7 @@ RESULTS = {
 def cluster():
     with Cluster(2, setup="ln -s /home/project /project") as cluster:
         home, project = cluster.home(), trees.write(cluster.home("project"), PROJECT)
-        trees.write(home, {"train.py": TRAIN, "long.py": LONG, "solver.c": SOLVER, "README.md": "text"})
+        trees.write(home, {"train.py": TRAIN, "long.py": manual.LONG, "solver.c": SOLVER, "README.md": "text"})
         subprocess.run(["mpicc.mpich", "-o", "solver", "solver.c"], cwd=home, check=True)
         for archive in "images.tar", "imagenet.tar.zst":
             subprocess.run(["tar", "-caf", project / archive, "."], cwd=project / "images", check=True)

@@ -156,3 +156,14 @@ def test_snakemake_is_killed_and_the_next_job_runs_what_is_left(cluster):
     assert "Nothing to be done" in finish(submit(cluster, "snakemake --cores", "flow"))
     (run,) = (cluster.home() / "runs").read_text().splitlines()
     assert run.startswith("/local/scratch/alice/")
+
+
+def test_slurms_warning_of_the_time_limit_leads_to_a_requeue(cluster):
+    trees.write(cluster.home(), {"long.py": manual.LONG})
+    # Slurm looks at limits every 30 s, and may warn up to a minute early.
+    job = submit(cluster, "scontrol requeue", changes=[("24:00:00", "3"), ("@600", "@110")])
+    job.wait_for("scratch: saved", timeout=150)
+    job.restart()
+    finish(job)
+    saved = trees.read_dest(cluster.home() / "results" / job.id)
+    assert saved == {"state": "first half, second half", "done": ""}
