@@ -142,7 +142,9 @@ RESULTS = {
 def cluster():
     with Cluster(2, setup="ln -s /home/project /project") as cluster:
         home, project = cluster.home(), trees.write(cluster.home("project"), PROJECT)
-        trees.write(home, {"train.py": TRAIN, "long.py": manual.LONG, "solver.c": SOLVER, "README.md": "text"})
+        trees.write(
+            home, {"train.py": TRAIN, "long.py": manual.LONG, "solver.c": SOLVER, "README.md": "text"}
+        )
         subprocess.run(["mpicc.mpich", "-o", "solver", "solver.c"], cwd=home, check=True)
         for archive in "images.tar", "imagenet.tar.zst":
             subprocess.run(["tar", "-caf", project / archive, "."], cwd=project / "images", check=True)

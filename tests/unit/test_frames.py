@@ -1,6 +1,7 @@
 """What arrives from another node is checked before any of it is written."""
 
 import io
+import os
 import random
 import struct
 import tempfile
@@ -8,7 +9,7 @@ import tempfile
 import pytest
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.staging.files import descriptors, frames, manifest, reader
+from slurm_scratch.staging.files import chunks, descriptors, frames, reader
 from slurm_scratch.staging.files.frames import BLOCK, Piece
 from slurm_scratch.staging.files.manifest import FILE, HARDLINK, SYMLINK, Entry, FirstName, LinkText, Manifest
 from slurm_scratch.staging.files.writer import Destination
@@ -91,12 +92,12 @@ def test_nothing_is_written_or_linked_through_a_symlink_that_was_received(tmp_pa
 
 def test_a_manifest_that_spills_to_disk_reads_back_both_ways(monkeypatch, mocker):
     spill = mocker.spy(tempfile, "TemporaryFile")
-    monkeypatch.setattr(manifest, "_IN_MEMORY", 1000)
+    monkeypatch.setattr(chunks, "_IN_MEMORY", 1000)
     entries = [entry(b"%d" % number, number, number=number) for number in range(20_000)]
     listing = Manifest(entries)
     assert list(listing) == entries
     assert list(reversed(listing)) == entries[::-1]
-    assert spill.spy_return.tell() > 0
+    assert os.fstat(spill.spy_return.fileno()).st_size > 0
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -54,6 +54,8 @@ class DestClaim:
             env.get("SLURM_JOB_ID") or _LOCAL,
             int(_number(env, "SLURM_RESTART_COUNT")),
         )
+        if self._restarts:  # A job that a requeued one has submitted inherits its count.
+            self._restarts = min(self._restarts, (self._active or {}).get(self._job, self._restarts))
         self._array = _number(env, "SLURM_ARRAY_JOB_ID")
         name = f"{self._job}.{self._restarts}.{self._array}.{os.urandom(5).hex()}"
         self.attempt = Attempt(name, dest, hidden_directory(dest), nodes, _umask(), policy)
@@ -180,7 +182,7 @@ class DestClaim:
             return is_here and not is_alive
         if job == self._job:
             return restarts < self._restarts
-        return self._active is not None and self._active.get(job) != restarts
+        return self._active is not None and not 0 <= self._active.get(job, -1) <= restarts
 
     def _clear(self, name: str, stays: bool) -> None:
         """An empty directory that stays tells a later --resume that the run did not end in good order."""
