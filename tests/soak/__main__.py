@@ -1,63 +1,83 @@
 """Runs many short jobs on a cluster that is being mistreated, and counts the harm. See docs/soak.md."""
 
 import argparse
+import math
 import subprocess
 import sys
 import time
 from collections import Counter
 
+from tests.rigs import first_release
 from tests.rigs.cluster import Cluster
 from tests.rigs.installed import public_directory
 from tests.rigs.node import Node
-from tests.soak import audit, plan, throughput
+from tests.soak import audit, plan, saves, storage, throughput
 from tests.soak.nodes import Nodes
 from tests.soak.workload import Workload, furnish_homes
 
 # Short times, so that evictions and retries happen among the jobs.
-_CONFIG = "cache: {max_age: 2s}\nrescue: {retry: 2s}\n"
+_CONFIG = "cache: {max_age: 2s}\nrescue: {retry: 2s}\nquota: {enabled: true}\n"
+_SLURM_CONF = "SlurmdTimeout=12\nMessageTimeout=6\nMinJobAge=3600"
 
 
-def soak(cluster, count, seed, minutes):
+def soak(cluster, given):
     """Whether no harm was done."""
+    seed = given.seed
     furnish_homes(cluster, seed)
     for node in cluster.nodes:
         cluster.on(node, f"install -D /dev/null {audit.SITE_FILE}")
     workload, nodes, start = Workload(cluster, seed), Nodes(cluster, seed), time.monotonic()
-    deadline = start + minutes * 60
-    for resident in plan.residents(len(cluster.nodes)):
+    deadline = start + given.minutes * 60
+    for resident in plan.residents(cluster.nodes):
         workload.submit(resident)
-    with nodes.troubled():
-        workload.run(plan.short_jobs(count, seed), deadline)
-    workload.finish(deadline)
+    try:
+        with nodes.troubled():
+            plans = plan.short_jobs(seed, given.first_release)
+            workload.run(plans, given.jobs, start + given.submit_minutes * 60, deadline)
+        workload.finish(deadline)
+    finally:
+        for node in cluster.nodes:
+            nodes.keep_syslog(node)
     seconds = time.monotonic() - start
     for node in cluster.nodes:
         nodes.watch(node)
-    print(f"{count} jobs with seed {seed} took {seconds:.0f} s")
+    print(f"{len(workload.jobs) - len(cluster.nodes)} jobs with seed {seed} took {seconds:.0f} s")
     return report(cluster, workload, nodes)
 
 
 def report(cluster, workload, nodes):
     left, entries, logs = audit.leftovers(cluster), audit.ledger(cluster), audit.logs(cluster)
-    results = [(result, audit.where_saved(cluster, result)) for result in audit.declared_results(entries)]
+    plans = {job.plan.name: job.plan for job in workload.jobs}
+    dests = {name: storage.from_outside(cluster, each.dest) for name, each in plans.items()}
+    results = [(each, audit.where_saved(dests[each.job], each)) for each in audit.declared_results(entries)]
     assert results, "no job made a result"
+    judged = saves.Saves(dests, plans, entries, results, logs)
+    untidy = [plans[name] for name, dest in dests.items() if saves.temporaries(dest)]
+    workload.use_again(untidy)
 
     def reported(what):
         return [entry for entry in entries if entry.what == what]
 
-    failed = [job.plan.name for job in workload.jobs if job.should_complete and job.state != "COMPLETED"]
-    facts = workload.events + nodes.events
+    failed = [job for job in workload.jobs if job.should_complete and job.state != "COMPLETED"]
+    facts = workload.events + nodes.events + judged.facts
+    facts.update(f"jobs of kind {job.plan.kind}" for job in workload.jobs)
     facts.update(f"jobs {job.state.lower()}" for job in workload.jobs)
     facts.update(f"declared results {outcome}" for _, outcome in results if outcome != "lost")
     facts["jobs that failed though not cancelled or killed"] = len(failed)
-    facts["temporary files left in DEST"] = len(audit.temporary_files(cluster))
+    facts["DESTs with temporaries until the next job"] = len(untidy)
     _print("What happened", dict(sorted(facts.items())))
-    for name in failed[:10]:
-        print(f"    {name}: {logs.get(name, '').strip()[-300:]!r}")
+    for job in failed[:20]:
+        log = logs.get(f"{job.plan.name}.{job.id}.0") or logs.get(job.plan.name, "")
+        print(f"    {job.plan.name}: {log.strip()[-300:]!r}")
 
     harm = {
         "drained nodes": nodes.drains,
         "live files deleted": sorted(set(map(str, reported("deleted")))) + audit.bystanders_deleted(cluster),
         "declared results lost": [result for result, outcome in results if outcome == "lost"],
+        "resumes from a state that never existed": judged.impossible,
+        "newer files overwritten": judged.overwritten,
+        '"saved" reported falsely': judged.false,
+        "temporaries left in DEST": [path for each in untidy for path in saves.temporaries(dests[each.name])],
         "directories readable by another user": sorted(nodes.exposed),
         "bytes left over": list(left),
         "starts without a directory": reported("homeless")
@@ -84,11 +104,9 @@ def _print(title, counts):
 
 def keep_evidence(cluster):
     directory = public_directory("soak")
-    subprocess.run(
-        f"cp -a --parents home *.log n?/slurmd.log {directory}", cwd=cluster.dir, shell=True, check=False
-    )
-    for node in cluster.nodes:
-        subprocess.run(["cp", cluster.local(node).parent / "run/syslog", directory / node], check=False)
+    copy = f"cp -a --parents home *.log n?/slurmd.log n?/syslog {directory}"
+    subprocess.run(copy, cwd=cluster.dir, shell=True, check=False)
+    subprocess.run(["cp", "-a", storage.from_outside(cluster, storage.MOUNT), directory], check=False)
     print(f"The logs, ledgers and results are in {directory}")
 
 
@@ -97,16 +115,20 @@ def main():
     parser.add_argument("--jobs", type=int, default=1000, help="0 leaves out the counting run")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=60, help="fail if the jobs take longer")
+    parser.add_argument("--submit-minutes", type=float, default=math.inf, help="submit no job after this")
+    parser.add_argument("--first-release", action="store_true", help=f"try release {first_release.VERSION}")
     parser.add_argument("--throughput-jobs", type=int, default=200, help="0 leaves out the comparison")
     parser.add_argument("--keep", action="store_true", help="keep the logs even if no harm was done")
     given, harmless = parser.parse_args(), True
     if given.jobs:
-        with Cluster(4, local="xfs", config=_CONFIG) as cluster:
+        bin = first_release.environment() / "bin" if given.first_release else None
+        setup = storage.setup(given.jobs)
+        with Cluster(4, local="xfs", config=_CONFIG, conf=_SLURM_CONF, setup=setup, bin=bin) as cluster:
             for node in cluster.nodes:
                 Node(cluster, node)  # Gives it a system log.
             harmless = False
             try:
-                harmless = soak(cluster, given.jobs, given.seed, given.minutes)
+                harmless = soak(cluster, given)
             finally:
                 if given.keep or not harmless:
                     keep_evidence(cluster)

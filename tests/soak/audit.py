@@ -1,6 +1,5 @@
 """Compares what the jobs say they wrote with what is on the disks."""
 
-import os
 import time
 from typing import NamedTuple
 
@@ -47,11 +46,11 @@ def declared_results(entries):
     return [entry for entry in entries if entry.what == "made" and (entry.job, entry.attempt) in declared]
 
 
-def where_saved(cluster, result):
+def where_saved(dest, result):
     """'saved', 'rescued' or 'lost'. Only the documented names count, and only with every byte right."""
     stem, size = result.details
     expected = f"{result.job} {result.attempt} {result.node} {stem}".ljust(int(size))
-    dest, name = cluster.home(result.user) / "results" / result.job, f"{stem}.{result.attempt}"
+    name = f"{stem}.{result.attempt}"
     places = {
         "saved": [dest / name, dest / f"{name}.{result.node}"],
         "rescued": dest.glob(f"rescued-*.{result.attempt}/{result.node}/{name}"),
@@ -84,18 +83,6 @@ def bystanders_deleted(cluster):
         if not (cluster.local(node) / "home/site-file").exists()
     ]
     return gone + [f"~{user}/data" for user in USERS if not (cluster.home(user) / "data/large").exists()]
-
-
-def temporary_files(cluster):
-    """A copy that is killed cannot remove its own from DEST."""
-    walks = (os.walk(cluster.home(user) / "results") for user in USERS)
-    return [
-        f"{top}/{name}"
-        for walk in walks
-        for top, directories, files in walk
-        for name in directories + files
-        if name.startswith(".scratch-")
-    ]
 
 
 def logs(cluster):

@@ -1,20 +1,24 @@
 #!/bin/bash
-# job.sh KIND NAME MESS SECONDS [STAGE-IN OPTION...]: one job of the soak, which reports to ~/ledger/NAME.
+# job.sh KIND NAME DEST MESS SECONDS [OPTION...]: one job of the soak, which reports to ~/ledger/NAME.
 #
 #   run        scratch run, with the results declared
 #   periodic   the same, saving every second
+#   here       scratch run --here, in DEST
+#   train      scratch run --every --resume, around train.py
 #   stage      scratch stage-in, the work, scratch stage-out
 #   resident   the same, but the work is to watch its files until ~/stop exists
 #   task       what srun starts on each node
 set -u
-kind=$1 name=$2 mess=$3 seconds=$4
-shift 4
+kind=$1 name=$2 dest=$3 mess=$4 seconds=$5
+shift 5
 attempt=${SLURM_RESTART_COUNT:-0}
+# Several jobs carry on one training.
+[[ $kind != train ]] || attempt=$SLURM_JOB_ID.$attempt
 report() { echo "$1 $attempt $SLURMD_NODENAME ${*:2}" >>~/ledger/"$name"; }
 
 # The audit works out the same bytes from the name and the size.
 make_result() {
-  local file=$LOCAL_SCRATCH/out/$1.$attempt
+  local file=$out/$1.$attempt
   printf "%-$2s" "$name $attempt $SLURMD_NODENAME $1" >"$file" && report made "$1" "$2"
 }
 
@@ -23,6 +27,15 @@ look_at_files() {
   for file in "${files[@]}"; do
     [[ -e $file ]] || report deleted "$file"
   done
+}
+
+# As the user might, from the login host.
+edit_dest() { echo "$attempt" >>"$dest/$1" && report edited "$1"; }
+
+# The user changes a file that the job only has a copy of and, as a rival, one that the job has changed too.
+edit_beside_job() {
+  edit_dest settings
+  [[ $mess != rival ]] || { echo job >>notes && edit_dest notes; }
 }
 
 leave_a_mess() {
@@ -43,7 +56,8 @@ leave_a_mess() {
 
 task() {
   files=("$LOCAL_SCRATCH/canary" "$TMPDIR/canary")
-  mkdir -p "$LOCAL_SCRATCH/out"
+  out=${SOAK_OUT:-$LOCAL_SCRATCH/out}
+  mkdir -p "$out"
   for file in "${files[@]}"; do : >"$file"; done
   if [[ -n ${SCRATCH_IN-} ]]; then
     files+=("$SCRATCH_IN/large" "$SCRATCH_IN/small/0")
@@ -55,6 +69,7 @@ task() {
   report began
   make_result "first-$SLURMD_NODENAME" 300000
   make_result same 100
+  [[ $out != . || $SLURM_PROCID != 0 ]] || edit_beside_job
   (leave_a_mess)
   sleep "$seconds"
   while [[ $name == resident* && ! -e ~/stop ]]; do look_at_files; sleep 1; done
@@ -62,14 +77,31 @@ task() {
   look_at_files
 }
 
-work=(srun --quiet --ntasks-per-node=1 ~/job.sh task "$name" "$mess" "$seconds")
+srun=(srun --quiet --ntasks-per-node=1)
+work=("${srun[@]}" ~/job.sh task "$name" "$dest" "$mess" "$seconds")
 [[ -d $LOCAL_SCRATCH ]] || { report homeless; exit 1; }
 case $kind in
 task) task ;;
-run) report declared; scratch run --in ~/data "$@" --out out:~/results/"$name" -- "${work[@]}" ;;
-periodic) report declared; scratch run --in ~/data "$@" --out out:~/results/"$name" --every 1s -- "${work[@]}" ;;
+run | periodic)
+  [[ $kind == run ]] || set -- "$@" --every 1s
+  report declared
+  scratch run --in ~/data "$@" --out "out:$dest" -- "${work[@]}" && report succeeded
+  ;;
+here)
+  mkdir -p "$dest" && cd "$dest" && echo start >>settings && echo start >>notes && report declared &&
+    SOAK_OUT=. scratch run --here "$@" -- "${work[@]}" && report succeeded
+  ;;
+train)
+  exec &>>~/logs/"$name.$attempt"
+  train=(python -IS ~/train.py)
+  report declared
+  mkdir -p "$dest" && { [[ -e $dest/settings ]] || echo start >>"$dest/settings"; } &&
+    scratch run --out "ckpt:$dest" --every 1s --resume "$@" -- \
+      "${srun[@]}" --kill-on-bad-exit "${train[@]}" work "$name" "$attempt" "$dest" "$seconds" &&
+    "${train[@]}" verify "$name" "$attempt" "$dest" "$@"
+  ;;
 stage | resident)
   SCRATCH_IN=$(scratch stage-in ~/data "$@") && export SCRATCH_IN && "${work[@]}" &&
-    scratch stage-out out ~/results/"$name" && report declared
+    scratch stage-out out "$dest" && report declared && report succeeded
   ;;
 esac

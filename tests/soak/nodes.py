@@ -2,15 +2,21 @@
 
 import contextlib
 import random
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.rigs.cluster import USERS
+from tests.rigs.node import Node
+from tests.soak.storage import Storage
 
 # What the timer's unit runs.
 SWEEP = "python -I -m slurm_scratch.jobs.sweep"
-_FIND_SWEEPS = "pgrep -af '^[^ ]*python[^ ]* -I -m slurm_scratch[.](jobs[.]sweep|[a-z]+[.]rescue)'"
+_FIND_SWEEPS = "pgrep -af '^[^ ]*python[^ ]* -I -m slurm_scratch[.](jobs[.]sweep|[a-z.]+[.]rescue)'"
+_CONTROLLER = "10.77.0.254/32"
+# What Slurm says of a node that the soak has crashed or cut off.
+_OUR_DOING = re.compile("Not responding|Node unexpectedly re")
 _RESTART_SLURMD = """
 pid=$(cat /run/slurmd.pid) && kill "$pid" || exit
 while grep -qsE '^State:\\s+[^Z]' "/proc/$pid/status"; do sleep 0.05; done
@@ -33,6 +39,10 @@ class Nodes:
     def __init__(self, cluster, seed):
         self._cluster, self._seed = cluster, seed
         self._stop = threading.Event()
+        self._storage = Storage(cluster, self._stop.wait)
+        # Held while a node is down, and by whatever a crash would spoil.
+        self._up = {node: threading.Lock() for node in cluster.nodes}
+        self._one_outage = threading.Lock()
         self.events = Counter()
         self.drains = []
         self.exposed = set()
@@ -41,6 +51,7 @@ class Nodes:
     def troubled(self):
         # With the mean seconds between two of each.
         chores = {self._sweep: 5, self._kill_sweep: 0.7, self._restart_slurmd: 20, self.watch: 4}
+        chores |= {self._crash: 30, self._cut_off: 40, self._storage.fill: 25, self._storage.stall: 25}
         with ThreadPoolExecutor(len(chores)) as pool:
             loops = [pool.submit(self._repeat, *chore) for chore in chores.items()]
             try:
@@ -49,6 +60,7 @@ class Nodes:
                 self._stop.set()
         for loop in loops:
             loop.result()
+        self.events += self._storage.events
 
     def _repeat(self, chore, mean):
         rng = random.Random(f"{self._seed} {chore.__name__}")
@@ -56,7 +68,8 @@ class Nodes:
             chore(rng.choice(self._cluster.nodes), rng)
 
     def _sweep(self, node, _):
-        self._cluster.on(node, f"setsid -f {SWEEP} </dev/null &>/dev/null")
+        with self._up[node]:
+            self._cluster.on(node, f"setsid -f {SWEEP} </dev/null &>/dev/null")
         self.events["timer sweeps"] += 1
 
     def _kill_sweep(self, _, rng):
@@ -67,15 +80,42 @@ class Nodes:
                 self.events["sweeps killed" if "jobs.sweep" in command else "rescues killed"] += 1
 
     def _restart_slurmd(self, node, _):
-        self._cluster.on(node, _RESTART_SLURMD)
+        with self._one_outage, self._up[node]:
+            self._cluster.on(node, _RESTART_SLURMD)
         self.events["slurmd restarts"] += 1
 
+    def _crash(self, node, rng):
+        with self._one_outage, self._up[node]:
+            if self._stop.is_set():
+                return
+            self.keep_syslog(node)
+            self._cluster.crash(node)
+            self._stop.wait(rng.uniform(0, 6))
+            self._cluster.boot(node)
+            Node(self._cluster, node)
+        self.events["nodes crashed and booted"] += 1
+
+    def _cut_off(self, node, rng):
+        """Its jobs run on, and still reach DEST and the other nodes. Slurm may give up on it meanwhile."""
+        with self._one_outage:
+            if self._stop.is_set():
+                return
+            self._cluster.on(node, f"ip route add unreachable {_CONTROLLER}")
+            self._stop.wait(rng.uniform(5, 35))
+            self.events["nodes cut off until Slurm gave up"] += f"{node} Not resp" in self._cluster.drained()
+            self._cluster.on(node, f"ip route del unreachable {_CONTROLLER}")
+        self.events["nodes cut off"] += 1
+
+    def keep_syslog(self, node):
+        self._cluster.on(node, f"cat /run/syslog >>{self._cluster.dir}/{node}/syslog")
+
     def watch(self, node, _=None):
-        if drained := self._cluster.drained():
-            self.drains += drained.splitlines()
-            for line in drained.splitlines():
+        for line in self._cluster.drained().splitlines():
+            if not _OUR_DOING.search(line):
+                self.drains.append(line)
                 self._cluster.on("login", f"scontrol update node={line.split()[0]} state=resume", check=False)
         script = _TRY_OTHERS_DIRECTORIES.format(uids=" ".join(map(str, USERS.values())))
-        tries = self._cluster.on(node, script).stdout.splitlines()
+        with self._up[node]:
+            tries = self._cluster.on(node, script).stdout.splitlines()
         self.exposed.update(f"{node}: {line}" for line in tries if line != "shut")
         self.events["tries at another user's directory"] += len(tries)

@@ -1,12 +1,18 @@
 """What each job does, and what is done to it. The seed fixes this; the timing is the machine's."""
 
+import dataclasses
+import itertools
 import random
 from dataclasses import dataclass
 
 from tests.rigs.cluster import USERS
+from tests.soak import storage
 
 MESSES = ("none", "closed", "deep", "many", "names", "links", "special", "open", "stray", "writer")
 FATES = {"none": 50, "cancel": 15, "requeue": 10, "kill agent": 10, "kill caller": 5, "kill both": 10}
+KINDS = {"run": 3, "periodic": 1, "stage": 2, "here": 2, "train": 4}
+# A training job that does not complete is submitted again, up to so many jobs in all.
+_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -17,34 +23,80 @@ class Planned:
     kind: str
     mess: str = "none"
     seconds: float = 0
-    staging: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    # Whether DEST is on the filesystem that fills and stalls.
+    on_project: bool = False
+    only_on: str = ""
+    tries: int = 1
     fate: str = "none"
     # The fate strikes this long after the job has started or, if `at_work`, after its tasks have.
     delay: float = 0
     at_work: bool = False
 
+    @property
+    def dest(self):
+        top = f"{storage.MOUNT}/{self.user}" if self.on_project else f"/home/{self.user}/results"
+        return f"{top}/{self.name}"
+
     def arguments(self):
-        return [self.kind, self.name, self.mess, f"{self.seconds:.1f}", *self.staging]
+        return [self.kind, self.name, self.dest, self.mess, f"{self.seconds:.1f}", *self.options]
+
+    def sequel(self):
+        """The job that carries on from this one, if any."""
+        if self.kind != "train" or self.tries == _TRIES:
+            return None
+        rng = random.Random(repr(self))
+        fate = _fate(rng) if self.tries < _TRIES - 1 else "none"
+        seconds = 1 if fate == "none" else 4
+        return dataclasses.replace(
+            self, tries=self.tries + 1, fate=fate, seconds=seconds, delay=rng.uniform(0, 3)
+        )
 
 
-def short_jobs(count, seed):
+def _fate(rng):
+    return rng.choices(list(FATES), list(FATES.values()))[0]
+
+
+def short_jobs(seed, first_release=False):
+    """Without end. The first release has no --here and no --mirror."""
     rng = random.Random(seed)
-    for number in range(count):
-        fate = rng.choices(list(FATES), list(FATES.values()))[0]
-        yield Planned(
+    for number in itertools.count():
+        fate, kind = _fate(rng), rng.choices(list(KINDS), list(KINDS.values()))[0]
+        job = Planned(
             name=f"job{number}",
             user=rng.choice(list(USERS)),
             nodes=rng.choices([1, 2, 4], [6, 3, 1])[0],
-            kind=rng.choices(["run", "periodic", "stage"], [5, 2, 3])[0],
+            kind=kind,
             mess=rng.choice(MESSES),
             seconds=rng.uniform(0, 1) if fate == "none" else rng.uniform(1, 3),
-            staging=rng.choices([(), ("--cache",), ("--via=sbcast",)], [6, 3, 1])[0],
+            options=rng.choices([(), ("--cache",), ("--via=sbcast",)], [6, 3, 1])[0],
+            on_project=rng.random() < 0.4,
             fate=fate,
             delay=rng.uniform(0, 2.5),
             at_work=rng.random() < 0.7,
         )
+        if kind == "here":
+            options, mess = rng.choice([(), ("--every=1s",)]), rng.choice(["none", "rival"])
+            job = dataclasses.replace(job, options=options, mess=mess)
+        elif kind == "train":
+            job = dataclasses.replace(
+                job,
+                nodes=rng.choices([1, 2, 3], [1, 7, 2])[0],
+                options=rng.choice([(), ("--mirror",)]),
+                # Only a job that is stopped has anything to resume.
+                fate=_fate(rng) if fate == "none" else fate,
+                seconds=rng.uniform(4, 7),
+                delay=rng.uniform(0.5, 6),
+                at_work=True,
+            )
+        if first_release and kind in ("here", "train"):
+            job = dataclasses.replace(job, kind=kind.replace("here", "run"), options=())
+        yield job
 
 
 def residents(nodes):
     """One user's files are live on every node throughout. The others come and go, and so leave strays."""
-    return [Planned("resident", "alice", nodes, "resident", staging=("--cache",))]
+    return [
+        Planned(f"resident-{node}", "alice", 1, "resident", options=("--cache",), only_on=node)
+        for node in nodes
+    ]

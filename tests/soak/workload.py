@@ -13,6 +13,8 @@ from tests.rigs.cluster import ENDED, USERS
 from tests.soak.plan import Planned
 
 _IN_QUEUE = 12
+# slurmd runs no Prolog for a job that it still remembers, so a requeued job waits this many seconds.
+_PAUSE = 4
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
 _VICTIMS["kill both"] = "|".join(_VICTIMS.values())
 
@@ -24,8 +26,8 @@ class Submitted:
     state: str = "PENDING"
     strike_at: float | None = None
     struck: bool = False
-    # A requeued job waits out Slurm's pause of two minutes.
-    paused: bool = False
+    # When it was first seen in Slurm's pause of two minutes after a requeue.
+    paused_at: float | None = None
 
     @property
     def should_complete(self):
@@ -38,32 +40,38 @@ def furnish_homes(cluster, seed):
         home = cluster.home(user)
         data = {"large": rng.randbytes(1 << 20)} | {f"small/{n}": rng.randbytes(3000) for n in range(20)}
         trees.write(home / "data", data)
-        for name in ("ledger", "results", "logs"):
+        for name in ("ledger", "results", "logs", "meetings"):
             (home / name).mkdir()
-        shutil.copy(Path(__file__).with_name("job.sh"), home)
+        for name in ("job.sh", "train.py"):
+            shutil.copy(Path(__file__).with_name(name), home)
         cluster.give(home, user)
 
 
 class Workload:
     def __init__(self, cluster, seed):
         self._cluster, self._rng = cluster, random.Random(seed)
-        self.jobs = []
+        self.jobs, self._sequels = [], []
         self.events = Counter()
 
     def submit(self, plan):
         sbatch = ["sbatch", "--parsable", "--requeue", "--open-mode=append", f"--output=logs/{plan.name}"]
+        sbatch += [f"--nodelist={plan.only_on}"] * bool(plan.only_on)
         command = shlex.join([*sbatch, f"--nodes={plan.nodes}", "job.sh", *plan.arguments()])
         self.jobs.append(Submitted(plan, self._cluster.shell(command, plan.user).stdout.strip()))
 
     def unfinished(self):
         return [job for job in self.jobs if job.state not in ENDED]
 
-    def run(self, plans, deadline):
+    def run(self, plans, count, submit_until, deadline):
         """Returns when these jobs have ended. Any that were submitted before may still be running."""
-        waiting, earlier = list(plans)[::-1], len(self.jobs)
-        while waiting or any(job.state not in ENDED for job in self.jobs[earlier:]):
-            while waiting and sum(not job.paused for job in self.unfinished()) < _IN_QUEUE:
-                self.submit(waiting.pop())
+        earlier = len(self.jobs)
+
+        def wants_more():
+            return len(self.jobs) - earlier < count and time.monotonic() < submit_until
+
+        while wants_more() or any(job.state not in ENDED for job in self.jobs[earlier:]):
+            while wants_more() and len(self.unfinished()) - earlier < _IN_QUEUE:
+                self.submit(self._sequels.pop() if self._sequels else next(plans))
                 if len(self.jobs) % 100 == 0:
                     print(f"{len(self.jobs)} jobs submitted", flush=True)
             self._tend(deadline)
@@ -74,6 +82,17 @@ class Workload:
         while self.unfinished():
             self._tend(deadline)
 
+    def use_again(self, plans):
+        """One more job for each user, which saves a file to each of these jobs' DESTs."""
+        save = """scratch run --out "next:$dest" -- bash -c ': >"$LOCAL_SCRATCH/next/next"'"""
+        jobs = [
+            self._cluster.submit(f"for dest in {shlex.join(dests)}; do {save}; done", user=user)
+            for user in USERS
+            if (dests := [plan.dest for plan in plans if plan.user == user])
+        ]
+        for job in jobs:
+            job.wait(600)
+
     def _tend(self, deadline):
         time.sleep(0.2)
         jobs = {job.id: job for job in self.unfinished()}
@@ -83,18 +102,29 @@ class Workload:
         for line in listing.stdout.splitlines():
             job_id, state, reason = line.split(None, 2)
             job = jobs[job_id]
-            job.state, job.paused = state, reason == "BeginTime"
-            if state == "RUNNING" and job.plan.fate != "none" and not job.struck:
+            job.state = state
+            if state in ENDED and state != "COMPLETED":
+                self._sequels += filter(None, [job.plan.sequel()])
+            elif state == "PENDING" and reason == "BeginTime":
+                self._cut_pause_short(job)
+            elif state == "RUNNING" and job.plan.fate != "none" and not job.struck:
                 self._strike_when_due(job)
             elif state == "PENDING" and "held" in reason.lower():
                 self.events[f"held by Slurm ({reason})"] += 1
                 self._root(f"scontrol release {job.id}")
 
+    def _cut_pause_short(self, job):
+        job.paused_at = job.paused_at or time.monotonic()
+        if time.monotonic() > job.paused_at + _PAUSE:
+            self._root(f"scontrol update job={job.id} StartTime=now")
+            job.paused_at = None
+
     def _strike_when_due(self, job):
         plan = job.plan
         if job.strike_at is None:
             ledger = self._cluster.home(plan.user) / "ledger" / plan.name
-            if not plan.at_work or (ledger.exists() and "began" in ledger.read_text()):
+            began = f"began {job.id}." if plan.kind == "train" else "began"
+            if not plan.at_work or (ledger.exists() and began in ledger.read_text()):
                 job.strike_at = time.monotonic() + plan.delay
         elif time.monotonic() >= job.strike_at:
             if plan.fate == "cancel":

@@ -1,0 +1,114 @@
+"""Judges the saves: what jobs resumed from, what they were told, and what DEST holds in the end."""
+
+import os
+import re
+from collections import Counter, defaultdict
+
+from tests.soak import train
+
+# What `run --resume` says when it knows that it has less than a whole save.
+_WARNED = re.compile("which may be incomplete|the last save left out")
+_SAID_SAVED = re.compile(r"^scratch: saved ", re.MULTILINE)
+_HIDDEN = ".scratch-saves"
+# What the hidden directory may keep for a later job.
+_KEPT = re.compile(r"(record|rescue|replaced|shut)-.*(?<!\.tmp)")
+
+
+class Saves:
+    """Each list is of one kind of harm. `results` pairs each declared result with where it was found."""
+
+    def __init__(self, dests, plans, entries, results, logs):
+        self._dests, self._logs = dests, logs
+        self.facts = Counter()
+        self.impossible, self.overwritten, self.false = [], [], []
+        by_job = defaultdict(list)
+        for entry in entries:
+            by_job[entry.job].append(entry)
+        for name, own in by_job.items():
+            self._check_edits(own)
+            if plans[name].kind == "train":
+                self._check_resumes(own)
+                self._check_last_state(plans[name], own)
+        self.false += [
+            f"{result} is {outcome}"
+            for result, outcome in results
+            if outcome != "saved" and self._was_told_saved(result, by_job[result.job])
+        ]
+
+    def _was_told_saved(self, result, entries):
+        if any(entry.what == "succeeded" and entry.attempt == result.attempt for entry in entries):
+            return True
+        is_alone = all(entry.attempt == result.attempt for entry in entries)
+        return is_alone and bool(_SAID_SAVED.search(self._logs.get(result.job, "")))
+
+    def _check_edits(self, entries):
+        for edit in (entry for entry in entries if entry.what == "edited"):
+            self.facts["edits in DEST while a job ran"] += 1
+            if edit.attempt not in train.read(self._dests[edit.job], edit.details[0]).split():
+                self.overwritten.append(f"{edit} has lost the user's edit")
+
+    def _check_resumes(self, entries):
+        runs, highest, flawed = defaultdict(list), 0, set()
+        for entry in entries:
+            if entry.what == "resumed":
+                runs[entry.attempt].append(entry)
+        for run, ranks in runs.items():
+            stamps = {rank.details[0] for rank in ranks}
+            step = max(map(train.step_of, stamps))
+            bad = next((rank for rank in ranks if rank.details[1:]), ranks[0] if len(stamps) > 1 else None)
+            self.facts["resumes from a checkpoint"] += step > 0
+            if step < highest:
+                self.overwritten.append(
+                    f"{ranks[0]} is behind step {highest}, which an earlier run was given"
+                )
+            highest = max(highest, step)
+            # A run that was given a flawed state may have saved it again as it was.
+            if not bad or stamps & flawed:
+                continue
+            flawed |= stamps
+            if _WARNED.search(self._logs.get(f"{bad.job}.{run}", "")):
+                self.facts["resumes that warned of an incomplete state"] += 1
+            else:
+                self.impossible.append(bad)
+                self.facts[
+                    f"impossible resumes ({(bad.details[1:] or ['ranks differ'])[0].rstrip(':')})"
+                ] += 1
+
+    def _check_last_state(self, plan, entries):
+        """A run's word holds until the next run starts."""
+        current = saved = None
+        for entry in entries:
+            if entry.what == "declared":
+                current, saved = entry.attempt, None
+            elif entry.what == "verified" and entry.attempt == current:
+                self.facts["checkpoints compared with DEST after status 0"] += 1
+                if entry.details[1:]:
+                    self.false.append(entry)
+                else:
+                    saved = entry
+        if saved:
+            dest = self._dests[plan.name]
+            latest, flaw = (
+                train.read(dest, "latest"),
+                train.flaw(dest, plan.nodes, "--mirror" in plan.options),
+            )
+            if flaw or latest != saved.details[0]:
+                self.overwritten.append(f"{saved} was saved, but DEST now has {latest!r} {flaw}")
+
+
+def temporaries(dest):
+    """An attempt's directory counts once, if it holds any upload."""
+    found = []
+    for top, directories, files in os.walk(dest):
+        if os.path.basename(top).startswith(_HIDDEN):
+            others = [f"{top}/{name}" for name in directories + files if not _KEPT.fullmatch(name)]
+            found += [path for path in others if not _holds_only_marks(path)]
+            directories.clear()
+        else:
+            ours = (name for name in directories + files if name.startswith(".scratch-"))
+            found += [f"{top}/{name}" for name in ours if not name.startswith(_HIDDEN)]
+    return found
+
+
+def _holds_only_marks(path):
+    return os.path.isdir(path) and all(re.fullmatch(r"claim|rescued-n\d+", name) for name in os.listdir(path))
