@@ -61,8 +61,11 @@ def where_saved(dest, result):
     return "lost"
 
 
-def leftovers(cluster, patience=60):
-    """Each path that the timer's sweeps do not remove, with its size. An empty file counts as one byte."""
+def leftovers(cluster, patience=100):
+    """Each path that the timer's sweeps do not remove, with its size. An empty file counts as one byte.
+
+    A slurmstepd that could not reach the controller lives on for a minute, and its job's files with it.
+    """
     deadline = time.monotonic() + patience
     while True:
         found = {}

@@ -12,7 +12,7 @@ from tests.rigs import trees
 from tests.rigs.cluster import ENDED, USERS
 from tests.soak.plan import Planned
 
-_IN_QUEUE = 12
+_IN_QUEUE = 14
 # slurmd runs no Prolog for a job that it still remembers, so a requeued job waits this many seconds.
 _PAUSE = 4
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
@@ -63,20 +63,22 @@ class Workload:
         return [job for job in self.jobs if job.state not in ENDED]
 
     def run(self, plans, count, submit_until, deadline):
-        """Returns when these jobs have ended. Any that were submitted before may still be running."""
-        earlier = len(self.jobs)
+        """Returns when the last job has been submitted."""
+        count += len(self.jobs)
+        while len(self.jobs) < count and time.monotonic() < submit_until:
+            if sum(job.state != "COMPLETING" for job in self._short_jobs()) >= _IN_QUEUE:
+                self._tend(deadline)
+                continue
+            self.submit(self._sequels.pop() if self._sequels else next(plans))
+            if len(self.jobs) % 100 == 0:
+                print(f"{len(self.jobs)} jobs submitted", flush=True)
 
-        def wants_more():
-            return len(self.jobs) - earlier < count and time.monotonic() < submit_until
-
-        while wants_more() or any(job.state not in ENDED for job in self.jobs[earlier:]):
-            while wants_more() and len(self.unfinished()) - earlier < _IN_QUEUE:
-                self.submit(self._sequels.pop() if self._sequels else next(plans))
-                if len(self.jobs) % 100 == 0:
-                    print(f"{len(self.jobs)} jobs submitted", flush=True)
-            self._tend(deadline)
+    def _short_jobs(self):
+        return [job for job in self.unfinished() if job.plan.kind != "resident"]
 
     def finish(self, deadline):
+        while self._short_jobs():
+            self._tend(deadline)
         for user in USERS:
             (self._cluster.home(user) / "stop").touch()
         while self.unfinished():
