@@ -34,8 +34,9 @@ edit_dest() { echo "$attempt" >>"$dest/$1" && report edited "$1"; }
 
 # The user changes a file that the job only has a copy of and, as a rival, one that the job has changed too.
 edit_beside_job() {
-  edit_dest settings
-  [[ $mess != rival ]] || { echo job >>notes && edit_dest notes; }
+  local notes=notes.$attempt
+  [[ $out != . ]] || { notes=notes && edit_dest settings; }
+  [[ $mess != rival ]] || { echo job >>"$out/$notes" && edit_dest "$notes"; }
 }
 
 leave_a_mess() {
@@ -69,7 +70,7 @@ task() {
   report began
   make_result "first-$SLURMD_NODENAME" 300000
   make_result same 100
-  [[ $out != . || $SLURM_PROCID != 0 ]] || edit_beside_job
+  ((SLURM_PROCID)) || edit_beside_job
   (leave_a_mess)
   sleep "$seconds"
   while [[ $name == resident* && ! -e ~/stop ]]; do look_at_files; sleep 1; done

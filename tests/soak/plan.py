@@ -89,6 +89,10 @@ def short_jobs(seed, first_release=False):
                 delay=rng.uniform(0.5, 6),
                 at_work=True,
             )
+        if kind in ("run", "periodic") and rng.random() < 0.25:
+            job = dataclasses.replace(job, mess="rival")
+        if job.on_project and rng.random() < 0.3:
+            job = dataclasses.replace(job, fate="kill saving")
         if first_release and kind in ("here", "train"):
             job = dataclasses.replace(job, kind=kind.replace("here", "run"), options=())
         yield job

@@ -1,4 +1,4 @@
-"""A second shared filesystem, which fills and stalls: a tmpfs that the nodes reach through FUSE."""
+"""A second shared filesystem, which fills and stalls: a tmpfs behind FUSE, with 2 ms for each call."""
 
 from collections import Counter
 from pathlib import Path
@@ -7,23 +7,23 @@ from tests.rigs import slowfs
 from tests.rigs.cluster import USERS
 
 MOUNT = "/project"
-_BACKING = "/project-disk"
-_SERVER = f"$(pgrep --full '^[^ ]*/slowfs {_BACKING} ')"
+BACKING = "/project-disk"
+SERVER = f"$(pgrep --full '^[^ ]*/slowfs {BACKING} ')"
 
 
 def setup(jobs):
     """Shell for a `Cluster`'s setup."""
     lines = [
-        f"mkdir {MOUNT} {_BACKING}",
-        f"mount -t tmpfs -o mode=755,size={64 + jobs // 2}M tmpfs {_BACKING}",
+        f"mkdir {MOUNT} {BACKING}",
+        f"mount -t tmpfs -o mode=755,size={64 + jobs // 2}M tmpfs {BACKING}",
     ]
-    lines += [f"install -d -o {uid} -g {uid} {_BACKING}/{user}" for user, uid in USERS.items()]
-    return "\n".join([*lines, f"{slowfs.program()} {_BACKING} {MOUNT} 0"])
+    lines += [f"install -d -o {uid} -g {uid} {BACKING}/{user}" for user, uid in USERS.items()]
+    return "\n".join([*lines, f"{slowfs.program()} {BACKING} {MOUNT} 2000"])
 
 
 def from_outside(cluster, dest):
     init = (cluster.dir / "init.pid").read_text().strip()
-    return Path(f"/proc/{init}/root{dest.replace(MOUNT, _BACKING, 1)}")
+    return Path(f"/proc/{init}/root{dest.replace(MOUNT, BACKING, 1)}")
 
 
 class Storage:
@@ -34,15 +34,13 @@ class Storage:
         self.events = Counter()
 
     def fill(self, _, rng):
-        free = f"$(df --output=avail -B1 {_BACKING} | tail -1)"
+        free = f"$(df --output=avail -B1 {BACKING} | tail -1)"
         # A job may take some of the space between the two commands.
-        fill = f"fallocate -l {free} {_BACKING}/filler || cat /dev/zero >{_BACKING}/filler || :"
-        self._for_a_while("DEST filled", fill, f"rm {_BACKING}/filler", rng.uniform(2, 8))
+        fill = f"fallocate -l {free} {BACKING}/filler || cat /dev/zero >{BACKING}/filler || :"
+        self._for_a_while("DEST filled", fill, f"rm {BACKING}/filler", rng.uniform(2, 8))
 
     def stall(self, _, rng):
-        self._for_a_while(
-            "DEST stalled", f"kill -STOP {_SERVER}", f"kill -CONT {_SERVER}", rng.uniform(2, 12)
-        )
+        self._for_a_while("DEST stalled", f"kill -STOP {SERVER}", f"kill -CONT {SERVER}", rng.uniform(2, 12))
 
     def _for_a_while(self, event, do, undo, seconds):
         self._cluster.on("login", do)

@@ -1,22 +1,34 @@
 """Feeds the planned jobs to the cluster, and gives each its fate."""
 
+import math
 import random
 import shlex
 import shutil
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.rigs import trees
 from tests.rigs.cluster import ENDED, USERS
+from tests.soak import storage
 from tests.soak.plan import Planned
 
 _IN_QUEUE = 14
 # slurmd runs no Prolog for a job that it still remembers, so a requeued job waits this many seconds.
 _PAUSE = 4
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
-_VICTIMS["kill both"] = "|".join(_VICTIMS.values())
+_VICTIMS["kill both"] = _VICTIMS["kill saving"] = "|".join(_VICTIMS.values())
+# DEST is held still from the first sight of an upload until the kill. `read` pauses without a fork.
+_KILL_SAVING = """
+exec 3<> <(:)
+until compgen -G '{dest}/.scratch-tmp*' || compgen -G '{dest}/.scratch-saves/run-*/*/tree/*'; do
+  ((SECONDS < 15)) || exit 1
+  read -rt 0.005 -u 3
+done
+kill -STOP $server; kill -KILL $({victims}); status=$?; kill -CONT $server; exit $status
+"""
 
 
 @dataclass
@@ -52,6 +64,7 @@ class Workload:
         self._cluster, self._rng = cluster, random.Random(seed)
         self.jobs, self._sequels = [], []
         self.events = Counter()
+        self._watchers = ThreadPoolExecutor(_IN_QUEUE)
 
     def submit(self, plan):
         sbatch = ["sbatch", "--parsable", "--requeue", "--open-mode=append", f"--output=logs/{plan.name}"]
@@ -123,7 +136,10 @@ class Workload:
 
     def _strike_when_due(self, job):
         plan = job.plan
-        if job.strike_at is None:
+        if job.strike_at is None and plan.fate == "kill saving":
+            job.strike_at = math.inf
+            self._watchers.submit(self._kill_saving, job)
+        elif job.strike_at is None:
             ledger = self._cluster.home(plan.user) / "ledger" / plan.name
             began = f"began {job.id}." if plan.kind == "train" else "began"
             if not plan.at_work or (ledger.exists() and began in ledger.read_text()):
@@ -137,13 +153,21 @@ class Workload:
                 job.struck = self._kill(job)
             self.events[plan.fate] += job.struck
 
-    def _kill(self, job):
-        script = f"""
+    def _kill_saving(self, job):
+        dest = job.plan.dest.replace(storage.MOUNT, storage.BACKING, 1)
+        script = _KILL_SAVING.format(dest=dest, victims=self._find_victims(job))
+        job.struck = not self._root(f"server={storage.SERVER}{script}").returncode
+        self.events[job.plan.fate] += job.struck
+
+    def _find_victims(self, job):
+        return f"""
             for pid in $(pgrep --euid {USERS[job.plan.user]} --full '{_VICTIMS[job.plan.fate]}'); do
               ! grep -qszx SLURM_JOB_ID={job.id} /proc/$pid/environ || echo $pid
             done
         """
-        pids = self._root(script).stdout.split()
+
+    def _kill(self, job):
+        pids = self._root(self._find_victims(job)).stdout.split()
         if pids and job.plan.fate != "kill both":
             pids = [self._rng.choice(pids)]
         return bool(pids) and not self._root(f"kill -KILL {' '.join(pids)}").returncode
