@@ -17,7 +17,15 @@ from tests.soak.workload import Workload, furnish_homes
 
 # Short times, so that evictions and retries happen among the jobs.
 _CONFIG = "cache: {max_age: 2s}\nrescue: {retry: 2s}\nquota: {enabled: true}\n"
-_SLURM_CONF = "SlurmdTimeout=12\nMessageTimeout=6\nMinJobAge=3600"
+_SLURM_CONF = """
+SlurmdTimeout=12
+MessageTimeout=6
+MinJobAge=3600
+# This also sets the pause after a requeue. A job that starts sooner may get no Prolog, and drain its node.
+AuthInfo=cred_expire=20
+# A slurmstepd that is cut off waits a minute to try again, and by default is then taken to be unkillable.
+UnkillableStepTimeout=180
+"""
 
 
 def soak(cluster, given):
@@ -34,7 +42,8 @@ def soak(cluster, given):
         with nodes.troubled():
             plans = plan.short_jobs(seed, given.first_release)
             workload.run(plans, given.jobs, start + given.submit_minutes * 60, deadline)
-        workload.finish(deadline)
+        with nodes.watched():
+            workload.finish(deadline)
     finally:
         for node in cluster.nodes:
             nodes.keep_syslog(node)

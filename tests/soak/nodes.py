@@ -39,19 +39,27 @@ class Nodes:
     def __init__(self, cluster, seed):
         self._cluster, self._seed = cluster, seed
         self._stop = threading.Event()
-        self._storage = Storage(cluster, self._stop.wait)
+        self.events = Counter()
+        self._storage = Storage(cluster, self._stop.wait, self.events)
         # Held while a node is down, and by whatever a crash would spoil.
         self._up = {node: threading.Lock() for node in cluster.nodes}
         self._one_outage = threading.Lock()
-        self.events = Counter()
         self.drains = []
         self.exposed = set()
 
-    @contextlib.contextmanager
     def troubled(self):
         # With the mean seconds between two of each.
         chores = {self._sweep: 5, self._kill_sweep: 0.7, self._restart_slurmd: 20, self.watch: 4}
         chores |= {self._crash: 30, self._cut_off: 40, self._storage.fill: 25, self._storage.stall: 25}
+        return self._doing(chores)
+
+    def watched(self):
+        """No more faults, but a node may still be drained for an earlier one."""
+        return self._doing({self._sweep: 5, self.watch: 2})
+
+    @contextlib.contextmanager
+    def _doing(self, chores):
+        self._stop.clear()
         with ThreadPoolExecutor(len(chores)) as pool:
             loops = [pool.submit(self._repeat, *chore) for chore in chores.items()]
             try:
@@ -60,7 +68,6 @@ class Nodes:
                 self._stop.set()
         for loop in loops:
             loop.result()
-        self.events += self._storage.events
 
     def _repeat(self, chore, mean):
         rng = random.Random(f"{self._seed} {chore.__name__}")

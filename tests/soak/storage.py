@@ -1,6 +1,5 @@
 """A second shared filesystem, which fills and stalls: a tmpfs behind FUSE, with 2 ms for each call."""
 
-from collections import Counter
 from pathlib import Path
 
 from tests.rigs import slowfs
@@ -29,9 +28,8 @@ def from_outside(cluster, dest):
 class Storage:
     """`pause` takes seconds, and returns early when the soak ends."""
 
-    def __init__(self, cluster, pause):
-        self._cluster, self._pause = cluster, pause
-        self.events = Counter()
+    def __init__(self, cluster, pause, events):
+        self._cluster, self._pause, self._events = cluster, pause, events
 
     def fill(self, _, rng):
         free = f"$(df --output=avail -B1 {BACKING} | tail -1)"
@@ -44,6 +42,6 @@ class Storage:
 
     def _for_a_while(self, event, do, undo, seconds):
         self._cluster.on("login", do)
-        self.events[event] += 1
+        self._events[event] += 1
         self._pause(seconds)
         self._cluster.on("login", undo)

@@ -16,8 +16,6 @@ from tests.soak import storage
 from tests.soak.plan import Planned
 
 _IN_QUEUE = 14
-# slurmd runs no Prolog for a job that it still remembers, so a requeued job waits this many seconds.
-_PAUSE = 4
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
 _VICTIMS["kill both"] = _VICTIMS["kill saving"] = "|".join(_VICTIMS.values())
 # DEST is held still from the first sight of an upload until the kill. `read` pauses without a fork.
@@ -38,8 +36,8 @@ class Submitted:
     state: str = "PENDING"
     strike_at: float | None = None
     struck: bool = False
-    # When it was first seen in Slurm's pause of two minutes after a requeue.
-    paused_at: float | None = None
+    # Slurm is pausing after a requeue, or waiting for a node to end the job.
+    paused: bool = False
 
     @property
     def should_complete(self):
@@ -79,7 +77,7 @@ class Workload:
         """Returns when the last job has been submitted."""
         count += len(self.jobs)
         while len(self.jobs) < count and time.monotonic() < submit_until:
-            if sum(job.state != "COMPLETING" for job in self._short_jobs()) >= _IN_QUEUE:
+            if sum(not job.paused for job in self._short_jobs()) >= _IN_QUEUE:
                 self._tend(deadline)
                 continue
             self.submit(self._sequels.pop() if self._sequels else next(plans))
@@ -117,22 +115,14 @@ class Workload:
         for line in listing.stdout.splitlines():
             job_id, state, reason = line.split(None, 2)
             job = jobs[job_id]
-            job.state = state
+            job.state, job.paused = state, reason == "BeginTime" or state == "COMPLETING"
             if state in ENDED and state != "COMPLETED":
                 self._sequels += filter(None, [job.plan.sequel()])
-            elif state == "PENDING" and reason == "BeginTime":
-                self._cut_pause_short(job)
             elif state == "RUNNING" and job.plan.fate != "none" and not job.struck:
                 self._strike_when_due(job)
             elif state == "PENDING" and "held" in reason.lower():
                 self.events[f"held by Slurm ({reason})"] += 1
                 self._root(f"scontrol release {job.id}")
-
-    def _cut_pause_short(self, job):
-        job.paused_at = job.paused_at or time.monotonic()
-        if time.monotonic() > job.paused_at + _PAUSE:
-            self._root(f"scontrol update job={job.id} StartTime=now")
-            job.paused_at = None
 
     def _strike_when_due(self, job):
         plan = job.plan
