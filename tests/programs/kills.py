@@ -68,7 +68,8 @@ class Killer:
             else:
                 wait_until(lambda job=job: self._pids("staging[.]agent") or job.output, "the job to start")
             time.sleep(rng.uniform(0, 1.5))
-            self._kill(job, way, rng)
+            caller = wait_until(lambda job=job: self._caller(job), "scratch run")
+            self._kill(job, way, caller, rng)
             job.wait()
             if (rescue := rng.choice(RESCUES)) != "not awaited":
                 self._await_rescue(job)
@@ -91,11 +92,16 @@ class Killer:
         found = [pid for node in nodes or self.nodes for pid in self.cluster.pids(node, pattern, self.user)]
         return [pid for pid in found if pid not in self._servers]
 
-    def _kill(self, job, way, rng):
+    def _caller(self, job):
+        pids = self._pids("bin/scratch run", self.nodes[:1])
+        assert pids or not job.output, f"the job ended before it was killed:\n{job.output}"
+        return pids
+
+    def _kill(self, job, way, caller, rng):
         if way == "scancel":
             self.cluster.shell(f"scancel {job.id}", self.user)
         elif way == "caller":
-            self.cluster.kill("KILL", self._pids("bin/scratch run", self.nodes[:1]))
+            self.cluster.kill("KILL", caller)
         elif way == "everything":
             self.cluster.kill("STOP", stopped := self._pids("."))
             self.cluster.kill("KILL", stopped + self._pids("."))
