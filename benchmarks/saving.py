@@ -1,0 +1,94 @@
+"""What `scratch run` costs a file server that is 1 ms away: its final save, and its passes of --every."""
+
+import re
+import statistics
+
+from benchmarks.jobs import timed
+from benchmarks.result import Result
+from tests.rigs import dataset, first_release, slowfs
+from tests.rigs.cluster import Cluster
+
+MiB = 1 << 20
+_COUNTS = r"(first|unchanged|grown) (\d+) (\d+)"
+
+# COMMAND, which prints the bytes that DEST's server has read and written in each period.
+_PASSES = """
+import glob, os, sys, time
+def counts():
+    return [int(os.getxattr("/counted", f"user.bytes_{name}")) for name in ("read", "written")]
+def period(name, mebibytes):
+    before = counts()
+    for _ in range(mebibytes):
+        log.write(os.urandom(1 << 20))
+    while not os.path.exists(saved) or os.path.getsize(saved) < log.tell() or glob.glob(uploads):
+        time.sleep(0.1)
+    time.sleep(5)
+    print(name, *(now - then for now, then in zip(counts(), before)))
+saved, uploads = "/home/alice/out/log", "/home/alice/out/.scratch-saves/run-*/*/tree"
+with open(os.environ["LOCAL_SCRATCH"] + "/out/log", "wb", buffering=0) as log:
+    period("first", int(sys.argv[1]))
+    period("unchanged", 0)
+    period("grown", 1)
+"""
+
+
+def _final_save(cluster, scratch, name, has_older):
+    """The seconds from COMMAND's end to run's."""
+    # Older versions have the same sizes, as a program's earlier checkpoints do.
+    older = "cp -a ~/older ~/out" if has_older else ":"
+    command = f"{scratch} run --out out:/slow/out -- bash -c 'mv {name} out; date +%s.%N >~/times'"
+    timed(
+        cluster,
+        f"{command}; date +%s.%N >>~/times",
+        before=f"{older}; cp -r ~/{name} .",
+        check=f"diff -r ~/{name} ~/out/{name}; rm -r ~/out",
+        slow=True,
+    )
+    start, end = map(float, (cluster.home() / "times").read_text().split())
+    return end - start
+
+
+def final(scale=1, rounds=3):
+    assert first_release.is_available(), first_release.MISSING
+    programs = "scratch", first_release.environment() / "bin/scratch"
+    with Cluster(1, local="xfs") as cluster:
+        home = cluster.home()
+        files = list(dataset.make("images", home, scale / 4).rglob("*.jpg"))
+        for path in files:
+            (older := home / "older" / path.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
+            older.write_bytes(path.read_bytes()[::-1])
+        size = dataset.size_of(dataset.make("model", home, scale * 4))
+        cluster.give(home)
+        for work, name, has_older in (
+            (f"{len(files):,} small files to a new DEST", "images", False),
+            (f"{len(files):,} small files over older versions", "images", True),
+            (f"one file of {size // MiB:,} MiB", "model", False),
+        ):
+            times = [
+                [_final_save(cluster, each, name, has_older) for each in programs] for _ in range(rounds)
+            ]
+            ours, peer = map(statistics.median, zip(*times, strict=True))
+            yield Result(f"final save of {work}", ours, f"release {first_release.VERSION}", peer, 1.15)
+
+
+def passes(mebibytes=1024):
+    with Cluster(1, local="xfs", setup=slowfs.mount("counted", uncached=True)) as cluster:
+        size = dataset.size_of(dataset.make("images", cluster.home(), 0.05)) + mebibytes * MiB
+        (cluster.home() / "passes.py").write_text(_PASSES)
+        script = f"""mkdir $LOCAL_SCRATCH/out; cp -r images $LOCAL_SCRATCH/out
+            scratch run --out out:/counted/out --every 1s -- python passes.py {mebibytes}
+            diff -r --exclude='.scratch-*' $LOCAL_SCRATCH/out out"""
+        output = cluster.run(script, timeout=600)
+    counts = {name: (int(read), int(written)) for name, read, written in re.findall(_COUNTS, output)}
+    assert counts["first"][1] >= size, output
+    unchanged, (read, written) = sum(counts["unchanged"]), counts["grown"]
+    yield Result("read and written by passes with nothing changed", unchanged, "the data", size, 0, "bytes")
+    work = f"by a pass over a log of {mebibytes:,} MiB that grew"
+    # The new part is written twice: beside the commit, and then at the end of the log.
+    yield Result(f"written {work}", written / MiB, "its growth", 1, 2.1, "MiB")
+    yield Result(f"read {work}", read / MiB, "its growth", 1, None, "MiB")
+
+
+def measure():
+    yield from final()
+    yield from passes()
