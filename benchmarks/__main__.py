@@ -10,6 +10,7 @@ NAMES = (
     "throughput",
     "broadcast",
     "copying",
+    "saving",
     "memory",
     "cache",
     "environment",
