@@ -346,6 +346,16 @@ def test_a_slow_handler_is_waited_for_where_the_caller_dies_with_the_batch_shell
         assert results(cluster) == {"n1": "n1\n", "n2": "n2\n"}
 
 
+def test_here_and_a_named_input_reach_the_tasks_of_a_job_that_exports_nothing(cluster):
+    cluster.give(trees.write(cluster.home() / "r", {"sub/in": "1"}))
+    line = (
+        "--here --in X=sub/in -- srun /bin/bash -c 'read <$X; echo -n $REPLY $SCRATCH_IN >$SLURMD_NODENAME'"
+    )
+    cluster.run(f"cd r; {cluster.bin}/scratch run {line}", "--nodes=2", "--export=NONE")
+    saved = results(cluster)
+    assert sorted(saved) == ["n1", "n2", "sub/in"] and re.fullmatch("1 /local/.*/r/sub/in", saved["n2"])
+
+
 def test_a_rescue_reads_and_writes_only_what_its_user_could(cluster):
     cluster.on("n1", "install -m 600 /etc/hostname /etc/secret")
     outputs = [

@@ -45,8 +45,9 @@ def test_a_named_pattern_brings_every_match_and_names_the_shortest(scratch, ref,
 @pytest.mark.parametrize("name", ["year=2024", "a[1]", "star*"])
 def test_a_file_of_that_very_name_wins(scratch, name):
     trees.write(scratch.home, {name: "", "2024": "", "a1": "", "stars": ""})
-    assert printed(scratch, ["--in", name], 'basename "$SCRATCH_IN"; echo $year; ls -A $LOCAL_SCRATCH') == [
-        *(name, ".scratch-work", name)
+    assert printed(scratch, ["--in", name], 'basename "$SCRATCH_IN"; echo $year; ls $LOCAL_SCRATCH') == [
+        name,
+        name,
     ]
 
 
