@@ -84,8 +84,7 @@ def passes(mebibytes=1024):
     unchanged, (read, written) = sum(counts["unchanged"]), counts["grown"]
     yield Result("read and written by passes with nothing changed", unchanged, "the data", size, 0, "bytes")
     work = f"by a pass over a log of {mebibytes:,} MiB that grew"
-    # The new part is written twice: beside the commit, and then at the end of the log.
-    yield Result(f"written {work}", written / MiB, "its growth", 1, 2.1, "MiB")
+    yield Result(f"written {work}", written / MiB, "its growth", 1, 1.1, "MiB")
     yield Result(f"read {work}", read / MiB, "its growth", 1, None, "MiB")
 
 
