@@ -143,7 +143,9 @@ class _Apply:
         due = (row for row in steps if row.tree not in self._moved_trees)
         for sort, alike in itertools.groupby(due, _sort_of):
             for batch in parallel.batched(alike, _RUN) if sort else ([row] for row in alike):
-                parallel.for_each(self._guarded, batch[:-_IN_ORDER], workers)
+                # Scattered, as a directory takes one change at a time.
+                scattered = sorted(batch[:-_IN_ORDER], key=lambda row: rows.key(row.name))
+                parallel.for_each(self._guarded, scattered, workers)
                 for row in batch[-_IN_ORDER:]:
                     self._guarded(row)
 

@@ -315,11 +315,15 @@ class Upload:
         return is_ours and contents.digest(row.was_size) == row.was_digest
 
     def _can_extend(self, row: Row, found: os.stat_result) -> bool:
-        """Another name for the copy may be someone's snapshot."""
+        """A tail is written twice, so a long one gains nothing. Another name may be someone's snapshot."""
         is_plain = (
             found.st_nlink == 1 and found.st_mode & 0o600 == 0o600 and not row.flags & (NEW_MODE | SPARSE)
         )
-        return bool(self._attempt.traits.can_extend and row.was_size >= _LEAST_EXTENDED and is_plain)
+        return bool(
+            self._attempt.traits.can_extend
+            and row.was_size >= max(_LEAST_EXTENDED, row.size // 2)
+            and is_plain
+        )
 
     def _save_tail(self, row: Row, contents: Contents) -> Row:
         path, start = tails.path_in(os.path.dirname(os.fsdecode(self._stage.top)), row.name), row.was_size
