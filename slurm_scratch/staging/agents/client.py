@@ -166,6 +166,8 @@ class Agents:
                 self._take(*self._inbox.get(timeout=_TICK))
             except queue.Empty:
                 waited += _TICK
+                if waited - _TICK < _SILENCE <= waited and not self._channel:
+                    say(f"still waiting for Slurm to start our step on {hostlist.fold(sorted(late))}")
             for node in late if waited > _FIRST_WORD else ():
                 connection.lost[node] = ScratchError(f"the agent gave no sign of life for {_FIRST_WORD:g}s")
 

@@ -67,8 +67,10 @@ class DestClaim:
         try:
             self._begin()
             self._take_over()
-        except BaseException:
+        except BaseException as error:
             closing.release(self.attempt, has_succeeded=False)
+            if isinstance(error, OSError):
+                raise cannot_write(self.attempt.root, error) from None
             raise
 
     def _begin(self) -> None:
