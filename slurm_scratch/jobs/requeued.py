@@ -37,7 +37,11 @@ def _path(root: str, job: str) -> str:
 
 def expect(root: str, record: Record) -> None:
     """Call this before an attempt is retired, if the job may come back. It is never a reason to fail."""
-    with suppress(OSError):
+    with suppress(OSError, records.NewerFormatError):
+        # Components of a heterogeneous job that share this node end one by one, and all come back.
+        before = records.load(_path(root, record.job))
+        if before and before.started == record.started:
+            record = record._replace(components=before.components)
         reserve.with_room(root, lambda: records.write(_path(root, record.job), record))
 
 

@@ -51,7 +51,7 @@ def _try(config: Config, item: Parked, report: Report) -> None:
         parked.discard_saved(root, item)
         return
     before = before or tree.measure(item.directory)
-    logs = _logs(config, item, "trim")
+    logs = _logs(config, item, "logs" if item.in_place else "trim")
     item = item._replace(size=tree.measure(item.directory), trimmed=True, logs=logs or item.logs)
     parked.save_anywhere(root, item)
     if before > item.size:

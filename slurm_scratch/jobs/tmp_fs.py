@@ -5,8 +5,8 @@ import os
 import stat
 from functools import partial
 
-from slurm_scratch import layout
-from slurm_scratch.jobs import records, trash
+from slurm_scratch import layout, mounts
+from slurm_scratch.jobs import records, steps, trash
 from slurm_scratch.jobs.outcome import Outcome, Report
 
 _LARGEST_XAUTHORITY = 1 << 16
@@ -19,11 +19,13 @@ def clear(root: str, report: Report) -> None:
     if not names:
         return
     known, newer = records.survey(root)
-    if newer:
+    # A job may have no record, as one does that is older than the install. PMIx keeps its files here.
+    if newer or steps.jobs().difference(*((record.job, *record.components) for record in known)):
         return
+    real, mounted = os.path.realpath(directory), set(mounts.points())
     running = {0, *(record.uid for record in known)}
-    for name in names:
-        with contextlib.suppress(FileNotFoundError):
+    for name in (name for name in names if f"{real}/{name}" not in mounted):
+        with contextlib.suppress(OSError):
             found = os.lstat(path := f"{directory}/{name}")
             # Slurm removes these itself, and may make one before the job has a record.
             is_slurms = name.startswith(".Xauthority-") and stat.S_ISREG(found.st_mode)

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import records, retention, sizes, tree
+from slurm_scratch.jobs import places, records, requeued, retention, sizes, tmp_fs, tree
+from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.slurm import queue
 from slurm_scratch.staging.run import notes
@@ -161,3 +163,20 @@ def test_a_long_run_of_charged_project_ids_is_not_searched_to_its_end(tmp_path, 
     usage = mocker.patch.object(sizes.quota, "usage", side_effect=lambda _, project: (project in charged, 0))
     assert sizes.free_project(str(tmp_path)) >= charged.stop
     assert usage.call_count < 300
+
+
+def test_every_component_of_a_requeued_job_is_expected_back(tmp_path):
+    os.makedirs(places.state(root := str(tmp_path), "requeued"))
+    for still_running in ["7", "8"], ["8"]:
+        requeued.expect(root, RECORD._replace(components=still_running))
+    assert [record.components for record in requeued.expected(root)] == [["7", "8"]]
+
+
+def test_tmp_fs_is_left_alone_while_a_job_with_no_record_runs(tmp_path, mocker):
+    os.makedirs(f"{layout.tmp_fs(str(tmp_path))}/spmix_appdir_5.0")
+    mocker.patch("os.lstat", return_value=os.stat_result([0o40700, 1, 1, 1, 54321, 1, 0, 0, 0, 0]))
+    put = mocker.patch.object(tmp_fs.trash, "put")
+    for running in {"5"}, set():
+        mocker.patch.object(tmp_fs.steps, "jobs", return_value=running)
+        tmp_fs.clear(str(tmp_path), Report())
+        assert put.called == (not running)

@@ -41,6 +41,7 @@ def trim(job):
         ),
         ("mkdir -p a/b; touch a/b/c a/d out2", "a/b/", "a/b/c"),
         ("touch a b", ".", "a b"),
+        ("mkdir -p s/out; touch s/{out/a,in,.scratch-ledgers}", "s/out", "s/out/a s/.scratch-ledgers"),
         ("touch a b", "missing", ""),
         ("mkdir real; touch real/a b; ln -s $PWD/real out", "out", "out real/a"),
         ("mkdir out in; touch in/{a,b}; ln -s in/a hop; ln -s ../hop out/l", "out", "out/l hop in/a"),
@@ -54,6 +55,15 @@ def trim(job):
 )
 def test_only_results_and_what_they_lead_to_stay(tmp_path, script, result, kept):
     assert trim(run_job(tmp_path, script, result.format(tmp=tmp_path))) == set(kept.split())
+
+
+def test_the_note_outranks_roots_guess_at_where_the_directory_was(tmp_path):
+    job = run_job(tmp_path, "mkdir out ckpt; touch ckpt/m in; ln -s $PWD/ckpt/m out/best", "out")
+    note = job / ".scratch-notes/a1.json"
+    note.write_text(json.dumps(json.loads(note.read_text()) | {"job_dir": str(job)}))
+    moved = job.rename(tmp_path / "parked")
+    parked.trim(str(moved), f"{tmp_path}/54321/7")
+    assert (moved / "ckpt/m").exists() and not (moved / "in").exists()
 
 
 def test_a_link_out_of_the_directory_costs_nothing_there(tmp_path):

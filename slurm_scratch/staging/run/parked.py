@@ -52,9 +52,7 @@ class Results:
             directory = waiting.pop()
             for name in os.listdir(self._now(directory)):
                 path = f"{directory}/{name}"
-                if path in self._whole or (
-                    directory == self.top and name.startswith(".scratch-") and name != layout.WORK
-                ):
+                if path in self._whole or (name.startswith(".scratch-") and name != layout.WORK):
                     continue
                 if path not in self._ways:
                     yield self._now(path)
@@ -92,11 +90,13 @@ class Results:
 
 def trim(parked: str, was_at: str) -> None:
     """Deletes nothing unless it can tell all that must stay."""
-    results, real = Results(parked, was_at), os.path.realpath(parked)
-    if any(paths.is_within(mount.point, real) for mount in mounts.read_all()):
+    found = [notes.read(parked, name) for name in notes.names(parked)]
+    # Root may have had to guess where the directory was.
+    results = Results(parked, next((note.job_dir for note in found if note.job_dir), was_at))
+    if any(paths.is_within(mount.point, os.path.realpath(parked)) for mount in mounts.read_all()):
         raise ScratchError("something is mounted in it")
-    for name in notes.names(parked):
-        for path, *_ in notes.read(parked, name).outputs:
+    for note in found:
+        for path, _ in note.outputs:
             results.add(path)
     for path in list(results.others()):
         # What is left in a read-only directory only takes space.
