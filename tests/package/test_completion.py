@@ -44,7 +44,7 @@ def test_every_command_and_option_is_offered(line, command):
     ("line", "words"),
     [
         ("slurm-scratch stage-", {"stage-in", "stage-out"}),
-        ("scratch stage-in data --via ", {"auto", "relay", "sbcast"}),
+        ("scratch stage-in data --via ", {"auto", "direct", "relay", "sbcast"}),
         ("scratch stage-out --via s", {"sgather"}),
         ("scratch stage-in cache --sh", {"--shard"}),
         ("scratch stage-in ", set()),
