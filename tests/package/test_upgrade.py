@@ -108,6 +108,8 @@ def test_a_node_with_the_other_release_is_named_and_nothing_hangs(older):
     ]
     with Cluster() as cluster:
         cluster.on(older, f"mount --bind {first_release.environment()}/lib {cluster.bin.parent}/lib")
+        own_hooks = "cp -a /etc/slurm-scratch /run/etc; mount --bind /run/etc /etc/slurm-scratch"
+        cluster.on(older, f"{own_hooks}; scratch install")
         cluster.shell("echo 42 >sample")
         script = "".join(f"scratch {line} >>out 2>{n}.err && exit 1\n" for n, line in enumerate(commands))
         cluster.run(script + "true", "--nodes=2")

@@ -51,7 +51,7 @@ def ended(guest):
     ids = dict(zip(JOBS, guest.as_user("\n".join(lines)).stdout.split(), strict=True))
     guest.wait_until(" && ".join(f"[[ -e /home/alice/{job}.ready ]]" for job in ids.values()), 600)
     guest.run("\n".join(f"{JOBS[name][1]} {job}" for name, job in ids.items()))
-    guest.wait_for_slurm()
+    guest.wait_until("[[ -z $(squeue --noheader --states=R,CG) ]]", 600)
     return ids
 
 
