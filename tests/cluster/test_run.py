@@ -17,7 +17,7 @@ CONF = """PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=urgent Nodes=ALL PriorityTier=9
 """
-SETUP = "sed -i 's/^KillWait=.*/KillWait=5/' /etc/slurm/slurm.conf\n"
+SETUP = "sed -i 's/^KillWait=.*/KillWait=8/' /etc/slurm/slurm.conf\n"
 SETUP += "mkdir /small; mount -t tmpfs -o size=1M tmpfs /small\n"
 
 # Writes at its start, and again in its handler, as a program that takes checkpoints would.
@@ -133,7 +133,7 @@ def test_agents_save_on_their_own_when_the_caller_is_killed_with_the_batch_shell
     cluster.kill("KILL", caller + cluster.pids("n1", "^srun"))
     job.wait()
     assert results(cluster) == TERMINATED
-    assert sorted(os.listdir(cluster.home() / "r")) == sorted(TERMINATED), "no rescue should be needed"
+    assert sorted(trees.describe(cluster.home() / "r")) == sorted(TERMINATED), job.output
 
 
 def test_agents_wait_for_a_caller_that_is_only_stopped(cluster):

@@ -115,6 +115,8 @@ def test_with_no_task_prolog_and_a_sites_scripts_that_sometimes_skip_ours():
 
         tmp_fs = cluster.on("n1", "scratch slurm-conf").stdout.split()[0].removeprefix("TmpFS=")
         cluster.shell(f"srun --nodelist=n1 sh -ec 'cd {tmp_fs}; touch .Xauthority-1; mkdir hoard'")
+        assert "hoard" in cluster.on("n1", f"scratch sweep; ls {tmp_fs}").stdout, "job 3 may be using it"
+        cluster.shell("scancel 3")
         sweep = f"scratch sweep >/dev/null; ls -A {tmp_fs}"
         wait_until(lambda: cluster.on("n1", sweep).stdout == ".Xauthority-1\n", "a sweep")
 

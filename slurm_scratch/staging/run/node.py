@@ -9,6 +9,7 @@ from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.run import events, here, journal, leftovers, notes, resume
 from slurm_scratch.staging.run.leftovers import Leftovers
+from slurm_scratch.staging.stage_out import closing
 from slurm_scratch.staging.stage_out.node import Saver
 from slurm_scratch.staging.stage_out.spec import OutputSpec
 
@@ -27,6 +28,8 @@ class OutputWorker(Worker):
         self.saver = node.worker(Saver)
         self.registration: Registration | None = None
         self._note = ""
+        # Agents that save alone may be killed at any moment, and a rescue must then clear up after them.
+        self.is_alone = self.is_leading = False
 
     def promote(self, spec: OutputSpec, skipped: list[str]) -> None:
         resume.promote(spec, self.node.name, skipped, self.saver.attempt.directory, self.node.meter)
@@ -72,7 +75,9 @@ class OutputWorker(Worker):
     def conclude(self, keeps_note: bool = False) -> None:
         """This node need not save alone; nor, unless it `keeps_note`, be rescued."""
         self.registration = None
-        if self._note and not keeps_note:
+        if self.is_alone and not keeps_note:
+            closing.mark_saved(self.saver.attempt, self.node.name)
+        if self._note and not (keeps_note or self.is_leading):
             notes.remove(self._note)
         if self.saver.attempt.policy.is_here and not keeps_note:
             here.mark_saved(self.saver.spec)

@@ -47,7 +47,8 @@ class Standby(Worker):
                 say(line, None)
             output.conclude()
             return
-        if self.node.name != attempt.nodes[0]:
+        output.is_alone, output.is_leading = True, self.node.name == attempt.nodes[0]
+        if not output.is_leading:
             mailbox.follow(mail, self.node)
             return
         with Agents(
@@ -60,3 +61,5 @@ class Standby(Worker):
             result = ending.save_finally(agents, save, "failed", say)
         if not result.has_unsaved:
             closing.release(attempt, has_succeeded=False)
+            output.is_leading = False
+            output.conclude()

@@ -47,6 +47,12 @@ def release(attempt: Attempt, has_succeeded: bool) -> None:
         os.rmdir(hidden)
 
 
+def mark_saved(attempt: Attempt, node: str) -> None:
+    """So that `mark_rescued` does not wait for a node that needs no rescue."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(f"{attempt.directory}/rescued-{node}", os.O_WRONLY | os.O_CREAT, 0o600))
+
+
 def mark_rescued(attempt: Attempt, nodes: list[str]) -> None:
     """The last node to be rescued removes the attempt's directory."""
     directory = f"{attempt.hidden}/ended-{attempt.name}"
