@@ -104,7 +104,7 @@ def test_what_points_outside_still_works_and_every_job_is_told(job, env):
 def test_conda_s_binaries_keep_their_layout_and_its_scripts_set_variables(job):
     env = job.home / "conda"
     text = f"-L{env}/lib:{env}2:/mnt{env}".encode()
-    binary = b"\0" + text.ljust(300, b"\0") + b"next\0"
+    binary = b"\0" + text.ljust(2000, b"\0") + b"next\0"
     paths = [{"_path": name, "prefix_placeholder": "/" * 255} for name in ("lib/a.so", "lib/tight.so")]
     files = {"lib/a.so": binary, "lib/tight.so": text + b"\0next", "pkgs/download": ""}
     files["conda-meta/a.json"] = json.dumps({"paths_data": {"paths": paths}})
@@ -115,7 +115,7 @@ def test_conda_s_binaries_keep_their_layout_and_its_scripts_set_variables(job):
     copy, *values = done.stdout.splitlines()
     assert values == [f"{copy}/share", "by the user", f"{copy}/lib:/other"]
     moved = f"-L{os.path.realpath(copy)}/lib:{env}2:/mnt{env}".encode()
-    assert (job.dir / copy / "lib/a.so").read_bytes() == b"\0" + moved.ljust(300, b"\0") + b"next\0"
+    assert (job.dir / copy / "lib/a.so").read_bytes() == b"\0" + moved.ljust(2000, b"\0") + b"next\0"
     assert f"a binary still refers to {env}: lib/tight.so" in done.stderr
     assert not os.path.exists(f"{copy}/pkgs")
 
