@@ -22,7 +22,7 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.stage_out import access, record, rows, tails
-from slurm_scratch.staging.stage_out.commit import POINTER_SIZE, CommitHeader
+from slurm_scratch.staging.stage_out.commit import CommitHeader
 from slurm_scratch.staging.stage_out.conflicts import alias
 from slurm_scratch.staging.stage_out.contents import digest_of
 from slurm_scratch.staging.stage_out.dest import (
@@ -43,6 +43,8 @@ _OF_ONE_NAME = (
 )
 # Of so many steps of one sort, only the last few keep their order.
 _RUN, _IN_ORDER = 8192, 64
+# The size of a file such as `latest`.
+_HOLDS_A_NAME = 256
 
 
 @dataclass
@@ -97,7 +99,7 @@ def _sort_of(row: Row) -> tuple[object, ...]:
     """Empty for a step that always waits for those before it."""
     if row.kind != FILE or row.state == TAIL:
         return ()
-    return row.state, row.was_size < 0, row.size <= POINTER_SIZE
+    return row.state, row.was_size < 0, row.size <= _HOLDS_A_NAME
 
 
 class _Apply:

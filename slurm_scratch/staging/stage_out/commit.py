@@ -36,7 +36,7 @@ from slurm_scratch.staging.stage_out.rows import (
 # Renames between directories take turns across a whole filesystem, so with more files than this a new
 # directory takes its name in one step. With fewer, every file keeps its exact place in the order.
 _MANY = 64
-POINTER_SIZE = 4096
+_POINTER_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ class Commit:
     def _age(self, row: Row) -> tuple[int, int, int]:
         """Older first, so that a pointer follows its data. File times are coarse, and nodes' clocks differ a
         little, so what looks like a pointer that has moved to something new is put a moment later."""
-        is_small = row.size <= POINTER_SIZE
+        is_small = row.size <= _POINTER_SIZE
         has_moved = row.kind == SYMLINK or (is_small and row.was_size >= 0 and self._has_new_names)
         written = row.ctime if is_small else min(row.ctime, row.mtime)
         return written + TICK * has_moved, -row.name.count(b"/"), -row.size

@@ -301,7 +301,9 @@ class Upload:
                 return self._save_tail(row._replace(flags=flags), contents)
         file = self._stage.create(self._place(row), row, found)
         with self._writing(file, row.size, row.mtime):
-            for offset, data in contents.blocks():
+            # With few files, no other thread fills the waits of this one.
+            is_alone = row.size > 16 * BLOCK and self._cut.changed_files <= 4
+            for offset, data in parallel.ahead(contents.blocks()) if is_alone else contents.blocks():
                 flags |= DATABASE * (not offset and data.startswith(SQLITE))
                 self._write(file, offset, data)
         return Row(
