@@ -14,9 +14,13 @@ def _escape(char: str) -> str:
     return char.encode("unicode_escape").decode()
 
 
+def as_lines(message: str, hint: str | None = None) -> str:
+    return f"scratch: {printable(message)}\n" + (f"  hint: {printable(hint)}\n" if hint else "")
+
+
 def say(message: str, hint: str | None = None) -> None:
     """Tell the user something on stderr. A closed or full stderr never stops the work."""
-    lines = f"scratch: {printable(message)}\n" + (f"  hint: {printable(hint)}\n" if hint else "")
+    lines = as_lines(message, hint)
     try:
         sys.stderr.write(lines)
         sys.stderr.flush()

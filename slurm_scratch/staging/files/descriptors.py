@@ -1,9 +1,12 @@
 """Open files that threads share, and directories that are reached through no symlink."""
 
 import contextlib
+import errno
 import os
 import stat
+from collections.abc import Iterator
 
+NOT_SUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -102,3 +105,13 @@ def remove(parent: Handle, name: str | bytes) -> None:
                 os.chmod(name, 0o700, dir_fd=parent.fd)
                 directory = below(parent, name, None)
                 stack += [(directory, child, False) for child in os.listdir(directory.fd)]
+
+
+@contextlib.contextmanager
+def if_supported() -> Iterator[None]:
+    """Ignores what a filesystem with no modes, times or directory fsync answers, or someone else's file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NOT_SUPPORTED:
+            raise

@@ -22,8 +22,6 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _OPEN_DIRECTORIES = 128
 # Flushing now and then keeps the last fsync short enough not to look like a stall.
 _FLUSH_EVERY = 256 * MiB
-# What a filesystem with no modes, times or directory fsync answers, or a directory of someone else's.
-_NOT_SUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
 class NoSpace(ScratchError):
@@ -190,7 +188,7 @@ class Destination:
             else:
                 os.fchmod(fd, mode)
         except OSError as error:
-            if error.errno not in _NOT_SUPPORTED:
+            if error.errno not in descriptors.NOT_SUPPORTED:
                 raise
 
     def _commit(self, entry: Entry, file: Handle, directory: Handle, temporary: bytes) -> None:
@@ -275,10 +273,13 @@ class Destination:
             if entry.path or self._top:  # The root is the user's own, and stays as it is.
                 # A project's directory hands down its group through this bit.
                 inherited = os.fstat(directory.fd).st_mode & stat.S_ISGID
-                _if_supported(os.fchmod, directory.fd, entry.mode & self._mask | inherited)
-                _if_supported(os.utime, directory.fd, ns=(entry.mtime_ns, entry.mtime_ns))
+                with descriptors.if_supported():
+                    os.fchmod(directory.fd, entry.mode & self._mask | inherited)
+                with descriptors.if_supported():
+                    os.utime(directory.fd, ns=(entry.mtime_ns, entry.mtime_ns))
             if self._durable:
-                _if_supported(os.fsync, directory.fd)
+                with descriptors.if_supported():
+                    os.fsync(directory.fd)
         except OSError as error:
             raise self.failure(entry, error) from None
 
@@ -286,11 +287,3 @@ class Destination:
 def _write(fd: int, data: bytes | memoryview, offset: int) -> None:
     descriptors.write_all(fd, data, offset)
     page_cache.written(fd, offset, len(data))
-
-
-def _if_supported(operation: Callable[..., None], *arguments: object, **options: object) -> None:
-    try:
-        operation(*arguments, **options)
-    except OSError as error:
-        if error.errno not in _NOT_SUPPORTED:
-            raise

@@ -19,7 +19,7 @@ from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.stage_out.attempt import Attempt
 from slurm_scratch.staging.stage_out.spec import OutputSpec
-from slurm_scratch.text import printable
+from slurm_scratch.text import as_lines
 
 FORMAT = 2
 
@@ -104,8 +104,12 @@ def read(job_dir: str, name: str) -> Note:
 
 def tell(log: str, message: str, hint: str | None = None) -> None:
     """Add a line to the job's output, if that is still a file."""
-    lines = f"scratch: {printable(message)}\n" + (f"  hint: {printable(hint)}\n" if hint else "")
     with contextlib.suppress(OSError, ValueError):
-        file = descriptors.Handle(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW))
-        if stat.S_ISREG(os.fstat(file.fd).st_mode):
-            os.write(file.fd, lines.encode())
+        append(log, as_lines(message, hint).encode(), 0)
+
+
+def append(path: str, line: bytes, flags: int) -> bool:
+    """NFS may report a failure only at close."""
+    flags |= os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW
+    with open(os.open(path, flags, 0o600), "ab") as file:
+        return stat.S_ISREG(os.fstat(file.fileno()).st_mode) and file.write(line) > 0

@@ -20,7 +20,7 @@ from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.run import journal, notes
-from slurm_scratch.text import printable
+from slurm_scratch.text import as_lines, printable
 
 _MOST_LINKS = 40
 # Root keeps the last 8 KiB of our stderr.
@@ -115,21 +115,15 @@ def logs(parked: str) -> list[str]:
 
 
 def tell(files: list[str], name: str, text: str) -> None:
-    line, told = f"scratch: {printable(text)}\n".encode(), False
+    line, told = as_lines(text).encode(), False
     for file in files:
         with contextlib.suppress(OSError, ValueError):
-            told |= _append(file, line, 0)
+            told |= notes.append(file, line, 0)
     if not told and not (
-        "HOME" in os.environ and _append(os.path.expanduser(f"~/slurm-scratch-{name}.txt"), line, os.O_CREAT)
+        "HOME" in os.environ
+        and notes.append(os.path.expanduser(f"~/slurm-scratch-{name}.txt"), line, os.O_CREAT)
     ):
         raise ScratchError("neither the job's output nor a home can be written to")
-
-
-def _append(path: str, line: bytes, flags: int) -> bool:
-    """NFS may report a failure only at close."""
-    flags |= os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW
-    with open(os.open(path, flags, 0o600), "ab") as file:
-        return stat.S_ISREG(os.fstat(file.fileno()).st_mode) and file.write(line) > 0
 
 
 def main(action: str, *arguments: str) -> None:

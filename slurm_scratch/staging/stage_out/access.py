@@ -5,7 +5,7 @@ import os
 import stat
 from typing import NamedTuple
 
-from slurm_scratch.staging.stage_out.dest import if_supported
+from slurm_scratch.staging.files.descriptors import if_supported
 
 _ACCESS, _DEFAULT, _NFS4 = "system.posix_acl_access", "system.posix_acl_default", "system.nfs4_acl"
 

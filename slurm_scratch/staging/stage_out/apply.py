@@ -178,7 +178,6 @@ class _Apply:
         elif row.state == TREE:
             self._move_tree(row)
         elif row.kind == DIRECTORY:
-            self._make_directory(row.name.rpartition(b"/")[0])
             self._make(row.name, access.asked_for(row.mode, self._attempt.umask) | 0o700)
         else:
             self._publish(row)

@@ -15,6 +15,7 @@ from slurm_scratch.slurm import hostlist, queue
 from slurm_scratch.slurm.job import client_env
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files.reader import SECOND
 from slurm_scratch.staging.stage_out import apply, closing, record, replaced, rescued, rows
 from slurm_scratch.staging.stage_out.attempt import (
     Attempt,
@@ -29,7 +30,6 @@ from slurm_scratch.staging.stage_out.probe import probe
 
 _ENTRY = re.compile(r"(run|ended|record|rescue|replaced)-((?:\d+|local)\.\d+\.\d+\.[0-9a-f]+)(?:@.*)?")
 _LOCAL = "local"
-_SECOND = 10**9
 
 
 def _number(env: Mapping[str, str], name: str) -> str:
@@ -75,19 +75,14 @@ class DestClaim:
 
     def _begin(self) -> None:
         attempt = self.attempt
-        try:
-            os.makedirs(attempt.root, exist_ok=True)
-            # What another user's jobs keep is theirs, and we neither trust it nor need to write in it.
-            if os.stat(attempt.root).st_uid != os.geteuid():
-                self.attempt = attempt = dataclasses.replace(
-                    attempt, hidden=f"{attempt.hidden}-{os.geteuid()}"
-                )
-            attempt.make_directory()
-            began = os.stat(f"{attempt.directory}/claim").st_ctime_ns
-        except OSError as error:
-            raise cannot_write(attempt.root, error) from None
+        os.makedirs(attempt.root, exist_ok=True)
+        # What another user's jobs keep is theirs, and we neither trust it nor need to write in it.
+        if os.stat(attempt.root).st_uid != os.geteuid():
+            self.attempt = attempt = dataclasses.replace(attempt, hidden=f"{attempt.hidden}-{os.geteuid()}")
+        attempt.make_directory()
+        began = os.stat(f"{attempt.directory}/claim").st_ctime_ns
         self.attempt = dataclasses.replace(attempt, traits=probe(attempt), began=began)
-        if attempt.policy.is_run and not began % _SECOND:  # So that an edit from now on has a later time.
+        if attempt.policy.is_run and not began % SECOND:  # So that an edit from now on has a later time.
             time.sleep(1)
 
     def _take_over(self) -> None:

@@ -18,7 +18,7 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.files.open_files import Writers
-from slurm_scratch.staging.files.reader import Changed
+from slurm_scratch.staging.files.reader import SECOND, Changed
 from slurm_scratch.staging.stage_out import ledger, rows
 from slurm_scratch.staging.stage_out.contents import SIDECARS, Contents, Unreadable, block_start
 from slurm_scratch.staging.stage_out.ledger import Ledger
@@ -29,7 +29,6 @@ from slurm_scratch.units import MiB
 
 # File times come from a clock that lags by up to a tick.
 TICK = 20_000_000
-_SECOND = 10**9
 _MOST_COPIED, _LARGEST_COPIED = 256 * MiB, 64 * MiB
 _MOST_WATCHED = 10_000
 _SPOILT_UPLOADS = 3
@@ -126,9 +125,9 @@ class Cut:
             newest = max(newest, row.ctime)
         with contextlib.suppress(OSError):
             newest = max(newest, os.stat(self.listing.top).st_ctime_ns)
-        quiet = max(0, time.time_ns() - newest) / _SECOND
+        quiet = max(0, time.time_ns() - newest) / SECOND
         if is_final:  # So that a change from now on gives another time.
-            time.sleep(max(0, _resolution(newest) / _SECOND - quiet))
+            time.sleep(max(0, _resolution(newest) / SECOND - quiet))
         notices = str(self.listing.special), str(self.listing.dangling)
         return Look(self.listing.exists, files, size, has_changes, quiet, *notices)
 
@@ -155,7 +154,7 @@ class Cut:
     def _watch(self, row: Row, before: Row | None, is_final: bool) -> bool:
         """Takes note of a changed file. True if it is one that is being written all the time."""
         self.changed_files, self.changed_bytes = self.changed_files + 1, self.changed_bytes + row.size
-        if row.ctime > self._began - 3 * _SECOND and len(self._recent) < _MOST_WATCHED:
+        if row.ctime > self._began - 3 * SECOND and len(self._recent) < _MOST_WATCHED:
             self._recent[row.path] = row
         if before and before.inode == row.inode and before.size < row.size:
             self._growing.add(row.path)
@@ -288,7 +287,7 @@ class Cut:
 
 
 def _resolution(time_ns: int) -> int:
-    return TICK if time_ns % _SECOND else _SECOND + TICK
+    return TICK if time_ns % SECOND else SECOND + TICK
 
 
 def _most_open() -> int:

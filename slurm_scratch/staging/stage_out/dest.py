@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import errno
 import functools
 import itertools
 import os
@@ -12,13 +11,12 @@ from collections.abc import Iterable
 
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.descriptors import if_supported
 from slurm_scratch.staging.stage_out import ledger, rows
 from slurm_scratch.staging.stage_out.attempt import Attempt
 
 # SMB, some NFS servers, S3 mounts, exFAT, Lustre and FAT keep times to so many nanoseconds.
 _PRECISIONS = (100, 10**3, 10**6, 10**7, 10**9, 2 * 10**9)
-# What a filesystem with no modes, times or directory fsync answers, or a file of someone else's.
-NOT_SUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 # Up to so many files are flushed one by one.
 FEW = 32
 _MOST_SEARCHED = 20_000
@@ -120,8 +118,3 @@ def flush_directories(directories: Iterable[bytes]) -> None:
         with if_supported(), contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             directory = descriptors.open_directory(path)
             os.fsync(directory.fd)
-
-
-class if_supported(contextlib.AbstractContextManager[None]):
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        return isinstance(error, OSError) and error.errno in NOT_SUPPORTED

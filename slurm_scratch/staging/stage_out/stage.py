@@ -8,11 +8,11 @@ import shutil
 import stat
 
 from slurm_scratch.staging.files import descriptors, holes
-from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.descriptors import Handle, if_supported
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.stage_out import access, rows
 from slurm_scratch.staging.stage_out.access import Access
-from slurm_scratch.staging.stage_out.dest import Dest, if_supported, lstat
+from slurm_scratch.staging.stage_out.dest import Dest, lstat
 from slurm_scratch.staging.stage_out.rows import NEW_MODE, SPARSE, Row
 from slurm_scratch.units import KiB, MiB
 

@@ -5,9 +5,9 @@ import os
 
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.descriptors import Handle, if_supported
 from slurm_scratch.staging.files.frames import BLOCK
-from slurm_scratch.staging.stage_out.dest import Dest, if_supported
+from slurm_scratch.staging.stage_out.dest import Dest
 from slurm_scratch.staging.stage_out.rows import Row, key
 
 _NOT_OURS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ETXTBSY)

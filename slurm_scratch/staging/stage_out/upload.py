@@ -271,14 +271,12 @@ class Upload:
         if row.kind == SYMLINK:
             return row._replace(state=SAVED)
         contents = self._cut.contents(row)
-        if row.was_digest and self._dest.has(row.name, found, row.was_size, row.was_stamp):
+        is_known = self._dest.has(row.name, found, row.was_size, row.was_stamp)
+        if row.was_digest and is_known:
             is_there = contents.digest() == row.was_digest
         else:
             is_there = stat.S_ISREG(found.st_mode) and contents.is_at(self._dest.path(row.name))
-        is_untouched = row.flags & rows.FROM_DEST and self._dest.has(
-            row.name, found, row.was_size, row.was_stamp
-        )
-        state = INHERITED if is_untouched else SAVED
+        state = INHERITED if row.flags & rows.FROM_DEST and is_known else SAVED
         return row._replace(state=state, digest=contents.digest()) if is_there else None
 
     def _link(self, row: Row) -> Row | None:
