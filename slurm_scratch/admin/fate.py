@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TypedDict
 
 from slurm_scratch.staging.run import journal
-from slurm_scratch.staging.run.journal import Entry, Name
+from slurm_scratch.staging.run.journal import JournalEntry, Name
 
 # An output is in the first of these states that any of its nodes is in.
 _WORST_FIRST = ("dropped", "parked", "unknown", "waiting", "rescuing", "rescued")
@@ -43,10 +43,10 @@ class Fate(TypedDict):
     nodes: list[NodeFate]
 
 
-def of_job(entries: Mapping[Name, Entry], live_attempt: int | None, now: float) -> list[Fate]:
+def of_job(entries: Mapping[Name, JournalEntry], live_attempt: int | None, now: float) -> list[Fate]:
     """One for each output. `live_attempt` is the one that is running, if any is."""
-    outputs: dict[Name, dict[str, Entry]] = {}
-    whole: dict[int, dict[str, Entry]] = {}
+    outputs: dict[Name, dict[str, JournalEntry]] = {}
+    whole: dict[int, dict[str, JournalEntry]] = {}
     for name, entry in entries.items():
         if name.token == journal.ALL:
             whole.setdefault(name.attempt, {})[name.node] = entry
@@ -62,9 +62,9 @@ def of_job(entries: Mapping[Name, Entry], live_attempt: int | None, now: float) 
 
 
 def _of_output(
-    attempt: int, parts: dict[str, Entry], whole: Mapping[str, Entry], is_live: bool, now: float
+    attempt: int, parts: dict[str, JournalEntry], whole: Mapping[str, JournalEntry], is_live: bool, now: float
 ) -> Fate:
-    run = parts.pop("", None) or next(Entry(path=part.path, dest=part.dest) for part in parts.values())
+    run = parts.pop("", None) or next(JournalEntry(path=part.path, dest=part.dest) for part in parts.values())
     has_ended = run.state in ("saved", "empty", "failed")
     holders = journal.hosts(run.unsaved if has_ended else "" if is_live else run.nodes)
     if not run.nodes:  # The entry of the run's start is lost.
@@ -72,10 +72,10 @@ def _of_output(
     unrescuable, nodes = set(journal.hosts(run.unrescuable)), []
     for node in dict.fromkeys([*holders, *sorted(parts)]):
         if not (part := _latest(parts.get(node), whole.get(node), run.started)):
-            part = Entry("waiting" if has_ended else "unknown")
+            part = JournalEntry("waiting" if has_ended else "unknown")
             if node in unrescuable:
                 state = "dropped" if has_ended and not is_live else part.state
-                part = Entry(state, "this node rescues nothing after a job")
+                part = JournalEntry(state, "this node rescues nothing after a job")
         nodes.append(_of_node(node, part, now))
     states = {node["state"] for node in nodes}
     own = run.state if has_ended else "running" if is_live else "unknown"
@@ -91,14 +91,14 @@ def _of_output(
     )
 
 
-def _latest(own: Entry | None, whole: Entry | None, started: float) -> Entry | None:
+def _latest(own: JournalEntry | None, whole: JournalEntry | None, started: float) -> JournalEntry | None:
     """What has been rescued stays so. A word from before the start is of an earlier job with this id."""
     if not whole or whole.updated < started:
         return own
     return own if own and (own.state == "rescued" or own.updated > whole.updated) else whole
 
 
-def _of_node(node: str, part: Entry, now: float) -> NodeFate:
+def _of_node(node: str, part: JournalEntry, now: float) -> NodeFate:
     state, reason = part.state if part.state in _WORST_FIRST else "unknown", part.reason
     if state == "rescuing" and now - part.updated > _SILENCE:
         state, reason = "parked", "its rescue has stopped reporting"

@@ -16,7 +16,7 @@ from slurm_scratch.slurm.job import Job, client_env
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.run import journal
-from slurm_scratch.staging.run.journal import Entry, Name
+from slurm_scratch.staging.run.journal import JournalEntry, Name
 
 # Asking a job's nodes takes a job step, which is too much to do for each task of a large array.
 MOST_ASKED = 8
@@ -25,7 +25,7 @@ _LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "COMPLETING", "CONFIGURING", "SIGNAL
 # The most components that Slurm allows. Their ids follow the leader's.
 _MOST_COMPONENTS = 128
 
-Journal = dict[int, dict[Name, Entry]]
+Journal = dict[int, dict[Name, JournalEntry]]
 
 
 class NodeUse(TypedDict):
@@ -48,7 +48,7 @@ class JobReport(TypedDict):
     outputs: list[fate.Fate]
 
 
-class Report(TypedDict):
+class StatusAnswer(TypedDict):
     jobs: list[JobReport]
     warnings: list[str]
 
@@ -61,7 +61,7 @@ class _Member(NamedTuple):
     listed: list[Listed]
 
 
-def of_id(text: str) -> Report:
+def of_id(text: str) -> StatusAnswer:
     wanted, warnings = ids.parse(text), list[str]()
     listed, cluster, is_slurm_silent = list[Listed](), "", False
     try:
@@ -89,7 +89,7 @@ def of_id(text: str) -> Report:
         jobs.append(
             JobReport(job=shown, number=number, state=state, nodes=uses.get(shown, []), outputs=outputs)
         )
-    return Report(jobs=jobs, warnings=warnings)
+    return StatusAnswer(jobs=jobs, warnings=warnings)
 
 
 def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:
@@ -104,7 +104,7 @@ def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:
     numbers = {name.job for name in names if wanted.number in (name.job, name.array)}
     is_guess = not numbers
     numbers = numbers or {name.job for name in names if 0 < wanted.number - name.job < _MOST_COMPONENTS}
-    entries, warnings = dict[Name, Entry](), []
+    entries, warnings = dict[Name, JournalEntry](), []
     for name, file in names.items():
         try:
             if name.job in numbers:

@@ -42,7 +42,7 @@ class Name(NamedTuple):
     node: str
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     # An output is running, saved, empty or failed. A node's part is rescuing, rescued, parked or dropped.
     state: str = ""
     reason: str = ""
@@ -92,16 +92,16 @@ def open_directory() -> descriptors.Handle:
     return descriptors.open_directory(os.path.join(home(), DIRECTORY))
 
 
-def read(directory: descriptors.Handle, name: str) -> Entry:
+def read(directory: descriptors.Handle, name: str) -> JournalEntry:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         fields = json.loads(descriptors.read_text(directory, name))
         if fields["format"] > FORMAT:
             raise ScratchError(f"a later version of slurm-scratch wrote ~/{DIRECTORY}/{name}")
-        entry = Entry(**{field: fields[field] for field in Entry._fields if field in fields})
+        entry = JournalEntry(**{field: fields[field] for field in JournalEntry._fields if field in fields})
         with contextlib.suppress(ScratchError):
             for text in (entry.nodes, entry.unsaved, entry.unrescuable):
                 hosts(text)
-            if all(map(_is_like, entry, Entry())):
+            if all(map(_is_like, entry, JournalEntry())):
                 return entry
     raise ScratchError(f"~/{DIRECTORY}/{name} is damaged")
 
@@ -179,7 +179,7 @@ def _write(name: str, fields: dict[str, Any]) -> None:
     place = home()
     os.stat(place)  # A home that is not mounted must not be made on the node's own disk.
     os.makedirs(os.path.join(place, DIRECTORY), 0o700, exist_ok=True)
-    directory, entry = open_directory(), Entry()
+    directory, entry = open_directory(), JournalEntry()
     with contextlib.suppress(ScratchError):
         entry = read(directory, name)
     given = {field: value for field, value in entry._replace(**fields)._asdict().items() if value}
