@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from slurm_scratch.errors import ScratchError
+from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging.files import descriptors
 
@@ -93,8 +93,12 @@ def open_directory() -> descriptors.Handle:
 
 
 def read(directory: descriptors.Handle, name: str) -> JournalEntry:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        fields = json.loads(descriptors.read_text(directory, name))
+    try:
+        content = descriptors.read_text(directory, name)
+    except OSError as error:
+        raise ScratchError(f"cannot read ~/{DIRECTORY}/{name}: {explain(error)}") from None
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        fields = json.loads(content)
         if fields["format"] > FORMAT:
             raise ScratchError(f"a later version of slurm-scratch wrote ~/{DIRECTORY}/{name}")
         entry = JournalEntry(**{field: fields[field] for field in JournalEntry._fields if field in fields})
