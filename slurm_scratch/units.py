@@ -3,6 +3,8 @@
 Hooks import this and parse nothing, so each parser imports `re` for itself.
 """
 
+import time
+
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 _NUMBER = r"(\d{1,20}(?:\.\d{1,20})?)"
@@ -93,3 +95,7 @@ def format_duration(seconds: float) -> str:
         if count or parts:
             parts.append(f"{count}{unit}")
     return " ".join(part for part in parts[:2] if not part.startswith("0"))
+
+
+def format_date(moment: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment or 0))

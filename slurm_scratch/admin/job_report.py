@@ -1,14 +1,13 @@
 """`status JOBID` as text."""
 
 import textwrap
-import time
 from collections.abc import Iterator, Sequence
 
 from slurm_scratch.admin.fate import Fate, NodeFate
 from slurm_scratch.admin.job_status import JobReport, NodeUse
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.text import counted, printable, table
-from slurm_scratch.units import format_duration, format_size
+from slurm_scratch.units import format_date, format_duration, format_size
 
 
 def as_text(jobs: Sequence[JobReport], now: float) -> str:
@@ -51,10 +50,6 @@ def _use(node: NodeUse) -> list[str]:
     return [node["node"], used, limit, format_size(node["free"] or 0)]
 
 
-def _date(moment: float | None) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment or 0))
-
-
 def _ago(moment: float | None, now: float) -> str:
     return f"{format_duration(round(max(0, now - (moment or 0))))} ago"
 
@@ -63,10 +58,10 @@ def _output(output: Fate, now: float) -> Iterator[str]:
     state = output["state"]
     if save := output["last_save"]:
         amount = f"{counted(save['files'], 'file')} ({format_size(save['bytes'])})"
-        when = f"{_date(save['time'])}, {_ago(save['time'], now)}"
+        when = f"{format_date(save['time'])}, {_ago(save['time'], now)}"
         yield f"{'saved' if state == 'saved' else 'last save:'} {amount} at {when}"
     elif output["started"] and state != "empty":
-        yield f"started at {_date(output['started'])}; no save is recorded"
+        yield f"started at {format_date(output['started'])}; no save is recorded"
     if output["reason"]:
         yield ("" if state in ("saved", "empty") else "the latest save failed: ") + output["reason"]
     alike: dict[str, list[str]] = {}
@@ -77,20 +72,21 @@ def _output(output: Fate, now: float) -> Iterator[str]:
 
 def _node(node: NodeFate, now: float) -> str:
     size, when, reason = format_size(node["bytes"] or 0), node["updated"], node["reason"]
+    why = f": {reason}" if reason else ""
     match node["state"]:
         case "rescued" if node["directory"]:
-            return f"rescued {size} to {node['directory']} at {_date(when)}"
+            return f"rescued {size} to {node['directory']} at {format_date(when)}"
         case "rescued":
             return "held nothing that had not been saved"
         case "rescuing":
             amount = f"{size} of {format_size(node['total'])}" if node["total"] else "nothing copied"
-            return f"being rescued, {amount} as of {_ago(when, now)}; last moved {_ago(node['moved'], now)}"
-        case "parked":
-            until = node["kept_until"] or now
+            moved = f"; last moved {_ago(node['moved'], now)}" if node["moved"] else ""
+            return f"being rescued, {amount} as of {_ago(when, now)}{moved}"
+        case "parked" if until := node["kept_until"]:
             passed = ", which has passed, so they may be gone" * (until < now)
-            return f"parked until {_date(until)}{passed}; as of {_date(when)}: {reason}"
-        case "dropped":
-            return f"dropped: {reason}"
+            return f"parked until {format_date(until)}{passed}; as of {format_date(when)}{why}"
+        case "parked" | "dropped":
+            return node["state"] + why
         case "waiting" if reason:
             return f"holds unsaved results, which go when the job ends: {reason}"
         case "waiting":

@@ -77,6 +77,8 @@ def of_id(text: str) -> StatusAnswer:
     entries, warnings = found[0], warnings + found[1]
     if not (members := _members(wanted, listed, entries)):
         hint = "only jobs that used `scratch run` with --out or --here leave a record, for 30 days"
+        if os.geteuid() == 0:
+            hint = f"for a user's job, run `sudo -u USER scratch status {text.strip()}`"
         raise ScratchError("; ".join([f"nothing is known of a job {text.strip()} of yours", *warnings]), hint)
     uses, jobs = _uses(wanted, members, warnings), []
     for shown, number, rows in members:

@@ -1,15 +1,19 @@
 """`scratch report`: the usage log, summed by user."""
 
+import contextlib
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from slurm_scratch.errors import UsageError
 from slurm_scratch.jobs import history
 from slurm_scratch.text import table
 from slurm_scratch.units import format_size, parse_duration
+
+_COUNTED = ("files", "cache_hits", "cache_bytes")
 
 
 class Usage(TypedDict):
@@ -34,13 +38,16 @@ class UserUsage(Usage):
 
 def moment(text: str, option: str) -> float:
     """From a date, with or without a time, in the node's zone; or from how long ago it was."""
+    typed = text.strip()
     try:
-        return datetime.fromisoformat(text.strip()).timestamp()
+        # As a duration, 2026-03 would be so many days and hours.
+        if day := re.fullmatch(r"([0-9]{4})-([0-9]{1,2})(?:-([0-9]{1,2}))?", typed):
+            return datetime(int(day[1]), int(day[2]), int(day[3] or 1)).timestamp()
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(typed).timestamp()
+        age = typed.lower().removeprefix("now-").removesuffix(" ago")
+        return max(0, time.time() - (0 if age == "now" else parse_duration(age)))
     except (ValueError, OverflowError, OSError):
-        pass
-    try:
-        return time.time() - parse_duration(text)
-    except ValueError:
         hint = "write a date such as 2026-03-01 or 2026-03-01T14:00, or how long ago, such as 7d"
         raise UsageError(f"{option} is '{text}', which is not a time", hint) from None
 
@@ -49,11 +56,11 @@ def by_user(root: str, since: float, until: float) -> list[UserUsage]:
     """Whoever used the most comes first."""
     counts: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
     sizes: defaultdict[tuple[str, int], Counter[tuple[str, int]]] = defaultdict(Counter)
-    for line in history.read(root, since, until):
+    for line in filter(_is_whole, history.read(root, since, until)):
         who, event, size = (line["user"], line["uid"]), line["event"], line.get("bytes", 0)
         if event == "deleted":
             sizes[who][line["job"], line["started"]] += size
-            counts[who].update({name: line.get(name, 0) for name in ("files", "cache_hits", "cache_bytes")})
+            counts[who].update({name: line.get(name, 0) for name in _COUNTED})
         else:
             counts[who].update({event: 1, f"{event}_bytes": size})
     users = [
@@ -61,6 +68,12 @@ def by_user(root: str, since: float, until: float) -> list[UserUsage]:
         for (user, uid), counted in counts.items()
     ]
     return sorted(users, key=lambda user: (-user["bytes"], user["user"]))
+
+
+def _is_whole(line: dict[str, Any]) -> bool:
+    texts = [line.get(name) for name in ("event", "job", "user")]
+    numbers = [line.get("uid"), line.get("started"), *(line.get(name, 0) for name in ("bytes", *_COUNTED))]
+    return all(type(text) is str for text in texts) and all(type(number) is int for number in numbers)
 
 
 def _usage(counts: Counter[str], sizes: list[int]) -> Usage:

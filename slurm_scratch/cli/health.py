@@ -85,23 +85,28 @@ def report(
     as_json: _AsJson = False,
 ) -> None:
     """Show who used how much scratch on this node."""
-    from slurm_scratch import config
+    from slurm_scratch import config, readiness
     from slurm_scratch.admin import usage_report
     from slurm_scratch.jobs import site
+    from slurm_scratch.units import format_date
 
     start = usage_report.moment(since, "--since")
     end = time.time() if until is None else usage_report.moment(until, "--until")
     if start > end:
         raise UsageError("--since is later than " + ("now" if until is None else "--until"))
     _need_root("report")
-    users = usage_report.by_user(config.load().root, start, end)
+    settings = config.load()
+    if refusal := readiness.refusal(settings):
+        raise ScratchError(f"{refusal}, and the usage log is on it", "run `scratch check`")
+    users = usage_report.by_user(settings.root, start, end)
     if as_json:
         period = {"node": site.node(), "since": start, "until": end}
         print(json.dumps({**period, "users": users, "total": usage_report.total(users)}, indent=2))
-    elif users:
+        return
+    when = f"from {format_date(start)} to {format_date(end)}"
+    say(f"{'jobs that' if users else 'no job'} ended on this node {when}")
+    if users:
         print(usage_report.as_text(users))
-    else:
-        say("no job ended on this node in that time")
 
 
 def _need_root(command: str) -> None:

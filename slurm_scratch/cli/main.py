@@ -5,6 +5,7 @@ its own imports.
 """
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except ScratchError as error:

@@ -1,6 +1,7 @@
 """From the bytes of a config file to checked settings, or to an error with the line and a fix."""
 
 import codecs
+import contextlib
 import difflib
 import ipaddress
 import os
@@ -134,7 +135,7 @@ def _value(node: yaml.Node, annotation: Any) -> Any:
         if not all(isinstance(item, yaml.ScalarNode) and item.value.strip() for item in items):
             raise ValueError("expected a list of names", "write [one, another]")
         words = [item.value.strip() for item in items]
-        return list(map(_network, words)) if reader == "networks" else words
+        return _networks(words) if reader == "networks" else words
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("expected a single value")
     if annotation is bool:
@@ -185,16 +186,19 @@ def _directory(text: str) -> str:
     return path
 
 
+def _networks(words: list[str]) -> list[str]:
+    if wrong := [f"'{word}'" for word in words if not _network(word)]:
+        message = f"{' and '.join(wrong)} {'are' if wrong[1:] else 'is'} neither an interface nor a subnet"
+        raise ValueError(message, "write ib0, or [ib0, 10.2.0.0/16]")
+    return list(map(_network, words))
+
+
 def _network(text: str) -> str:
-    """An interface's name or a pattern of them, or a subnet in its standard form."""
-    try:
-        if "/" in text:
+    """An interface's name or a pattern of them, or a subnet in its standard form; or else nothing."""
+    if "/" in text:
+        with contextlib.suppress(ValueError):
             return str(ipaddress.ip_network(text, strict=False))
-        if re.fullmatch(r"[^\s,:]{1,32}", text) and not re.fullmatch(r"[0-9.*]+", text):
-            return text
-    except ValueError:
-        pass
-    raise ValueError(f"'{text}' is neither an interface nor a subnet", "write ib0, or [ib0, 10.2.0.0/16]")
+    return text if re.fullmatch(r"[^\s,:/]{1,32}", text) and not re.fullmatch(r"[0-9.*]+", text) else ""
 
 
 def _ports(text: str) -> list[int]:

@@ -13,7 +13,7 @@ _FIELDS = ("UserID", "JobID", "JobArrayID", "State", "RestartCnt", "NodeList")
 _SPAN = r"[0-9]{1,10}(?:-[0-9]{1,10}(?::[1-9][0-9]{0,9})?)?"
 _ID = re.compile(
     rf"([0-9]{{1,10}})(?:_([0-9]{{1,10}})|_\[({_SPAN}(?:,{_SPAN})*)(?:%[0-9]+)?\]|\+([0-9]{{1,4}}))?"
-    r"(?:\.(?:[0-9]+|batch|extern|interactive))?"
+    r"(?:\.(?:[0-9]+(?:\+[0-9]+)?|batch|extern|interactive|TBD|[0-9a-z]*\+))?"
 )
 
 
@@ -29,8 +29,10 @@ class JobId(NamedTuple):
 
 
 def parse(text: str) -> JobId:
-    """A step's id, as sacct prints it, stands for its job."""
+    """A step's id stands for its job, even if sacct has cut the step's name short."""
     found = _ID.fullmatch(text.strip())
+    if not found and re.fullmatch(r"[0-9]+_(\[[^]]*|[0-9]*\+)", text.strip()):
+        raise UsageError(f"'{text}' is not a job id, or was cut short", "give just the number before the _")
     if not found or not int(found[1]):
         raise UsageError(f"'{text}' is not a job id", "give one as squeue prints it: 12, 12_3 or 12+1")
     tasks = []

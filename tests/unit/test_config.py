@@ -111,3 +111,32 @@ def test_check_gives_every_mistake_and_missing_program_at_once(scratch, tmp_path
     file.write_text("health:\n  program: /bin/true\n")
     assert scratch("check", "--config", file).stdout == ""
     assert "no such file" in scratch("check", "--config", tmp_path / "none", status=2).stderr
+
+
+def test_check_names_settings_that_load_but_cannot_do_what_they_say(scratch, tmp_path):
+    (own := tmp_path / "own").touch(0o700)
+    (file := tmp_path / "new.yaml").write_text(
+        f"""
+        jobs: {{task_prolog: {own}}}
+        disks:
+          fallback: /local/slow
+          exclude: [/dev/nvme0n1, nvme1n1, "nvme-Dell*", /dev/disk/by-id/nvme-x, nvme_card0]
+          include: [/dev/sd*]
+          partitions: [nvme0n1p3]
+        staging: {{relay: no, via: relay, network: [1.2.3, ib0, 4.5.6]}}
+        health: {{textfile: /var/lib/metrics/scratch.txt, program: {own}}}
+        """
+    )
+    said = scratch("check", "--config", file, status=1).stdout
+    assert "'1.2.3' and '4.5.6' are neither" in said
+    assert re.findall(r"yaml[:\d]* (\S+): (\S+)", said) == [
+        ("staging.network", "'1.2.3'"),
+        ("jobs.task_prolog", str(own)),
+        ("disks.include", "/dev/sd*"),
+        ("disks.exclude", "/dev/nvme0n1"),
+        ("disks.exclude", "nvme1n1"),
+        ("disks.partitions", "nvme0n1p3"),
+        ("disks.fallback", "/local/slow"),
+        ("staging.via", "relay"),
+        ("health.textfile", "/var/lib/metrics/scratch.txt"),
+    ]

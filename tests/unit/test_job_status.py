@@ -1,6 +1,7 @@
 """The journal of results, and what `status JOBID` makes of it."""
 
 import os
+import re
 import threading
 import time
 
@@ -188,3 +189,34 @@ def test_nothing_waits_for_a_home_that_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "PATIENCE", 60)
     journal.flush()
     assert states() == [("saved",)]
+
+
+@pytest.mark.parametrize("step", ["bat+", "ext+", "ba+", "inte+", "+", "0+1", "TBD"])
+def test_a_step_that_sacct_has_cut_short_still_names_its_job(step):
+    assert ids.parse(f"1234567_8.{step}") == ids.parse("1234567_8")
+
+
+@pytest.mark.parametrize("cut", ["1234567_[1-+", "123456789_1+", "1234567_[1-100", "12_[1,3,..."])
+def test_an_id_that_was_cut_short_is_not_guessed_at(cut):
+    with pytest.raises(UsageError, match="cut short"):
+        ids.parse(cut)
+
+
+def test_an_entry_that_cannot_be_read_is_not_called_damaged(directory):
+    write("7.0.0.a", **RUN | {"state": "saved"})
+    (directory / "7.0.0.b").mkdir()
+    assert job_status.of_id("7")["warnings"] == [f"cannot read ~/{journal.DIRECTORY}/7.0.0.b: is a directory"]
+
+
+def test_what_an_entry_lacks_is_not_made_up():
+    write("7.0.0.a@n1", state="parked")
+    write("7.0.0.a@n2", state="dropped")
+    write("7.0.0.a@n3", state="rescuing")
+    assert not re.search("None|until|last moved", text()), text()
+
+
+def test_an_admin_is_told_to_ask_as_the_jobs_user(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    with pytest.raises(ScratchError) as refused:
+        job_status.of_id("7")
+    assert "sudo -u USER scratch status 7" in refused.value.hint

@@ -66,7 +66,8 @@ def test_a_period_holds_its_own_events_and_old_days_are_pruned(tmp_path, mocker)
 
 
 @pytest.mark.parametrize(
-    "options", ["--since=7", "--since=March", "--until=2026-13-01", "--since=1d --until=2d"]
+    "options",
+    ["--since=7", "--since=March", "--until=2026-13-01", "--since=2026-13", "--since=1d --until=2d"],
 )
 def test_a_period_that_makes_no_sense_is_refused(scratch, options):
     assert "scratch: --" in scratch("report", *options.split(), status=2).stderr
@@ -81,3 +82,44 @@ def test_a_save_is_logged_for_each_dest_and_a_broken_log_fails_nothing(mocker):
     ]
     syslog.side_effect = OSError
     usage.log_save("rescue", "7", ["/a"], size=1)
+
+
+@pytest.mark.parametrize(
+    "spoilt",
+    [('"user"', '"usar"'), ('"bytes": 1', '"bytes": "1"'), ('"job": "7"', '"job": []'), ("1000", "null")],
+)
+def test_a_line_that_is_still_json_but_is_spoilt_costs_no_others(tmp_path, spoilt):
+    history.add(str(tmp_path), "deleted", ALICE._replace(started=1), bytes=1)
+    (day,) = tmp_path.glob("*/usage/*")
+    start, _, rest = day.read_text().partition('"event"')
+    day.write_text(start + '"event"' + rest.replace(*spoilt))
+    history.add(str(tmp_path), "deleted", ALICE, bytes=2)
+    assert [(user["jobs"], user["bytes"]) for user in summed(tmp_path)] == [(1, 2)]
+
+
+def test_a_month_is_not_taken_for_days_and_hours_and_sacct_s_forms_work(mocker):
+    mocker.patch("time.time", return_value=1e9)
+    assert usage_report.moment("2026-03", "") == usage_report.moment("2026-03-01", "")
+    assert usage_report.moment("2026-3-1", "") == usage_report.moment("2026-03-01", "")
+    ages = {"now": 0, "now-2days": 2, "2 days ago": 2, "2-00:00:00": 2}
+    assert {text: (1e9 - usage_report.moment(text, "")) / 86400 for text in ages} == ages
+
+
+@pytest.mark.needs("root")
+def test_the_period_is_shown_as_it_was_understood(job):
+    job.env["TZ"] = "UTC"
+    said = job("report", "--since=99999999999w", "--until=2026-03-01").stderr
+    assert "from 1970-01-01 00:00 to 2026-03-01 00:00" in said
+
+
+@pytest.mark.needs("root")
+def test_a_disk_that_is_not_mounted_is_not_reported_as_unused(scratch, tmp_path):
+    (tmp_path / "config.yaml").write_text(f"root: {tmp_path}/local\ndisks: {{expect: 1}}\n")
+    assert "is not mounted" in scratch("report", "--json", status=1).stderr
+
+
+@pytest.mark.needs("root")
+def test_a_name_that_the_terminal_cannot_show_is_escaped(job, tmp_path):
+    history.add(f"{tmp_path}/local", "rescued", ALICE._replace(user="李"))
+    job.env["PYTHONIOENCODING"] = "latin-1"
+    assert "\\u674e" in job("report").stdout
