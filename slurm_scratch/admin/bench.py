@@ -23,7 +23,7 @@ LOCAL = "local scratch"
 
 
 @dataclass(frozen=True)
-class Result:
+class BenchResult:
     node: str
     # The directory; or LOCAL, whose path differs from job to job.
     name: str
@@ -46,7 +46,7 @@ class Result:
         return "stalls likely" if self.read.p99_ms <= 20 else "training will collapse at scale"
 
     @classmethod
-    def from_json(cls, found: dict[str, Any]) -> "Result":
+    def from_json(cls, found: dict[str, Any]) -> "BenchResult":
         write, read = (
             Rates(**{key: float(value) for key, value in found[way].items()}) if found[way] else None
             for way in ("write", "read")
@@ -90,7 +90,7 @@ def _local_scratch() -> str:
     return settings.root
 
 
-def on_this_node(directories: dict[str, str], profile: Profile) -> Iterator[Result]:
+def on_this_node(directories: dict[str, str], profile: Profile) -> Iterator[BenchResult]:
     fio.program()
     for path in directories.values():
         if not os.path.isdir(path):
@@ -100,7 +100,7 @@ def on_this_node(directories: dict[str, str], profile: Profile) -> Iterator[Resu
         yield _measure(name, path, profile)
 
 
-def on_all_nodes(job: Job, directories: dict[str, str], profile: Profile) -> Iterator[Result]:
+def on_all_nodes(job: Job, directories: dict[str, str], profile: Profile) -> Iterator[BenchResult]:
     """One directory after another, so that all the nodes load shared storage at the same time."""
     with Agents(job, 3 * profile.patience, outlive=True, warn_after=math.inf) as agents:
         for name, path in directories.items():
@@ -113,7 +113,7 @@ class Bench(Worker):
         super().__init__(node)
         self._measuring = threading.Lock()
 
-    def measure(self, name: str, path: str, profile: Profile) -> Result:
+    def measure(self, name: str, path: str, profile: Profile) -> BenchResult:
         with self._measuring:
             return _measure(name, path, profile)
 
@@ -127,11 +127,11 @@ class Bench(Worker):
                     child.kill()
 
 
-def _measure(name: str, path: str, profile: Profile) -> Result:
+def _measure(name: str, path: str, profile: Profile) -> BenchResult:
     try:
-        return Result(node_name(), name, *fio.measure(path, profile))
+        return BenchResult(node_name(), name, *fio.measure(path, profile))
     except ScratchError as error:
-        return Result(node_name(), name, error=str(error), hint=error.hint)
+        return BenchResult(node_name(), name, error=str(error), hint=error.hint)
 
 
 if __name__ == "__main__":

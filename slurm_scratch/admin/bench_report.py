@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 
-from slurm_scratch.admin.bench import Result
+from slurm_scratch.admin.bench import BenchResult
 from slurm_scratch.admin.fio import Profile, Rates
 from slurm_scratch.errors import UsageError, explain
 from slurm_scratch.slurm.hostlist import fold
@@ -14,12 +14,12 @@ from slurm_scratch.units import MiB
 FORMAT = 1
 
 
-def as_json(profile: Profile, results: Sequence[Result]) -> str:
+def as_json(profile: Profile, results: Sequence[BenchResult]) -> str:
     listed = [{**asdict(result), "verdict": result.verdict} for result in results]
     return json.dumps({"format": FORMAT, "profile": asdict(profile), "results": listed}, indent=2)
 
 
-def load_baseline(path: str, profile: Profile, names: Collection[str]) -> list[Result]:
+def load_baseline(path: str, profile: Profile, names: Collection[str]) -> list[BenchResult]:
     """The results in `path`, if they can be compared with a run of `profile` in these directories."""
     try:
         with open(path, "rb") as file:
@@ -27,7 +27,7 @@ def load_baseline(path: str, profile: Profile, names: Collection[str]) -> list[R
         if found["format"] != FORMAT:
             raise UsageError(f"{path} is from another version of slurm-scratch", "make a new baseline")
         before = asdict(Profile(**found["profile"]))
-        results = [result for result in map(Result.from_json, found["results"]) if result.read]
+        results = [result for result in map(BenchResult.from_json, found["results"]) if result.read]
     except OSError as error:
         raise UsageError(f"cannot read {path}: {explain(error)}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -45,7 +45,7 @@ def load_baseline(path: str, profile: Profile, names: Collection[str]) -> list[R
     return results
 
 
-def as_text(results: Sequence[Result], *, with_nodes: bool) -> str:
+def as_text(results: Sequence[BenchResult], *, with_nodes: bool) -> str:
     heading = ["NODE", "DIRECTORY", "WRITE MB/s", "IOPS", "p99 ms", "READ MB/s", "IOPS", "p99 ms", "VERDICT"]
     rows, notes = [], []
     for result in results:
@@ -62,7 +62,7 @@ def _cells(rates: Rates | None) -> list[str]:
     return [f"{rates.mb_per_s:,.1f}", f"{rates.iops:,.0f}", f"{rates.p99_ms:,.2f}"] if rates else ["-"] * 3
 
 
-def remarks(results: Sequence[Result], *, with_nodes: bool) -> Iterator[tuple[str, str | None]]:
+def remarks(results: Sequence[BenchResult], *, with_nodes: bool) -> Iterator[tuple[str, str | None]]:
     """A message and a hint for each failure or doubtful verdict, with like nodes folded."""
     alike: dict[tuple[str, str | None], list[str]] = {}
     for result in results:

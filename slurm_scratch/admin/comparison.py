@@ -4,18 +4,20 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slurm_scratch.admin.bench import Result
+from slurm_scratch.admin.bench import BenchResult
 
 # Latencies that differ by less are noise, whatever their ratio.
 _LEAST_MS = 0.5
 
 
-def mark_outliers(results: Sequence[Result], tolerance: float) -> list[Result]:
+def mark_outliers(results: Sequence[BenchResult], tolerance: float) -> list[BenchResult]:
     usual = _usual(results)
     return [replace(r, outlier=_shortfalls(r, usual.get(r.name, {}), tolerance, "median")) for r in results]
 
 
-def mark_regressions(results: Sequence[Result], baseline: Sequence[Result], tolerance: float) -> list[Result]:
+def mark_regressions(
+    results: Sequence[BenchResult], baseline: Sequence[BenchResult], tolerance: float
+) -> list[BenchResult]:
     """A node is compared with itself if the baseline has it, and otherwise with the baseline's median."""
     usual = _usual(baseline)
     own = {(result.node, result.name): _figures(result) for result in baseline}
@@ -26,7 +28,7 @@ def mark_regressions(results: Sequence[Result], baseline: Sequence[Result], tole
     return marked
 
 
-def _figures(result: Result) -> dict[tuple[str, str], float]:
+def _figures(result: BenchResult) -> dict[tuple[str, str], float]:
     """IOPS are left out, since the block size ties them to MB/s."""
     figures: dict[tuple[str, str], float] = {}
     for way, rates in (("write", result.write), ("read", result.read)):
@@ -35,7 +37,7 @@ def _figures(result: Result) -> dict[tuple[str, str], float]:
     return figures
 
 
-def _usual(results: Sequence[Result]) -> dict[str, dict[tuple[str, str], float]]:
+def _usual(results: Sequence[BenchResult]) -> dict[str, dict[tuple[str, str], float]]:
     """Each directory's medians: the better of two middle values, so that one of two nodes can be marked."""
     values: dict[str, dict[tuple[str, str], list[float]]] = {}
     for result in results:
@@ -46,7 +48,7 @@ def _usual(results: Sequence[Result]) -> dict[str, dict[tuple[str, str], float]]
 
 
 def _shortfalls(
-    result: Result, reference: dict[tuple[str, str], float], tolerance: float, label: str
+    result: BenchResult, reference: dict[tuple[str, str], float], tolerance: float, label: str
 ) -> tuple[str, ...]:
     short = []
     for (way, unit), value in _figures(result).items():

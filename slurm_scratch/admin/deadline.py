@@ -22,12 +22,8 @@ from slurm_scratch.units import format_duration
 T = TypeVar("T")
 
 
-class NoAnswer(ScratchError):
-    pass
-
-
 def gather(calls: Mapping[str, Callable[[], T]], timeout: float) -> dict[str, T | ScratchError]:
-    """Make all the calls at once. Each yields its result, its error, or NoAnswer."""
+    """Make all the calls at once. Each yields its result, or an error if it fails or is late."""
     deadline = time.monotonic() + timeout
     children = {}
     for name, call in calls.items():
@@ -36,7 +32,7 @@ def gather(calls: Mapping[str, Callable[[], T]], timeout: float) -> dict[str, T 
             _answer(name, call, writer)
         os.close(writer)
         children[reader] = name, pid, bytearray()
-    late = NoAnswer(f"no answer in {format_duration(timeout)}")
+    late = ScratchError(f"no answer in {format_duration(timeout)}")
     results: dict[str, T | ScratchError] = dict.fromkeys(calls, late)
     while children and (ready := select.select(children, [], [], max(0, deadline - time.monotonic()))[0]):
         for reader in ready:

@@ -59,11 +59,9 @@ def faults(config: Config, disk: os.statvfs_result) -> Iterator[Fault]:
 def _largest(holders: Holders, which: int) -> str:
     if not holders.jobs:
         return ""
-    record, count = max(holders.jobs, key=lambda job: (not job[1].exact, job[1].size[which]))
-    amount = f"{count.size.inodes:,} inodes" if which else format_size(count.size.bytes)
-    return (
-        f"; the largest job is {record.job} of {record.user}, with {'' if count.exact else 'over '}{amount}"
-    )
+    record, (size, exact) = max(holders.jobs, key=lambda job: (not job[1].exact, job[1].size[which]))
+    amount = f"{size.inodes:,} inodes" if which else format_size(size.bytes)
+    return f"; the largest job is {record.job} of {record.user}, with {'' if exact else 'over '}{amount}"
 
 
 def _holders(root: str, used: Size) -> Holders:
@@ -75,12 +73,12 @@ def _holders(root: str, used: Size) -> Holders:
     for area in areas:
         for name in places.names(area):
             (others if places.why_foreign(root, f"{area}/{name}") else ours).append(f"{area}/{name}")
-    passing = _count(ours, _PATIENCE)
+    passing = count(ours, _PATIENCE)
     # A job also holds the files that it has deleted and keeps open, which no count finds. So where the
     # disk is all below the root, only what is seen to be someone else's is taken to last.
     if passing.exact and not (running and readiness.is_mount_point(root)):
         return Holders(jobs, Size(used.bytes - passing.size.bytes, used.inodes - passing.size.inodes))
-    return Holders(jobs, _count(others, _PATIENCE).size)
+    return Holders(jobs, count(others, _PATIENCE).size)
 
 
 def _of_job(root: str, record: Record, patience: float) -> Count:
@@ -89,16 +87,16 @@ def _of_job(root: str, record: Record, patience: float) -> Count:
             return Count(Size(*quota.usage(root, record.project)), True)
     except OSError:  # Only root may ask.
         pass
-    return _count([record.directory(root)], patience)
+    return count([record.directory(root)], patience)
 
 
-def _count(paths: Iterable[str], patience: float) -> Count:
+def count(paths: Iterable[str], patience: float) -> Count:
     end = time.monotonic() + patience
 
     def tick() -> None:
         if time.monotonic() > end:
-            raise TimeoutError
+            raise TimeoutError  # An OSError, at which `tree.size` returns what it has.
 
-    sizes = [tree.size(path, tick) for path in paths]
+    sizes = [tree.size(path, tick) for path in paths if time.monotonic() <= end]
     total = Size(sum(size.bytes for size in sizes), sum(size.inodes for size in sizes))
     return Count(total, time.monotonic() <= end)

@@ -11,7 +11,7 @@ from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline, fate, status
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import ids, queue
-from slurm_scratch.slurm.ids import JobId, Listed
+from slurm_scratch.slurm.ids import JobId, QueuedJob
 from slurm_scratch.slurm.job import Job, client_env
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
@@ -58,12 +58,12 @@ class _Member(NamedTuple):
 
     shown: str
     number: int
-    listed: list[Listed]
+    listed: list[QueuedJob]
 
 
 def of_id(text: str) -> StatusAnswer:
     wanted, warnings = ids.parse(text), list[str]()
-    listed, cluster, is_slurm_silent = list[Listed](), "", False
+    listed, cluster, is_slurm_silent = list[QueuedJob](), "", False
     try:
         listed = ids.own_jobs(wanted.number)
     except ScratchError as error:
@@ -128,7 +128,7 @@ def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:
     return jobs, [] if is_guess else warnings[:5]
 
 
-def _members(wanted: JobId, listed: list[Listed], entries: Journal) -> list[_Member]:
+def _members(wanted: JobId, listed: list[QueuedJob], entries: Journal) -> list[_Member]:
     members: dict[str, _Member] = {}
     for row in sorted(listed, key=lambda row: _order(row.shown)):
         shown, is_component, _ = row.shown.partition("+")

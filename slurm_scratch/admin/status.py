@@ -5,13 +5,12 @@ import json
 import os
 import re
 import sys
-import time
 from collections.abc import Collection
 from typing import TypedDict
 
 from slurm_scratch import cachedir, layout, process, readiness
 from slurm_scratch import config as configuration
-from slurm_scratch.admin import deadline
+from slurm_scratch.admin import deadline, fullness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import parked, records, rescue_queue, site, trash, tree
@@ -40,7 +39,7 @@ class JobStatus(Use):
     limit: int | None
 
 
-class Progress(TypedDict):
+class RescueProgress(TypedDict):
     """As the latest try reported it."""
 
     bytes: int
@@ -59,7 +58,7 @@ class ParkedStatus(Use):
     reason: str
     # copying, queued (behind other rescues), waiting (for its next try), or saved (from a read-only disk).
     state: str
-    progress: Progress | None
+    progress: RescueProgress | None
 
 
 class TrashStatus(Use):
@@ -185,7 +184,7 @@ def _parked(config: Config, item: parked.Parked, copying: bool, patience: float)
     }
 
 
-def _progress(directory: str) -> Progress | None:
+def _progress(directory: str) -> RescueProgress | None:
     """Its user wrote this file, so it yields two numbers or nothing."""
     parent, name = os.path.split(directory)
     with (
@@ -196,22 +195,13 @@ def _progress(directory: str) -> Progress | None:
         text, updated = own.read(layout.PROGRESS, 200)
         done, total = (json.loads(text)[key] for key in ("bytes", "total"))
         if all(type(number) is int and 0 <= number < 1 << 62 for number in (done, total)):
-            return Progress(bytes=done, total=total, updated=updated)
+            return RescueProgress(bytes=done, total=total, updated=updated)
     return None
 
 
 def _use(paths: list[str], patience: float) -> Use:
-    end, use = time.monotonic() + patience, Use(bytes=0, exact=True)
-
-    def tick() -> None:
-        if time.monotonic() > end:
-            use["exact"] = False
-            raise TimeoutError  # An OSError, at which `measure` returns what it has.
-
-    for path in paths:
-        if use["exact"]:
-            use["bytes"] += tree.measure(path, tick)
-    return use
+    size, exact = fullness.count(paths, patience)
+    return Use(bytes=size.bytes, exact=exact)
 
 
 def job_names(jobs: Collection[str]) -> dict[str, str]:

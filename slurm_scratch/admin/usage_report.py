@@ -16,7 +16,9 @@ from slurm_scratch.units import format_size, parse_duration
 _COUNTED = ("files", "cache_hits", "cache_bytes")
 
 
-class Usage(TypedDict):
+class UserUsage(TypedDict):
+    user: str
+    uid: int
     # Each attempt of a requeued job counts as one.
     jobs: int
     bytes: int
@@ -29,11 +31,6 @@ class Usage(TypedDict):
     rescued: int
     dropped: int
     dropped_bytes: int
-
-
-class UserUsage(Usage):
-    user: str
-    uid: int
 
 
 def moment(text: str, option: str) -> float:
@@ -63,10 +60,7 @@ def by_user(root: str, since: float, until: float) -> list[UserUsage]:
             counts[who].update({name: line.get(name, 0) for name in _COUNTED})
         else:
             counts[who].update({event: 1, f"{event}_bytes": size})
-    users = [
-        UserUsage(user=user, uid=uid, **_usage(counted, list(sizes[user, uid].values())))
-        for (user, uid), counted in counts.items()
-    ]
+    users = [_usage(*who, counted, list(sizes[who].values())) for who, counted in counts.items()]
     return sorted(users, key=lambda user: (-user["bytes"], user["user"]))
 
 
@@ -76,8 +70,10 @@ def _is_whole(line: dict[str, Any]) -> bool:
     return all(type(text) is str for text in texts) and all(type(number) is int for number in numbers)
 
 
-def _usage(counts: Counter[str], sizes: list[int]) -> Usage:
-    return Usage(
+def _usage(user: str, uid: int, counts: Counter[str], sizes: list[int]) -> UserUsage:
+    return UserUsage(
+        user=user,
+        uid=uid,
         jobs=len(sizes),
         bytes=sum(sizes),
         files=counts["files"],
@@ -93,9 +89,8 @@ def _usage(counts: Counter[str], sizes: list[int]) -> Usage:
 
 
 def total(users: Sequence[UserUsage]) -> dict[str, int]:
-    summed: Counter[str] = Counter(dict.fromkeys(Usage.__annotations__, 0))
-    for user in users:
-        summed.update({name: value for name, value in user.items() if name in summed and type(value) is int})
+    names = [name for name in UserUsage.__annotations__ if name not in ("user", "uid")]
+    summed = {name: sum(user[name] for user in users) for name in names}  # type: ignore[literal-required]
     return {**summed, "largest_bytes": max((user["largest_bytes"] for user in users), default=0)}
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from slurm_scratch.cli.common import Json
 from slurm_scratch.errors import UsageError
 from slurm_scratch.text import say
 from slurm_scratch.units import parse_duration, parse_size
@@ -49,7 +50,7 @@ def bench(
     ] = None,
     ramp: Annotated[str | None, typer.Option(metavar="TIME", help="Uncounted time before each (5s).")] = None,
     buffered: Annotated[bool, typer.Option("--buffered", help="Use the page cache, not direct I/O.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Rate directories under a data loader's pattern."""
     from slurm_scratch.admin import bench, bench_report, comparison, fio

@@ -1,10 +1,11 @@
 """`scratch cache`."""
 
+import os
 import time
 
 import typer
 
-from slurm_scratch.cli.staging import Json
+from slurm_scratch.cli.common import Json, print_json
 from slurm_scratch.text import counted, say, table
 
 app = typer.Typer()
@@ -15,9 +16,6 @@ app.add_typer(_cache, name="cache")
 @_cache.command("list")
 def list_entries(as_json: Json = False) -> None:
     """Show your cached data sets on this node, or for root everyone's."""
-    import json
-    import os
-
     from slurm_scratch import cachedir, config
     from slurm_scratch.slurm.job import user_name
     from slurm_scratch.units import format_duration, format_size
@@ -37,7 +35,7 @@ def list_entries(as_json: Json = False) -> None:
             }
             for e in entries
         ]
-        print(json.dumps(rows, indent=2))
+        print_json(rows)
     elif entries:
         now = time.time()
         cells = [
@@ -58,7 +56,7 @@ def list_entries(as_json: Json = False) -> None:
 
 @_cache.command()
 def clear() -> None:
-    """Delete those that no running job uses."""
+    """Delete those of your own that no running job uses."""
     from slurm_scratch import config
     from slurm_scratch.slurm.job import user_name
     from slurm_scratch.staging.stage_in import cache

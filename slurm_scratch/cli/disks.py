@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from slurm_scratch.cli.common import Json, print_json
 from slurm_scratch.text import say
 
 if TYPE_CHECKING:
@@ -13,11 +14,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
 
 @app.command()
-def devices(as_json: AsJson = False) -> None:
+def devices(as_json: Json = False) -> None:
     """List every disk, and why it is or is not eligible."""
     from slurm_scratch import config
     from slurm_scratch.disks import describe, inventory, probe
@@ -38,7 +37,7 @@ def provision(
         list[str] | None,
         typer.Option(metavar="DEVICE", help="Erase this disk and use it. Takes a stable id; repeatable."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Build or reassemble the array, and mount it."""
     from slurm_scratch.disks import describe
@@ -55,4 +54,4 @@ def provision(
         provision(wipe or (), dry_run, show)
     finally:
         if as_json and plans:
-            print(json.dumps({"dry_run": dry_run, "plans": plans}, indent=2))
+            print_json({"dry_run": dry_run, "plans": plans})

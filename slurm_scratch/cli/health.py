@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from slurm_scratch.cli.common import Json, need_root, print_json
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.text import printable, say
 
 app = typer.Typer()
 
-_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # NHC gives a command 5 s.
 _TIMEOUT = 3
 
@@ -25,7 +25,7 @@ def status(
     this_node: Annotated[
         bool, typer.Option("--this-node", help="Inside a job too, show this node rather than the job.")
     ] = False,
-    as_json: _AsJson = False,
+    as_json: Json = False,
     prometheus: Annotated[bool, typer.Option("--prometheus", help="Print this node's metrics.")] = False,
 ) -> None:
     """Show a job's use on each node, or what this node holds.
@@ -71,7 +71,7 @@ def _print_metrics() -> None:
     from slurm_scratch.admin import check, metrics, status
     from slurm_scratch.slurm.job import node_name
 
-    _need_root("status --prometheus")
+    need_root("status --prometheus")
     check.adopt_site()
     settings, faults = check.load_config()
     node, faults = status.of_this_node(settings), faults + check.faults(settings, node_name(), _TIMEOUT)
@@ -82,7 +82,7 @@ def _print_metrics() -> None:
 def report(
     since: Annotated[str, typer.Option(metavar="WHEN", help="A date, or how long ago.")] = "30d",
     until: Annotated[str | None, typer.Option(metavar="WHEN", help="The same; by default, now.")] = None,
-    as_json: _AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Show who used how much scratch on this node."""
     from slurm_scratch import config, readiness
@@ -94,24 +94,19 @@ def report(
     end = time.time() if until is None else usage_report.moment(until, "--until")
     if start > end:
         raise UsageError("--since is later than " + ("now" if until is None else "--until"))
-    _need_root("report")
+    need_root("report")
     settings = config.load()
     if refusal := readiness.refusal(settings):
         raise ScratchError(f"{refusal}, and the usage log is on it", "run `scratch check`")
     users = usage_report.by_user(settings.root, start, end)
     if as_json:
         period = {"node": site.node(), "since": start, "until": end}
-        print(json.dumps({**period, "users": users, "total": usage_report.total(users)}, indent=2))
+        print_json({**period, "users": users, "total": usage_report.total(users)})
         return
     when = f"from {format_date(start)} to {format_date(end)}"
     say(f"{'jobs that' if users else 'no job'} ended on this node {when}")
     if users:
         print(usage_report.as_text(users))
-
-
-def _need_root(command: str) -> None:
-    if os.geteuid():
-        raise ScratchError(f"{command} needs root", f"run `sudo scratch {command}`")
 
 
 @app.command()
@@ -129,11 +124,9 @@ def check(
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="Judge only this config file; needs no node or root.")
     ] = None,
-    as_json: _AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Print one line for each fault on this node, with its fix. The status is 1 if there is one."""
-    from dataclasses import asdict
-
     from slurm_scratch.admin import check
     from slurm_scratch.slurm.job import node_name
 
@@ -141,7 +134,7 @@ def check(
         _check_config(config, as_json=as_json, alone=not (critical or drain))
         return
     if drain:
-        _need_root("check --drain")
+        need_root("check --drain")
     check.adopt_site()
     settings, faults = check.load_config()
     faults += check.faults(settings, node_name(), timeout)
@@ -151,7 +144,7 @@ def check(
         faults += metrics.publish(settings, faults)
     shown = sorted((f for f in faults if f.critical or not critical), key=lambda fault: not fault.critical)
     if as_json:
-        print(json.dumps({"node": node_name(), "faults": [asdict(fault) for fault in shown]}, indent=2))
+        print_json({"node": node_name(), "faults": shown})
     else:
         print("".join(f"{printable(fault)}\n" for fault in shown), end="", flush=True)
     if os.geteuid():
@@ -168,15 +161,13 @@ def check(
 
 
 def _check_config(path: str, *, as_json: bool, alone: bool) -> None:
-    from dataclasses import asdict
-
     from slurm_scratch.admin import config_check
 
     if not alone:
         raise UsageError("--config judges a file, while --critical and --drain are about a node")
     faults = config_check.faults(path)
     if as_json:
-        print(json.dumps({"file": path, "faults": [asdict(fault) for fault in faults]}, indent=2))
+        print_json({"file": path, "faults": faults})
     else:
         for fault in faults:
             print(printable(f"{fault.message}; fix: {fault.fix}"))
@@ -191,14 +182,12 @@ def slurm_conf(
     slurmd: Annotated[
         bool, typer.Option("--slurmd", help="Print only the value for `slurmd --conf`.")
     ] = False,
-    as_json: _AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Print the slurm.conf lines for this node's hardware."""
-    from dataclasses import asdict
-
     from slurm_scratch import config
     from slurm_scratch.admin import resources
     from slurm_scratch.jobs import site
 
     offer = resources.offer(config.load(), site.node())
-    print(json.dumps(asdict(offer), indent=2) if as_json else offer.node_words if slurmd else offer.lines)
+    print(json.dumps(vars(offer), indent=2) if as_json else offer.node_words if slurmd else offer.lines)

@@ -1,12 +1,12 @@
 """The commands that install and run the hooks."""
 
-import json
 import os
 from typing import Annotated
 
 import typer
 
-from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.cli.common import Json, need_root, print_json
+from slurm_scratch.errors import UsageError
 from slurm_scratch.text import printable, say
 
 app = typer.Typer()
@@ -14,17 +14,12 @@ app = typer.Typer()
 _Root = Annotated[str, typer.Option(metavar="DIR", help="Work on the system image in DIR.")]
 
 
-def _need_root(command: str) -> None:
-    if os.geteuid():
-        raise ScratchError(f"{command} needs root", f"run `sudo scratch {command}`")
-
-
 def _image(root: str, command: str) -> str:
     """The prefix for every installed path: empty for this system."""
     if not root or (os.path.lexists(root) and not os.path.isdir(root)):
         raise UsageError(f"--root is '{root}', which is not a directory")
     if not (prefix := os.path.realpath(root).rstrip("/")):
-        _need_root(command)
+        need_root(command)
     return prefix
 
 
@@ -76,16 +71,16 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would be done, and do nothing.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Clean up after ended jobs, and start rescues."""
     from slurm_scratch.jobs import settings
     from slurm_scratch.jobs import sweep as sweeper
 
-    _need_root("sweep")
+    need_root("sweep")
     outcomes = sweeper.run(settings.load(), "admin", dry_run=dry_run)
     if as_json:
-        print(json.dumps([outcome._asdict() for outcome in outcomes], indent=2))
+        print_json([outcome._asdict() for outcome in outcomes])
     else:
         for outcome in outcomes:
             print(printable(outcome.sentence(dry_run=dry_run)))
@@ -98,7 +93,7 @@ def prolog() -> None:
     """Give a job its directory; for a site's own Prolog."""
     from slurm_scratch.jobs import hook
 
-    _need_root("prolog")
+    need_root("prolog")
     hook.run("prolog", os.environ)
 
 
@@ -107,7 +102,7 @@ def epilog() -> None:
     """Take a job's directory away; for a site's own Epilog."""
     from slurm_scratch.jobs import hook
 
-    _need_root("epilog")
+    need_root("epilog")
     hook.run("epilog", os.environ)
 
 

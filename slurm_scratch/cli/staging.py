@@ -4,12 +4,14 @@ import enum
 import os
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from slurm_scratch.cli import aws
+from slurm_scratch.cli.common import Json, print_json
 from slurm_scratch.errors import UsageError
+from slurm_scratch.text import printable, say
 
 app = typer.Typer()
 
@@ -36,7 +38,6 @@ Exclude = Annotated[
     typer.Option("--exclude", metavar="GLOB", help="Leave out what matches. May be repeated."),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be copied, and copy nothing.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Via = Annotated[InRoute, typer.Option(help="How data goes between nodes.")]
 Shard = Annotated[bool, typer.Option("--shard", help="Give each node its own share of the files.")]
 Cache = Annotated[bool, typer.Option("--cache", help="Keep a read-only copy on each node for later jobs.")]
@@ -65,23 +66,13 @@ def _leave_again(lost: "sys.UnraisableHookArgs") -> None:
 
 
 def _leave(number: int, _: object) -> None:
-    from slurm_scratch.text import say
-
     say("interrupted")
     sys.exit(128 + number)
 
 
 def _print_path(path: str) -> None:
-    from slurm_scratch.text import printable
-
     sys.stdout.buffer.write(os.fsencode(printable(path) if sys.stdout.isatty() else path) + b"\n")
     sys.stdout.flush()
-
-
-def _print_json(value: Any) -> None:
-    import json
-
-    print(json.dumps(value, indent=2, default=vars))
 
 
 @app.command("stage-in", cls=aws.Command)
@@ -131,7 +122,7 @@ def stage_in(
     )
     results = caller.stage_in(sources, options, config.load())
     if as_json:
-        _print_json(results)
+        print_json(results)
     for staged in () if as_json else results:
         _print_path(staged.path)
 
@@ -160,7 +151,7 @@ def stage_out(
     options = caller.StageOutOptions(remove, via.value, include or (), exclude or (), dry_run)
     saved = caller.stage_out(path, dest, options, config.load())
     if as_json:
-        _print_json(saved)
+        print_json(saved)
 
 
 @app.command(cls=aws.Command, context_settings={"allow_interspersed_args": False})

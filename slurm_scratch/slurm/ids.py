@@ -42,7 +42,7 @@ def parse(text: str) -> JobId:
     return JobId(int(found[1]), tuple(tasks), int(found[4]) if found[4] else None)
 
 
-class Listed(NamedTuple):
+class QueuedJob(NamedTuple):
     # Tasks that have yet to start share their array's.
     number: int
     # 12, 12_3 or 12+1.
@@ -52,7 +52,7 @@ class Listed(NamedTuple):
     nodes: str
 
 
-def own_jobs(number: int) -> list[Listed]:
+def own_jobs(number: int) -> list[QueuedJob]:
     """The caller's jobs of that number, with the rest of its array or heterogeneous job."""
     jobs = _ask(number)
     if len(jobs) == 1 and "+" in jobs[0].shown:
@@ -60,7 +60,7 @@ def own_jobs(number: int) -> list[Listed]:
     return jobs
 
 
-def _ask(number: int) -> list[Listed]:
+def _ask(number: int) -> list[QueuedJob]:
     fields = ",".join(f"{name}:|" for name in _FIELDS)
     squeue = ["squeue", "--noheader", "--all", "--local", "--array", "--states=all", f"--jobs={number}"]
     try:
@@ -73,7 +73,7 @@ def _ask(number: int) -> list[Listed]:
         rf"^{os.getuid()}\|([0-9]+)\|([0-9_+]+)\|(\w+)\|([0-9]+)\|(.*)\|$", listed, re.MULTILINE
     )
     return [
-        Listed(int(job), shown, state, int(restarts), nodes) for job, shown, state, restarts, nodes in rows
+        QueuedJob(int(job), shown, state, int(restarts), nodes) for job, shown, state, restarts, nodes in rows
     ]
 
 

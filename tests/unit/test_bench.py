@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from slurm_scratch.admin import bench_report, comparison, fio
-from slurm_scratch.admin.bench import Result
+from slurm_scratch.admin.bench import BenchResult
 from slurm_scratch.admin.fio import Rates
 from slurm_scratch.errors import ScratchError
 from tests.rigs.cluster import wait_until
@@ -40,7 +40,7 @@ def bench(*arguments, status=0, before=(), **options):
 
 
 def result(node="n1", speed=1000.0, p99=2.0, name="local scratch", cpu_load=0.1):
-    return Result(node, name, Rates(1000, 954, 2), Rates(speed, speed / 1.048576, p99, cpu_load))
+    return BenchResult(node, name, Rates(1000, 954, 2), Rates(speed, speed / 1.048576, p99, cpu_load))
 
 
 @needs_fio
@@ -198,7 +198,7 @@ def test_a_slow_node_is_marked_and_noise_is_not(seed):
     results += [result(f"n{n}", 50, 80, name="/home") for n in range(count)]
     results += [
         draw.choice([result("slow", speed=500), result("slow", p99=9)]),
-        Result("n0", "/x", error="no"),
+        BenchResult("n0", "/x", error="no"),
     ]
     draw.shuffle(results)
     assert [found.node for found in comparison.mark_outliers(results, 0.25) if found.outlier] == ["slow"]
@@ -212,7 +212,7 @@ def test_a_node_is_held_to_its_own_baseline_or_else_to_the_median():
 
 
 def test_nodes_that_failed_alike_are_folded_and_busy_cpus_are_pointed_out():
-    results = [Result(f"n{n}", "/a", error="no space") for n in (1, 2, 3)]
+    results = [BenchResult(f"n{n}", "/a", error="no space") for n in (1, 2, 3)]
     results += [result("n4", p99=30, cpu_load=0.95), result("n5", p99=30), result("n6", cpu_load=0.95)]
     failed, doubtful = (message for message, _ in bench_report.remarks(results, with_nodes=True))
     assert failed == "n[1-3]: /a: no space"

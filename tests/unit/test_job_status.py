@@ -83,14 +83,16 @@ def test_a_drop_is_shown_when_all_else_was_lost():
 
 
 def test_only_the_current_attempt_of_a_requeued_job_is_running(monkeypatch):
-    monkeypatch.setattr(ids, "own_jobs", lambda _: [ids.Listed(7, "7", "SUSPENDED", 1, "n[1-2]")])
+    monkeypatch.setattr(ids, "own_jobs", lambda _: [ids.QueuedJob(7, "7", "SUSPENDED", 1, "n[1-2]")])
     write("7.0.0.a", **RUN)
     write("7.1.0.b", **RUN)
     assert states() == [("unknown", "unknown", "unknown"), ("running",)]
 
 
 def test_tasks_that_never_started_share_an_entry(monkeypatch):
-    tasks = [ids.Listed(7, f"7_{task}", "CANCELLED" if task < 9 else "PENDING", 0, "") for task in range(900)]
+    tasks = [
+        ids.QueuedJob(7, f"7_{task}", "CANCELLED" if task < 9 else "PENDING", 0, "") for task in range(900)
+    ]
     monkeypatch.setattr(ids, "own_jobs", lambda _: tasks)
     assert text().splitlines()[::3] == ["job 7_[0-8]: CANCELLED", "job 7_[9-899]: PENDING"]
     write("7.0.7.a", **RUN, task="8")
