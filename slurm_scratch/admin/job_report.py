@@ -13,10 +13,13 @@ from slurm_scratch.units import format_date, format_duration, format_size
 def as_text(jobs: Sequence[JobReport], now: float) -> str:
     """An array's tasks of which only the state is known share an entry."""
     sections, alike = [], dict[str | None, list[JobReport]]()
+    arrays = {job["job"].partition("_")[0] for job in jobs if "_" in job["job"]}
     for job in jobs:
         if job["nodes"] or job["outputs"]:
             number = f" ({job['number']})" * ("_" in job["job"])
             sections.append(_job(job["job"] + number, job, now))
+        elif job["job"] in arrays:  # Slurm forgets the indexes of tasks that are cancelled as they wait.
+            sections.append(_job(f"{job['job']} (tasks that never started)", job, now))
         else:
             alike.setdefault(job["state"], []).append(job)
     sections += [_job(hostlist.fold(job["job"] for job in group), group[0], now) for group in alike.values()]
@@ -39,7 +42,7 @@ def _job(title: str, job: JobReport, now: float) -> Iterator[str]:
         yield printable(f"  {attempt}{name}: {output['state']}")
         yield from (printable(f"    {line}") for line in _output(output, now))
     if not job["outputs"] and job["state"] != "PENDING":
-        yield "  no record of results; `scratch run` keeps one for --out and --here"
+        yield "  no record of results; `scratch run` keeps one in your home for --out and --here"
 
 
 def _use(node: NodeUse) -> list[str]:

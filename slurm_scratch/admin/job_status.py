@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple, TypedDict
 
@@ -82,16 +83,23 @@ def of_id(text: str) -> StatusAnswer:
         raise ScratchError("; ".join([f"nothing is known of a job {text.strip()} of yours", *warnings]), hint)
     uses, jobs = _uses(wanted, members, warnings), []
     for shown, number, rows in members:
-        live = next((row.restarts for row in rows if row.state in _LIVE), None)
         # Tasks that never started have their array's number, and so may one that did.
         own, task = entries.get(number, {}), shown.partition("_")[2]
         is_anothers = bool(task) and any(entry.task not in ("", task) for entry in own.values())
-        outputs = [] if is_anothers else fate.of_job(own, live, time.time())
+        outputs = [] if is_anothers else fate.of_job(own, _live_attempt(rows, own), time.time())
         state = rows[0].state if rows else "UNKNOWN" if is_slurm_silent else None
         jobs.append(
             JobReport(job=shown, number=number, state=state, nodes=uses.get(shown, []), outputs=outputs)
         )
     return StatusAnswer(jobs=jobs, warnings=warnings)
+
+
+def _live_attempt(rows: list[QueuedJob], entries: Collection[Name]) -> int | None:
+    if not (row := next((row for row in rows if row.state in _LIVE), None)):
+        return None
+    # A requeue is counted as soon as the attempt starts to end.
+    is_requeued = row.state == "COMPLETING" and all(name.attempt != row.restarts for name in entries)
+    return row.restarts - is_requeued
 
 
 def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:

@@ -222,3 +222,19 @@ def test_an_admin_is_told_to_ask_as_the_jobs_user(monkeypatch):
     with pytest.raises(ScratchError) as refused:
         job_status.of_id("7")
     assert "sudo -u USER scratch status 7" in refused.value.hint
+
+
+def test_cancelled_tasks_are_not_taken_for_their_whole_array(monkeypatch):
+    """Slurm forgets their indexes, and prints only the array's number."""
+    rows = [ids.QueuedJob(7, "7", "CANCELLED", 0, ""), ids.QueuedJob(8, "7_0", "COMPLETED", 0, "n1")]
+    monkeypatch.setattr(ids, "own_jobs", lambda _: rows)
+    assert "job 7 (tasks that never started): CANCELLED" in text()
+
+
+def test_an_attempt_that_is_being_requeued_may_still_be_saving(monkeypatch):
+    """Slurm counts the restart before the attempt has ended."""
+    monkeypatch.setattr(ids, "own_jobs", lambda _: [ids.QueuedJob(7, "7", "COMPLETING", 1, "n[1-2]")])
+    write("7.0.0.a", **RUN)
+    assert states() == [("running",)]
+    write("7.1.0.b", **RUN)
+    assert states() == [("unknown", "unknown", "unknown"), ("running",)]
