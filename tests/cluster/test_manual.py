@@ -19,7 +19,7 @@ PAGES += [f"docs/{name}.md" for name in ("start", "staging", "run", "recipes", "
 URL = "http://10.77.0.254:9000"
 IMAGES = {"train/a.jpg": "a", "val/b.jpg": "b"}
 PROJECT = {f"images/{name}": text for name, text in IMAGES.items()}
-PROJECT |= {"model/weights": "w", "mesh/grid": "g", "tools.sif": "image", "pytorch.sqsh": "image"}
+PROJECT |= {"model/weights": "w", "mesh/grid": "g", "pytorch.sqsh": "image"}
 PROJECT["packages/mypackage.py"] = """
 import os
 os.write(1, f"{os.environ['SLURMD_NODENAME']} imported {os.path.realpath(__file__)}\\n".encode())
@@ -53,8 +53,6 @@ int main(int argc, char **argv) {
 """
 STAND_INS = {
     "torchrun": '[[ $2 == 2 && $8 == n1 ]]; exec python "${@:11}"',
-    "apptainer": '[[ -d $3 && $(cat "$4") == image ]]; exec "${@:5}"',
-    "jupyter": 'echo cells >"${2#*=}/work/notebook"',
     "rserver": 'env -i PATH="$PATH" "${1#*=}"',
     "rsession": '[[ -d $TMPDIR ]]; echo history >"$LOCAL_SCRATCH/work/session"',
     "matlab": 'echo plot >"$3/figure"',
@@ -125,8 +123,6 @@ RESULTS = {
     "--array=1-4": Result({f"results/JOB/{n}/task{n}": "ab from /local/cache" for n in range(1, 5)}),
     "~/solver": Result({f"results/JOB/rank{n}": f"g, {n} of 4" for n in range(4)}),
     "import mypackage": Result(printed=("^n1 imported /local/cache/", "^n2 imported /local/cache/")),
-    "apptainer": Result(TRAINED),
-    "jupyter": Result({"ondemand-work/JOB/notebook": "cells\n"}),
     "rserver": Result({"ondemand-work/JOB/session": "history\n"}),
     "matlab": Result({"ondemand-work/JOB/figure": "plot\n"}),
     "imagenet.tar.zst": Result(

@@ -1,6 +1,8 @@
 """docs/recipes.md, as it is written, with the real programs."""
 
+import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -12,6 +14,7 @@ from tests.rigs.installed import CACHE
 pytestmark = pytest.mark.needs(*NEEDS)
 
 BIN = CACHE / "recipes/bin"
+APPTAINER, JUPYTER = CACHE / "apptainer/bin", CACHE / "jupyter/bin"
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -22,13 +25,13 @@ def cluster():
         yield cluster
 
 
-def submit(cluster, words, directory=".", changes=()):
+def submit(cluster, words, directory=".", changes=(), programs=BIN):
     """The recipe with these words, from a directory of alice's."""
     script = manual.example("docs/recipes.md", words)
     for old, new in changes:
         assert old in script
         script = script.replace(old, new)
-    path = f"--export=ALL,PATH={BIN}:{cluster.bin}:/usr/bin:/bin"
+    path = f"--export=ALL,PATH={programs}:{cluster.bin}:/usr/bin:/bin"
     return cluster.submit(
         script, f"--chdir=/home/alice/{directory}", "--output=/home/alice/slurm-%j.out", path
     )
@@ -167,3 +170,71 @@ def test_slurms_warning_of_the_time_limit_leads_to_a_requeue(cluster):
     finish(job)
     saved = trees.read_dest(cluster.home() / "results" / job.id)
     assert saved == {"state": "first half, second half", "done": ""}
+
+
+# A Python with no more than it needs to start. A sandbox, since users of a test machine may lack /dev/fuse.
+IMAGE = """
+set -e; mkdir -p box/{dev,etc,home,proc,sys,tmp,var/tmp}; touch box/etc/{passwd,group,in-image}
+library=$(/usr/bin/python3 -c 'import os; print(os.path.dirname(os.__file__))')
+cp -rL --parents /bin/sh /usr/bin/python3 $library/{os.py,encodings} \\
+    $(ldd /bin/sh /usr/bin/python3 | grep -o '/[^ ]*\\.so[^ ]*' | sort -u) box
+ln -s python3 box/usr/bin/python
+apptainer build --sandbox tools.sif box
+"""
+IN_IMAGE = """
+import os, sys
+os.makedirs(sys.argv[4], exist_ok=True)
+open(os.environ["TMPDIR"] + "/temporary", "w").close()
+with open(sys.argv[4] + "/rank" + os.environ["SLURM_PROCID"], "w") as out:
+    print(os.path.exists("/etc/in-image"), open(sys.argv[2] + "/a.jpg").read(), file=out)
+"""
+CACHED_AND_UNDER_RUN = [
+    ("/project/images", "--cache /project/images"),
+    ("srun", "scratch run --out ckpt:~/results/%j -- srun"),
+    ("scratch stage-out ckpt ~/results/%j", ""),
+]
+
+
+@pytest.mark.skipif(not APPTAINER.exists(), reason="needs Apptainer, which is installed with micromamba")
+@pytest.mark.parametrize("changes", [[], CACHED_AND_UNDER_RUN], ids=["as written", "cached and under run"])
+def test_apptainer_starts_from_the_cached_image_on_two_nodes(cluster, changes):
+    if not (image := cluster.home("project") / "tools.sif").exists():
+        cluster.shell(f"PATH=$PATH:{APPTAINER}\n{IMAGE}")
+        (cluster.home() / "tools.sif").rename(image)
+    trees.write(cluster.home(), {"train.py": IN_IMAGE})
+    finish(job := submit(cluster, "apptainer exec", changes=changes, programs=APPTAINER))
+    saved = trees.read_dest(cluster.home() / "results" / job.id)
+    assert saved == dict.fromkeys(["rank0", "rank1"], "True a\n")
+
+
+# As the browser does: make a notebook in the folder that is open, start its kernel, and run a cell.
+BROWSER = """
+import asyncio, json, sys, urllib.request, tornado.websocket
+port, token = sys.argv[1:]
+def post(route, **body):
+    url = f"http://localhost:{port}/api/{route}?token={token}"
+    return json.load(urllib.request.urlopen(url, json.dumps(body).encode()))
+async def run(code):
+    notebook = post("contents", type="notebook")["path"]
+    kernel = post("sessions", path=notebook, type="notebook")["kernel"]["id"]
+    url = f"ws://localhost:{port}/api/kernels/{kernel}/channels?token={token}"
+    channels = await tornado.websocket.websocket_connect(url)
+    header = {"msg_id": "1", "msg_type": "execute_request", "session": "1", "version": "5.3"}
+    cell = {"header": header, "parent_header": {}, "metadata": {}, "content": {"code": code, "silent": False}}
+    await channels.write_message(json.dumps({**cell, "channel": "shell"}))
+    while json.loads(await channels.read_message())["msg_type"] != "execute_reply":
+        pass
+asyncio.run(run("import os, pathlib; pathlib.Path('where').write_text(os.getcwd())"))
+"""
+
+
+def test_a_jupyter_notebook_and_its_files_outlast_the_session(cluster):
+    job = submit(cluster, "jupyter lab", programs=JUPYTER)
+    job.wait_for("/lab?token=")
+    port, token = re.search(r":(\d+)/lab\?token=(\w+)", job.output).groups()
+    cluster.on(job.field("BatchHost"), f"{JUPYTER}/python - {port} {token}", stdin=BROWSER)
+    cluster.shell(f"scancel {job.id}")
+    assert job.wait() == "CANCELLED"
+    saved = trees.read_dest(cluster.home() / "ondemand-work" / job.id)
+    assert saved.get("where") == f"/local/scratch/alice/{job.id}/work", job.output
+    assert json.loads(saved["Untitled.ipynb"])["nbformat"] == 4

@@ -5,7 +5,14 @@ import re
 from tests.rigs.installed import CHECKOUT
 
 # Words of the recipes that only tests/environments runs, since their programs are large.
-WITH_REAL_PROGRAMS = ["gmx mdrun", "finetune.py", "embed.py", "snakemake --cores"]
+WITH_REAL_PROGRAMS = [
+    "gmx mdrun",
+    "finetune.py",
+    "embed.py",
+    "snakemake --cores",
+    "apptainer exec",
+    "jupyter lab",
+]
 # The long.py of the recipe for the time limit. It needs two attempts.
 LONG = """
 import os, pathlib, signal, sys
