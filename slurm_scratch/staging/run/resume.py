@@ -27,15 +27,15 @@ from slurm_scratch.staging.files.writer import Destination
 from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
 from slurm_scratch.staging.stage_out import record, rows
 from slurm_scratch.staging.stage_out.attempt import Attempt
+from slurm_scratch.staging.stage_out.contents import SIDECARS, database_of, is_journal
 from slurm_scratch.staging.stage_out.cut import TICK
 from slurm_scratch.staging.stage_out.dest import lstat, same_time
 from slurm_scratch.staging.stage_out.ledger import Ledger, inherited
-from slurm_scratch.staging.stage_out.rescued import REPORT_SUFFIX
+from slurm_scratch.staging.stage_out.rescued import REPLACED_SUFFIX, REPORT_SUFFIX
 from slurm_scratch.staging.stage_out.rows import DROPPED, INHERITED, Row, Table
 from slurm_scratch.staging.stage_out.spec import OutputSpec
 
 _RESCUE = re.compile(r"rescued-((?:\d+|local)\.\d+)")
-_REPLACED_SUFFIX = ".replaced"
 # What a killed copy of release 0.1.0 left in DEST goes after this many seconds.
 _TEMPORARIES, _STALE = (b".scratch-tmp.", b".scratch-probe.", b".scratch-names."), 24 * 3600
 # Another job that shares DEST may be saving.
@@ -77,7 +77,7 @@ def promote(spec: OutputSpec, node: str, skipped: Collection[str], work: str, me
             newer = _newer(source := Tree(rescue), _data(source), target, meter)
             for entry in newer:
                 if entry.kind != DIRECTORY:
-                    _keep(target, entry.path, rescue + _REPLACED_SUFFIX)
+                    _keep(target, entry.path, rescue + REPLACED_SUFFIX)
                 meter.advance(0)
             _overlay(source, newer, target, meter, finishes=False)
             target.finish_directory(Entry(0, DIRECTORY, 0, 0, 0, 0, 0, 0, b""))
@@ -209,6 +209,8 @@ def _newer(
 
     def is_newer(entry: Entry) -> bool:
         meter.advance(0)
+        if entry.path.endswith(SIDECARS) and is_outdated_journal(entry.path):
+            return False
         if not (found := target.stat(entry.path)):
             return True
         if entry.kind == DIRECTORY or stat.S_ISDIR(found.st_mode):
@@ -217,6 +219,12 @@ def _newer(
         if present is not None and 0 <= found.st_mtime_ns - entry.mtime_ns < 10**9 and is_same(entry):
             present(entry._replace(mtime_ns=found.st_mtime_ns))
         return entry.mtime_ns > found.st_mtime_ns
+
+    def is_outdated_journal(path: bytes) -> bool:
+        """Its database is not taken, as `target` has a newer one, which it would corrupt."""
+        real, theirs = os.path.join(source.real_path, path), target.stat(database_of(path))
+        ours = lstat(database_of(real))
+        return bool(ours and theirs and theirs.st_mtime_ns > ours.st_mtime_ns and is_journal(real))
 
     def is_same(entry: Entry) -> bool:
         if entry.kind == SYMLINK:

@@ -24,7 +24,7 @@ from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.stage_out import access, record, rows, tails
 from slurm_scratch.staging.stage_out.commit import CommitHeader
 from slurm_scratch.staging.stage_out.conflicts import alias
-from slurm_scratch.staging.stage_out.contents import digest_of
+from slurm_scratch.staging.stage_out.contents import SIDECARS, database_of, digest_of
 from slurm_scratch.staging.stage_out.dest import (
     FEW,
     Dest,
@@ -33,7 +33,17 @@ from slurm_scratch.staging.stage_out.dest import (
     lstat,
 )
 from slurm_scratch.staging.stage_out.replaced import Replaced
-from slurm_scratch.staging.stage_out.rows import DROPPED, FROM_DEST, GREW, NEW_MODE, SAVED, TAIL, TREE, Row
+from slurm_scratch.staging.stage_out.rows import (
+    DROPPED,
+    FROM_DEST,
+    GREW,
+    NEW_MODE,
+    SAVED,
+    STAGED,
+    TAIL,
+    TREE,
+    Row,
+)
 from slurm_scratch.staging.stage_out.stage import Stage, copy, set_directory_mode
 
 # These concern one name, and would be met again. Any other error leaves the commit for a later try.
@@ -97,9 +107,14 @@ def finish_pending(directory: str, meter: Meter, *, removes: bool = True) -> Non
 
 def _sort_of(row: Row) -> tuple[object, ...]:
     """Empty for a step that always waits for those before it."""
-    if row.kind != FILE or row.state == TAIL:
+    if row.kind != FILE or row.state == TAIL or row.name.endswith(SIDECARS):
         return ()
     return row.state, row.was_size < 0, row.size <= _HOLDS_A_NAME
+
+
+def _is_database(row: Row) -> bool:
+    """One is empty until its first commit."""
+    return row.kind == FILE and row.state == STAGED and bool(row.flags & rows.DATABASE or not row.size)
 
 
 class _Apply:
@@ -113,6 +128,7 @@ class _Apply:
         self._keeps = self._attempt.policy.is_run and self._terms.ending != "succeeded"
         self._outcome = Applied()
         self._moved_trees: set[int] = set()
+        self._went_aside: set[bytes] = set()
         self._touched: set[bytes] = set()
         self._unlocked: dict[bytes, int] = {}
         # Replacing one name of a file moves the ctime of the others.
@@ -235,8 +251,12 @@ class _Apply:
     def _publish(self, row: Row) -> None:
         staged, path = self._tree + row.name, self._dest.path(row.name)
         self._make_directory(row.name.rpartition(b"/")[0])
+        if row.name.endswith(SIDECARS) and (database := self._databases.get(database_of(row.name))):
+            self._yield_if_foreign(database)
         found = lstat(path)
-        if not lstat(staged):
+        if row.name in self._went_aside:
+            pass
+        elif not lstat(staged):
             if not self._dest.has(row.name, found, row.size, row.stamp):
                 self._outcome.unsaved.append(rows.key(row.name))
         elif found and stat.S_ISDIR(found.st_mode):
@@ -255,6 +275,25 @@ class _Apply:
                 self._unlocking(row.name, lambda: self._rename(staged, path))
         if self._keeps:
             self._replaced.keep(row, is_sound=self._terms.ending == "running" and not row.flags & rows.OPEN)
+
+    @functools.cached_property
+    def _journals(self) -> dict[bytes, Row]:
+        steps = rows.read(self._commit)
+        return {row.name: row for row in steps if row.state == STAGED and row.name.endswith(SIDECARS)}
+
+    @functools.cached_property
+    def _databases(self) -> dict[bytes, Row]:
+        """Those that this save has a journal for."""
+        names = set(map(database_of, self._journals))
+        return {row.name: row for row in rows.read(self._commit) if row.name in names and _is_database(row)}
+
+    def _yield_if_foreign(self, database: Row) -> None:
+        """A journal may come before its database, but must go where that does."""
+        found = lstat(self._dest.path(database.name))
+        is_due = database.name not in self._went_aside and lstat(self._tree + database.name)
+        if is_due and found and not stat.S_ISDIR(found.st_mode) and self._is_foreign(database, found):
+            self._outcome.conflicts.add(self._dest.describe(database.name))
+            self._set_aside(database)
 
     def _rename(self, staged: bytes, path: bytes) -> None:
         try:
@@ -312,6 +351,8 @@ class _Apply:
             self._outcome.unsaved.append(rows.key(row.name))
 
     def _set_aside(self, row: Row) -> None:
+        if row.name in self._went_aside:  # With its database.
+            return
         directory = self._attempt.rescue_directory(self._attempt.nodes[row.node])
         stage = Stage(
             directory, self._dest, self._attempt.umask, self._dest.prefixes[row.node], is_visible=True
@@ -321,12 +362,23 @@ class _Apply:
         target = stage.path(row.path)
         second = alias(target, self._attempt.name.rpartition(".")[2])
         was_aside = row.flags & FROM_DEST and row.was_size < 0
-        self._rename(
-            self._tree + row.name, second if lstat(second) or (lstat(target) and not was_aside) else target
-        )
+        if lstat(second) or (lstat(target) and not was_aside):
+            target = second
+        if self._keeps and lstat(target):
+            self._replaced.hold(row, target)
+        for end in SIDECARS if _is_database(row) else ():
+            if row.name + end in self._journals and lstat(self._tree + row.name + end):
+                self._move_aside(row.name + end, target + end)
+            elif end in row.link.split() and os.path.lexists(target + end):
+                self._replaced.take(row._replace(name=target + end), target + end)
+        self._move_aside(row.name, target)
         flush_directories([os.path.dirname(target)])
-        self._outcome.aside.append(rows.key(row.name))
         self._outcome.aside_in = self._outcome.aside_in or directory
+
+    def _move_aside(self, name: bytes, target: bytes) -> None:
+        self._rename(self._tree + name, target)
+        self._went_aside.add(name)
+        self._outcome.aside.append(rows.key(name))
 
     def _remove(self, row: Row, is_stale: bool = False) -> None:
         path, found = self._dest.path(row.name), self._dest.stat(row.name)

@@ -11,8 +11,8 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK
 from slurm_scratch.staging.stage_out import record, rows
 from slurm_scratch.staging.stage_out.attempt import Attempt, Ending
-from slurm_scratch.staging.stage_out.contents import SIDECARS
-from slurm_scratch.staging.stage_out.cut import TICK, database_of
+from slurm_scratch.staging.stage_out.contents import SIDECARS, database_of
+from slurm_scratch.staging.stage_out.cut import TICK
 from slurm_scratch.staging.stage_out.dest import Dest, flush_directories, same_time
 from slurm_scratch.staging.stage_out.rows import (
     ASIDE,

@@ -30,6 +30,18 @@ def _add(digest: int, offset: int, data: bytes) -> int:
     return digest if holes.is_zeros(data) else (digest + xxhash.xxh3_64_intdigest(data, offset)) & _MASK
 
 
+def database_of(path: bytes) -> bytes:
+    return path.rpartition(b"-")[0] if path.endswith(SIDECARS) else path
+
+
+def is_journal(path: bytes) -> bool:
+    """Whether it is the name of a journal of an SQLite database that is there. A new one may be empty."""
+    if path.endswith(SIDECARS) and os.path.isfile(database_of(path)):
+        with contextlib.suppress(OSError), open(database_of(path), "rb") as database:
+            return SQLITE.startswith(database.read(len(SQLITE)))
+    return False
+
+
 def block_start(offset: int) -> int:
     return offset - offset % BLOCK
 

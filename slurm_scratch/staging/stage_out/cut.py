@@ -20,7 +20,14 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.files.open_files import Writers
 from slurm_scratch.staging.files.reader import SECOND, Changed
 from slurm_scratch.staging.stage_out import ledger, rows
-from slurm_scratch.staging.stage_out.contents import SIDECARS, Contents, Unreadable, block_start
+from slurm_scratch.staging.stage_out.contents import (
+    SIDECARS,
+    Contents,
+    Unreadable,
+    block_start,
+    database_of,
+    is_journal,
+)
 from slurm_scratch.staging.stage_out.ledger import Ledger
 from slurm_scratch.staging.stage_out.listing import Listing
 from slurm_scratch.staging.stage_out.rows import CHANGED, DROPPED, HELD, OPEN, UNSURE, Row, Table
@@ -50,10 +57,6 @@ class Verdict(NamedTuple):
     unsettled: str
     # A file that never rests, and has been left out.
     left_out: str
-
-
-def database_of(path: bytes) -> bytes:
-    return path.rpartition(b"-")[0] if path.endswith(SIDECARS) else path
 
 
 def probation(every: float, is_new: bool) -> float:
@@ -106,6 +109,7 @@ class Cut:
         self._meter, self._began, writers = meter, time.time_ns(), Writers()
         self.listing, found = self._list(meter, is_final)
         self._rows, self.changed_files, self.changed_bytes = Table(), 0, 0
+        self.journals: set[bytes] = set()
         # For each file whose times cannot be trusted: its size and digest now.
         self._marks: dict[bytes, tuple[int, int]] = {}
         was_open, self._open, recent, self._recent = self._open, {}, self._recent, {}
@@ -118,6 +122,8 @@ class Cut:
                 continue
             if row.kind == FILE:
                 files, size = files + 1, size + row.size
+                if row.path.endswith(SIDECARS) and is_journal(self.listing.source(row)):
+                    self.journals.add(row.path)
                 if row.flags & OPEN:
                     self._note_open(row, was_open)
                 if row.state == CHANGED and self._watch(row, recent.get(row.path), is_final):

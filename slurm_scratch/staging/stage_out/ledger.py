@@ -17,7 +17,7 @@ from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import origins
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK, Entry
 from slurm_scratch.staging.stage_out import rows
-from slurm_scratch.staging.stage_out.contents import SIDECARS, SQLITE
+from slurm_scratch.staging.stage_out.contents import is_journal
 from slurm_scratch.staging.stage_out.listing import Listing, inode_of
 from slurm_scratch.staging.stage_out.rows import (
     ASIDE,
@@ -137,24 +137,15 @@ class Ledger:
         """Each row that was found with its state, and a row for each name that PATH no longer has."""
         for row, known in rows.joined(found, self.rows):
             if known and (not row or row.kind != known.kind):
-                gone = _replacing(known._replace(flags=0), known)._replace(state=DROPPED)
+                gone = replacing(known._replace(flags=0), known)._replace(state=DROPPED)
                 if row or listing.covers(known.path):
-                    yield gone._replace(flags=gone.flags | DATABASE * _is_journal(listing, known))
+                    yield gone._replace(flags=gone.flags | DATABASE * is_journal(listing.source(known)))
                 else:
                     yield known._replace(flags=known.flags | HELD)
             if row and known and row.kind == known.kind:
-                yield _unchanged(row, known) if _is_same(row, known) else _replacing(row, known)
+                yield _unchanged(row, known) if _is_same(row, known) else replacing(row, known)
             elif row:
                 yield row
-
-
-def _is_journal(listing: Listing, row: Row) -> bool:
-    """Whether it belonged to an SQLite database that is still there."""
-    if not row.path.endswith(SIDECARS) or not os.path.isfile(path := listing.source(row).rpartition(b"-")[0]):
-        return False
-    with contextlib.suppress(OSError), open(path, "rb") as database:
-        return SQLITE.startswith(database.read(len(SQLITE)))
-    return False
 
 
 def _is_same(row: Row, known: Row) -> bool:
@@ -176,7 +167,7 @@ def _unchanged(row: Row, known: Row) -> Row:
     return Row(row.path, known.name, row.link, row.kind, known.state, flags, *row[6:11], known.digest)
 
 
-def _replacing(row: Row, known: Row) -> Row:
+def replacing(row: Row, known: Row) -> Row:
     flags = row.flags | FROM_DEST * (known.state == INHERITED) | WAS_OPEN * bool(known.flags & OPEN)
     # A file that replaces one from DEST has the umask's mode, which says nothing of what COMMAND wants.
     is_own_doing = known.state != INHERITED or row.mtime == known.mtime or row.inode == known.inode

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import glob
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from slurm_scratch.staging.stage_out import apply, conflicts, rows
 from slurm_scratch.staging.stage_out.attempt import Attempt, entries_of, make_hidden, tag
 from slurm_scratch.staging.stage_out.commit import Commit
 from slurm_scratch.staging.stage_out.conflicts import Naming
-from slurm_scratch.staging.stage_out.contents import Contents, digest_of
+from slurm_scratch.staging.stage_out.contents import SIDECARS, Contents, digest_of, is_journal
 from slurm_scratch.staging.stage_out.cut import Cut
 from slurm_scratch.staging.stage_out.dest import Dest, lstat
 from slurm_scratch.staging.stage_out.rows import DROPPED, SAME, SAVED, STAGED, KeyMap, Row, Table
@@ -26,7 +27,7 @@ from slurm_scratch.staging.stage_out.upload import Checks, Upload, part_of
 from slurm_scratch.text import counted, printable
 from slurm_scratch.units import format_size
 
-REPORT_SUFFIX = ".txt"
+REPORT_SUFFIX, REPLACED_SUFFIX = ".txt", ".replaced"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ class _RescueUpload(Upload):
         self._uploads = glob.glob(
             glob.escape(os.fsencode(f"{attempt.hidden}/ended-{attempt.name}")) + b"/*/tree"
         )
+
+        self._replaced = self._stage.top + os.fsencode(f"{REPLACED_SUFFIX}/{os.urandom(4).hex()}/")
+
+    def _needs_database(self, database: Row, journals: list[Row]) -> bool:
+        """Someone may change the one at DEST before this rescue is resumed from."""
+        is_new = any(row.state == rows.CHANGED for row in journals)
+        return is_new or super()._needs_database(database, journals)
 
     def _place(self, row: Row) -> bytes:
         return row.path
@@ -78,28 +86,37 @@ class _RescueUpload(Upload):
         return None
 
     def _is_copy(self, contents: Contents, path: bytes, found: os.stat_result) -> bool:
-        return os.path.isfile(path) and found.st_size == contents.row.size and contents.is_at(path)
+        return stat.S_ISREG(found.st_mode) and found.st_size == contents.row.size and contents.is_at(path)
 
     def _can_extend(self, row: Row, found: os.stat_result) -> bool:
         return False
 
+    def _upload(self, row: Row, found: os.stat_result | None) -> Row:
+        """What has its place is an earlier try's copy, or else one that a save or another run put there."""
+        if earlier := lstat(path := self._stage.path(row.path)):
+            if row.kind == SYMLINK and os.path.islink(path) and os.readlink(path) == row.link:
+                return row._replace(state=STAGED)
+            if row.kind != FILE or not self._is_copy(contents := self._cut.contents(row), path, earlier):
+                self._keep_earlier(row)
+            elif self._dest.has(b"", earlier, row.size, row.mtime):
+                self._meter.advance(row.size)
+                flags = row.flags | contents.database_flag()
+                return row._replace(state=STAGED, digest=contents.digest(), flags=flags)
+        return super()._upload(row, found)
+
+    def _keep_earlier(self, row: Row) -> None:
+        """With those of its journals that this rescue has none for."""
+        os.makedirs(os.path.dirname(self._replaced + row.path), exist_ok=True)
+        journals = {row.path + end for end in SIDECARS if is_journal(self._stage.path(row.path + end))}
+        for name in (*journals - self._cut.journals, row.path):
+            if os.path.lexists(self._stage.path(name)):
+                os.rename(self._stage.path(name), self._replaced + name)
+
     def _save_file(self, row: Row, found: os.stat_result | None) -> Row:
-        path, contents = self._stage.path(row.path), self._cut.contents(row)
-        earlier = lstat(path)
-        if (
-            earlier
-            and self._dest.has(b"", earlier, row.size, row.mtime)
-            and self._is_copy(contents, path, earlier)
-        ):
-            self._meter.advance(row.size)
-            return row._replace(
-                state=STAGED, digest=contents.digest(), flags=row.flags | contents.database_flag()
-            )
         self._stage.directory(row.path.rpartition(b"/")[0])
         for tree in () if lstat(self._stage.temporary(row.path)) else self._uploads:
-            with contextlib.suppress(
-                OSError
-            ):  # What the job had uploaded is compared, and not written again.
+            # What the job had uploaded is compared, and not written again.
+            with contextlib.suppress(OSError):
                 os.rename(b"%b/%b" % (tree, row.name), self._stage.temporary(row.path))
         return super()._save_file(row, found)
 

@@ -20,14 +20,22 @@ from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.stage_out import conflicts, ledger, rows, tails
 from slurm_scratch.staging.stage_out.attempt import Attempt
 from slurm_scratch.staging.stage_out.conflicts import Naming
-from slurm_scratch.staging.stage_out.contents import SIDECARS, SQLITE, Contents, Unreadable, block_start
-from slurm_scratch.staging.stage_out.cut import Cut, database_of
+from slurm_scratch.staging.stage_out.contents import (
+    SIDECARS,
+    SQLITE,
+    Contents,
+    Unreadable,
+    block_start,
+    database_of,
+)
+from slurm_scratch.staging.stage_out.cut import Cut
 from slurm_scratch.staging.stage_out.dest import FEW, Dest, flush_filesystem, lstat
 from slurm_scratch.staging.stage_out.rows import (
     ASIDE,
     CHANGED,
     DATABASE,
     DROPPED,
+    FROM_DEST,
     GREW,
     HELD,
     INHERITED,
@@ -75,6 +83,15 @@ def part_of(table: Table) -> Table:
     return Table(row for row in table if row.state != INHERITED or row.path.endswith(SIDECARS))
 
 
+def _is_ours(row: Row) -> bool:
+    """Whether it is a file that this node holds, and answers for in this save."""
+    return row.kind == FILE and row.state in (CHANGED, INHERITED, SAVED, ASIDE) and not row.flags & HELD
+
+
+def _as_changed(row: Row) -> Row:
+    return row if row.state == CHANGED else ledger.replacing(row._replace(state=CHANGED), row)
+
+
 class Upload:
     def __init__(
         self,
@@ -98,8 +115,10 @@ class Upload:
 
     def run(self, seconds: float | None = None) -> tuple[Table, Uploaded]:
         self._seconds, self._deadline, self._has_more = seconds, math.inf, False
-        workers = self._dest.workers()
+        workers, self._whole = self._dest.workers(), set(self._databases_to_upload())
         named = self._naming.named(self._cut.rows(), self._dest if self._attempt.traits.folds_case else None)
+        if whole := self._whole:
+            named = (_as_changed(row) if row.path in whole and _is_ours(row) else row for row in named)
         self._seen, self._has_later_rows = KeyMap(), False
         table = self._each(named, workers)
         if self._has_later_rows:
@@ -124,6 +143,22 @@ class Upload:
             self._is_dest_full,
             self._has_more,
         )
+
+    def _databases_to_upload(self) -> Iterator[bytes]:
+        """A journal would corrupt another's database. So where DEST has one, ours is uploaded too, changed or
+        not, and `apply` gives both one place. Yields the paths of such databases and of their journals."""
+        groups: dict[bytes, list[Row]] = {database_of(path): [] for path in self._cut.journals}
+        for row in self._naming.named(self._cut.rows()) if groups else ():
+            if database_of(row.path) in groups and _is_ours(row):
+                groups[database_of(row.path)].append(row)
+        for path, group in groups.items():
+            journals = [row for row in group[1:] if row.state != INHERITED and not self._naming.is_alias(row)]
+            if journals and group[0].path == path and self._needs_database(group[0], journals):
+                yield from (row.path for row in (group[0], *journals))
+
+    def _needs_database(self, database: Row, journals: list[Row]) -> bool:
+        known = _as_changed(database)
+        return not self._dest.has(known.name, self._dest.stat(known.name), known.was_size, known.was_stamp)
 
     def _each(self, found: Iterable[Row], workers: parallel.Growing, is_second: bool = False) -> Table:
         table = Table()
@@ -244,12 +279,15 @@ class Upload:
             if found and (row.state != SAVED or self._dest.has(row.name, found, row.size, row.stamp)):
                 return row
             row = row._replace(state=CHANGED, was_size=row.size, was_stamp=row.stamp, was_digest=row.digest)
-        if found and (saved := self._if_there(row, found)):
+        if found and row.path not in self._whole and (saved := self._if_there(row, found)):
             return saved
         # An alias at DEST shows that the name is another node's, even one that has removed its file.
         may_yield = found and row.was_size < 0 and not (self._naming.leads or self._naming.is_alias(row))
         if may_yield and self._dest.stat(alias := self._naming.alias(row)):
             return self._save(conflicts.renamed(row, alias))
+        return self._upload(row, found)
+
+    def _upload(self, row: Row, found: os.stat_result | None) -> Row:
         if row.kind == SYMLINK:
             self._stage.make_symlink(self._place(row), row)
             return row._replace(state=STAGED)
@@ -276,7 +314,7 @@ class Upload:
             is_there = contents.digest() == row.was_digest
         else:
             is_there = stat.S_ISREG(found.st_mode) and contents.is_at(self._dest.path(row.name))
-        state = INHERITED if row.flags & rows.FROM_DEST and is_known else SAVED
+        state = INHERITED if row.flags & FROM_DEST and is_known else SAVED
         return row._replace(state=state, digest=contents.digest()) if is_there else None
 
     def _link(self, row: Row) -> Row | None:
@@ -295,7 +333,7 @@ class Upload:
         contents, flags = self._cut.contents(row), row.flags
         if found and self._has_grown(row, found, contents):
             flags |= GREW
-            if self._can_extend(row, found):
+            if row.path not in self._whole and self._can_extend(row, found):
                 return self._save_tail(row._replace(flags=flags), contents)
         file = self._stage.create(self._place(row), row, found)
         with self._writing(file, row.size, row.mtime):

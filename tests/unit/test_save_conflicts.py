@@ -1,0 +1,134 @@
+"""What rescued-* keeps when someone else has written at DEST: each run's version, and whole databases."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+from tests.rigs import trees
+from tests.rigs.local_job import LocalJob
+
+# Dies with its journal in place. In the mode `wal`, the database's own file does not change.
+INSERT = """
+import os, sqlite3, sys
+db = sqlite3.connect(sys.argv[1], isolation_level=None)
+db.execute("insert into t values (?)", [sys.argv[2]])
+db.executescript("pragma cache_size=1; begin; update t set who = 'unfinished'")
+db.executemany("insert into t values (zeroblob(3000))", [()] * 20)
+os._exit(0)
+"""
+
+
+class DatabaseJob(LocalJob):
+    def held(self):
+        """Its files are not text."""
+
+
+def insert_and_die(path, who):
+    subprocess.run([sys.executable, "-IS", "-c", INSERT, path, who], check=True)
+
+
+def execute(path, script):
+    path.parent.mkdir(exist_ok=True)
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+
+
+def writers(directory, tmp_path):
+    """Reads a copy, since opening a database changes it."""
+    copy = shutil.copytree(directory, tmp_path / os.urandom(4).hex())
+    with contextlib.closing(sqlite3.connect(copy / "db")) as db:
+        return [who for (who,) in db.execute("select who from t")]
+
+
+def die():
+    os.killpg(0, 9)
+
+
+@pytest.mark.parametrize("mode", ["wal", "delete"])
+@pytest.mark.parametrize("ending", ["final save", "passes", "rescue", "rescue with no list"])
+def test_a_journal_is_not_put_beside_a_database_that_someone_else_has_changed(tmp_path, mode, ending):
+    dest = tmp_path / "dest"
+    execute(dest / "db", f"pragma journal_mode={mode}; create table t (who); insert into t values ('old')")
+
+    def command(job):
+        if ending == "rescue with no list":
+            shutil.copy2(dest / "db", job.paths["n1"])
+        insert_and_die(job.paths["n1"] / "db", "job")
+        if ending.startswith("rescue"):
+            die()
+        execute(dest / "db", "insert into t values ('user')")
+        if ending == "passes":
+            job.save()
+            insert_and_die(job.paths["n1"] / "db", "job")
+            job.save()
+        return "failed"
+
+    has_record = ending != "rescue with no list"
+    first = DatabaseJob(tmp_path, nodes=1, resumes=has_record, is_whole=has_record)
+    assert not first.start(command).wait().get("failure"), first.said
+    if ending.startswith("rescue"):
+        assert first.rescue("n1")
+        execute(dest / "db", "insert into t values ('user')")
+        second = DatabaseJob(tmp_path, nodes=1, job=8)
+        assert second.start(lambda _: None).wait()["failure"] == ""
+        assert os.listdir(second.paths["n1"]) == ["db"]
+    assert not list(dest.glob("db-*")) and writers(dest, tmp_path) == ["old", "user"]
+    assert writers(dest / "rescued-7.0/n1", tmp_path) == ["old", *["job"] * (1 + (ending == "passes"))]
+
+
+def test_a_database_that_is_set_aside_again_loses_its_older_journal(tmp_path):
+    dest = tmp_path / "dest"
+    execute(dest / "db", "pragma journal_mode=wal; create table t (who)")
+
+    def command(job):
+        insert_and_die(job.paths["n1"] / "db", "job")
+        execute(dest / "db", "insert into t values ('user')")
+        job.save()
+        execute(job.paths["n1"] / "db", "insert into t values ('later')")
+
+    assert DatabaseJob(tmp_path, nodes=1).start(command).wait()["failure"] == ""
+    assert os.listdir(dest / "rescued-7.0/n1") == ["db"]
+    assert writers(dest / "rescued-7.0/n1", tmp_path) == ["job", "later"]
+
+
+@pytest.mark.parametrize("ending", ["fails", "is killed", "leaves a link"])
+def test_the_last_good_copy_of_a_file_in_conflict_is_kept(tmp_path, ending):
+    def command(job):
+        trees.write(job.paths["n1"], {"f": "good"})
+        trees.write(job.dest, {"f": "the user's"})
+        job.save()
+        trees.write(job.paths["n1"], {"f": "ha", "g": "ha"})
+        if ending == "leaves a link":
+            (job.paths["n1"] / "f").unlink()
+            (job.paths["n1"] / "f").symlink_to("g")
+        return "failed" if ending == "fails" else die()
+
+    (job := LocalJob(tmp_path, nodes=1)).start(command).wait()
+    notes = job.roots["n1"] / "job/.scratch-notes"
+    assert notes.exists() == (ending != "fails") and job.rescue("n1") and job.rescue("n1")
+    assert (job.dest / "f").read_text() == "the user's"
+    assert (job.dest / "rescued-7.0/n1/f").read_text() == "ha"
+    kept = [*job.dest.glob("rescued-7.0/n1.replaced/*/*"), *job.dest.glob(".scratch-saves/replaced-*/*")]
+    assert [path.read_text() for path in kept] == ["good"]
+
+
+def test_a_rescue_keeps_what_an_earlier_run_of_the_job_set_aside(tmp_path):
+    def conflicts(job):
+        trees.write(job.paths["n1"], {"f": "first run"})
+        trees.write(job.dest, {"f": "the user's"})
+
+    def dies(job):
+        trees.write(job.paths["n1"], {"f": "second run"})
+        die()
+
+    first = LocalJob(tmp_path, nodes=1, resumes=False)
+    assert first.start(conflicts).wait()["failure"] == ""
+    shutil.rmtree(first.dir)
+    (second := LocalJob(tmp_path, nodes=1, resumes=False)).start(dies).wait()
+    assert second.rescue("n1")
+    assert {"the user's", "first run", "second run"} <= set(trees.results(second.dest).values())
