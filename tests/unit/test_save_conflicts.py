@@ -132,3 +132,26 @@ def test_a_rescue_keeps_what_an_earlier_run_of_the_job_set_aside(tmp_path):
     (second := LocalJob(tmp_path, nodes=1, resumes=False)).start(dies).wait()
     assert second.rescue("n1")
     assert {"the user's", "first run", "second run"} <= set(trees.results(second.dest).values())
+
+
+@pytest.mark.parametrize("passes", [0, 1])
+@pytest.mark.parametrize("harm", ["rm -r dest", "rm -r dest/*"])
+def test_one_node_puts_each_resumed_file_back_in_an_emptied_dest_and_none_reverts_a_change(
+    tmp_path, harm, passes
+):
+    trees.write(tmp_path / "dest", {"a": "old", "b": "old", "d/c": "old"})
+
+    def command(job):
+        subprocess.run(harm, shell=True, cwd=tmp_path, check=True)
+        trees.write(job.paths["n1"], {"a": "from n1"})
+        trees.write(job.paths["n2"], {"b": "from n2"})
+        for _ in range(passes):
+            job.save()
+
+    job = LocalJob(tmp_path, nodes=3)
+    assert job.start(command).wait().get("failure") == "", job.said
+    found = trees.results(job.dest)
+    # Once a pass has filled it again, DEST looks like one from which the user has deleted a file.
+    if not (passes and harm.endswith("*")):
+        assert found.pop("d/c") == "old"
+    assert found == {"a": "from n1", "b": "from n2"}

@@ -11,9 +11,11 @@ from slurm_scratch.staging.stage_out.rows import KeyMap, Row, key
 
 # An entry's flags. NO_CLAIM: it came from DEST and is unchanged, or it is gone.
 # LOOKS_ALIASED: it ends as the names do that we make up, and so could collide with one.
-IS_DIRECTORY, NO_CLAIM, LOOKS_ALIASED = 1, 2, 4
+# PUT_BACK: it came from DEST and is unchanged, but DEST has been emptied.
+IS_DIRECTORY, NO_CLAIM, LOOKS_ALIASED, PUT_BACK = 1, 2, 4, 8
 # Verdicts. FIRST takes the name, SAME has the contents of FIRST, and ALIAS becomes NAME.NODE.
-ALONE, FIRST, SAME, ALIAS = range(4)
+# LEFT is not put back, as another node sees to the name.
+ALONE, FIRST, SAME, ALIAS, LEFT = range(5)
 
 _BUCKET = 20_000
 _NAME_MAX = 255
@@ -50,7 +52,12 @@ class Names:
         """One for each entry. Without the digests of contested files, they are all taken to differ."""
         verdicts = [bytearray(len(flags)) for flags in self._flags]
         known = [memoryview(digests[node]).cast("Q") for node in self._nodes] if digests else None
-        for holders in self._contests():
+        for contest in self._contests():
+            holders = [(node, index) for node, index in contest if not self._flags[node][index] & PUT_BACK]
+            for node, index in set(contest).difference(holders or contest[:1]):
+                verdicts[node][index] = LEFT
+            if len(holders) < 2:
+                continue
             files = [(node, index) for node, index in holders if not self._flags[node][index] & IS_DIRECTORY]
             for node, index in files:
                 verdicts[node][index] = ALIAS
@@ -90,6 +97,8 @@ class Naming:
         self._taken, self.leads = set(taken), leads
         # By path, those that were taken to settle the names. They spare reading the files again.
         self.digests = KeyMap("Q")
+        # The paths with the verdict LEFT, among those that have been named.
+        self.left = KeyMap()
 
     def alias(self, row: Row) -> bytes:
         return self._prefix + alias(row.path, self._node, self._taken)
@@ -101,10 +110,12 @@ class Naming:
         """Give `dest` if it ignores case. A row that changes its name is no longer saved."""
         seen = KeyMap()
         for number, row in enumerate(found):
+            verdict, name = self._verdicts[number] if self._verdicts else ALONE, self._prefix + row.path
+            if verdict == LEFT:
+                self.left.put(key(row.path))
             if row.state in (rows.INHERITED, rows.DROPPED) or row.flags & rows.HELD:
                 yield row
                 continue
-            verdict, name = self._verdicts[number] if self._verdicts else ALONE, self._prefix + row.path
             if row.name and row.name != name:
                 name = row.name
             elif verdict == SAME:

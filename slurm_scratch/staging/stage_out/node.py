@@ -49,6 +49,7 @@ class Saver(Worker):
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
         self._uploaded: Table | None = None
+        self._checks: Checks | None = None
         self._outbox = ""
         # A call that the caller has given up may still be running when this node saves alone.
         self._busy = threading.Lock()
@@ -81,9 +82,9 @@ class Saver(Worker):
                 self.ledger.reload()
                 self._cut.begin_pass()
             self._naming, self._uploaded = Naming(self.node.name, self.ledger.prefix), None
-            self._digests = rows.KeyMap("Q")
+            self._digests, self._checks = rows.KeyMap("Q"), None
             found = self._cut.look(self.node.meter, is_final)
-        self._files = (row for row in self._cut.rows() if row.kind == FILE and _is_present(row))
+        self._files = (row for row in self._cut.rows() if row.kind == FILE and row.is_present)
         return found
 
     def confirm(self, every: float, patience: int) -> Verdict:
@@ -99,22 +100,26 @@ class Saver(Worker):
             (self._cut.listing.describe(row.path), row.size) for row in itertools.islice(self._files, 256)
         ]
 
-    def names(self) -> tuple[bytes, bytes]:
+    def names(self, checks: Checks) -> tuple[bytes, bytes]:
         """The keys and flags that `conflicts.Names` takes."""
         suffixes = tuple(b"." + os.fsencode(node) for node in self.attempt.nodes)
         keys, flags, folds = array("Q"), bytearray(), self.attempt.traits.folds_case
+        puts_back = self._own_checks(checks).inherited
         for row in self._cut.rows():
+            claim = conflicts.NO_CLAIM * (row.state in (INHERITED, DROPPED))
+            if puts_back and row.state == INHERITED and row.kind != DIRECTORY and row.is_present:
+                claim = conflicts.PUT_BACK
             keys.append(rows.key(folded(row.path) if folds else row.path))
             flags.append(
-                conflicts.IS_DIRECTORY * (row.kind == DIRECTORY)
-                | conflicts.NO_CLAIM * (row.state in (INHERITED, DROPPED))
+                claim
+                | conflicts.IS_DIRECTORY * (row.kind == DIRECTORY)
                 | conflicts.LOOKS_ALIASED * row.path.endswith(suffixes)
             )
         return keys.tobytes(), bytes(flags)
 
     def digests(self, verdicts: dict[str, bytes]) -> bytes:
         """Of each contested row; 0 for any other, and for one that cannot be read."""
-        contested = verdicts[self.node.name]
+        contested = verdicts[self.node.name].replace(bytes([conflicts.LEFT]), bytes([conflicts.ALONE]))
 
         def digest(numbered: tuple[int, Row]) -> tuple[Row, int]:
             number, row = numbered
@@ -144,8 +149,7 @@ class Saver(Worker):
         with self._busy:
             if not self.sees(f"{generation}/tree"):
                 raise ScratchError(f"{self.attempt.root} is no longer the directory that it was")
-            dest = Dest(self.attempt)
-            checks = checks._replace(inherited=checks.inherited or (checks.saved and self._is_emptied(dest)))
+            dest, checks = Dest(self.attempt), self._own_checks(checks)
             stage = Stage(f"{generation}/tree", dest, self.attempt.umask, reuses=reuses)
             table, uploaded = Upload(
                 self.attempt, dest, self._cut, self._naming, stage, checks, self.node.meter
@@ -161,10 +165,14 @@ class Saver(Worker):
             self._uploaded = table
             return uploaded
 
-    def _is_emptied(self, dest: Dest) -> bool:
-        """A file that someone has deleted from DEST is not put back, unless they all seem to have gone."""
-        files = (row for row in self._cut.rows() if row.state == INHERITED and row.kind == FILE)
-        return not any(dest.stat(row.name) for row in itertools.islice(files, 100))
+    def _own_checks(self, checks: Checks) -> Checks:
+        """A file that someone has deleted from DEST is not put back, unless they all seem to have gone.
+        That is decided once for each look, as the names are settled by it."""
+        if self._checks is None:
+            files = (row for row in self._cut.rows() if row.state == INHERITED and row.kind == FILE)
+            found = map(Dest(self.attempt).stat, (row.name for row in itertools.islice(files, 100)))
+            self._checks = checks._replace(inherited=checks.inherited or (checks.saved and not any(found)))
+        return self._checks
 
     def accept(self, aside: list[int], unsaved: list[int]) -> None:
         """The save has been applied."""
@@ -222,10 +230,6 @@ class Saver(Worker):
     def close(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._outbox)
-
-
-def _is_present(row: Row) -> bool:
-    return row.state != DROPPED and not row.flags & HELD
 
 
 def _parents(path: str) -> Iterator[str]:

@@ -77,6 +77,11 @@ class Row(NamedTuple):
         """With the size, this tells versions apart at DEST, where a symlink may not keep its time."""
         return self.digest >> 1 if self.kind == SYMLINK else self.mtime
 
+    @property
+    def is_present(self) -> bool:
+        """Whether PATH holds it, and it is part of this save."""
+        return self.state != DROPPED and not self.flags & HELD
+
     def pack(self) -> bytes:
         path, name, link = self[:3]
         return b"%b%b%b%b" % (_HEAD.pack(len(path), len(name), len(link), *self[3:]), path, name, link)

@@ -96,6 +96,10 @@ class Save:
     def _working(self) -> list[str]:
         return [node for node in self._agents.nodes if node not in self.failures]
 
+    @property
+    def _checks(self) -> Checks:
+        return Checks(saved=self._is_unchecked or self._is_new_dest, inherited=self._is_new_dest)
+
     def _say_once(self, subject: str, message: str, hint: str | None = None) -> None:
         if subject not in self._said:
             self._said.add(subject)
@@ -270,7 +274,7 @@ class Save:
 
     def _settle_names(self) -> None:
         agents = self._agents
-        listed, failures = agents.on(self._working).attempt(Saver.names)
+        listed, failures = agents.on(self._working).attempt(Saver.names, self._checks)
         self.failures |= failures
         names = conflicts.Names(listed)
         verdicts = names.verdicts()
@@ -282,12 +286,11 @@ class Save:
         self.failures |= agents.on(self._working).attempt(Saver.assign, verdicts, names.taken())[1]
 
     def _upload(self, ending: Ending) -> dict[str, Uploaded]:
-        checks = Checks(saved=self._is_unchecked or self._is_new_dest, inherited=self._is_new_dest)
         seconds = None if self.attempt.policy.is_run or self.indirect else _ROUND
         direct, uploads = [node for node in self._working if node not in self.indirect], dict[str, Uploaded]()
         for wave in parallel.batched(direct, _WAVE if ending == "running" else len(direct) or 1):
             done, failures = self._agents.on(wave).attempt(
-                Saver.upload, self._generation, checks, self._is_used, seconds
+                Saver.upload, self._generation, self._checks, self._is_used, seconds
             )
             uploads |= done
             self.failures |= failures

@@ -190,9 +190,9 @@ class Upload:
         for row in found:
             is_due = row.state == CHANGED
             if not is_second and not row.flags & HELD:
-                is_due |= (row.state in (SAVED, ASIDE) and checks.saved) or (
-                    row.state == INHERITED and checks.inherited
-                )
+                is_due |= checks.saved and row.state in (SAVED, ASIDE)
+                if checks.inherited and row.state == INHERITED:
+                    is_due = rows.key(row.path) not in self._naming.left
                 if row.flags & LINKED and row.state in (CHANGED, SAVED):
                     if row.inode not in self._seen:
                         self._seen.put(row.inode)
