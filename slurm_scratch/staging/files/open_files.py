@@ -5,6 +5,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
+from typing import NamedTuple
 
 
 def own_processes() -> Iterator[str]:
@@ -12,6 +13,22 @@ def own_processes() -> Iterator[str]:
         with contextlib.suppress(OSError):
             if name.isdigit() and os.stat(f"/proc/{name}").st_uid == os.getuid():
                 yield f"/proc/{name}"
+
+
+class Times(NamedTuple):
+    """In clock ticks."""
+
+    started: int
+    used: int
+
+
+def times_of(process: str) -> Times | None:
+    """None for one that has ended."""
+    with contextlib.suppress(OSError), open(f"{process}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+        if fields[0] != b"Z":
+            return Times(int(fields[19]), int(fields[11]) + int(fields[12]))
+    return None
 
 
 class Writers:

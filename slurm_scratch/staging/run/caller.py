@@ -22,11 +22,11 @@ from slurm_scratch.slurm.job import current_job, user_name
 from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.run import events, here, inputs, journal, leftovers, signals
 from slurm_scratch.staging.run.ending import FinalSave
 from slurm_scratch.staging.run.node import CommandWatcher, Registration
 from slurm_scratch.staging.run.output import Output
+from slurm_scratch.staging.stage_out.apply import remove_tree
 from slurm_scratch.staging.stage_out.attempt import Ending, Policy
 from slurm_scratch.staging.stage_out.spec import OutputSpec, output_spec
 from slurm_scratch.text import say
@@ -76,9 +76,7 @@ def run(request: Request, config: Config) -> int:
             say(f"the results are still in {scratch}")
         else:
             with contextlib.suppress(OSError):
-                descriptors.remove(
-                    descriptors.open_directory(os.path.dirname(scratch)), os.path.basename(scratch)
-                )
+                remove_tree(scratch)
 
 
 class Run:
@@ -214,24 +212,16 @@ class Run:
             found.append(leftovers.wait(self._token, since, directories, has_failed, Meter()))
 
         beside = None if agents.is_in_process else on_this_host
-        found += (
-            agents.on(beside=beside)
-            .attempt(CommandWatcher.wait, self._token, directories, has_failed)[0]
-            .values()
-        )
-        return max(
-            found, key=lambda left: (bool(left.writing), left.processes), default=leftovers.Leftovers()
-        )
+        waited = agents.on(beside=beside).attempt(CommandWatcher.wait, self._token, directories, has_failed)
+        found += [*waited[0].values(), leftovers.Leftovers()]
+        return max(found, key=lambda left: (bool(left.writing), left.processes))
 
     def _conclude(self, results: list[FinalSave], still_open: str) -> bool:
         """True if everything is saved."""
         self.has_unsaved = any(result.has_unsaved for result in results)
         if still_open:
-            hint = "have COMMAND wait for what it starts, or stop it"
-            say(
-                f"a process that COMMAND left is still writing {still_open}, so that may be saved short",
-                hint,
-            )
+            message = f"a process that COMMAND left is still writing {still_open}, so that may be saved short"
+            say(message, "have COMMAND wait for what it starts, or stop it")
         is_saved = not still_open and not any(result.failure for result in results)
         if not is_saved and self.has_unsaved and self._can_rescue:
             say("not all results were saved; when the job ends, each node will rescue what it holds")
@@ -242,12 +232,11 @@ class Run:
 
 def _split(text: str, scratch: str) -> tuple[str, str]:
     path, _, dest = text.partition(":")
+    example = "for example: --out ckpt:~/results/%j"
     if not path or not dest:
-        raise UsageError(f"--out takes PATH:DEST, not '{text}'", "for example: --out ckpt:~/results/%j")
+        raise UsageError(f"--out takes PATH:DEST, not '{text}'", example)
     if dest.startswith("//"):
-        raise UsageError(
-            f"--out takes PATH:DEST, and {text} is a URL", "for example: --out ckpt:~/results/%j"
-        )
+        raise UsageError(f"--out takes PATH:DEST, and {text} is a URL", example)
     if not os.path.lexists(os.path.join(scratch, path)):
         if set(path) & set("*?["):
             hint = f"choose from a directory: --out DIR:{dest} --include '{os.path.basename(path)}'"
@@ -255,10 +244,8 @@ def _split(text: str, scratch: str) -> tuple[str, str]:
                 f"--out {path} is a pattern, but PATH is a directory that COMMAND writes in", hint
             )
         if path.startswith("$"):
-            raise UsageError(
-                f"--out {path} has a variable that the shell did not expand",
-                "PATH is relative to $LOCAL_SCRATCH",
-            )
+            hint = "PATH is relative to $LOCAL_SCRATCH"
+            raise UsageError(f"--out {path} has a variable that the shell did not expand", hint)
     return path, dest
 
 

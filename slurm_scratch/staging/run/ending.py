@@ -21,13 +21,7 @@ class FinalSave(NamedTuple):
 
 
 def save_finally(
-    agents: Agents,
-    save: Save,
-    ending: Ending,
-    say: Say,
-    *,
-    empty_hint: str | None = None,
-    keeps_notes: bool = False,
+    agents: Agents, save: Save, ending: Ending, say: Say, empty_hint: str | None, keeps_notes: bool
 ) -> FinalSave:
     failure, safe = None, agents.nodes
     try:

@@ -13,10 +13,10 @@ from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter, Worker
-from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import SYMLINK
 from slurm_scratch.staging.run import inputs
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
+from slurm_scratch.staging.stage_out.apply import remove_tree
 from slurm_scratch.staging.stage_out.attempt import Attempt
 from slurm_scratch.staging.stage_out.cut import TICK
 from slurm_scratch.staging.stage_out.ledger import Ledger
@@ -48,15 +48,12 @@ def stage(
 
     def place(source: str) -> str:
         """An input keeps its place below the current directory."""
-        parent = os.path.dirname(os.path.abspath(os.path.expanduser(source)))
-        if os.path.abspath(os.path.expanduser(source)) == spec.dest:
+        path = os.path.abspath(os.path.expanduser(source))
+        if path == spec.dest:
             return os.path.dirname(spec.path)
-        is_below = "://" not in source and paths.is_within(parent, spec.dest)
-        return (
-            os.path.normpath(os.path.join(spec.path, os.path.relpath(parent, spec.dest)))
-            if is_below
-            else spec.path
-        )
+        if "://" in source or not paths.is_within(parent := os.path.dirname(path), spec.dest):
+            return spec.path
+        return os.path.normpath(os.path.join(spec.path, os.path.relpath(parent, spec.dest)))
 
     agents.call(Clearer.clear, spec.scratch)
     if not given.texts:
@@ -74,11 +71,8 @@ def _stage_directory(
     seen: set[str] = set()
     for number in range(_TRIES):
         below = (os.path.relpath(path, spec.dest) for path in left_out if paths.is_within(path, spec.dest))
-        exclude = [
-            "/slurm-*.out",
-            "/rescued-*.*",
-            *(f"/{glob.escape(path)}" for path in below if path != "."),
-        ]
+        exclude = ["/slurm-*.out", "/rescued-*.*"]
+        exclude += (f"/{glob.escape(path)}" for path in below if path != ".")
         options = StageInOptions(
             os.path.dirname(spec.path), given.via, exclude=exclude, follow_symlinks=given.follow_symlinks
         )
@@ -88,9 +82,8 @@ def _stage_directory(
         except ScratchError as error:
             restless = _RESTLESS.fullmatch(str(error))
             if not restless or number == _TRIES - 1:
-                error.hint = (
-                    _NARROW if restless or re.search(" needs |no space|quota", str(error)) else error.hint
-                )
+                if restless or re.search(" needs |no space|quota", str(error)):
+                    error.hint = _NARROW
                 raise
             if restless[1] in seen:
                 say(f"{restless[1]} keeps changing, so COMMAND's directory will not have it")
@@ -103,9 +96,7 @@ class Clearer(Worker):
         """Earlier copies in this job whose results are all saved."""
         for mark in glob.glob(f"{glob.escape(scratch)}/here.*/{_SAVED}"):
             with contextlib.suppress(OSError):
-                descriptors.remove(
-                    descriptors.open_directory(scratch), os.path.basename(os.path.dirname(mark))
-                )
+                remove_tree(os.path.dirname(mark))
 
 
 def mark_saved(spec: OutputSpec) -> None:
@@ -133,9 +124,8 @@ def gather_strays(spec: OutputSpec, attempt: Attempt, node: str) -> str:
     parent, own = os.path.split(spec.full_path)
     aside = os.path.join(attempt.rescue_directory(node), "parent")
     strays = [name for name in os.listdir(parent) if name != own]
+    directory = os.path.join(spec.full_path, os.path.relpath(aside, spec.dest))
     for name in strays:
-        os.makedirs(
-            directory := os.path.join(spec.full_path, os.path.relpath(aside, spec.dest)), exist_ok=True
-        )
+        os.makedirs(directory, exist_ok=True)
         os.rename(f"{parent}/{name}", f"{directory}/{name}")
     return f"{aside}/{strays[0]}" if strays else ""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files.open_files import own_processes
+from slurm_scratch.staging.files.open_files import own_processes, times_of
 
 # In COMMAND's environment: the tokens of the runs that it is under.
 VARIABLE = "SCRATCH_RUN"
@@ -57,18 +57,16 @@ def wait(token: str, since: int, directories: Sequence[str], has_failed: bool, m
 
 def _find(token: bytes, since: int, tops: tuple[str, ...]) -> Iterator[_Process]:
     for process in own_processes():
+        if not (times := times_of(process)) or times.started < since or process == f"/proc/{os.getpid()}":
+            continue
         with contextlib.suppress(OSError):
-            with open(f"{process}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-            if int(fields[19]) < since or fields[0] == b"Z" or process == f"/proc/{os.getpid()}":
-                continue
             with open(f"{process}/environ", "rb") as file:
                 env = dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))
             marks = env.get(VARIABLE.encode())
             # One that has cleared its environment is known only by what it writes.
             writing = _open_result(process, tops) if marks is None or token in marks else ""
             if writing or token in (marks or b""):
-                seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+                seconds = times.used / os.sysconf("SC_CLK_TCK")
                 yield _Process(seconds, env.get(b"SLURM_STEP_ID", b"").isdigit(), writing)
 
 

@@ -30,9 +30,7 @@ class Standby(Worker):
         while open_files.job_is_working():
             time.sleep(0.1)
         self.node.meter, say = Meter(), functools.partial(notes.tell, output.registration.log)
-        with contextlib.suppress(
-            ScratchError, OSError
-        ):  # The note stays, and so the node will rescue the rest.
+        with contextlib.suppress(ScratchError, OSError):  # The note stays, so the node will rescue the rest.
             self._save(output, say)
         journal.flush()
 
@@ -51,14 +49,13 @@ class Standby(Worker):
         if not output.is_leading:
             mailbox.follow(mail, self.node)
             return
-        with Agents(
-            None, self._stall_timeout, launcher=mailbox.Leader(mail, attempt.nodes, self.node)
-        ) as agents:
+        leader = mailbox.Leader(mail, attempt.nodes, self.node)
+        with Agents(None, self._stall_timeout, launcher=leader) as agents:
             # A node that has gone is rescued by itself, and then so are the others.
             agents.call(Standby.arm, self._stall_timeout)
             save = Save(agents, saver.spec, say)
             save.attach(attempt, saver.mount)
-            result = ending.save_finally(agents, save, "failed", say)
+            result = ending.save_finally(agents, save, "failed", say, empty_hint=None, keeps_notes=False)
         if not result.has_unsaved:
             closing.release(attempt, has_succeeded=False)
             output.is_leading = False

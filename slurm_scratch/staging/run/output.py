@@ -100,21 +100,16 @@ class Output:
     def _resume_hint(self) -> str | None:
         if paths.has_job_id(self._typed):
             return "only a requeued job keeps its id; to carry on in a new job, give a DEST without %j or %A"
-        return (
-            "with %N, a node resumes only what a node of its name saved"
-            if paths.NODE in self.spec.dest
-            else None
-        )
+        if paths.NODE in self.spec.dest:
+            return "with %N, a node resumes only what a node of its name saved"
+        return None
 
     def register(self, registration: Registration, stall_timeout: float) -> list[str]:
         """Returns the nodes that cannot be rescued."""
         if not self._agents.is_in_process:
             self._agents.call(Standby.arm, stall_timeout)
-        return [
-            node
-            for node, has_note in self._agents.call(OutputWorker.register, registration).items()
-            if not has_note
-        ]
+        has_notes = self._agents.call(OutputWorker.register, registration)
+        return [node for node, has_note in has_notes.items() if not has_note]
 
     def keep_saving(self, every: float, stop: threading.Event, turn: threading.Semaphore) -> None:
         while not stop.wait(every):
@@ -135,12 +130,7 @@ class Output:
             message = f"COMMAND wrote in .., which is not the real one; that is saved as {stray}"
             _messages().say(message, "give an absolute path for what belongs outside the directory")
         result = ending.save_finally(
-            self._agents,
-            self.save,
-            how,
-            _messages().say,
-            empty_hint=self._empty_hint(),
-            keeps_notes=keeps_notes,
+            self._agents, self.save, how, _messages().say, self._empty_hint(), keeps_notes
         )
         if not result.failure or not result.has_unsaved or not can_rescue:
             self.release(has_succeeded=how == "succeeded" and not result.failure)
@@ -149,12 +139,10 @@ class Output:
     def _empty_hint(self) -> str | None:
         if self.spec.include or self.spec.exclude:
             return f"--include and --exclude leave nothing of {self.spec.full_path}"
+        if self._policy.is_here:
+            return None
         place = os.path.join("$LOCAL_SCRATCH", self.spec.path)
-        return (
-            None
-            if self._policy.is_here
-            else f'COMMAND must write its results in the directory "{place}"; or use --here'
-        )
+        return f'COMMAND must write its results in the directory "{place}"; or use --here'
 
     def release(self, has_succeeded: bool) -> None:
         attempt = self.attempt

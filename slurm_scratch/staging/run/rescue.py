@@ -61,10 +61,13 @@ class NodeRescue:
         todo: queue.SimpleQueue[tuple[notes.Note, str, str] | None] = queue.SimpleQueue()
         for item in [*work, *[None] * _AT_ONCE]:
             todo.put(item)
-        parallel.together(
-            *[lambda: failures.extend(filter(None, (self._try(*item) for item in iter(todo.get, None))))]
-            * _AT_ONCE
-        )
+
+        def take_turns() -> None:
+            for item in iter(todo.get, None):
+                if failure := self._try(*item):
+                    failures.append(failure)
+
+        parallel.together(*[take_turns] * _AT_ONCE)
         return failures
 
     def _try(self, note: notes.Note, path: str, dest: str) -> ScratchError | None:

@@ -55,12 +55,7 @@ def signals_caught() -> Iterator[Caught]:
             signal.signal(number, handler)
 
 
-def run(
-    command: Sequence[str],
-    env: Mapping[str, str],
-    caught: Caught,
-    cwd: str | None = None,
-) -> int:
+def run(command: Sequence[str], env: Mapping[str, str], caught: Caught, cwd: str | None = None) -> int:
     """COMMAND's exit status, as a shell would give it."""
     reach.warn_if_out_of_reach(command)
     pipe, numbers = subprocess.PIPE, [str(int(number)) for number in _PASSED_ON]

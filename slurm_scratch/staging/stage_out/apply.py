@@ -13,7 +13,7 @@ import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.agents.protocol import Meter
@@ -25,13 +25,7 @@ from slurm_scratch.staging.stage_out import access, record, rows, tails
 from slurm_scratch.staging.stage_out.commit import CommitHeader
 from slurm_scratch.staging.stage_out.conflicts import alias
 from slurm_scratch.staging.stage_out.contents import SIDECARS, database_of, digest_of
-from slurm_scratch.staging.stage_out.dest import (
-    FEW,
-    Dest,
-    flush_directories,
-    flush_filesystem,
-    lstat,
-)
+from slurm_scratch.staging.stage_out.dest import FEW, Dest, flush_directories, flush_filesystem, lstat
 from slurm_scratch.staging.stage_out.replaced import Replaced
 from slurm_scratch.staging.stage_out.rows import (
     DROPPED,
@@ -137,9 +131,8 @@ class _Apply:
 
     def run(self) -> Applied:
         try:
-            for is_finishing, steps in itertools.groupby(
-                rows.read(self._commit), lambda row: row.state == SAVED
-            ):
+            groups = itertools.groupby(rows.read(self._commit), lambda row: row.state == SAVED)
+            for is_finishing, steps in groups:
                 (self._finish_directories if is_finishing else self._take)(steps)
         finally:
             self._lock_again()
@@ -178,9 +171,7 @@ class _Apply:
                 self._step(row)
         except OSError as error:
             if error.errno not in _OF_ONE_NAME:
-                raise ScratchError(
-                    f"cannot write {self._dest.describe(row.name)}: {explain(error)}"
-                ) from None
+                raise ScratchError(self._dest.cannot_write(row.name, error)) from None
             if row.state not in (DROPPED, TREE):
                 self._give_up(row, error)
 
@@ -305,11 +296,8 @@ class _Apply:
         except OSError as error:
             if error.errno != errno.EXDEV:  # The directory is another mount, project or fileset.
                 raise
-            beside = b"%b/%b%016x" % (
-                os.path.dirname(path),
-                TEMPORARY,
-                rows.key(os.fsencode(self._attempt.name) + path),
-            )
+            own = rows.key(os.fsencode(self._attempt.name) + path)
+            beside = b"%b/%b%016x" % (os.path.dirname(path), TEMPORARY, own)
             copy(staged, beside)
             os.rename(beside, path)
             os.unlink(staged)
@@ -329,9 +317,8 @@ class _Apply:
         if stat.S_ISLNK(found.st_mode):
             return not dest.has(name, found, row.size, row.stamp)
         known = {(row.was_size, row.was_digest), (row.size, row.digest)}
-        if not any(digest and size == found.st_size for size, digest in known) or not stat.S_ISREG(
-            found.st_mode
-        ):
+        may_be_known = any(digest and size == found.st_size for size, digest in known)
+        if not may_be_known or not stat.S_ISREG(found.st_mode):
             return True
         digest = digest_of(dest.path(name), self._meter)
         return not digest or (found.st_size, digest) not in known
@@ -341,7 +328,7 @@ class _Apply:
         return record.versions(f"{self._attempt.hidden}/{name}" for name in self._terms.records)
 
     def _give_up(self, row: Row, error: OSError) -> None:
-        self._outcome.blocked.add(f"cannot write {self._dest.describe(row.name)}: {explain(error)}")
+        self._outcome.blocked.add(self._dest.cannot_write(row.name, error))
         is_last_chance = self._attempt.policy.is_run and self._terms.ending != "running"
         if is_last_chance and row.kind != DIRECTORY and row.state != TAIL:
             with contextlib.suppress(OSError):
@@ -354,9 +341,8 @@ class _Apply:
         if row.name in self._went_aside:  # With its database.
             return
         directory = self._attempt.rescue_directory(self._attempt.nodes[row.node])
-        stage = Stage(
-            directory, self._dest, self._attempt.umask, self._dest.prefixes[row.node], is_visible=True
-        )
+        prefix = self._dest.prefixes[row.node]
+        stage = Stage(directory, self._dest, self._attempt.umask, prefix, is_visible=True)
         stage.directory(row.path.rpartition(b"/")[0])
         # Another run of this job, or on this laptop, may have put its only copy there.
         target = stage.path(row.path)

@@ -23,6 +23,7 @@ from slurm_scratch import mounts
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import paths
+from slurm_scratch.staging.files.open_files import times_of
 from slurm_scratch.staging.stage_out import rows
 
 # How COMMAND stands at a save. A plain stage-out counts as having succeeded.
@@ -77,7 +78,7 @@ class Attempt:
     @property
     def job(self) -> str:
         """Empty outside a job."""
-        return self.name.partition(".")[0].removeprefix("local")
+        return job_of(self.name).removeprefix("local")
 
     @property
     def root(self) -> str:
@@ -138,6 +139,10 @@ class Attempt:
         return is_gone
 
 
+def job_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
 def tag(name: str) -> str:
     """JOB.ATTEMPT"""
     return ".".join(name.split(".")[:2])
@@ -152,15 +157,12 @@ def entries_of(hidden: str) -> list[str]:
 
 def identity(pid: int | None = None) -> dict[str, str]:
     """Tells a process from any other, on any host. `started` is empty for one that has ended."""
-    pid, started = pid or os.getpid(), ""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-        started = "" if fields[0] == b"Z" else fields[19].decode()
-    host = f"{boot_id()} {os.stat('/proc/self/ns/pid').st_ino}"
+    pid = pid or os.getpid()
+    times = times_of(f"/proc/{pid}")
     return {
-        "host": host,
+        "host": f"{boot_id()} {os.stat('/proc/self/ns/pid').st_ino}",
         "pid": str(pid),
-        "started": started,
+        "started": str(times.started) if times else "",
         "cluster": os.environ.get("SLURM_CLUSTER_NAME", ""),
     }
 

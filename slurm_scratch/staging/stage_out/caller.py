@@ -46,7 +46,6 @@ def stage_out(path: str, dest: str, options: StageOutOptions, config: Config) ->
 
 def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Saved:
     save = Save(agents, spec, say)
-    save.attach(Attempt("", spec.dest, "", agents.nodes, 0), "")
     agents.on().attempt(Saver.open, spec)
     try:
         save.look()
@@ -92,9 +91,7 @@ def not_shared(attempt: Attempt, nodes: list[str]) -> ScratchError:
 
 def _indirect_nodes(agents: Agents, save: Save, via: str) -> list[str]:
     """The nodes whose files must go through sgather."""
-    working = [node for node in agents.nodes if node not in save.failures]
-    sights, failures = agents.on(working).attempt(Saver.attach, save.attempt, not agents.is_in_process)
-    save.failures |= failures
+    sights = save.ask(Saver.attach, save.attempt, not agents.is_in_process)
     if via == "sgather" and not agents.is_in_process:
         return list(sights)
     blind = [node for node, sees in sights.items() if not sees]

@@ -23,6 +23,7 @@ from slurm_scratch.staging.stage_out.attempt import (
     cannot_write,
     entries_of,
     identity,
+    job_of,
     tag,
 )
 from slurm_scratch.staging.stage_out.dest import flush_directories
@@ -50,10 +51,8 @@ class DestClaim:
         self, dest: str, nodes: list[str], policy: Policy, meter: Meter, env: Mapping[str, str]
     ) -> None:
         self._meter, self.notices = meter, list[str]()
-        self._job, self._restarts = (
-            env.get("SLURM_JOB_ID") or _LOCAL,
-            int(_number(env, "SLURM_RESTART_COUNT")),
-        )
+        self._job = env.get("SLURM_JOB_ID") or _LOCAL
+        self._restarts = int(_number(env, "SLURM_RESTART_COUNT"))
         if self._restarts:  # A job that a requeued one has submitted inherits its count.
             self._restarts = min(self._restarts, (self._active or {}).get(self._job, self._restarts))
         self._array = _number(env, "SLURM_ARRAY_JOB_ID")
@@ -63,6 +62,10 @@ class DestClaim:
         self.accounted: set[str] = set()
         # For each run whose rescues have been dealt with: whether any of them is left, or may yet come.
         self._settled: dict[str, bool] = {}
+        # Of the runs that we take over from: those that did not end in good order, and whose rescues may
+        # yet count as a save.
+        self._unclean: list[str] = []
+        self._pending: list[str] = []
         meter.file = self.attempt.root
         try:
             self._begin()
@@ -92,26 +95,24 @@ class DestClaim:
         attempt.check()
         found = self._others()
         ended = [name for name, kinds in found.items() if "run" not in kinds or self._has_ended(name)]
-        heirs = [
-            name for name in ended if attempt.policy.resumes or attempt.policy.mirror or self._is_ours(name)
-        ]
-        unclean = [name for name in heirs if found[name] & {"run", "ended"} and not name.startswith(_LOCAL)]
-        for name in unclean if attempt.policy.resumes else ():
+        takes_all = attempt.policy.resumes or attempt.policy.mirror
+        heirs = [name for name in ended if takes_all or self._is_ours(name)]
+        self._unclean = [name for name in heirs if found[name] & {"run", "ended"} and job_of(name) != _LOCAL]
+        for name in self._unclean if attempt.policy.resumes else ():
             if not self._is_ours(name):
-                self._shut(name.split(".")[0], int(name.split(".")[1]) + 1)
+                self._shut(job_of(name), int(name.split(".")[1]) + 1)
         for name, kinds in found.items():
             if name in ended and kinds & {"run", "ended"}:
                 closing.take_away(hidden, name, self._meter)
-                self._clear(
-                    name, stays=name not in heirs and "record" in kinds and not name.startswith(_LOCAL)
-                )
+                self._clear(name, stays=name not in heirs and "record" in kinds and job_of(name) != _LOCAL)
             elif "run" in kinds and attempt.policy.resumes:
                 apply.finish_pending(f"{hidden}/run-{name}", self._meter, removes=False)
         self._remove_temporaries(ended)
-        pending = self._settle_rescues(ended, unclean) if attempt.policy.resumes else []
+        if attempt.policy.resumes:
+            self._settle_rescues(ended)
         earlier = [name for name in ended if self._is_ours(name) or not self._is_sibling(name)]
         own_tags = [f"{self._job}.{number}" for number in range(self._restarts)]
-        supersedes = record.union(unclean, map(tag, unclean), pending, own_tags)
+        supersedes = record.union(self._unclean, map(tag, self._unclean), self._pending, own_tags)
         self.attempt = dataclasses.replace(
             attempt,
             supersedes=list(supersedes),
@@ -128,7 +129,7 @@ class DestClaim:
         return found
 
     def _is_ours(self, name: str) -> bool:
-        return name.split(".")[0] == self._job != _LOCAL
+        return job_of(name) == self._job != _LOCAL
 
     def _is_sibling(self, name: str) -> bool:
         return name.split(".")[2] == self._array != "0"
@@ -147,13 +148,11 @@ class DestClaim:
     def _forget_stale_marks(self) -> None:
         """Job ids come round again, and two clusters may share a DEST."""
         hidden = self.attempt.hidden
-        if (
-            self.attempt.is_shut_out(entries_of(hidden))
-            and (self._active or {}).get(self._job) == self._restarts
-        ):
-            for entry in entries_of(hidden):
-                if self.attempt.is_shut_out([entry]):
-                    os.unlink(f"{hidden}/{entry}")
+        marks = [entry for entry in entries_of(hidden) if self.attempt.is_shut_out([entry])]
+        if marks and (self._active or {}).get(self._job) == self._restarts:
+            for mark in marks:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"{hidden}/{mark}")
 
     @functools.cached_property
     def _active(self) -> dict[str, int] | None:
@@ -164,7 +163,7 @@ class DestClaim:
 
     def _has_ended(self, name: str) -> bool:
         """In any doubt, it has not."""
-        job, restarts = name.split(".")[0], int(name.split(".")[1])
+        job, restarts = job_of(name), int(name.split(".")[1])
         directory, ours = f"{self.attempt.hidden}/run-{name}", identity()
         try:
             with open(f"{directory}/claim") as file:
@@ -195,51 +194,41 @@ class DestClaim:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self.attempt.hidden}/{entry}")
 
-    def _settle_rescues(self, ended: list[str], unclean: list[str]) -> list[str]:
-        """Apply those that count as a save. Returns the runs whose rescues may yet do so."""
-        hidden, pending = self.attempt.hidden, list[str]()
-        for found in rescued.headings(hidden, entries_of(hidden)):
-            name, nodes = found[0].attempt.name, found[0].attempt.nodes
-            self.accounted.add(tag(name))
-            if name not in ended:
-                continue
-            records = record.paths_in(hidden, entries_of(hidden))
-            summaries = [record.summary(path) for path in records]
-            lacking = [
-                node for node in nodes if not any(each.node == node and each.is_whole for each in found)
-            ]
-            is_overtaken = _is_overtaken(found[0].attempt, summaries)
-            is_all_there_is = not any(each.has_commit for each in summaries)
-            promotion = rescued.Promotion(found, self.attempt, self._meter)
-            has_changes = any(each.has_changes for each in found)
-            if is_overtaken or (not has_changes and not lacking):
-                pass
-            elif (not lacking and promotion.is_intact()) or is_all_there_is:
-                self._promote(promotion, records, name, lacking)
-            else:
-                pending += [name, tag(name)]
-                self.notices += [_unused(name, lacking, found)] * has_changes
-                unclean[:] = [other for other in unclean if other != name or has_changes]
-                continue
-            self._settled[name] = len(found) < len(nodes) or any(
-                os.path.exists(found[0].attempt.found_in(hidden).rescue_directory(node)) for node in nodes
-            )
-            if len(found) == len(nodes):  # The job has ended on every node, so nothing more can come of it.
-                self._forget(name, unclean)
-            for each in found:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(f"{hidden}/rescue-{name}@{each.node}")
+    def _settle_rescues(self, ended: list[str]) -> None:
+        for found in rescued.headings(self.attempt.hidden, entries_of(self.attempt.hidden)):
+            self.accounted.add(tag(name := found[0].attempt.name))
+            if name in ended and self._settle(found):
+                self._retire(found)
         self.notices += [
-            f"job {name.split('.')[0]} ended without a final save, and no rescue of it has come yet"
-            for name in unclean
+            f"job {job_of(name)} ended without a final save, and no rescue of it has come yet"
+            for name in self._unclean
             if tag(name) not in self.accounted
         ]
-        return pending
 
-    def _promote(
-        self, promotion: rescued.Promotion, records: list[str], name: str, lacking: list[str]
-    ) -> None:
-        outcome, job = promotion.run(records), name.split(".")[0]
+    def _settle(self, found: list[rescued.Heading]) -> bool:
+        """Applies one run's rescues if they count as a save. False if they do not, but may yet."""
+        theirs, name, hidden = found[0].attempt, found[0].attempt.name, self.attempt.hidden
+        records = record.paths_in(hidden, entries_of(hidden))
+        summaries = [record.summary(path) for path in records]
+        whole = {each.node for each in found if each.is_whole}
+        lacking = [node for node in theirs.nodes if node not in whole]
+        has_changes = any(each.has_changes for each in found)
+        if _is_overtaken(theirs, summaries) or not (has_changes or lacking):
+            return True
+        promotion = rescued.Promotion(found, self.attempt, self._meter)
+        is_all_there_is = not any(each.has_commit for each in summaries)
+        if is_all_there_is or (not lacking and promotion.is_intact()):
+            self._tell_of_promotion(name, lacking, promotion.run(records))
+            return True
+        self._pending += [name, tag(name)]
+        if has_changes:
+            self.notices.append(_unused(name, lacking, found))
+        elif name in self._unclean:
+            self._unclean.remove(name)
+        return False
+
+    def _tell_of_promotion(self, name: str, lacking: list[str], outcome: apply.Applied) -> None:
+        job = job_of(name)
         if lacking:
             self.notices.append(
                 f"job {job} made no whole save, so this takes what was rescued, "
@@ -249,23 +238,29 @@ class DestClaim:
             why = outcome.blocked or f"{outcome.conflicts} has been written since"
             self.notices.append(f"some of what was rescued of job {job} stays in rescued-{tag(name)}: {why}")
 
-    def _forget(self, name: str, unclean: list[str]) -> None:
-        unclean[:] = [other for other in unclean if other != name]
-        if not self._is_ours(name):
-            job, restarts = name.split(".")[:2]
-            with contextlib.suppress(OSError):
-                if restarts == "0":
-                    os.unlink(f"{self.attempt.hidden}/shut-{job}.1")
+    def _retire(self, found: list[rescued.Heading]) -> None:
+        """Removes the lists of rescues that have been settled."""
+        hidden = self.attempt.hidden
+        theirs, name = found[0].attempt.found_in(hidden), found[0].attempt.name
+        directories = map(theirs.rescue_directory, theirs.nodes)
+        self._settled[name] = len(found) < len(theirs.nodes) or any(map(os.path.exists, directories))
+        if len(found) == len(theirs.nodes):  # The job has ended on every node, so no more can come of it.
+            if name in self._unclean:
+                self._unclean.remove(name)
+            if not self._is_ours(name) and tag(name).endswith(".0"):
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{hidden}/shut-{job_of(name)}.1")
+        for each in found:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{hidden}/rescue-{name}@{each.node}")
 
     def _inherit_records(self, heirs: list[str], running: list[str]) -> None:
         attempt = self.attempt
         theirs = [path for name in heirs if os.path.exists(path := f"{attempt.hidden}/record-{name}")]
         others = [f"{attempt.hidden}/record-{name}" for name in running if attempt.policy.resumes]
         table, facts = record.merged(theirs, others)
-        over = {
-            label for name, is_left in self._settled.items() if not is_left for label in (name, tag(name))
-        }
-        left = [label for name, is_left in self._settled.items() if is_left for label in (name, tag(name))]
+        over = {label for name, stays in self._settled.items() if not stays for label in (name, tag(name))}
+        left = [label for name, stays in self._settled.items() if stays for label in (name, tag(name))]
         overtaken = record.union((label for label in facts.overtaken if label not in over), left)
         pending = record.union((label for label in facts.pending if label not in over), attempt.supersedes)
         record.write(attempt.record, table, facts._replace(overtaken=overtaken, pending=pending))

@@ -94,11 +94,8 @@ class Commit:
             self._held.put(name, DIRECTORY | 8)
         elif not is_known:
             self._held.put(name, row.kind)
-        if (
-            self._attempt.policy.keeps_record
-            and row.state not in (SAME, ASIDE)
-            and not (is_known and row.kind == DIRECTORY)
-        ):
+        is_repeat = is_known and row.kind == DIRECTORY
+        if self._attempt.policy.keeps_record and row.state not in (SAME, ASIDE) and not is_repeat:
             self._record.add(record.slim(row, SAVED))
 
     def write(
@@ -257,11 +254,8 @@ class Commit:
             if top := self._new_top(row.name.rpartition(b"/")[0]):
                 files, newest = found.get(top, (0, 0))
                 found[top] = files + 1, max(newest, row.ctime)
-        if not is_exact:
-            for top in list(found):
-                if not self._holds_only_ours(top):
-                    del found[top]
-        return {top: newest for top, (files, newest) in found.items() if files > 2}
+        worthwhile = {top: newest for top, (files, newest) in found.items() if files > 2}
+        return {top: newest for top, newest in worthwhile.items() if is_exact or self._holds_only_ours(top)}
 
     def _holds_only_ours(self, top: bytes) -> bool:
         tree = os.fsencode(f"{self._generation}/tree/")

@@ -134,7 +134,7 @@ class Naming:
 
 def renamed(row: Row, name: bytes) -> Row:
     if not row.name:
-        return Row(row.path, name, *row[2:])
+        return row.having(name, row.state, row.flags, row.digest)
     return row._replace(
         name=name, state=rows.CHANGED, flags=row.flags & ~rows.FROM_DEST, was_size=-1, was_digest=0
     )

@@ -12,8 +12,9 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors, holes
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK
+from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.files.reader import Changed
-from slurm_scratch.staging.stage_out.rows import DATABASE, SPARSE, Row
+from slurm_scratch.staging.stage_out.rows import CHANGED, DATABASE, SPARSE, Row
 
 # How an SQLite database begins, and the endings of the files that it keeps beside itself.
 SQLITE, SIDECARS = b"SQLite format 3\0", (b"-wal", b"-shm", b"-journal")
@@ -81,11 +82,8 @@ class Contents:
                 with self._meter.waiting_for("source"):
                     data = os.pread(self._file.fd, length, self._base + start)
                     while len(data) < length:
-                        if not (
-                            more := os.pread(
-                                self._file.fd, length - len(data), self._base + start + len(data)
-                            )
-                        ):
+                        more = os.pread(self._file.fd, length - len(data), self._base + start + len(data))
+                        if not more:
                             raise self.changed()
                         data += more
                 yield start, data
@@ -101,15 +99,12 @@ class Contents:
         now, row = os.fstat(self._file.fd), self.row
         if (now.st_ino ^ row.inode) & ((1 << 40) - 1) or now.st_size < row.size:
             raise self.changed()
-        if self.may_grow or (now.st_size, now.st_mtime_ns, now.st_ctime_ns) == (
-            row.size,
-            row.mtime,
-            row.ctime,
-        ):
+        looks_the_same = (now.st_size, now.st_mtime_ns) == (row.size, row.mtime)
+        if self.may_grow or (looks_the_same and now.st_ctime_ns == row.ctime):
             return
         # Losing its name moves a file's ctime. So does a rewrite whose mtime was then set back.
         has_name = os.path.exists(self._path) and os.path.samestat(os.stat(self._path), now)
-        if has_name or (now.st_size, now.st_mtime_ns) != (row.size, row.mtime):
+        if has_name or not looks_the_same:
             raise self.changed()
 
     def blocks(self, start: int = 0, marks: Iterable[int] = ()) -> Iterator[tuple[int, bytes]]:
@@ -169,8 +164,7 @@ def digest_of(path: bytes, meter: Meter) -> int:
         found = os.lstat(path)
         times = found.st_mtime_ns, found.st_ctime_ns
         flags = SPARSE * (found.st_blocks * 512 < found.st_size)
-        return Contents(
-            Row(b"", b"", b"", 0, 0, flags, 0, found.st_size, *times, found.st_ino), path, "", meter
-        ).digest()
+        row = Row(b"", b"", b"", FILE, CHANGED, flags, 0, found.st_size, *times, found.st_ino)
+        return Contents(row, path, "", meter).digest()
     except (ScratchError, OSError):
         return 0

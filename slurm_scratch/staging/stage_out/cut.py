@@ -118,7 +118,7 @@ class Cut:
         for row in self._ledger.compare(self.listing, self._flagged(found, writers, is_final)):
             self._rows.add(self._doubted(row))
             has_changes |= row.state in (CHANGED, DROPPED)
-            if row.state == DROPPED or row.flags & HELD:
+            if not row.is_present:
                 continue
             if row.kind == FILE:
                 files, size = files + 1, size + row.size
@@ -194,11 +194,8 @@ class Cut:
         self._held = {path for path, count in self._spoilt.items() if count >= _SPOILT_UPLOADS}
         for path, cause in causes.items():
             is_hopeless = patience or (cause in self._excused and self._tries >= 5)
-            if (
-                path in self._held
-                or patience > 1
-                or (is_hopeless and self._restless[cause] >= 0.8 * self._tries)
-            ):
+            is_restless = is_hopeless and self._restless[cause] >= 0.8 * self._tries
+            if path in self._held or patience > 1 or is_restless:
                 self._held.add(path)
             else:
                 return Verdict(self.listing.describe(path), "")
@@ -210,12 +207,12 @@ class Cut:
 
     def _differences(self) -> Iterator[tuple[bytes, bytes | None]]:
         """Each path that is not as it was; for one that has come or gone, with its directory."""
-        first = (row for row in self._rows if row.state != DROPPED and not row.flags & HELD)
+        first = (row for row in self._rows if row.is_present)
         for before, now in rows.joined(first, self._list(self._meter, False)[1]):
             if not before or not now or before.kind != now.kind:
                 path = before.path if before else now.path if now else b""
                 yield path, os.path.dirname(path) + b"/"
-            elif before.kind != DIRECTORY and before[7:11] != now[7:11]:
+            elif before.kind != DIRECTORY and before.version != now.version:
                 has_grown = before.kind == FILE and before.inode == now.inode and before.size < now.size
                 if has_grown and before.path in self._marks:
                     flags = before.flags | OPEN | UNSURE
@@ -269,9 +266,8 @@ class Cut:
         for path, (row, since) in self._open.items():
             if row.state != CHANGED or path.endswith(SIDECARS) or path not in self._pins:
                 continue
-            if time.monotonic() < since + probation(every, row.was_size < 0) and not _extends(
-                self._pins[path]
-            ):
+            is_young = time.monotonic() < since + probation(every, row.was_size < 0)
+            if is_young and not _extends(self._pins[path]):
                 yield path
 
     def spoil(self, path: bytes) -> None:

@@ -9,6 +9,7 @@ import stat
 import unicodedata
 from collections.abc import Iterable
 
+from slurm_scratch.errors import explain
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import if_supported
@@ -55,6 +56,9 @@ class Dest:
     def describe(self, name: bytes) -> str:
         return os.fsdecode(self.path(name))
 
+    def cannot_write(self, name: bytes, error: OSError) -> str:
+        return f"cannot write {self.describe(name)}: {explain(error)}"
+
     def workers(self) -> parallel.Growing:
         root = descriptors.open_directory(self.path(b""))
         return parallel.Growing(parallel.workers_for(root.fd))
@@ -97,9 +101,8 @@ def symlinked_directory(root: str) -> str:
                 budget -= 1
                 if child.is_symlink() and child.is_dir():
                     return child.path
-                if child.is_dir(follow_symlinks=False) and not child.name.startswith(
-                    (".scratch-", "rescued-")
-                ):
+                is_ours = child.name.startswith((".scratch-", "rescued-"))
+                if child.is_dir(follow_symlinks=False) and not is_ours:
                     waiting.append(child.path)
     return ""
 

@@ -79,11 +79,9 @@ class Ledger:
         def present(row: Row) -> Row | None:
             with contextlib.suppress(OSError):
                 found = os.stat(b"%b/%b" % (top, row.path), follow_symlinks=row.kind != SYMLINK)
-                return (
-                    row
-                    if row.inode or row.kind == SYMLINK
-                    else row._replace(inode=inode_of(found), mode=found.st_mode & 0o7777)
-                )
+                if row.inode or row.kind == SYMLINK:
+                    return row
+                return row._replace(inode=inode_of(found), mode=found.st_mode & 0o7777)
             return None
 
         top = os.fsencode(self._spec.full_path)
@@ -164,7 +162,7 @@ def _is_same(row: Row, known: Row) -> bool:
 
 def _unchanged(row: Row, known: Row) -> Row:
     flags = row.flags if row.flags & OPEN else row.flags & ~UNSURE
-    return Row(row.path, known.name, row.link, row.kind, known.state, flags, *row[6:11], known.digest)
+    return row.having(known.name, known.state, flags, known.digest)
 
 
 def replacing(row: Row, known: Row) -> Row:

@@ -39,14 +39,11 @@ class Listing:
         self, spec: OutputSpec, meter: Meter, own_links: KeyMap | None, moved: tuple[str, str] | None = None
     ) -> None:
         self._meter, self._own_links = meter, own_links
-        self._moved = moved and (
-            os.fsencode(os.path.realpath(moved[0])),
-            os.fsencode(os.path.realpath(moved[1])),
-        )
+        self._moved = [os.fsencode(os.path.realpath(place)) for place in moved or ()]
         self._label, self.wanted = spec.full_path, Filter(spec.include, spec.exclude)
         self._scratch = self._resolve(os.fsencode(spec.scratch))
         self._swept = [self._scratch, *(self._resolve(os.fsencode(path)) for path in spec.swept)]
-        self._swept += self._moved[1:] if self._moved else ()
+        self._swept += self._moved[1:]
         self.problems, self.special, self.dangling = Tally(), Tally(), Tally()
         self.top = self._resolve(os.fsencode(spec.full_path))
         self.is_scratch, self._only = self.top == self._scratch, b""
@@ -106,16 +103,12 @@ class Listing:
         while level.count:
             directories, level = level, Table()
             for directory in directories:
-                prefix, real = (
-                    directory.path + b"/" * bool(directory.path),
-                    self.source(directory).rstrip(b"/"),
-                )
+                prefix = directory.path + b"/" * bool(directory.path)
+                real, followed = self.source(directory).rstrip(b"/"), bool(directory.flags & FOLLOWED)
                 for name in self._names(directory.path, real):
                     if excludes and excludes(prefix + name):
                         continue
-                    if row := self._row(
-                        prefix + name, b"%b/%b" % (real, name), bool(directory.flags & FOLLOWED)
-                    ):
+                    if row := self._row(prefix + name, b"%b/%b" % (real, name), followed):
                         if row.kind == DIRECTORY:
                             level.add(row)
                         yield row
@@ -127,12 +120,9 @@ class Listing:
         except OSError as error:
             self._fail(path, error)
             return []
-        names.sort()
-        return (
-            [name for name in names if not _OURS_IN_SCRATCH.fullmatch(name)]
-            if real == self._scratch
-            else names
-        )
+        if real == self._scratch:
+            names = [name for name in names if not _OURS_IN_SCRATCH.fullmatch(name)]
+        return sorted(names)
 
     def _fail(self, path: bytes, error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):

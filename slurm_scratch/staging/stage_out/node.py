@@ -96,9 +96,8 @@ class Saver(Worker):
 
     def more_files(self) -> list[tuple[str, int]]:
         """The path and size of the next few files that `look` found."""
-        return [
-            (self._cut.listing.describe(row.path), row.size) for row in itertools.islice(self._files, 256)
-        ]
+        files = itertools.islice(self._files, 256)
+        return [(self._cut.listing.describe(row.path), row.size) for row in files]
 
     def names(self, checks: Checks) -> tuple[bytes, bytes]:
         """The keys and flags that `conflicts.Names` takes."""
@@ -183,9 +182,8 @@ class Saver(Worker):
                 return None if row.state == DROPPED else row
             if failed and rows.key(row.name) in failed:
                 return ledger.held(row._replace(was_digest=0))
-            return Row(
-                *row[:4], ASIDE if went_aside and rows.key(row.name) in went_aside else SAVED, *row[5:12]
-            )
+            state = ASIDE if went_aside and rows.key(row.name) in went_aside else SAVED
+            return row.having(row.name, state, row.flags, row.digest)
 
         with self._busy:
             if self._uploaded:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.frames import Batch, Piece
 from slurm_scratch.staging.files.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, SYMLINK, Entry, is_inside
@@ -56,17 +56,14 @@ class RemoteUpload:
                 elif self._file:
                     self._file.write(piece.offset, bytes(piece.data))
             except OSError as error:
-                raise self._failure(error) from None
+                raise ScratchError(self._dest.cannot_write(self._row.name, error)) from None
 
     def finish(self) -> Uploaded:
         try:
             self._end_file()
         except OSError as error:
-            raise self._failure(error) from None
+            raise ScratchError(self._dest.cannot_write(self._row.name, error)) from None
         return self._uploaded
-
-    def _failure(self, error: OSError) -> ScratchError:
-        return ScratchError(f"cannot write {self._dest.describe(self._row.name)}: {explain(error)}")
 
     def _begin(self, row: Row) -> None:
         self._row = row

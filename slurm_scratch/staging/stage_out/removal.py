@@ -12,7 +12,7 @@ from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.stage_out.cut import Cut
 from slurm_scratch.staging.stage_out.dest import Dest
 from slurm_scratch.staging.stage_out.listing import Listing
-from slurm_scratch.staging.stage_out.rows import DROPPED, FOLLOWED, HELD, INHERITED, Row, Table
+from slurm_scratch.staging.stage_out.rows import FOLLOWED, INHERITED, Row, Table
 
 
 def remove_saved(cut: Cut, saved: Table, dest: Dest | None, meter: Meter) -> Tally:
@@ -53,7 +53,7 @@ def _verified(cut: Cut, saved: Table, dest: Dest | None, kept: Tally) -> Table:
             return bool(found and found.st_size == row.size and cut.contents(row).is_at(dest.path(row.name)))
         return False
 
-    verified, listed = Table(), (row for row in saved if row.state != DROPPED and not row.flags & HELD)
+    verified, listed = Table(), (row for row in saved if row.is_present)
     workers = parallel.Growing(min(16, dest.workers().count), 16) if dest else 1
     for row, is_proven in parallel.ordered(lambda row: (row, is_saved(row)), listed, workers):
         if is_proven:

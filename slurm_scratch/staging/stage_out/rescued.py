@@ -15,7 +15,7 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.stage_out import apply, conflicts, rows
-from slurm_scratch.staging.stage_out.attempt import Attempt, entries_of, make_hidden, tag
+from slurm_scratch.staging.stage_out.attempt import Attempt, entries_of, job_of, make_hidden, tag
 from slurm_scratch.staging.stage_out.commit import Commit
 from slurm_scratch.staging.stage_out.conflicts import Naming
 from slurm_scratch.staging.stage_out.contents import SIDECARS, Contents, digest_of, is_journal
@@ -77,11 +77,8 @@ class _RescueUpload(Upload):
             copy = found if name == row.name else self._dest.stat(name)
             if row.kind == SYMLINK and self._dest.has(name, copy, row.size, row.stamp):
                 return row._replace(name=name, state=SAVED)
-            if (
-                row.kind == FILE
-                and copy
-                and self._is_copy(self._cut.contents(row), self._dest.path(name), copy)
-            ):
+            path = self._dest.path(name)
+            if row.kind == FILE and copy and self._is_copy(self._cut.contents(row), path, copy):
                 return row._replace(name=name, state=SAVED, mtime=copy.st_mtime_ns)
         return None
 
@@ -142,7 +139,7 @@ def rescue(attempt: Attempt, node: str, cut: Cut, checks: Checks, has_crashed: b
         part_of(table).write(f"{attempt.hidden}/rescue-{attempt.name}@{node}", {"heading": heading})
     line = ""
     if has_rescued:
-        job, directory = attempt.name.partition(".")[0], attempt.rescue_directory(node)
+        job, directory = job_of(attempt.name), attempt.rescue_directory(node)
         line = f"job {job} ended before {cut.spec.path or '.'} was saved; "
         line += f"{node} rescued the rest ({counted(files, 'file')}, {format_size(size)}) to {directory}"
         if not uploaded.files and os.path.lexists(directory + REPORT_SUFFIX):

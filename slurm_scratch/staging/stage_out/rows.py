@@ -78,6 +78,15 @@ class Row(NamedTuple):
         return self.digest >> 1 if self.kind == SYMLINK else self.mtime
 
     @property
+    def version(self) -> tuple[int, int, int, int]:
+        """What a write to a file changes."""
+        return self.size, self.mtime, self.ctime, self.inode
+
+    def having(self, name: bytes, state: int, flags: int, digest: int) -> "Row":
+        """Without the version that it replaces. `_replace` is too slow to call for every row."""
+        return Row(self.path, name, self.link, self.kind, state, flags, self.mode, *self.version, digest)
+
+    @property
     def is_present(self) -> bool:
         """Whether PATH holds it, and it is part of this save."""
         return self.state != DROPPED and not self.flags & HELD

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError
@@ -23,6 +23,7 @@ from slurm_scratch.staging.stage_out.spec import OutputSpec
 from slurm_scratch.staging.stage_out.upload import Checks, Uploaded
 from slurm_scratch.text import counted
 
+P = ParamSpec("P")
 R = TypeVar("R")
 Say = Callable[[str, str | None], None]
 
@@ -69,6 +70,15 @@ class Saved:
         )
 
 
+def _problems(uploads: dict[str, Uploaded]) -> list[dict[str, ScratchError]]:
+    """By node: the files that changed after the cut, those that cannot be read, and cannot be written."""
+    return [
+        {node: ScratchError(done.spoilt, _AT_REST) for node, done in uploads.items() if done.spoilt},
+        {node: ScratchError(done.unreadable) for node, done in uploads.items() if done.unreadable},
+        {node: ScratchError(done.unwritable) for node, done in uploads.items() if done.unwritable},
+    ]
+
+
 class Save:
     """One for all the passes over an output. `agents` is its channel, with `Saver.open` called."""
 
@@ -81,7 +91,7 @@ class Save:
         self.holders: list[str] = []
         # The nodes whose files go through sgather.
         self.indirect: Sequence[str] = ()
-        self.has_kept_copies = False
+        self.has_kept_copies = self._is_whole = False
         self._said: set[str] = set()
         # A final save begins by looking for what the earlier ones put at DEST.
         self._tries_left, self._is_unchecked = _FINAL_TRIES, False
@@ -91,6 +101,7 @@ class Save:
 
     def attach(self, attempt: Attempt, mount: str, expects_directory: bool = True) -> None:
         self.attempt, self._mount, self._expects_directory = attempt, mount, expects_directory
+        self._is_whole = attempt.policy.is_whole
 
     @property
     def _working(self) -> list[str]:
@@ -99,6 +110,14 @@ class Save:
     @property
     def _checks(self) -> Checks:
         return Checks(saved=self._is_unchecked or self._is_new_dest, inherited=self._is_new_dest)
+
+    def ask(
+        self, method: Callable[Concatenate[Saver, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> dict[str, R]:
+        """Calls it on each node that has not failed, and takes note of those that now do."""
+        answers, failures = self._agents.on(self._working).attempt(method, *args, **kwargs)
+        self.failures |= failures
+        return answers
 
     def _say_once(self, subject: str, message: str, hint: str | None = None) -> None:
         if subject not in self._said:
@@ -116,25 +135,25 @@ class Save:
     def look(self, is_final: bool = True, is_new_pass: bool = True) -> dict[str, Look]:
         looks, self.failures = self._agents.on().attempt(Saver.look, is_final, is_new_pass)
         self.holders = [node for node, look in looks.items() if look.exists]
-        if not self.holders and self.failures and not (looks and self.attempt.policy.is_whole):
+        if not self.holders and self.failures and not (looks and self._is_whole):
             raise self._agents.error(self.failures)
         if not self.holders and not self.failures:
             raise NoSuchPath(f"{self.saved.path} does not exist" + " on any node" * (len(looks) > 1))
         self.saved.nodes = len(self.holders)
         self.saved.files = sum(look.files for look in looks.values())
         self.saved.bytes = sum(look.bytes for look in looks.values())
-        if is_final and (special := {node: look.special for node, look in looks.items() if look.special}):
-            self._say_once(
-                "special", f"left out, as it is a FIFO, socket or device: {hostlist.fold_messages(special)}"
-            )
-        if is_final and (dangling := {node: look.dangling for node, look in looks.items() if look.dangling}):
-            message = (
-                f"saved as a link that leads nowhere once the job ends: {hostlist.fold_messages(dangling)}"
-            )
-            self._say_once(
-                "dangling", message, "its target is missing, or is a directory that holds the link"
-            )
+        if is_final:
+            self._tell_of_oddities(looks)
         return looks
+
+    def _tell_of_oddities(self, looks: dict[str, Look]) -> None:
+        if special := {node: look.special for node, look in looks.items() if look.special}:
+            names = hostlist.fold_messages(special)
+            self._say_once("special", f"left out, as it is a FIFO, socket or device: {names}")
+        if dangling := {node: look.dangling for node, look in looks.items() if look.dangling}:
+            names = hostlist.fold_messages(dangling)
+            hint = "its target is missing, or is a directory that holds the link"
+            self._say_once("dangling", f"saved as a link that leads nowhere once the job ends: {names}", hint)
 
     def interim(self, every: float, stop: threading.Event) -> bool:
         """While COMMAND runs. True if it has saved something."""
@@ -191,7 +210,7 @@ class Save:
         return self.saved
 
     def _require_all(self) -> None:
-        if self.failures and self.attempt.policy.is_whole:
+        if self.failures and self._is_whole:
             error = self._agents.error(self.failures)
             is_lost = self.failures.keys() <= self._agents.lost.keys()
             raise NotApplied(str(error), error.hint) if is_lost else error
@@ -202,36 +221,32 @@ class Save:
         if len(self._agents.nodes) > 1 and paths.NODE not in self._spec.dest:
             self._settle_names()
             self._require_all()
-        is_tree_exact, uploads = not self._is_used, self._upload(ending)
-        unwritable = {
-            node: ScratchError(done.unwritable) for node, done in uploads.items() if done.unwritable
-        }
+        uploads = self._upload(ending)
+        spoilt, unreadable, unwritable = _problems(uploads)
+        has_more = any(done.has_more for done in uploads.values())
         if self.failures or unwritable:
             self._here("checking DEST", lambda: self._check_and_make_room(uploads))
-        if self.attempt.policy.is_whole:
+        if self._is_whole:
             self.failures |= unwritable
             self._require_all()
-        spoilt = {node: ScratchError(done.spoilt, _AT_REST) for node, done in uploads.items() if done.spoilt}
-        self._tries_left -= not any(done.has_more for done in uploads.values()) or bool(spoilt)
+        if spoilt or not has_more:  # A round that only ran out of time is not a try.
+            self._tries_left -= 1
         is_last_try = ending != "running" and self._tries_left <= 0
         if spoilt and not is_last_try:
             debug.trace(f"trying again: {self._agents.error(spoilt)}")
             return False
         if not uploads:
             raise self._agents.error(self.failures)
-        outcome = self._here("committing", lambda: self._commit(uploads, ending, is_tree_exact, left_out))
+
+        is_partial = bool(spoilt or unreadable or unwritable or has_more)
+        outcome = self._here("committing", lambda: self._commit(list(uploads), ending, is_partial, left_out))
         direct = [node for node in uploads if node not in self.indirect]
         self._agents.on(direct).attempt(Saver.accept, outcome.aside, outcome.unsaved)
         self._report(uploads, outcome)
-        unreadable = {
-            node: ScratchError(done.unreadable) for node, done in uploads.items() if done.unreadable
-        }
-        if any(done.has_more for done in uploads.values()) and not (spoilt or unwritable):
+        if has_more and not (spoilt or unwritable):
             return False
-        if failures := spoilt | unreadable | unwritable | self.failures:
-            raise self._agents.error(
-                {node: failures[node] for node in self._agents.nodes if node in failures}
-            )
+        if failed := spoilt | unreadable | unwritable | self.failures:
+            raise self._agents.error({node: failed[node] for node in self._agents.nodes if node in failed})
         return self._judge(outcome, is_last_try or ending == "running")
 
     def _judge(self, outcome: Applied, is_last_try: bool) -> bool:
@@ -241,9 +256,8 @@ class Save:
             hint = "something of another kind may have that name, or its directory's; move it away"
             raise ScratchError(str(outcome.blocked), hint)
         if outcome.unsaved and is_last_try:
-            raise ScratchError(
-                f"{counted(len(outcome.unsaved), 'file')} changed in {self.saved.dest} during the save"
-            )
+            files = counted(len(outcome.unsaved), "file")
+            raise ScratchError(f"{files} changed in {self.saved.dest} during the save")
         return not outcome.unsaved
 
     def _open_generation(self) -> None:
@@ -256,15 +270,10 @@ class Save:
         self._expects_directory = True
         try:
             apply.finish_pending(attempt.directory, self._agents.meter)
-            left = [
-                name
-                for name in os.listdir(attempt.directory)
-                if os.path.isdir(f"{attempt.directory}/{name}/tree")
-            ]
-            self._generation, self._is_used = (
-                f"{attempt.directory}/{max(left, default=os.urandom(4).hex())}",
-                bool(left),
-            )
+            generations = (f"{attempt.directory}/{name}" for name in os.listdir(attempt.directory))
+            left = [path for path in generations if os.path.isdir(f"{path}/tree")]
+            self._generation = max(left, default=f"{attempt.directory}/{os.urandom(4).hex()}")
+            self._is_used = bool(left)
             if not left:
                 os.mkdir(self._generation)
                 os.mkdir(f"{self._generation}/tree")
@@ -273,17 +282,13 @@ class Save:
             raise cannot_write(attempt.root, error) from None
 
     def _settle_names(self) -> None:
-        agents = self._agents
-        listed, failures = agents.on(self._working).attempt(Saver.names, self._checks)
-        self.failures |= failures
-        names = conflicts.Names(listed)
+        names = conflicts.Names(self.ask(Saver.names, self._checks))
         verdicts = names.verdicts()
         if any(map(any, verdicts.values())):
-            digests, failures = agents.on(self._working).attempt(Saver.digests, verdicts)
-            self.failures |= failures
-            if not failures:
+            digests = self.ask(Saver.digests, verdicts)
+            if digests.keys() == verdicts.keys():
                 verdicts = names.verdicts(digests)
-        self.failures |= agents.on(self._working).attempt(Saver.assign, verdicts, names.taken())[1]
+        self.ask(Saver.assign, verdicts, names.taken())
 
     def _upload(self, ending: Ending) -> dict[str, Uploaded]:
         seconds = None if self.attempt.policy.is_run or self.indirect else _ROUND
@@ -303,22 +308,16 @@ class Save:
     def _check_and_make_room(self, uploads: dict[str, Uploaded]) -> None:
         self.attempt.check()  # If we were shut out, that is the cause.
         # What cannot be committed would only keep DEST full.
-        if self.attempt.policy.is_whole and any(done.is_dest_full for done in uploads.values()):
+        if self._is_whole and any(done.is_dest_full for done in uploads.values()):
             with contextlib.suppress(OSError):
                 apply.remove_generation(self._generation)
 
-    def _commit(
-        self, uploads: dict[str, Uploaded], ending: Ending, is_tree_exact: bool, left_out: str
-    ) -> Applied:
+    def _commit(self, nodes: list[str], ending: Ending, is_partial: bool, left_out: str) -> Applied:
         attempt, generation, meter = self.attempt, self._generation, self._agents.meter
-        parts = {attempt.nodes.index(node): rows.read(f"{generation}/part-{node}") for node in uploads}
-        is_partial = any(
-            done.spoilt or done.unreadable or done.unwritable or done.has_more for done in uploads.values()
-        )
+        parts = {attempt.nodes.index(node): rows.read(f"{generation}/part-{node}") for node in nodes}
         try:
-            commit = Commit(attempt, generation, parts, meter)
-            has_steps = commit.write(
-                ending, is_tree_exact=is_tree_exact, is_partial=is_partial, left_out=left_out
+            has_steps = Commit(attempt, generation, parts, meter).write(
+                ending, is_tree_exact=not self._is_used, is_partial=is_partial, left_out=left_out
             )
             attempt.check()
             outcome = apply.apply(generation, meter) if has_steps else Applied()
@@ -340,13 +339,10 @@ class Save:
         saved.renamed = sum(done.renamed[0] for done in uploads.values())
         if saved.renamed:
             example = next(filter(None, (done.renamed[1] for done in uploads.values())))
+            why, hint = "nodes hold", "put %N in DEST to give each node a directory of its own"
             if self.attempt.traits.folds_case:
-                why, hint = (
-                    f"{saved.dest} ignores case, and there are",
-                    "give the files names that differ in more",
-                )
-            else:
-                why, hint = "nodes hold", "put %N in DEST to give each node a directory of its own"
+                why = f"{saved.dest} ignores case, and there are"
+                hint = "give the files names that differ in more"
             message = f"{why} different files of one name; kept {saved.renamed:,} under names like {example}"
             self._say_once("renamed", message, hint)
         if outcome.conflicts:

@@ -44,7 +44,7 @@ def _is_ours(dest: Dest, row: Row, file: Handle, tail: Handle) -> bool:
     found = os.fstat(file.fd)
     if found.st_size == row.was_size:
         return any(dest.has(row.name, found, row.was_size, stamp) for stamp in (row.was_stamp, row.stamp))
+    if not row.was_size < found.st_size <= row.size:
+        return False
     length = min(BLOCK, found.st_size - row.was_size)
-    return row.was_size < found.st_size <= row.size and os.pread(file.fd, length, row.was_size) == os.pread(
-        tail.fd, length, 0
-    )
+    return os.pread(file.fd, length, row.was_size) == os.pread(tail.fd, length, 0)

@@ -162,19 +162,13 @@ class Upload:
 
     def _each(self, found: Iterable[Row], workers: parallel.Growing, is_second: bool = False) -> Table:
         table = Table()
-        for batch in parallel.ordered(
-            self._save_batch, self._batches(found, workers.count, is_second), workers
-        ):
+        batches = self._batches(found, workers.count, is_second)
+        for batch in parallel.ordered(self._save_batch, batches, workers):
             for row in batch:
                 table.add(row)
                 if row.state in (STAGED, TAIL, SAVED) and self._naming.is_alias(row):
                     self._renamed.add(os.fsdecode(row.name))
-                if (
-                    row.flags & LINKED
-                    and row.state in (STAGED, SAVED)
-                    and not row.flags & HELD
-                    and not is_second
-                ):
+                if row.flags & LINKED and row.state in (STAGED, SAVED) and row.is_present and not is_second:
                     name = self._place(row) if row.state == STAGED else row.name
                     self._firsts.put(row.inode, row.digest, len(self._names), len(name), row.state == STAGED)
                     self._names += name
@@ -199,17 +193,14 @@ class Upload:
                     elif row.state == CHANGED:
                         is_due, self._has_later_rows = False, True
                 # A directory that is made before its files cannot take its name with them in a later round.
-                if (
-                    row.state == CHANGED
-                    and row.kind == DIRECTORY
-                    and self._seconds
-                    and row.mode == 0o777 & ~self._attempt.umask
-                ):
+                is_new_directory = row.state == CHANGED and row.kind == DIRECTORY
+                if is_new_directory and self._seconds and row.mode == 0o777 & ~self._attempt.umask:
                     is_due, self._has_later_rows = False, True
             batch.append((row, is_due))
-            weight += (
-                (share + row.size / BLOCK / 4 if row.state == CHANGED else 1 / 64) if is_due else 1 / 256
-            )
+            if is_due and row.state == CHANGED:
+                weight += share + row.size / BLOCK / 4
+            else:
+                weight += 1 / 64 if is_due else 1 / 256
             if weight >= 1:
                 yield batch
                 batch, weight = [], 0
@@ -323,9 +314,8 @@ class Upload:
         digest, start, length, is_staged = first
         name = bytes(self._names[start : start + length])
         source = self._stage.path(name) if is_staged else self._dest.path(name)
-        if self._dest.has(name, lstat(source), row.size, row.mtime) and self._stage.link(
-            source, self._place(row)
-        ):
+        is_there = self._dest.has(name, lstat(source), row.size, row.mtime)
+        if is_there and self._stage.link(source, self._place(row)):
             return row._replace(state=STAGED, digest=digest)
         return None
 
@@ -342,9 +332,7 @@ class Upload:
             for offset, data in parallel.ahead(contents.blocks()) if is_alone else contents.blocks():
                 flags |= DATABASE * (not offset and data.startswith(SQLITE))
                 self._write(file, offset, data)
-        return Row(
-            row.path, row.name, row.link, FILE, STAGED, flags, *row[6:11], contents.digest(), *row[12:]
-        )
+        return row._replace(state=STAGED, flags=flags, digest=contents.digest())
 
     def _has_grown(self, row: Row, found: os.stat_result, contents: Contents) -> bool:
         if not row.was_digest or row.was_size > row.size:
@@ -354,14 +342,10 @@ class Upload:
 
     def _can_extend(self, row: Row, found: os.stat_result) -> bool:
         """A tail is written twice, so a long one gains nothing. Another name may be someone's snapshot."""
-        is_plain = (
-            found.st_nlink == 1 and found.st_mode & 0o600 == 0o600 and not row.flags & (NEW_MODE | SPARSE)
-        )
-        return bool(
-            self._attempt.traits.can_extend
-            and row.was_size >= max(_LEAST_EXTENDED, row.size // 2)
-            and is_plain
-        )
+        is_plain = found.st_nlink == 1 and found.st_mode & 0o600 == 0o600
+        is_worth_it = row.was_size >= max(_LEAST_EXTENDED, row.size // 2)
+        can_extend = self._attempt.traits.can_extend and not row.flags & (NEW_MODE | SPARSE)
+        return can_extend and is_plain and is_worth_it
 
     def _save_tail(self, row: Row, contents: Contents) -> Row:
         path, start = tails.path_in(os.path.dirname(os.fsdecode(self._stage.top)), row.name), row.was_size
