@@ -1,6 +1,8 @@
 """run --here."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -90,3 +92,23 @@ def test_what_command_writes_in_the_parent_directory_is_not_lost(work):
 def test_a_file_that_command_makes_private_comes_back_so(work):
     here(work, script="chmod 600 notes; echo secret >notes")
     assert (work.home / "notes").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_directory_that_will_not_fit_is_refused_with_a_hint_that_suits_here(work):
+    full = "os.statvfs = lambda _: os.statvfs_result((4096, 4096, 100, 0, 0, 100, 50, 50, 0, 255))"
+    code = f"import os; {full}; import slurm_scratch.__main__"
+    command = [sys.executable, "-c", code, "run", "--here", "touch", str(work.home / "started")]
+    done = subprocess.run(command, cwd=work.home, env=work.env, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "the disk has 0 B free" in done.stderr
+    assert "work in a smaller directory" in done.stderr and "--shard" not in done.stderr
+    assert trees.read(work.home) == FILES
+
+
+def test_what_command_writes_in_the_parent_directory_is_not_called_saved_if_it_is_left_out(work):
+    said = here(work, "--include", "*.log", script="touch ../result").stderr
+    assert "unless --include or --exclude leaves it out" in said and trees.read(work.home) == FILES
+
+
+def test_what_cannot_be_taken_from_the_parent_directory_is_reported(work):
+    said = here(work, script="touch ../result rescued-local.0").stderr
+    assert "what COMMAND wrote in .. is not saved" in said

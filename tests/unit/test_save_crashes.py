@@ -11,7 +11,8 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.stage_out.cut import Cut
+from slurm_scratch.staging.stage_out.contents import Contents
+from slurm_scratch.staging.stage_out.cut import TICK, Cut
 from slurm_scratch.staging.stage_out.upload import Upload
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
@@ -332,3 +333,40 @@ def test_a_rescue_that_ends_while_the_next_attempt_starts_is_not_taken_alone(tmp
     mocker.patch.object(Output, "prepare", lambda output: first.rescue("n1") and prepare(output))
     assert resumed_step(LocalJob(tmp_path, attempt=1)) == 1
     assert (tmp_path / "dest/rescued-7.0/n1.txt").exists()
+
+
+def test_a_large_hole_is_not_read_or_written_by_a_rescue(tmp_path):
+    def command(job):
+        with open(job.paths["n1"] / "f", "wb") as file:
+            file.seek(1 << 40)
+            file.write(b"end")
+        os.killpg(0, 9)
+
+    (job := LocalJob(tmp_path, nodes=1)).start(command).wait()
+    assert job.rescue("n1")
+    with open(job.dest / "rescued-7.0/n1/f", "rb") as file:
+        file.seek((1 << 40) - 1)
+        assert file.read() == b"\0end" and os.fstat(file.fileno()).st_blocks < 10_000
+
+
+def test_a_pass_does_not_read_again_the_files_that_nodes_hold_under_one_name(tmp_path, mocker):
+    read, log = Contents._read, tmp_path / "read"
+
+    def logged(contents, start):
+        with open(log, "ab") as file:
+            file.write(contents.row.path + b"\n")
+        return read(contents, start)
+
+    def command(job):
+        for node, path in job.paths.items():
+            trees.write(path, {"same": "s", "differs": node})
+        time.sleep(2 * TICK / 1e9)  # A younger file's times would not show another write.
+        job.save()
+        log.unlink()
+        trees.write(job.paths["n2"], {"new": "1"})
+        job.save()
+
+    mocker.patch.object(Contents, "_read", logged)
+    assert LocalJob(tmp_path).start(command).wait()["failure"] == ""
+    assert set(log.read_text().split()) == {"new"}
+    assert trees.results(tmp_path / "dest") == {"same": "s", "differs": "n1", "differs.n2": "n2", "new": "1"}

@@ -125,16 +125,24 @@ class Output:
                 _messages().say(f"will try again to save: {failure}", failure.hint)
 
     def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.FinalSave:
-        strays = self._agents.on(None if self._policy.is_here else []).attempt(OutputWorker.gather_strays)[0]
-        if stray := next(filter(None, strays.values()), ""):
-            message = f"COMMAND wrote in .., which is not the real one; that is saved as {stray}"
-            _messages().say(message, "give an absolute path for what belongs outside the directory")
+        if self._policy.is_here:
+            self._gather_strays()
         result = ending.save_finally(
             self._agents, self.save, how, _messages().say, self._empty_hint(), keeps_notes
         )
         if not result.failure or not result.has_unsaved or not can_rescue:
             self.release(has_succeeded=how == "succeeded" and not result.failure)
         return result
+
+    def _gather_strays(self) -> None:
+        hint = "give an absolute path for what belongs outside the directory"
+        strays, failures = self._agents.on().attempt(OutputWorker.gather_strays)
+        if failures := {node: error for node, error in failures.items() if node not in self._agents.lost}:
+            _messages().say(f"what COMMAND wrote in .. is not saved: {self._agents.error(failures)}", hint)
+        if stray := next(filter(None, strays.values()), ""):
+            is_filtered = bool(self.spec.include or self.spec.exclude)
+            fate = "that is saved" + ", unless --include or --exclude leaves it out," * is_filtered
+            _messages().say(f"COMMAND wrote in .., which is not the real one; {fate} as {stray}", hint)
 
     def _empty_hint(self) -> str | None:
         if self.spec.include or self.spec.exclude:
