@@ -81,11 +81,8 @@ def on_slurm_conf(root: str, *, installing: bool = True) -> Iterator[Advice]:
         yield from _on_flags(flags)
         return
     yield f"{path} does not run the hooks yet", include
-    if flags and (lost := _lacking(_FLAGS, own := _flags(flags[-1][1]))):
-        yield (
-            f"that Include would drop {','.join(lost)} from the PrologFlags at {flags[-1][0].place}",
-            f"put it above that line, and set PrologFlags={','.join(own + _lacking(own, _FLAGS))}",
-        )
+    if flags:
+        yield from _on_dropped(flags[-1], _FLAGS, "that Include would drop", "put")
 
 
 def _on_hook(root: str, key: str, given: list[tuple[Line, str]], *, installing: bool) -> Iterator[Advice]:
@@ -113,14 +110,15 @@ def _on_flags(given: list[tuple[Line, str]]) -> Iterator[Advice]:
     """Of several PrologFlags lines, Slurm keeps only the last."""
     last = _flags(given[-1][1]) if given else []
     if len(given) > 1 and given[-1][0].file == INCLUDE:
-        line, own = given[-2][0], _flags(given[-2][1])
-        if lost := _lacking(last, own):
-            yield (
-                f"the Include of {INCLUDE} drops {','.join(lost)} from the PrologFlags at {line.place}",
-                f"move it above that line, and set PrologFlags={','.join(own + _lacking(own, _FLAGS))}",
-            )
+        yield from _on_dropped(given[-2], last, f"the Include of {INCLUDE} drops", "move")
     elif missing := _lacking(last, _FLAGS):
         yield f"PrologFlags lacks {' and '.join(missing)}", f"set PrologFlags={','.join(last + missing)}"
+
+
+def _on_dropped(site: tuple[Line, str], kept: list[str], what: str, verb: str) -> Iterator[Advice]:
+    if lost := _lacking(kept, own := _flags(site[1])):
+        fix = f"{verb} it above that line, and set PrologFlags={','.join(own + _lacking(own, _FLAGS))}"
+        yield f"{what} {','.join(lost)} from the PrologFlags at {site[0].place}", fix
 
 
 def _flags(value: str) -> list[str]:

@@ -46,17 +46,8 @@ def _job(job: JobStatus, now: float) -> list[str]:
 
 def _parked(item: ParkedStatus, now: float) -> list[str]:
     left = format_duration(max(0, item["kept_until"] - now))
-    reason = item["reason"].strip() or "-"
-    return [
-        item["job"],
-        item["user"],
-        _size(item),
-        left,
-        str(item["tries"]),
-        _rescue(item, now),
-        item["directory"],
-        reason,
-    ]
+    rescue = [str(item["tries"]), _rescue(item, now), item["directory"], item["reason"].strip() or "-"]
+    return [item["job"], item["user"], _size(item), left, *rescue]
 
 
 def _rescue(item: ParkedStatus, now: float) -> str:

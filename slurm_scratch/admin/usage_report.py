@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, TypedDict
+from typing import Any
 
 from slurm_scratch.errors import UsageError
 from slurm_scratch.jobs import history
@@ -14,23 +14,11 @@ from slurm_scratch.text import table
 from slurm_scratch.units import format_size, parse_duration
 
 _COUNTED = ("files", "cache_hits", "cache_bytes")
-
-
-class UserUsage(TypedDict):
-    user: str
-    uid: int
-    # Each attempt of a requeued job counts as one.
-    jobs: int
-    bytes: int
-    files: int
-    largest_bytes: int
-    cache_hits: int
-    cache_bytes: int
-    parked: int
-    failed_tries: int
-    rescued: int
-    dropped: int
-    dropped_bytes: int
+# Each attempt of a requeued job counts as one job.
+_FIGURES = (
+    *("jobs", "bytes", "files", "largest_bytes", "cache_hits", "cache_bytes"),
+    *("parked", "failed_tries", "rescued", "dropped", "dropped_bytes"),
+)
 
 
 def moment(text: str, option: str) -> float:
@@ -49,8 +37,8 @@ def moment(text: str, option: str) -> float:
         raise UsageError(f"{option} is '{text}', which is not a time", hint) from None
 
 
-def by_user(root: str, since: float, until: float) -> list[UserUsage]:
-    """Whoever used the most comes first."""
+def by_user(root: str, since: float, until: float) -> list[dict[str, Any]]:
+    """Each one's user, uid and _FIGURES. Whoever used the most comes first."""
     counts: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
     sizes: defaultdict[tuple[str, int], Counter[tuple[str, int]]] = defaultdict(Counter)
     for line in filter(_is_whole, history.read(root, since, until)):
@@ -59,8 +47,12 @@ def by_user(root: str, since: float, until: float) -> list[UserUsage]:
             sizes[who][line["job"], line["started"]] += size
             counts[who].update({name: line.get(name, 0) for name in _COUNTED})
         else:
-            counts[who].update({event: 1, f"{event}_bytes": size})
-    users = [_usage(*who, counted, list(sizes[who].values())) for who, counted in counts.items()]
+            counts[who].update({"failed_tries" if event == "failed" else event: 1, f"{event}_bytes": size})
+    users: list[dict[str, Any]] = []
+    for (user, uid), counted in counts.items():
+        jobs = sizes[user, uid].values()
+        counted.update(jobs=len(jobs), bytes=sum(jobs), largest_bytes=max(jobs, default=0))
+        users.append({"user": user, "uid": uid, **{name: counted[name] for name in _FIGURES}})
     return sorted(users, key=lambda user: (-user["bytes"], user["user"]))
 
 
@@ -70,35 +62,16 @@ def _is_whole(line: dict[str, Any]) -> bool:
     return all(type(text) is str for text in texts) and all(type(number) is int for number in numbers)
 
 
-def _usage(user: str, uid: int, counts: Counter[str], sizes: list[int]) -> UserUsage:
-    return UserUsage(
-        user=user,
-        uid=uid,
-        jobs=len(sizes),
-        bytes=sum(sizes),
-        files=counts["files"],
-        largest_bytes=max(sizes, default=0),
-        cache_hits=counts["cache_hits"],
-        cache_bytes=counts["cache_bytes"],
-        parked=counts["parked"],
-        failed_tries=counts["failed"],
-        rescued=counts["rescued"],
-        dropped=counts["dropped"],
-        dropped_bytes=counts["dropped_bytes"],
-    )
+def total(users: Sequence[dict[str, Any]]) -> dict[str, int]:
+    summed = {name: sum(user[name] for user in users) for name in _FIGURES}
+    return summed | {"largest_bytes": max((user["largest_bytes"] for user in users), default=0)}
 
 
-def total(users: Sequence[UserUsage]) -> dict[str, int]:
-    names = [name for name in UserUsage.__annotations__ if name not in ("user", "uid")]
-    summed = {name: sum(user[name] for user in users) for name in names}  # type: ignore[literal-required]
-    return {**summed, "largest_bytes": max((user["largest_bytes"] for user in users), default=0)}
-
-
-def as_text(users: Sequence[UserUsage]) -> str:
+def as_text(users: Sequence[dict[str, Any]]) -> str:
     def row(name: str, use: dict[str, int]) -> list[str]:
         sizes = [format_size(use[field]) for field in ("bytes", "largest_bytes")]
         counts = [f"{use[field]:,}" for field in ("cache_hits", "parked", "rescued", "dropped")]
         return [name, f"{use['jobs']:,}", *sizes, *counts]
 
-    rows = [row(user["user"], total([user])) for user in users] + [row("(all)", total(users))]
+    rows = [row(user["user"], user) for user in users] + [row("(all)", total(users))]
     return table(["USER", "JOBS", "TOTAL", "LARGEST", "CACHE HITS", "PARKED", "RESCUED", "DROPPED"], rows)

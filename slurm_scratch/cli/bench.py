@@ -1,12 +1,10 @@
 """The bench command."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from slurm_scratch.cli.common import Json
-from slurm_scratch.errors import UsageError
+from slurm_scratch.cli.common import Json, parsed
 from slurm_scratch.text import say
 from slurm_scratch.units import parse_duration, parse_size
 
@@ -15,13 +13,6 @@ app = typer.Typer()
 
 def _count(description: str) -> Any:
     return typer.Option(min=1, max=4096, metavar="N", help=description)
-
-
-def _parsed(option: str, text: str | None, parse: Callable[[str], float]) -> float | None:
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise UsageError(f"{option}: {error}") from None
 
 
 @app.command()
@@ -60,11 +51,11 @@ def bench(
         fio.QUICK if quick else fio.Profile(),
         workers=workers,
         files=files,
-        file_size=_parsed("--file-size", file_size, parse_size),
-        block_size=_parsed("--block-size", block_size, parse_size),
+        file_size=parsed("--file-size", file_size, parse_size),
+        block_size=parsed("--block-size", block_size, parse_size),
         depth=depth,
-        runtime=_parsed("--runtime", runtime, parse_duration),
-        ramp=_parsed("--ramp", ramp, parse_duration),
+        runtime=parsed("--runtime", runtime, parse_duration),
+        ramp=parsed("--ramp", ramp, parse_duration),
         direct=not buffered,
     )
     targets = bench.targets(directories or ())

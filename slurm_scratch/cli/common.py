@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from slurm_scratch.errors import ScratchError
+from slurm_scratch.errors import ScratchError, UsageError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -19,3 +20,10 @@ def print_json(value: object) -> None:
 def need_root(command: str) -> None:
     if os.geteuid():
         raise ScratchError(f"{command} needs root", f"run `sudo scratch {command}`")
+
+
+def parsed(option: str, text: str | None, parse: Callable[[str], float]) -> float | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None

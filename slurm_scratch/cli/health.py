@@ -131,7 +131,9 @@ def check(
     from slurm_scratch.slurm.job import node_name
 
     if config is not None:
-        _check_config(config, as_json=as_json, alone=not (critical or drain))
+        if critical or drain:
+            raise UsageError("--config judges a file, while --critical and --drain are about a node")
+        _check_config(config, as_json=as_json)
         return
     if drain:
         need_root("check --drain")
@@ -160,11 +162,9 @@ def check(
         raise typer.Exit(1)
 
 
-def _check_config(path: str, *, as_json: bool, alone: bool) -> None:
+def _check_config(path: str, *, as_json: bool) -> None:
     from slurm_scratch.admin import config_check
 
-    if not alone:
-        raise UsageError("--config judges a file, while --critical and --drain are about a node")
     faults = config_check.faults(path)
     if as_json:
         print_json({"file": path, "faults": faults})

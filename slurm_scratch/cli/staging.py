@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from slurm_scratch.cli import aws
-from slurm_scratch.cli.common import Json, print_json
+from slurm_scratch.cli.common import Json, parsed, print_json
 from slurm_scratch.errors import UsageError
 from slurm_scratch.text import printable, say
 
@@ -212,10 +212,7 @@ def run(
     from slurm_scratch.staging.run.inputs import Inputs
     from slurm_scratch.staging.stage_in.caller import StageInOptions
 
-    try:
-        seconds = None if every is None else units.parse_duration(every)
-    except ValueError as error:
-        raise UsageError(f"--every: {error}") from None
+    seconds = parsed("--every", every, units.parse_duration)
     if seconds == 0:
         raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
     _tidy_up_on_signals()
