@@ -12,7 +12,7 @@ import time
 
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.jobs import exports, records, settings, site
+from slurm_scratch.jobs import exports, records, settings, site, waiting
 from slurm_scratch.lean import TYPE_CHECKING
 from slurm_scratch.log import log
 from slurm_scratch.text import say
@@ -78,11 +78,13 @@ def _number(env: Mapping[str, str], name: str, *, least: int = 0, default: int |
 
 
 def main() -> None:
+    deadline = time.monotonic() + waiting.PATIENCE
     try:
         run(sys.argv[1], os.environ)
     except ScratchError as refusal:
         say(str(refusal), refusal.hint)
         sys.exit(REFUSED)
+    waiting.serve(sys.argv[1], run, deadline)
     # Nothing is left to write, and Python would spend a tenth of our time on its own end.
     os._exit(0)
 

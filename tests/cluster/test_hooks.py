@@ -1,5 +1,7 @@
 """The hooks against what users leave on the disk, and against being run in the wrong order."""
 
+import re
+
 import pytest
 
 from tests.rigs.cluster import Cluster
@@ -160,6 +162,46 @@ def test_hooks_can_run_at_once(node):
     node.settle()
     assert node.names("/local/scratch/alice") == [str(job) for job in range(20, 26)]
     assert "cannot" not in node.log()
+
+
+def queued_up(node, hook, commands):
+    """Their statuses. All are waiting before the first begins."""
+    waiting = f"/run/slurm-scratch/locks/{hook}"
+    lines = [f"sed 's/-w 0.5/-w 60/' {HOOKS}/{hook} >/tmp/{hook}; chmod +x /tmp/{hook}"]
+    lines += [f"rm -f {waiting}/*; exec 7<{waiting}; flock 7"]
+    lines += [f"{command.replace(HOOKS, '/tmp')} & pids+=($!)" for command in commands]
+    lines += [f"until (($(ls {waiting} | wc -l) == {len(commands)})); do sleep 0.01; done; flock -u 7"]
+    return node.run("\n".join([*lines, "for pid in ${pids[@]}; do wait $pid; echo $?; done"])).stdout.split()
+
+
+def test_hooks_that_run_at_once_share_a_python_and_each_keeps_its_own_outcome(node):
+    node.prolog(7)
+    node.epilog(7)
+    users = {job: ["alice", "bob"][job % 2] for job in range(10, 16)}
+    for hook in "prolog", "epilog":
+        commands = [node.command(hook, job, user) for job, user in users.items()]
+        assert queued_up(node, hook, [*commands, node.command(hook, "0")]) == ["0"] * 6 + ["1"]
+        for job, user in users.items():
+            owner = node.run(f"stat -c %U /local/scratch/{user}/{job}", check=False).stdout.strip()
+            assert owner == (user if hook == "prolog" else "")
+        pythons = re.findall(rf"\[(\d+)\]: {hook}: job 1\d has", node.log())
+        assert len(set(pythons)) < len(pythons) == 6
+
+
+def test_the_request_of_an_epilog_that_was_killed_is_not_served(node):
+    """Its job may have come back, and its process id may have gone to anyone."""
+    node.epilog(6)
+    directory = node.prolog(7)
+    request = "/run/slurm-scratch/locks/epilog/7.$!"
+    other = node.command("epilog", 8)
+    node.run(f"SLURM_JOB_ID=7 sleep 60 8>/dev/null & : >{request}; {other}; kill $!; [[ ! -e {request} ]]")
+    assert is_fresh(node, directory)
+
+
+def test_a_hook_does_not_wait_for_one_that_hangs(node):
+    node.prolog(7)
+    node.run(f"flock /run/slurm-scratch/locks/prolog {node.command('prolog', 8)}", timeout=30)
+    assert is_fresh(node, "/local/scratch/alice/8")
 
 
 def test_components_on_one_node_share_a_directory_until_the_last_ends(node):

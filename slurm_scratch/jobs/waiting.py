@@ -1,0 +1,45 @@
+"""Lets one start of Python serve all the prologs, or all the epilogs, that a node runs at one moment.
+
+A hook's script opens locks/HOOK/JOBID.PID as its descriptor 8, and waits briefly for the hook before it.
+Whoever locks that file does the job's work, and nobody else. If it is another hook, it writes a word there
+when it has succeeded. A script that finds no word starts Python itself, so a failure here costs only time.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+
+from slurm_scratch.jobs import places
+from slurm_scratch.lean import TYPE_CHECKING, suppress
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+# As long as the scripts wait. A hook that has been slower than this takes on no more work.
+PATIENCE = 0.5
+
+
+def serve(hook: str, work: Callable[[str, Mapping[str, str]], None], deadline: float) -> None:
+    with suppress(OSError):
+        places.make_directory(f"{places.RUN}/locks", 0o700)
+        places.make_directory(directory := f"{places.RUN}/locks/{hook}", 0o700)
+        while names := places.names(directory):
+            for name in names:
+                if time.monotonic() > deadline:
+                    return
+                with suppress(FileNotFoundError), open(f"{directory}/{name}", "r+b", buffering=0) as request:
+                    os.unlink(request.name)
+                    with suppress(Exception):
+                        fcntl.flock(request, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        work(hook, _variables(name.rpartition(".")[2], request.fileno()))
+                        request.write(b"done")
+
+
+def _variables(pid: str, request: int) -> dict[str, str]:
+    """What Slurm gave the script. Raises if that has ended: its id may now be anyone's."""
+    text = places.read(f"/proc/{pid}/environ") or ""
+    if not os.path.samestat(os.stat(f"/proc/{pid}/fd/8"), os.fstat(request)):
+        raise ProcessLookupError
+    return {name: value for name, _, value in (item.partition("=") for item in text.split("\0"))}
