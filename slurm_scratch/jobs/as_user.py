@@ -21,7 +21,7 @@ from slurm_scratch.units import format_duration
 _PR_SET_PDEATHSIG = 1
 
 
-class Result(NamedTuple):
+class Exit(NamedTuple):
     # Empty if it succeeded.
     failure: str
     # The end of its stderr.
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 def run(
     record: Record, module: str, arguments: list[str], memory: int, timeout: float, name: str = ""
-) -> Result:
+) -> Exit:
     """`name` is that of the parked job, if this is its copy."""
     groups, env = _account(record)
     prctl = ctypes.CDLL(None).prctl
@@ -58,7 +58,7 @@ def run(
             preexec_fn=confine,  # noqa: PLW1509 - this process has no threads.
         )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        return Result(f"cannot start {sys.executable} as {record.user}: {explain(error)}")
+        return Exit(f"cannot start {sys.executable} as {record.user}: {explain(error)}")
     with contextlib.suppress(OSError):
         places.write(f"{parked.RESCUERS}/{child.pid}", name)
     with child:
@@ -81,7 +81,7 @@ def _account(record: Record) -> tuple[list[int], dict[str, str]]:
     return sorted(groups), env
 
 
-def _await(child: "subprocess.Popen[bytes]", timeout: float) -> Result:
+def _await(child: "subprocess.Popen[bytes]", timeout: float) -> Exit:
     assert child.stderr
     deadline, tail, pipe = time.monotonic() + timeout, b"", child.stderr.fileno()
     while (left := deadline - time.monotonic()) > 0 and select.select([pipe], [], [], left)[0]:
@@ -96,8 +96,8 @@ def _await(child: "subprocess.Popen[bytes]", timeout: float) -> Result:
         # A process that is stuck on a dead file server outlives this. Holding the lock until it
         # ends keeps more from piling up behind it.
         child.wait()
-        return Result(f"it did not end in {format_duration(timeout)}", said)
+        return Exit(f"it did not end in {format_duration(timeout)}", said)
     if status < 0:
-        return Result(f"it was killed by signal {-status}", said, -status in (signal.SIGKILL, signal.SIGTERM))
+        return Exit(f"it was killed by signal {-status}", said, -status in (signal.SIGKILL, signal.SIGTERM))
     last_line = said.strip().rpartition("\n")[2].removeprefix("scratch: ")
-    return Result((last_line[: parked.REASON_LENGTH] or f"exit status {status}") if status else "", said)
+    return Exit((last_line[: parked.REASON_LENGTH] or f"exit status {status}") if status else "", said)

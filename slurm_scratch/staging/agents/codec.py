@@ -1,7 +1,6 @@
 """Turns arguments and results into JSON's types, and back into the types that their annotations name."""
 
 import binascii
-import dataclasses
 import functools
 import pkgutil
 import types
@@ -20,6 +19,11 @@ def annotations(thing: type | Callable[..., object]) -> dict[str, Any]:
     return typing.get_type_hints(thing)
 
 
+def _is_dataclass(kind: type) -> bool:
+    """Importing dataclasses would add a tenth to the start of every agent."""
+    return hasattr(kind, "__dataclass_fields__")
+
+
 def encode(value: object) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
@@ -31,8 +35,9 @@ def encode(value: object) -> Any:
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [encode(item) for item in value]
-    if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    kind: type = type(value)
+    if _is_dataclass(kind):
+        return {name: encode(getattr(value, name)) for name in annotations(kind)}
     raise TypeError(f"a {type(value).__name__} cannot be sent to another node")
 
 
@@ -63,7 +68,7 @@ def _decode_class(kind: Any, value: Any) -> Any:
         return kind(zlib.decompress(binascii.a2b_base64(value)))
     if hasattr(kind, "_fields"):
         return kind(*map(decode, annotations(kind).values(), value))
-    if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind):
+    if _is_dataclass(kind) or typing.is_typeddict(kind):
         members = annotations(kind)
         return kind(**{name: decode(members[name], item) for name, item in value.items()})
     return value

@@ -159,7 +159,7 @@ class Tree:
         entry, batch, complete = span.entry, [], True
         try:
             for offset, length, is_hole in extents(span, file):
-                data = b"" if is_hole else _read(file, offset, min(length, BLOCK))
+                data = b"" if is_hole else read_at(file, offset, min(length, BLOCK))
                 complete = complete and (is_hole or len(data) == length)
                 if entry.stored < entry.size and holes.is_zeros(data):  # NFSv3 cannot say where holes are.
                     data = b""
@@ -194,7 +194,8 @@ def extents(span: Span, file: Handle) -> list[tuple[int, int, bool]]:
     return list(holes.runs(file, start, end))
 
 
-def _read(file: Handle, offset: int, length: int) -> bytes:
+def read_at(file: Handle, offset: int, length: int) -> bytes:
+    """Fewer bytes only at the file's end."""
     data = os.pread(file.fd, length, offset) if length else b""
     while len(data) < length and (more := os.pread(file.fd, length - len(data), offset + len(data))):
         data += more

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import page_cache
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import Entry
-from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.reader import Tree, read_at
 from slurm_scratch.staging.files.walk import Walk
 
 Bytes = bytes | memoryview
@@ -68,13 +67,9 @@ class FileBlob(Blob):
         self.workers = min(self._tree.workers, 24)
 
     def read(self, start: int, end: int) -> bytes:
-        fd, length = self._file.fd, end - start
         try:
-            data = os.pread(fd, length, start)
-            while len(data) < length and (more := os.pread(fd, length - len(data), start + len(data))):
-                data += more
-            page_cache.read(fd, start, len(data))
-            self._tree.check(self.entry, self._file, len(data) == length)
+            data = read_at(self._file, start, end - start)
+            self._tree.check(self.entry, self._file, len(data) == end - start)
         except OSError as error:
             raise self._tree.failure(self.entry, error) from None
         return data

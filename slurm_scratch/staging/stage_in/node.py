@@ -32,7 +32,7 @@ from slurm_scratch.staging.stage_in.target import (
     write_receipt,
 )
 from slurm_scratch.staging.stage_in.versions import Versions
-from slurm_scratch.staging.transports.base import Sink
+from slurm_scratch.staging.transports.sink import Sink
 
 if TYPE_CHECKING:
     from slurm_scratch.staging.stage_in.cache_claim import CacheClaim

@@ -5,15 +5,17 @@ import contextlib
 import fcntl
 import os
 import struct
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.reader import Tree
+
+if TYPE_CHECKING:  # Agents import this.
+    from slurm_scratch.staging.agents.client import Agents
 
 # struct flock: type, whence, start, length, process.
 _LOCK = struct.Struct("hhqqi4x")
@@ -57,7 +59,7 @@ class Witness(Worker):
         return sighting
 
 
-def seeing(agents: Agents, nodes: list[str], tree: Tree, is_vouched_for: bool) -> list[str]:
+def seeing(agents: "Agents", nodes: list[str], tree: Tree, is_vouched_for: bool) -> list[str]:
     """Where the user has said that the source is shared, an equal inode is enough."""
     ours, byte = _sight(tree), int.from_bytes(os.urandom(7), "little")
     with contextlib.ExitStack() as stack:

@@ -5,20 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files.frames import Batch
-
-
-class Sink(Worker, abc.ABC):
-    """Where a transport leaves what it carries."""
-
-    @abc.abstractmethod
-    def accept(self, batch: Batch) -> None:
-        """Several threads may call this. The pieces' data may be overwritten once it has returned."""
-
-    def take_share(self) -> Iterable[Batch] | None:
-        """What this node reads for all the others in the next `send`, if the transport can carry it."""
-        return None
+from slurm_scratch.staging.transports.sink import Sink
 
 
 class Transport(abc.ABC):

@@ -9,9 +9,10 @@ from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.transports import dialing, networks
-from slurm_scratch.staging.transports.base import Sink, Transport
+from slurm_scratch.staging.transports.base import Transport
 from slurm_scratch.staging.transports.link import Link
 from slurm_scratch.staging.transports.ring import Ring
+from slurm_scratch.staging.transports.sink import Sink
 from slurm_scratch.units import MiB
 
 # The seconds of silence after which a link is taken for dead.

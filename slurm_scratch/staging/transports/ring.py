@@ -16,10 +16,10 @@ from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Frame
 from slurm_scratch.staging.transports import dialing, networks
-from slurm_scratch.staging.transports.base import Sink
 from slurm_scratch.staging.transports.dialing import Listener, Terms
 from slurm_scratch.staging.transports.link import Link
 from slurm_scratch.staging.transports.networks import Endpoint
+from slurm_scratch.staging.transports.sink import Sink
 
 # The seconds for which a link, and at most the storage, is measured.
 _LINK_TRIAL, _STORAGE_TRIAL = 0.04, 0.25

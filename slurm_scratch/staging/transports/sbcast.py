@@ -13,7 +13,8 @@ from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.agents.server import traced
 from slurm_scratch.staging.files import segments
 from slurm_scratch.staging.files.frames import Batch
-from slurm_scratch.staging.transports.base import Sink, Transport
+from slurm_scratch.staging.transports.base import Transport
+from slurm_scratch.staging.transports.sink import Sink
 
 
 class Unpacker(Worker):
