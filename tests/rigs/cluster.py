@@ -113,8 +113,11 @@ class Cluster:
     def local(self, node):
         """A node's /local, as seen from outside the cluster."""
         inner_pid = (self.dir / node / "pid").read_text().strip()
-        init_pid = (self.dir / "init.pid").read_text().strip()
-        return Path(f"/proc/{init_pid}/root/proc/{inner_pid}/root/local")
+        return self.from_outside(f"/proc/{inner_pid}/root/local")
+
+    def from_outside(self, path):
+        """A path of the login host's."""
+        return Path(f"/proc/{(self.dir / 'init.pid').read_text().strip()}/root{path}")
 
     def submit(self, script, *options, user="alice"):
         """sbatch a bash script."""

@@ -182,15 +182,15 @@ class Guest:
         """Repeat shell in the guest until it succeeds."""
         self.run(f"until {script}; do ((SECONDS < {seconds})); sleep 1; done", timeout=seconds + 60)
 
-    def set_up_slurm(self, conf="", node=""):
-        """After `scratch install`: add USERS, and enable a one-node Slurm for the next boot.
+    def set_up_slurm(self, conf="", node="", users=USERS):
+        """After `scratch install`: add the users, and enable a one-node Slurm for the next boot.
 
         `conf` is extra slurm.conf lines, and `node` is extra words for the NodeName line."""
         self.write("/etc/slurm/slurm.conf", _SLURM_CONF.format(conf=conf, node=node))
-        users = "\n".join(
+        accounts = "\n".join(
             f"echo {name}:x:{uid}:{uid}::/home/{name}:/bin/bash >>/etc/passwd\n"
             f"echo {name}:x:{uid}: >>/etc/group; install -d -o {uid} -g {uid} /home/{name}"
-            for name, uid in USERS.items()
+            for name, uid in users.items()
         )
         # With no address but the loopback's, Slurm's lookups (AI_ADDRCONFIG) fail.
         self.write("/etc/hosts", "127.0.0.1 localhost node1\n")
@@ -198,11 +198,11 @@ class Guest:
             "/etc/systemd/system/munge.service.d/address.conf",
             "[Service]\nExecStartPre=+/bin/busybox ifconfig lo:1 192.0.2.1\n",
         )
-        self.run(f"{users}\nsystemctl -q --no-reload enable munge slurmctld slurmd")
+        self.run(f"{accounts}\nsystemctl -q --no-reload enable munge slurmctld slurmd")
 
-    def start_slurm(self, conf="", node=""):
+    def start_slurm(self, conf="", node="", users=USERS):
         """The same as `set_up_slurm`, but start it now and wait for the node."""
-        self.set_up_slurm(conf, node)
+        self.set_up_slurm(conf, node, users)
         self.run("systemctl start munge slurmctld slurmd")
         self.wait_for_slurm()
 

@@ -1,6 +1,7 @@
 """Runs many short jobs on a cluster that is being mistreated, and counts the harm. See docs/soak.md."""
 
 import argparse
+import contextlib
 import math
 import subprocess
 import sys
@@ -12,14 +13,18 @@ from tests.rigs.cluster import Cluster
 from tests.rigs.installed import public_directory
 from tests.rigs.node import Node
 from tests.soak import audit, plan, saves, storage, throughput
+from tests.soak.guest import GuestCluster
 from tests.soak.nodes import Nodes
 from tests.soak.workload import Workload, furnish_homes
 
 # Short times, so that evictions and retries happen among the jobs.
-_CONFIG = "cache: {max_age: 2s}\nrescue: {retry: 2s}\nquota: {enabled: true}\n"
+_CONFIG = "cache: {max_age: 2s}\nrescue: {retry: 2s}\nquota:\n  enabled: true\n"
+_IN_GUEST = "  unit: 1M\n  timeout: 60s\ndisks: {wait: 0}\n"
+# So that Slurm soon gives up on a node that is cut off.
+_IMPATIENT = "SlurmdTimeout=12\nMessageTimeout=6"
+# About how many times as slow the guest is.
+_EMULATION = 15
 _SLURM_CONF = """
-SlurmdTimeout=12
-MessageTimeout=6
 MinJobAge=3600
 # This also sets the pause after a requeue. A job that starts sooner may get no Prolog, and drain its node.
 AuthInfo=cred_expire=20
@@ -34,15 +39,16 @@ def soak(cluster, given):
     furnish_homes(cluster, seed)
     for node in cluster.nodes:
         cluster.on(node, f"install -D /dev/null {audit.SITE_FILE}")
-    workload, nodes, start = Workload(cluster, seed), Nodes(cluster, seed), time.monotonic()
+    workload = Workload(cluster, seed, in_queue=3 if given.quotas else 14)
+    nodes, start, slowness = Nodes(cluster, seed), time.monotonic(), _EMULATION if given.quotas else 1
+    plans = plan.with_quotas(seed) if given.quotas else plan.short_jobs(seed, given.first_release)
     deadline = start + given.minutes * 60
     for resident in plan.residents(cluster.nodes):
         workload.submit(resident)
     try:
-        with nodes.troubled():
-            plans = plan.short_jobs(seed, given.first_release)
+        with nodes.watched(slowness) if given.quotas else nodes.troubled():
             workload.run(plans, given.jobs, start + given.submit_minutes * 60, deadline)
-        with nodes.watched():
+        with nodes.watched(slowness):
             workload.finish(deadline)
     finally:
         for node in cluster.nodes:
@@ -68,11 +74,13 @@ def report(cluster, workload, nodes):
         return [entry for entry in entries if entry.what == what]
 
     failed = [job for job in workload.jobs if job.should_complete and job.state != "COMPLETED"]
+    limited = [name for name, each in plans.items() if each.size]
     facts = workload.events + nodes.events + judged.facts
     facts.update(f"jobs of kind {job.plan.kind}" for job in workload.jobs)
     facts.update(f"jobs {job.state.lower()}" for job in workload.jobs)
     facts.update(f"declared results {outcome}" for _, outcome in results if outcome != "lost")
     facts["jobs that failed though not cancelled or killed"] = len(failed)
+    facts["jobs that met their limit"] = sum("No space left" in logs.get(name, "") for name in limited)
     facts["DESTs with temporaries until the next job"] = len(untidy)
     _print("What happened", dict(sorted(facts.items())))
     for job in failed[:20]:
@@ -113,10 +121,25 @@ def _print(title, counts):
 
 def keep_evidence(cluster):
     directory = public_directory("soak")
-    copy = f"cp -a --parents home *.log n?/slurmd.log n?/syslog {directory}"
+    copy = f"cp -a --parents home *.log n*/slurmd.log n*/syslog {directory}"
     subprocess.run(copy, cwd=cluster.dir, shell=True, check=False)
     subprocess.run(["cp", "-a", storage.from_outside(cluster, storage.MOUNT), directory], check=False)
     print(f"The logs, ledgers and results are in {directory}")
+
+
+@contextlib.contextmanager
+def new_cluster(given):
+    if given.quotas:
+        with GuestCluster(_CONFIG + _IN_GUEST, _SLURM_CONF) as cluster:
+            cluster.on("login", "journalctl --follow --identifier=slurm-scratch >/run/syslog 2>&1 &")
+            yield cluster
+        return
+    bin = first_release.environment() / "bin" if given.first_release else None
+    setup, conf = storage.setup(given.jobs), _IMPATIENT + _SLURM_CONF
+    with Cluster(4, local="xfs", config=_CONFIG, conf=conf, setup=setup, bin=bin) as cluster:
+        for node in cluster.nodes:
+            Node(cluster, node)  # Gives it a system log.
+        yield cluster
 
 
 def main():
@@ -126,15 +149,12 @@ def main():
     parser.add_argument("--minutes", type=float, default=60, help="fail if the jobs take longer")
     parser.add_argument("--submit-minutes", type=float, default=math.inf, help="submit no job after this")
     parser.add_argument("--first-release", action="store_true", help=f"try release {first_release.VERSION}")
+    parser.add_argument("--quotas", action="store_true", help="one node in a guest, with limits enforced")
     parser.add_argument("--throughput-jobs", type=int, default=200, help="0 leaves out the comparison")
     parser.add_argument("--keep", action="store_true", help="keep the logs even if no harm was done")
     given, harmless = parser.parse_args(), True
     if given.jobs:
-        bin = first_release.environment() / "bin" if given.first_release else None
-        setup = storage.setup(given.jobs)
-        with Cluster(4, local="xfs", config=_CONFIG, conf=_SLURM_CONF, setup=setup, bin=bin) as cluster:
-            for node in cluster.nodes:
-                Node(cluster, node)  # Gives it a system log.
+        with new_cluster(given) as cluster:
             harmless = False
             try:
                 harmless = soak(cluster, given)

@@ -83,7 +83,7 @@ def bystanders_deleted(cluster):
     gone = [
         f"{node}:{SITE_FILE}"
         for node in cluster.nodes
-        if not (cluster.local(node) / "home/site-file").exists()
+        if cluster.on(node, f"test -e {SITE_FILE}", check=False).returncode
     ]
     return gone + [f"~{user}/data" for user in USERS if not (cluster.home(user) / "data/large").exists()]
 

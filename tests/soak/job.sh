@@ -48,6 +48,8 @@ leave_a_mess() {
   names) touch -- $'new\nline' $'\xff\xfe' -rf '*' ' ' "$(printf 'x%.0s' {1..255})" ;;
   links) ln -s /local/home /local/scratch ~/data loop . && ln -s .. up && ln -s /local/scratch/"$USER" mine ;;
   special) mkfifo fifo && truncate -s 1T sparse && ln sparse twin ;;
+  full) cat /dev/zero >large; for ((number = 0; ; number++)); do echo >$number || break; done ;;
+  inodes) for ((number = 0; ; number++)); do : >$number || break; done ;;
   open) chmod 777 . "$LOCAL_SCRATCH" ;;
   stray) echo stray >"/local/scratch/$USER/stray-$name" ;;
   # It escapes Slurm, and writes on while the epilog and the sweep work.

@@ -53,9 +53,9 @@ class Nodes:
         chores |= {self._crash: 30, self._cut_off: 40, self._storage.fill: 25, self._storage.stall: 25}
         return self._doing(chores)
 
-    def watched(self):
-        """No more faults, but a node may still be drained for an earlier one."""
-        return self._doing({self._sweep: 5, self.watch: 2})
+    def watched(self, slowness=1):
+        """No faults, but a node may still be drained for an earlier one."""
+        return self._doing({self._sweep: 5 * slowness, self.watch: 2 * slowness})
 
     @contextlib.contextmanager
     def _doing(self, chores):
@@ -114,7 +114,8 @@ class Nodes:
         self.events["nodes cut off"] += 1
 
     def keep_syslog(self, node):
-        self._cluster.on(node, f"cat /run/syslog >>{self._cluster.dir}/{node}/syslog")
+        with open(self._cluster.dir / node / "syslog", "a", errors="surrogateescape") as kept:
+            kept.write(self._cluster.on(node, "cat /run/syslog").stdout)
 
     def watch(self, node, _=None):
         for line in self._cluster.drained().splitlines():

@@ -27,6 +27,8 @@ class Planned:
     # Whether DEST is on the filesystem that fills and stalls.
     on_project: bool = False
     only_on: str = ""
+    # What it asks for with --gres, if anything.
+    size: int = 0
     tries: int = 1
     fate: str = "none"
     # The fate strikes this long after the job has started or, if `at_work`, after its tasks have.
@@ -96,6 +98,25 @@ def short_jobs(seed, first_release=False):
         if first_release and kind in ("here", "train"):
             job = dataclasses.replace(job, kind=kind.replace("here", "run"), options=())
         yield job
+
+
+def with_quotas(seed):
+    """For one slow node. Most of these use up their space or their inodes once they have some results."""
+    rng = random.Random(seed)
+    for job in (job for job in short_jobs(seed) if job.kind != "train"):
+        mess = rng.choice(["full", "full", "inodes", job.mess])
+        fate = job.fate.replace("kill saving", "kill both")
+        yield dataclasses.replace(
+            job,
+            nodes=1,
+            on_project=False,
+            size=rng.randint(6, 24),
+            mess=mess,
+            fate=fate,
+            seconds=3 * job.seconds,
+            delay=3 * job.delay,
+            at_work=True,
+        )
 
 
 def residents(nodes):

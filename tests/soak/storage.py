@@ -1,7 +1,5 @@
 """A second shared filesystem, which fills and stalls: a tmpfs behind FUSE, with 2 ms for each call."""
 
-from pathlib import Path
-
 from tests.rigs import slowfs
 from tests.rigs.cluster import USERS
 
@@ -21,8 +19,7 @@ def setup(jobs):
 
 
 def from_outside(cluster, dest):
-    init = (cluster.dir / "init.pid").read_text().strip()
-    return Path(f"/proc/{init}/root{dest.replace(MOUNT, BACKING, 1)}")
+    return cluster.from_outside(dest.replace(MOUNT, BACKING, 1))
 
 
 class Storage:

@@ -15,7 +15,6 @@ from tests.rigs.cluster import ENDED, USERS
 from tests.soak import storage
 from tests.soak.plan import Planned
 
-_IN_QUEUE = 14
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
 _VICTIMS["kill both"] = _VICTIMS["kill saving"] = "|".join(_VICTIMS.values())
 # DEST is held still from the first sight of an upload until the kill. `read` pauses without a fork.
@@ -58,15 +57,16 @@ def furnish_homes(cluster, seed):
 
 
 class Workload:
-    def __init__(self, cluster, seed):
-        self._cluster, self._rng = cluster, random.Random(seed)
+    def __init__(self, cluster, seed, in_queue):
+        self._cluster, self._rng, self._in_queue = cluster, random.Random(seed), in_queue
         self.jobs, self._sequels = [], []
         self.events = Counter()
-        self._watchers = ThreadPoolExecutor(_IN_QUEUE)
+        self._watchers = ThreadPoolExecutor(in_queue)
 
     def submit(self, plan):
         sbatch = ["sbatch", "--parsable", "--requeue", "--open-mode=append", f"--output=logs/{plan.name}"]
         sbatch += [f"--nodelist={plan.only_on}"] * bool(plan.only_on)
+        sbatch += [f"--gres=scratch:{plan.size}"] * bool(plan.size)
         command = shlex.join([*sbatch, f"--nodes={plan.nodes}", "job.sh", *plan.arguments()])
         self.jobs.append(Submitted(plan, self._cluster.shell(command, plan.user).stdout.strip()))
 
@@ -77,7 +77,7 @@ class Workload:
         """Returns when the last job has been submitted."""
         count += len(self.jobs)
         while len(self.jobs) < count and time.monotonic() < submit_until:
-            if sum(not job.paused for job in self._short_jobs()) >= _IN_QUEUE:
+            if sum(not job.paused for job in self._short_jobs()) >= self._in_queue:
                 self._tend(deadline)
                 continue
             self.submit(self._sequels.pop() if self._sequels else next(plans))
@@ -120,7 +120,7 @@ class Workload:
                 self._sequels += filter(None, [job.plan.sequel()])
             elif state == "RUNNING" and job.plan.fate != "none" and not job.struck:
                 self._strike_when_due(job)
-            elif state == "PENDING" and "held" in reason.lower():
+            elif state == "REQUEUE_HOLD" or (state == "PENDING" and "held" in reason.lower()):
                 self.events[f"held by Slurm ({reason})"] += 1
                 self._root(f"scontrol release {job.id}")
 
