@@ -121,9 +121,10 @@ def _print(title, counts):
 
 def keep_evidence(cluster):
     directory = public_directory("soak")
-    copy = f"cp -a --parents home *.log n*/slurmd.log n*/syslog {directory}"
-    subprocess.run(copy, cwd=cluster.dir, shell=True, check=False)
-    subprocess.run(["cp", "-a", storage.from_outside(cluster, storage.MOUNT), directory], check=False)
+    logs = [path.relative_to(cluster.dir) for top in ("", "n*/") for path in cluster.dir.glob(f"{top}*log")]
+    subprocess.run(["cp", "-a", "--parents", "home", *logs, directory], cwd=cluster.dir, check=False)
+    if (project := storage.from_outside(cluster, storage.MOUNT)).exists():
+        subprocess.run(["cp", "-a", project, directory], check=False)
     print(f"The logs, ledgers and results are in {directory}")
 
 
