@@ -16,6 +16,8 @@ LEDGERS = ".scratch-ledgers"
 NOTES = ".scratch-notes"
 # A directory with an empty file for each use of the cache, named HIT + "BYTES.RANDOM".
 HITS, HIT = ".scratch-hits", ".scratch-hit."
+# An empty file in a directory that was made anew because the node rebooted while the job ran on.
+REBOOTED = ".scratch-rebooted"
 # In a parked directory, from its rescue: {"bytes": N, "total": N}.
 PROGRESS = ".scratch-progress"
 # In a DEST, the start of the name of the directory in which saves are prepared.

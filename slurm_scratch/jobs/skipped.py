@@ -55,6 +55,9 @@ def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> No
     for name in (job, f"{job}/{layout.TMP}"):
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=parent)
+    # Slurm does not requeue a job for a node, other than its first, that is back before it is missed.
+    if attempt <= earlier.attempt and earlier.boot != boot_id():
+        os.close(os.open(f"{job}/{layout.REBOOTED}", os.O_CREAT, 0o600, dir_fd=parent))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,8 @@ _CHATTER = re.compile("cpu.bind|eio_message_socket_accept")
 def step_env(job: Job) -> dict[str, str]:
     """The environment in which srun starts a step of `job`, whatever the job's shape."""
     env = {**client_env(), "SLURM_JOB_ID": job.id}
+    if restarts := os.environ.get("SLURM_RESTART_COUNT"):  # For the task prolog, if no prolog has run.
+        env["SLURM_RESTART_COUNT"] = restarts
     return {**env, "SLURM_HET_SIZE": str(len(job.groups))} if len(job.groups) > 1 else env
 
 

@@ -270,6 +270,29 @@ def test_with_no_task_prolog_either_such_a_job_still_keeps_its_directory(node):
         job.wait()
 
 
+@pytest.mark.parametrize("sweeps", [False, True])
+def test_stage_out_names_a_node_that_rebooted_under_the_job(node, sweeps):
+    """Slurm lets a job go on if a node other than its first is back in time."""
+    cluster, dest = node.cluster, f"rebooted-{sweeps}"
+    script = f"""
+        srun bash -c 'mkdir $LOCAL_SCRATCH/out; hostname >$LOCAL_SCRATCH/out/$(hostname)'
+        echo ready; until [[ -e ~/go$SLURM_JOB_ID ]]; do sleep 0.1; done
+        scratch stage-out out {dest}; echo status $?
+    """
+    job = cluster.submit(script, "--nodes=2")
+    job.wait_for("ready")
+    cluster.crash("n2")
+    cluster.boot("n2")
+    wait_until(lambda: "Active Steps" in cluster.on("n2", "scontrol show slurmd", check=False).stdout, "n2")
+    if sweeps:
+        cluster.on("n2", "scratch sweep")
+    cluster.shell(f"touch go{job.id}")
+    job.wait()
+    assert "n2: it has rebooted since the job began" in job.output and job.output.endswith("status 1\n")
+    assert "scratch: saved" not in job.output
+    assert [path.name for path in (cluster.home() / dest).iterdir()] == ["n1"]
+
+
 def test_a_task_makes_the_directory_of_a_job_that_comes_back_at_once_with_no_prolog(node):
     directory = node.prolog(900)
     node.epilog(900, SLURM_JOB_RESTART_COUNT=1)

@@ -72,6 +72,7 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
     finally:
         # Not through `agents`, as DEST may be what has stalled, or a signal may be ending the command.
         parallel.spawn(closing.release, attempt, False).join(3 if agents.lost else 60)
+    agents.on([node for node in agents.nodes if node not in save.holders]).call(Saver.check_not_lost)
     say(saved.closing_line(), None if saved.files else nothing_hint(spec))
     if options.remove:
         _remove(agents, save)

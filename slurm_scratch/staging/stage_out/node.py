@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import xxhash
 
+from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
@@ -86,6 +87,17 @@ class Saver(Worker):
             found = self._cut.look(self.node.meter, is_final)
         self._files = (row for row in self._cut.rows() if row.kind == FILE and row.is_present)
         return found
+
+    def check_not_lost(self) -> None:
+        """For a node that has no PATH. That is no fault, unless what the job wrote here has gone."""
+        scratch, hint = self.spec.scratch, "what the other nodes hold has been saved"
+        # LOCAL_SCRATCH may name the user's directory.
+        if any(
+            os.path.exists(f"{scratch}/{job}/{layout.REBOOTED}") for job in (".", os.getenv("SLURM_JOB_ID"))
+        ):
+            raise ScratchError("it has rebooted since the job began, and lost the job's files", hint)
+        if os.path.dirname(os.path.dirname(scratch)) in self.spec.swept and not os.path.isdir(scratch):
+            raise ScratchError(f"{scratch} has gone, as it does if the node reboots", hint)
 
     def confirm(self, every: float, patience: int) -> Verdict:
         with self._busy:
