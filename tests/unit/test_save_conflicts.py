@@ -81,6 +81,24 @@ def test_a_journal_is_not_put_beside_a_database_that_someone_else_has_changed(tm
     assert writers(dest / "rescued-7.0/n1", tmp_path) == ["old", *["job"] * (1 + (ending == "passes"))]
 
 
+@pytest.mark.parametrize("job_ends", ["cleanly", "with its journal"])
+def test_a_write_that_is_still_in_someone_elses_wal_counts_as_one_to_their_database(tmp_path, job_ends):
+    dest = tmp_path / "dest"
+    execute(dest / "db", "pragma journal_mode=wal; create table t (who); insert into t values ('old')")
+
+    def command(job):
+        if job_ends == "cleanly":
+            execute(job.paths["n1"] / "db", "insert into t values ('job')")
+        else:
+            insert_and_die(job.paths["n1"] / "db", "job")
+        insert_and_die(dest / "db", "user")
+
+    job = DatabaseJob(tmp_path, nodes=1)
+    assert not job.start(command).wait().get("failure"), job.said
+    assert writers(dest, tmp_path) == ["old", "user"]
+    assert writers(dest / "rescued-7.0/n1", tmp_path) == ["old", "job"]
+
+
 def test_a_database_that_is_set_aside_again_loses_its_older_journal(tmp_path):
     dest = tmp_path / "dest"
     execute(dest / "db", "pragma journal_mode=wal; create table t (who)")

@@ -252,7 +252,7 @@ class _Apply:
                 self._outcome.unsaved.append(rows.key(row.name))
         elif found and stat.S_ISDIR(found.st_mode):
             raise IsADirectoryError(errno.EISDIR, "a directory has that name")
-        elif found and self._is_foreign(row, found):
+        elif found and self._is_taken(row, found):
             self._outcome.conflicts.add(self._dest.describe(row.name))
             self._set_aside(row)
         else:
@@ -282,7 +282,7 @@ class _Apply:
         """A journal may come before its database, but must go where that does."""
         found = lstat(self._dest.path(database.name))
         is_due = database.name not in self._went_aside and lstat(self._tree + database.name)
-        if is_due and found and not stat.S_ISDIR(found.st_mode) and self._is_foreign(database, found):
+        if is_due and found and not stat.S_ISDIR(found.st_mode) and self._is_taken(database, found):
             self._outcome.conflicts.add(self._dest.describe(database.name))
             self._set_aside(database)
 
@@ -301,6 +301,17 @@ class _Apply:
             copy(staged, beside)
             os.rename(beside, path)
             os.unlink(staged)
+
+    def _is_taken(self, row: Row, found: os.stat_result) -> bool:
+        """A database may have been written without changing, while the write is still in its log."""
+        name = row.name + b"-wal"
+        log = self._dest.stat(name) if row.flags & rows.DATABASE else None
+        # A reader leaves an empty one, which is in the way only of ours.
+        if log and (log.st_size or name in self._journals) and log.st_ctime_ns > self._attempt.began:
+            ours = self._journals.get(name) or Row(name, name, b"", FILE, DROPPED)
+            if not self._dest.has(name, log, ours.size, ours.stamp) and self._is_foreign(ours, log):
+                return True
+        return self._is_foreign(row, found)
 
     def _is_foreign(self, row: Row, found: os.stat_result) -> bool:
         """Whether someone else has written what was found, so that we may not replace it."""

@@ -157,8 +157,11 @@ class Upload:
                 yield from (row.path for row in (group[0], *journals))
 
     def _needs_database(self, database: Row, journals: list[Row]) -> bool:
-        known = _as_changed(database)
-        return not self._dest.has(known.name, self._dest.stat(known.name), known.was_size, known.was_stamp)
+        def is_as_known(row: Row) -> bool:
+            known = _as_changed(row)
+            return self._dest.has(row.name, self._dest.stat(row.name), known.was_size, known.was_stamp)
+
+        return not all(map(is_as_known, [database, *(row for row in journals if self._dest.stat(row.name))]))
 
     def _each(self, found: Iterable[Row], workers: parallel.Growing, is_second: bool = False) -> Table:
         table = Table()
