@@ -117,10 +117,22 @@ class Nodes:
         with open(self._cluster.dir / node / "syslog", "a", errors="surrogateescape") as kept:
             kept.write(self._cluster.on(node, "cat /run/syslog").stdout)
 
+    def _slurms_own(self, drain):
+        """The cause, if no hook had a part in it. Both follow a requeue from a node that has failed."""
+        if "Duplicate jobid" in drain:
+            return "old step still there"
+        log = self._cluster.dir / drain.split()[0] / "slurmd.log"
+        said = log.read_text(errors="replace") if log.exists() else ""
+        is_skipped = "REQUEST_LAUNCH_PROLOG notification failed" in said and "prolog failed" not in said
+        return "prolog skipped" if is_skipped and "Prolog error" in drain else ""
+
     def watch(self, node, _=None):
         for line in self._cluster.drained().splitlines():
             if not _OUR_DOING.search(line):
-                self.drains.append(line)
+                if cause := self._slurms_own(line):
+                    self.events[f"nodes drained by Slurm ({cause})"] += 1
+                else:
+                    self.drains.append(line)
                 self._cluster.on("login", f"scontrol update node={line.split()[0]} state=resume", check=False)
         script = _TRY_OTHERS_DIRECTORIES.format(uids=" ".join(map(str, USERS.values())))
         with self._up[node]:
