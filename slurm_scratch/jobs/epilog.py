@@ -26,8 +26,8 @@ def run(config: Config, job: str, restarts: str) -> tuple[str, str]:
             record = _find(config, job)
             # The Epilog of a requeued job already sees the next attempt's count.
             comes_back = restarts not in ("", str(record.attempt if record else 0))
-            if record and comes_back:
-                requeued.expect(config.root, record)
+            if record:
+                requeued.expect(config.root, record, is_told=comes_back)
             done = _end(config, job, record)
             trashed = record if done.endswith(retire.TRASHED) else None
             outcome = done + ("; the job is requeued" if comes_back else ""), ""

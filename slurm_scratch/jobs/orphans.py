@@ -29,6 +29,8 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
         if requeued.successor(root, earlier):
             reason = f"job {earlier.job} has come back with no prolog"
             report.attempt(Outcome("keep", earlier.directory(root), reason), partial(_adopt, config, earlier))
+    if not report.dry_run:
+        requeued.prune(root)
     listed = [(record, _stamp(root, record)) for record in records.read_all(root)]
     users = places.names(layout.scratch_dir(root))
     emptied = {job for job in records.damaged(root) if not exports.is_published(job)}
@@ -58,7 +60,6 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
             for name in records.damaged(root).difference(record.job for record in lost):
                 places.remove(records.path(root, name))
             parked.finish_interrupted(root)
-            requeued.prune(root)
 
 
 def _why_ended(root: str, record: Record, controller: Controller, thorough: bool) -> str:

@@ -4,6 +4,7 @@ slurmd 22.05 runs no Prolog for a job that it remembers, as it does after a cras
 nothing of ours runs as root before the job, so its first task makes the directory, and root catches up:
 
 requeued/JOBID                    the record of an attempt that has ended here, and may have a successor
+/run/slurm-scratch/ended/JOBID    the same for a short while, where nothing said that it was requeued
 scratch/$USER/.JOBID.ended        the earlier attempt's directory, which that task has moved aside
 scratch/$USER/.JOBID.started      the task's mark: a symlink whose text is "BOOT ATTEMPT"
 
@@ -28,48 +29,61 @@ if TYPE_CHECKING:
     from slurm_scratch.jobs.records import Record
 
 ENDED, STARTED = ".{}.ended", ".{}.started"
-_KEEP = 30 * 86400
+# An epilog is not told of a requeue whose cause is a failed node. slurmd remembers such a job for
+# AuthInfo's cred_expire, which is two minutes by default.
+_KEEP, _KEEP_UNTOLD = 30 * 86400, 900
+_UNTOLD = f"{places.RUN}/ended"
 
 
-def _path(root: str, job: str) -> str:
-    return places.state(root, f"requeued/{job}")
+def _directories(root: str) -> dict[str, int]:
+    return {places.state(root, "requeued"): _KEEP, _UNTOLD: _KEEP_UNTOLD}
 
 
-def expect(root: str, record: Record) -> None:
-    """Call this before an attempt is retired, if the job may come back. It is never a reason to fail."""
+def expect(root: str, record: Record, *, is_told: bool = True) -> None:
+    """Call this before an attempt is retired, as the job may come back. It is never a reason to fail."""
     with suppress(OSError, records.NewerFormatError):
         # Components of a heterogeneous job that share this node end one by one, and all come back.
-        before = records.load(_path(root, record.job))
+        before = _load(root, record.job)
         if before and before.started == record.started:
             record = record._replace(components=before.components)
-        reserve.with_room(root, lambda: records.write(_path(root, record.job), record))
+        if is_told:
+            path = places.state(root, f"requeued/{record.job}")
+            reserve.with_room(root, lambda: records.write(path, record))
+        else:
+            records.write(f"{_UNTOLD}/{record.job}", record)
+
+
+def _load(root: str, job: str) -> Record | None:
+    return next(filter(None, (records.load(f"{directory}/{job}") for directory in _directories(root))), None)
 
 
 def forget(root: str, job: str) -> None:
-    with suppress(OSError):
-        os.unlink(_path(root, job))
+    for directory in _directories(root):
+        with suppress(OSError):
+            os.unlink(f"{directory}/{job}")
 
 
 def expected(root: str) -> list[Record]:
     found = []
-    for job in places.names(places.state(root, "requeued")):
+    for job in sorted({job for directory in _directories(root) for job in places.names(directory)}):
         with suppress(records.NewerFormatError):
-            found.append(records.load(_path(root, job)))
+            found.append(_load(root, job))
     return list(filter(None, found))
 
 
 def prune(root: str) -> None:
-    for job in places.names(places.state(root, "requeued")):
-        with suppress(OSError):
-            if time.time() - os.stat(_path(root, job)).st_mtime > _KEEP:
-                forget(root, job)
+    for directory, keep in _directories(root).items():
+        for job in places.names(directory):
+            with suppress(OSError):
+                if time.time() - os.stat(f"{directory}/{job}").st_mtime > keep:
+                    os.unlink(f"{directory}/{job}")
 
 
 def earlier_attempt(root: str, job: str) -> Record | None:
     """The attempt that a task with no prolog would follow."""
     if record := records.load(records.path(root, job)):
         return record if records.is_from_earlier_boot(record) else None
-    return records.load(_path(root, job))
+    return _load(root, job)
 
 
 def user_directory(root: str, user: str) -> Directory:

@@ -23,6 +23,8 @@ _PATIENCE = 10
 def lines(config: Config, job: str, attempt: int) -> list[str]:
     root, deadline = config.root, time.monotonic() + _PATIENCE
     earlier = requeued.earlier_attempt(root, job)
+    if earlier and attempt <= earlier.attempt and earlier.boot == boot_id():
+        earlier = None  # It has only ended.
     while earlier and earlier.uid == os.getuid() and time.monotonic() < deadline:
         # A sweep that clears the user's stray files puts a new directory in the place of this one.
         with contextlib.suppress(FileNotFoundError), requeued.user_directory(root, earlier.user) as directory:
@@ -56,7 +58,7 @@ def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> No
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=parent)
     # Slurm does not requeue a job for a node, other than its first, that is back before it is missed.
-    if attempt <= earlier.attempt and earlier.boot != boot_id():
+    if attempt <= earlier.attempt:
         os.close(os.open(f"{job}/{layout.REBOOTED}", os.O_CREAT, 0o600, dir_fd=parent))
 
 

@@ -293,15 +293,20 @@ def test_stage_out_names_a_node_that_rebooted_under_the_job(node, sweeps):
     assert [path.name for path in (cluster.home() / dest).iterdir()] == ["n1"]
 
 
-def test_a_task_makes_the_directory_of_a_job_that_comes_back_at_once_with_no_prolog(node):
+@pytest.mark.parametrize("restarts", [1, None], ids=["scontrol requeue", "a failed node"])
+def test_a_task_makes_the_directory_of_a_job_that_comes_back_at_once_with_no_prolog(node, restarts):
+    """Where the cause is a failed node, the epilog is not told that the job is requeued."""
     directory = node.prolog(900)
-    node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
+    node.epilog(900, SLURM_JOB_RESTART_COUNT=restarts)
+    assert "/nonexistent" in node.as_user(f"SLURM_JOB_ID=900 {HOOKS}/task-prolog").stdout
     task = f"SLURM_JOB_ID=900 SLURM_RESTART_COUNT=1 {HOOKS}/task-prolog"
     assert "/nonexistent" in node.as_user(task, "bob").stdout
     together = node.as_user(f"for _ in 1 2 3; do ({task}; mktemp -p {directory}) & done; wait").stdout
     assert (together.count(f"LOCAL_SCRATCH={directory}\n"), len(node.names(directory))) == (3, 4)
     node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
-    assert node.names("/local/scratch/alice") == node.names(f"{STATE}/requeued") == []
+    assert node.run(f"find /local/scratch/alice {STATE}/requeued -mindepth 1", check=False).stdout == ""
+    node.run("touch -d '1 hour ago' /run/slurm-scratch/ended/900; scratch sweep")
+    assert "/nonexistent" in node.as_user(task.replace("COUNT=1", "COUNT=2")).stdout
 
 
 @pytest.fixture
