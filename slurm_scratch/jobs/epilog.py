@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 _REQUEUE_PAUSE = 2
 
 
-def run(config: Config, job: str, restarts: str) -> tuple[str, str]:
-    """What was done, and a warning if something is left to the sweep."""
+def run(config: Config, job: str, restarts: str, described: records.Record | None) -> tuple[str, str]:
+    """What was done, and a warning if something is left to the sweep.
+
+    `described` is the job as Slurm's variables have it, if they are whole.
+    """
     comes_back, trashed = False, None
     try:
         # The node takes no new job while an epilog runs.
@@ -28,6 +31,8 @@ def run(config: Config, job: str, restarts: str) -> tuple[str, str]:
             comes_back = restarts not in ("", str(record.attempt if record else 0))
             if record:
                 requeued.expect(config.root, record, is_told=comes_back)
+            elif described:
+                requeued.expect_unstarted(config.root, described)
             done = _end(config, job, record)
             trashed = record if done.endswith(retire.TRASHED) else None
             outcome = done + ("; the job is requeued" if comes_back else ""), ""

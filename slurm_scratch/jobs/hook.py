@@ -13,7 +13,7 @@ import time
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.jobs import exports, records, settings, site, waiting
-from slurm_scratch.lean import TYPE_CHECKING
+from slurm_scratch.lean import TYPE_CHECKING, suppress
 from slurm_scratch.log import log
 from slurm_scratch.text import say
 
@@ -40,7 +40,9 @@ def run(hook: str, env: Mapping[str, str]) -> None:
         else:
             from slurm_scratch.jobs import epilog
 
-            outcome, warning = epilog.run(config, job, env.get("SLURM_JOB_RESTART_COUNT", ""))
+            with suppress(UsageError):  # An epilog can do with the job's id alone.
+                record = _describe(job, env)
+            outcome, warning = epilog.run(config, job, env.get("SLURM_JOB_RESTART_COUNT", ""), record)
     except ScratchError as error:
         log(f"{hook}: refused job {env.get('SLURM_JOB_ID', 'with no id')}: {error}", warning=True)
         raise

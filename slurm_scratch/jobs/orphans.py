@@ -155,10 +155,8 @@ def _clear(config: Config, user: str, jobs: dict[str, int], report: Report) -> N
             ):
                 return False
             moved = reserve.with_room(root, lambda: trash.put(root, user, scratch.fd, "stray"))
-            if expected:  # A job that comes back with no prolog could not make this.
-                reserve.with_room(root, lambda: os.mkdir(user, 0o755, dir_fd=scratch.fd))
-                with Directory(user, scratch) as new:
-                    new.give(expected[0].uid, expected[0].gid, 0o700)
+            if expected:
+                requeued.make_user_directory(root, expected[0])
             return moved
 
     with directory:

@@ -4,7 +4,7 @@ slurmd 22.05 runs no Prolog for a job that it remembers, as it does after a cras
 nothing of ours runs as root before the job, so its first task makes the directory, and root catches up:
 
 requeued/JOBID                    the record of an attempt that has ended here, and may have a successor
-/run/slurm-scratch/ended/JOBID    the same for a short while, where nothing said that it was requeued
+ended/JOBID                       the same for a short while, where nothing said that it was requeued
 scratch/$USER/.JOBID.ended        the earlier attempt's directory, which that task has moved aside
 scratch/$USER/.JOBID.started      the task's mark: a symlink whose text is "BOOT ATTEMPT"
 
@@ -32,11 +32,10 @@ ENDED, STARTED = ".{}.ended", ".{}.started"
 # An epilog is not told of a requeue whose cause is a failed node. slurmd remembers such a job for
 # AuthInfo's cred_expire, which is two minutes by default.
 _KEEP, _KEEP_UNTOLD = 30 * 86400, 900
-_UNTOLD = f"{places.RUN}/ended"
 
 
 def _directories(root: str) -> dict[str, int]:
-    return {places.state(root, "requeued"): _KEEP, _UNTOLD: _KEEP_UNTOLD}
+    return {places.state(root, "requeued"): _KEEP, places.state(root, "ended"): _KEEP_UNTOLD}
 
 
 def expect(root: str, record: Record, *, is_told: bool = True) -> None:
@@ -46,11 +45,26 @@ def expect(root: str, record: Record, *, is_told: bool = True) -> None:
         before = _load(root, record.job)
         if before and before.started == record.started:
             record = record._replace(components=before.components)
-        if is_told:
-            path = places.state(root, f"requeued/{record.job}")
-            reserve.with_room(root, lambda: records.write(path, record))
-        else:
-            records.write(f"{_UNTOLD}/{record.job}", record)
+        path = places.state(root, f"{'requeued' if is_told else 'ended'}/{record.job}")
+        reserve.with_room(root, lambda: records.write(path, record))
+
+
+def expect_unstarted(root: str, described: Record) -> None:
+    """For a job that had an epilog and no prolog, as when its node was cut off. slurmd remembers it too."""
+    with suppress(OSError, records.NewerFormatError):
+        if described.uid and not _load(root, described.job) and os.path.isdir(places.state(root, "jobs")):
+            # The epilog may have been given the next attempt's count.
+            expect(root, described._replace(attempt=max(described.attempt - 1, 0)), is_told=False)
+            make_user_directory(root, described)
+
+
+def make_user_directory(root: str, record: Record) -> None:
+    """Under the jobs' lock. A job that comes back with no prolog could not make this."""
+    with Directory(layout.scratch_dir(root)) as scratch:
+        if not scratch.has(record.user):
+            reserve.with_room(root, lambda: os.mkdir(record.user, 0o700, dir_fd=scratch.fd))
+            with Directory(record.user, scratch) as new:
+                new.give(record.uid, record.gid, 0o700)
 
 
 def _load(root: str, job: str) -> Record | None:

@@ -305,8 +305,18 @@ def test_a_task_makes_the_directory_of_a_job_that_comes_back_at_once_with_no_pro
     assert (together.count(f"LOCAL_SCRATCH={directory}\n"), len(node.names(directory))) == (3, 4)
     node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
     assert node.run(f"find /local/scratch/alice {STATE}/requeued -mindepth 1", check=False).stdout == ""
-    node.run("touch -d '1 hour ago' /run/slurm-scratch/ended/900; scratch sweep")
+    node.run(f"touch -d '1 hour ago' {STATE}/ended/900; scratch sweep")
     assert "/nonexistent" in node.as_user(task.replace("COUNT=1", "COUNT=2")).stdout
+
+
+def test_so_it_does_for_a_job_that_had_only_an_epilog_here(node):
+    node.prolog(899, "bob")
+    node.epilog(900)
+    task = f"SLURM_JOB_ID=900 SLURM_RESTART_COUNT=1 {HOOKS}/task-prolog"
+    assert "LOCAL_SCRATCH=/local/scratch/alice/900\n" in node.as_user(task).stdout
+    assert node.run("stat -c '%U %a' /local/scratch/alice{,/900}").stdout == "alice 700\n" * 2
+    node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
+    assert node.names("/local/scratch/alice") == []
 
 
 @pytest.fixture

@@ -87,5 +87,5 @@ class Node:
         """As on a new node, with the default config and an empty log."""
         self.settle()
         self.configure("")
-        memory = "/run/slurm-scratch/{jobs,ended,parked,swept,rescuing-since}"
+        memory = "/run/slurm-scratch/{jobs,parked,swept,rescuing-since}"
         self.run(f"rm -rf --one-file-system /local/{{*,.slurm-scratch}} {memory}; : >/run/syslog")

@@ -12,7 +12,7 @@ SITE_FILE = "/local/home/site-file"
 _LEFTOVERS = """
 exec 2>&1; cd /local
 find scratch cache .slurm-scratch -mindepth 2 \\
-  -regex '.slurm-scratch/\\(reserve\\|usage\\|requeued\\)/.*' -prune -o -printf '%s %p\\n'
+  -regex '.slurm-scratch/\\(reserve\\|usage\\|requeued\\|ended\\)/.*' -prune -o -printf '%s %p\\n'
 find /run/slurm-scratch/jobs -type f -printf '%s %p\\n'
 """
 
