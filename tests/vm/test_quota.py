@@ -85,6 +85,8 @@ def test_one_job_hits_its_limit_and_its_neighbour_goes_on_writing(guest, filesys
         {submit} --gres=scratch:20 --output=greedy.out /var/tmp/greedy""").stdout.strip()
     guest.wait_until("grep -q 'neighbour wrote 30M' /home/alice/neighbour.out")
     assert limits(guest) == [100 << 10, 20 << 10, 0, 0]
+    if filesystem == "xfs":
+        assert "20 MiB (" in guest.as_user(f"scratch status {job}").stdout
 
     guest.run(f"scontrol requeue {job}")
     guest.wait_until(f"[[ $(squeue -hj {job} -o %T) == PENDING ]]")
