@@ -3,6 +3,7 @@
 import re
 import statistics
 
+from benchmarks.turns import touch_memory
 from tests.rigs import slowfs
 from tests.rigs.cluster import wait_until
 
@@ -14,6 +15,7 @@ def timed(cluster, command, *, before=":", check=":", slow=False):
     )
     if slow:
         cluster.on("n1", f"umount /slow; rmdir /slow; {slowfs.mount('slow')}")
+    touch_memory()
     script = f"cd $LOCAL_SCRATCH; {before}; sync; TIMEFORMAT='took %R'; time {{ {command}; }}; {check}"
     output = cluster.run(script, f"--nodes={len(cluster.nodes)}", timeout=900)
     return float(re.search(r"^took (\S+)$", output, re.MULTILINE)[1])

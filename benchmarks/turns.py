@@ -19,6 +19,13 @@ def workplace():
         shutil.rmtree(directory)
 
 
+def touch_memory(size=3 << 30):
+    """A virtual machine may give its free memory back to its host, and then pays a fault for each page that
+    it next uses. That would fall on whichever turn came after a pause, and can triple its time."""
+    with open(os.memfd_create("touched"), "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+
+
 def stage_in(*arguments):
     return [environment() / "bin/scratch", "stage-in", *arguments]
 
@@ -31,6 +38,7 @@ def medians(directory, rounds, commands, env=None, check=lambda name, output: No
     for turn in range(rounds):
         for name, command in commands.items():
             with _new_filesystem(image, output):
+                touch_memory()
                 start = time.perf_counter()
                 done = subprocess.run(command, cwd=output, env=env, capture_output=True, check=False)
                 times[name].append(time.perf_counter() - start)
