@@ -155,8 +155,8 @@ def _clear(config: Config, user: str, jobs: dict[str, int], report: Report) -> N
             ):
                 return False
             moved = reserve.with_room(root, lambda: trash.put(root, user, scratch.fd, "stray"))
-            if expected:
-                requeued.make_user_directory(root, expected[0])
+            if coming := [record for record in expected if requeued.was_told(root, record.job)]:
+                requeued.make_user_directory(root, coming[0])
             return moved
 
     with directory:

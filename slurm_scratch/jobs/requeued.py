@@ -71,6 +71,10 @@ def _load(root: str, job: str) -> Record | None:
     return next(filter(None, (records.load(f"{directory}/{job}") for directory in _directories(root))), None)
 
 
+def was_told(root: str, job: str) -> bool:
+    return os.path.exists(places.state(root, f"requeued/{job}"))
+
+
 def forget(root: str, job: str) -> None:
     for directory in _directories(root):
         with suppress(OSError):
