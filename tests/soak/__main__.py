@@ -81,6 +81,7 @@ def report(cluster, workload, nodes):
     facts.update(f"declared results {outcome}" for _, outcome in results if outcome != "lost")
     facts["jobs that failed though not cancelled or killed"] = len(failed)
     facts["jobs that met their limit"] = sum("No space left" in logs.get(name, "") for name in limited)
+    facts["tasks on a node that had rebooted under their job"] = len(reported("rebooted"))
     facts["DESTs with temporaries until the next job"] = len(untidy)
     _print("What happened", dict(sorted(facts.items())))
     for job in failed[:20]:

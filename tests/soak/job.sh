@@ -58,6 +58,8 @@ leave_a_mess() {
 }
 
 task() {
+  # The node crashed under this job, so what was staged in has gone, as it should.
+  [[ ! -e $LOCAL_SCRATCH/.scratch-rebooted ]] || { report rebooted; exit 1; }
   files=("$LOCAL_SCRATCH/canary" "$TMPDIR/canary")
   out=${SOAK_OUT:-$LOCAL_SCRATCH/out}
   mkdir -p "$out"

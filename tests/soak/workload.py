@@ -121,7 +121,7 @@ class Workload:
             elif state == "RUNNING" and job.plan.fate != "none" and not job.struck:
                 self._strike_when_due(job)
             elif state == "REQUEUE_HOLD" or (state == "PENDING" and "held" in reason.lower()):
-                self.events[f"held by Slurm ({reason})"] += 1
+                self.events["releases of a job that Slurm held"] += 1
                 self._root(f"scontrol release {job.id}")
 
     def _strike_when_due(self, job):
