@@ -1,4 +1,4 @@
-"""What one sweep asks Slurm. Each question goes once for each node name, and only if it is needed."""
+"""What one sweep asks Slurm. Each question goes once for each node or user, and only if it is needed."""
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import site
@@ -30,6 +30,15 @@ class Controller:
         """Whether Slurm answers that the job is not on its node."""
         jobs = self.jobs_on(record.node)
         return jobs is not None and jobs.keys().isdisjoint({record.job, *record.components})
+
+    def may_return(self, record: Record) -> bool:
+        """False only if Slurm answers that the job's user has nothing in the queue."""
+        from slurm_scratch.slurm import queue
+
+        try:
+            return queue.has_jobs(record.uid, site.client_env(), _SQUEUE_TIMEOUT)
+        except ScratchError:
+            return True
 
     def has_restarted(self, record: Record) -> bool:
         """Whether Slurm answers that a later attempt is running on the same node."""

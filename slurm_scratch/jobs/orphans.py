@@ -49,11 +49,8 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
     for record in filter(controller.lacks, lost):
         _park(config, record, report)
     for user in strays:
-        if (
-            all(record.user != user for record in lost)
-            and (jobs := controller.jobs_on(site.node())) is not None
-        ):
-            _clear(config, user, jobs, report)
+        if all(record.user != user for record in lost):
+            _clear(config, user, controller, report)
     if thorough and not report.dry_run:
         with places.Lock(), contextlib.suppress(OSError):  # The disk may be read-only.
             # Their directories are then strays, which go only on Slurm's word.
@@ -138,14 +135,20 @@ def _has_strays(root: str, user: str, report: Report) -> bool:
     return not empty and not in_use
 
 
-def _clear(config: Config, user: str, jobs: dict[str, int], report: Report) -> None:
+def _clear(config: Config, user: str, controller: Controller, report: Report) -> None:
     root = config.root
-    if not (directory := _open(root, user)):
+    if (jobs := controller.jobs_on(site.node())) is None or not (directory := _open(root, user)):
         return
 
+    def ended_here() -> list[Record]:
+        return [record for record in requeued.expected(root) if record.user == user]
+
     def discard() -> bool:
+        # Asked before the lock is taken, as hooks wait for that.
+        asked = ended_here()
+        may_return = bool(asked) and controller.may_return(asked[0])
         with places.Lock(), Directory(layout.scratch_dir(root)) as scratch:
-            expected = [record for record in requeued.expected(root) if record.user == user]
+            expected = ended_here()
             if (
                 not requeued.try_lock(directory)
                 or is_in_use(root, user, directory)
@@ -155,8 +158,8 @@ def _clear(config: Config, user: str, jobs: dict[str, int], report: Report) -> N
             ):
                 return False
             moved = reserve.with_room(root, lambda: trash.put(root, user, scratch.fd, "stray"))
-            if coming := [record for record in expected if requeued.was_told(root, record.job)]:
-                requeued.make_user_directory(root, coming[0])
+            if expected and (may_return or expected != asked):
+                requeued.make_user_directory(root, expected[0])
             return moved
 
     with directory:

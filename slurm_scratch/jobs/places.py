@@ -91,6 +91,14 @@ def names(directory: str) -> list[str]:
         return []
 
 
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class Lock:
     """A node-wide lock that dies with its holder. Raises TimeoutError after `patience` seconds.
 
@@ -103,16 +111,12 @@ class Lock:
         make_directory(f"{RUN}/locks", 0o700)
         self._file = os.open(f"{RUN}/locks/{name}", os.O_RDWR | os.O_CREAT, 0o600)
         start = time.monotonic()
-        while True:
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            except BlockingIOError:
-                waited = time.monotonic() - start
-                if waited >= patience:
-                    os.close(self._file)
-                    raise TimeoutError(f"another process holds {RUN}/locks/{name}") from None
-                time.sleep(min(0.001 + waited / 10, 0.2))
+        while not try_lock(self._file):
+            waited = time.monotonic() - start
+            if waited >= patience:
+                os.close(self._file)
+                raise TimeoutError(f"another process holds {RUN}/locks/{name}")
+            time.sleep(min(0.001 + waited / 10, 0.2))
 
     def __enter__(self) -> None:
         pass

@@ -13,7 +13,6 @@ Both halves work under a flock on the user's directory.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 
@@ -71,10 +70,6 @@ def _load(root: str, job: str) -> Record | None:
     return next(filter(None, (records.load(f"{directory}/{job}") for directory in _directories(root))), None)
 
 
-def was_told(root: str, job: str) -> bool:
-    return os.path.exists(places.state(root, f"requeued/{job}"))
-
-
 def forget(root: str, job: str) -> None:
     for directory in _directories(root):
         with suppress(OSError):
@@ -111,11 +106,7 @@ def user_directory(root: str, user: str) -> Directory:
 
 def try_lock(directory: Directory) -> bool:
     """Until it is closed. Its user can hold this for ever, so no hook takes it, and no sweep waits."""
-    try:
-        fcntl.flock(directory.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    return places.try_lock(directory.fd)
 
 
 def successor(root: str, earlier: Record) -> Record | None:

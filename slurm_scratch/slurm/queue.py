@@ -41,6 +41,11 @@ def active_jobs(uid: int, env: Mapping[str, str], timeout: float) -> dict[str, i
     return {job: int(restarts) for job, restarts in lines}
 
 
+def has_jobs(uid: int, env: Mapping[str, str], timeout: float) -> bool:
+    """Whether any job of a user's is pending or has yet to end."""
+    return bool(process.run([*_SQUEUE, f"--user={uid}", "--format=%A"], timeout=timeout, env=env).stdout)
+
+
 def requested(job: str, gres: str, env: Mapping[str, str], timeout: float) -> int:
     """How many of a GRES the job asked for on each node."""
     command = [*_SQUEUE, f"--jobs={job}", "--Format=JobID:12,tres-per-node:2000"]

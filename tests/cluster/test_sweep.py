@@ -309,6 +309,20 @@ def test_a_task_makes_the_directory_of_a_job_that_comes_back_at_once_with_no_pro
     assert "/nonexistent" in node.as_user(task.replace("COUNT=1", "COUNT=2")).stdout
 
 
+def test_so_it_does_after_a_sweep_has_cleared_the_users_stray_files(node):
+    job = node.cluster.submit("true", "--hold")
+    directory = node.prolog(job.id)
+    node.as_user("touch /local/scratch/alice/stray")
+    node.epilog(job.id)
+    node.sweep()
+    task = f"SLURM_JOB_ID={job.id} SLURM_RESTART_COUNT=1 {HOOKS}/task-prolog"
+    try:
+        assert f"LOCAL_SCRATCH={directory}\n" in node.as_user(task).stdout
+        assert not node.exists("/local/scratch/alice/stray")
+    finally:
+        node.cluster.shell(f"scancel {job.id}")
+
+
 def test_so_it_does_for_a_job_that_had_only_an_epilog_here(node):
     node.prolog(899, "bob")
     node.epilog(900)
