@@ -18,6 +18,8 @@ NOTES = ".scratch-notes"
 HITS, HIT = ".scratch-hits", ".scratch-hit."
 # An empty file in a directory that was made anew because the node rebooted while the job ran on.
 REBOOTED = ".scratch-rebooted"
+# An empty file, from the task prolog, in an earlier attempt's directory that this attempt has begun to use.
+USED_BY = ".scratch-used-by.{}"
 # In a parked directory, from its rescue: {"bytes": N, "total": N}.
 PROGRESS = ".scratch-progress"
 # In a DEST, the start of the name of the directory in which saves are prepared.

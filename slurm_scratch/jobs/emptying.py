@@ -46,15 +46,19 @@ def empty(
 ) -> None:
     """One process empties the trash at a time. It calls `then` once that is done, and empties it again."""
     seen: set[str] = set()
+    is_due, wanted = bool(then), f"{places.RUN}/room-wanted"
 
     def waiting() -> list[trash.Item]:
         return [item for item in trash.read_all(config.root) if item.path not in seen]
 
-    # Whoever found the lock taken has left their trash to us, so look once more after releasing it.
-    while then or waiting():
+    # Whoever found the lock taken has left their work to us, so look once more after releasing it.
+    while is_due or waiting():
         try:
             lock = places.Lock("trash", 0 if report.dry_run else patience)
         except TimeoutError:
+            with contextlib.suppress(OSError):
+                if is_due and not report.dry_run and space.shortfall(config):
+                    places.write(wanted, "")
             return
         with lock, Pace(config) as pace:
             while items := waiting():
@@ -62,9 +66,11 @@ def empty(
                     seen.add(item.path)
                     delete = partial(trash.delete, config.root, item, pace)
                     report.attempt(Outcome("delete", item.path, "it is trash"), delete)
-            if then:
+            if then and is_due:
+                if not report.dry_run:
+                    places.remove(wanted)
                 then(pace)
-                then = None
+        is_due = bool(then) and not report.dry_run and os.path.exists(wanted)
     if not report.dry_run:
         reserve.fill(config.root)
 

@@ -176,8 +176,8 @@ def _park(config: Config, record: Record, report: Report) -> None:
     root = config.root
 
     def park() -> bool:
-        with places.Lock():
-            if records.load(records.path(root, record.job)):
+        with _locked(root, record.user) as is_locked:
+            if not is_locked or records.load(records.path(root, record.job)) or record.job in steps.jobs():
                 return False
             reserve.with_room(root, lambda: records.save(root, record))
             requeued.expect(root, record)

@@ -47,7 +47,7 @@ def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> No
     job, parent = earlier.job, directory.fd
     ended, mark = requeued.ENDED.format(job), requeued.STARTED.format(job)
     if not (started := requeued.successor(root, earlier)) or started.boot != boot_id():
-        if directory.has(job):
+        if directory.has(job) and not directory.has(f"{job}/{layout.USED_BY.format(attempt)}"):
             if directory.has(ended):
                 raise ScratchError("two earlier attempts await the sweep")
             os.rename(job, ended, src_dir_fd=parent, dst_dir_fd=parent)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.rigs.cluster import Cluster, wait_until
+from tests.rigs.cluster import USERS, Cluster, wait_until
 from tests.rigs.node import HOOKS, STATE, Node
 
 
@@ -323,6 +323,21 @@ def test_so_it_does_after_a_sweep_has_cleared_the_users_stray_files(node):
         node.cluster.shell(f"scancel {job.id}")
 
 
+@pytest.mark.parametrize(("restarts", "left"), [(1, ["result"]), (2, [])])
+def test_a_directory_that_a_task_in_a_container_is_using_stays_for_that_attempt(node, restarts, left):
+    """That task's prolog cannot start our Python, and has the directory's name from srun."""
+    directory = node.prolog(900)
+    edit_record(node, 900, boot="another")
+    node.run("rm /run/slurm-scratch/jobs/900")
+    node.run(f"sed 's|-x /[^ ]*python[^ ]*|-x /nowhere|' {HOOKS}/task-prolog >/tmp/contained")
+    task = f"SLURM_JOB_ID=900 SLURM_STEP_ID=0 SLURM_TMPDIR={directory}"
+    node.as_user(f"{task} SLURM_RESTART_COUNT=1 sh /tmp/contained; touch {directory}/result")
+    node.as_user(f"{task} SLURM_RESTART_COUNT={restarts} {HOOKS}/task-prolog")
+    node.run(f"printf '#!/bin/sh\\necho 900 {USERS['alice']}' >/tmp/squeue; chmod +x /tmp/squeue")
+    node.run("rm /run/slurm-scratch/site; PATH=/tmp:$PATH scratch sweep")
+    assert node.run(f"ls {directory}").stdout.split() == left
+
+
 def test_so_it_does_for_a_job_that_had_only_an_epilog_here(node):
     node.prolog(899, "bob")
     node.epilog(900)
@@ -437,3 +452,18 @@ from slurm_scratch.jobs import emptying, outcome, settings
 emptying.empty(settings.load(), outcome.Report(), then=lambda _: os.system("echo $(ionice) $(nice)"))
 """
     assert cache.run("python", stdin=script).stdout.strip() == priority
+
+
+def test_a_sweep_that_finds_the_trash_being_emptied_has_room_made_after_that(cache):
+    cache.configure("health:\n  min_free: 100%\n")
+    script = """
+from slurm_scratch.jobs import emptying, outcome, settings
+turns = []
+def make_room(_):
+    turns.append("holder")
+    if len(turns) == 1:
+        emptying.empty(settings.load(), outcome.Report(), then=lambda _: turns.append("other"))
+emptying.empty(settings.load(), outcome.Report(), then=make_room)
+print(*turns)
+"""
+    assert cache.run("python", stdin=script).stdout == "holder holder\n"
