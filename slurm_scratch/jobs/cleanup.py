@@ -6,8 +6,7 @@ import os
 import select
 import time
 
-from slurm_scratch import layout
-from slurm_scratch.jobs import background, history, places, records, space, trash, tree
+from slurm_scratch.jobs import background, history, places, records, requeued, space, trash, tree
 from slurm_scratch.lean import TYPE_CHECKING, suppress
 
 if TYPE_CHECKING:
@@ -84,11 +83,7 @@ def _is_being_emptied() -> bool:
 
 def _has_strays(root: str, user: str) -> bool:
     """Whether the user has files beside their jobs' directories, and no job left."""
-    with (
-        tree.Directory(layout.scratch_dir(root)) as scratch,
-        tree.Directory(user, scratch) as directory,
-        os.scandir(directory.fd) as entries,
-    ):
+    with requeued.user_directory(root, user) as directory, os.scandir(directory.fd) as entries:
         first = next(entries, None)
     if not first or os.path.exists(records.path(root, first.name)):
         return False

@@ -81,6 +81,7 @@ def _number(env: Mapping[str, str], name: str, *, least: int = 0, default: int |
 
 def main() -> None:
     deadline = time.monotonic() + waiting.PATIENCE
+    waiting.withdraw(sys.argv[1], os.environ.get("SLURM_JOB_ID", ""))
     try:
         run(sys.argv[1], os.environ)
     except ScratchError as refusal:

@@ -1,8 +1,8 @@
 """Lets one start of Python serve all the prologs, or all the epilogs, that a node runs at one moment.
 
 A hook's script opens locks/HOOK/JOBID.PID as its descriptor 8, and waits briefly for the hook before it.
-Whoever locks that file does the job's work, and nobody else. If it is another hook, it writes a word there
-when it has succeeded. A script that finds no word starts Python itself, so a failure here costs only time.
+Whoever locks that file does the job's work, and nobody else. If it is another hook, it gives the file a size
+when it has succeeded. A script that finds it empty starts Python itself, so a failure here costs only time.
 """
 
 from __future__ import annotations
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 PATIENCE = 0.5
 
 
+def withdraw(hook: str, job: str) -> None:
+    """Remove the request of the script that started this process."""
+    with suppress(OSError):
+        os.unlink(f"{places.RUN}/locks/{hook}/{job}.{os.getppid()}")
+
+
 def serve(hook: str, work: Callable[[str, Mapping[str, str]], None], deadline: float) -> None:
     with suppress(OSError):
         places.make_directory(f"{places.RUN}/locks", 0o700)
@@ -34,7 +40,9 @@ def serve(hook: str, work: Callable[[str, Mapping[str, str]], None], deadline: f
                     with suppress(Exception):
                         fcntl.flock(request, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         work(hook, _variables(name.rpartition(".")[2], request.fileno()))
-                        request.write(b"done")
+                        request.truncate(1)  # Unlike a write, this needs no room in /run.
+                    # A child that is still deleting has the file open too.
+                    fcntl.flock(request, fcntl.LOCK_UN)
 
 
 def _variables(pid: str, request: int) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The hooks against what users leave on the disk, and against being run in the wrong order."""
 
 import re
+import shlex
 
 import pytest
 
@@ -196,6 +197,28 @@ def test_the_request_of_an_epilog_that_was_killed_is_not_served(node):
     other = node.command("epilog", 8)
     node.run(f"SLURM_JOB_ID=7 sleep 60 8>/dev/null & : >{request}; {other}; kill $!; [[ ! -e {request} ]]")
     assert is_fresh(node, directory)
+
+
+def test_an_epilog_that_is_served_does_not_wait_for_a_deletion_that_hangs(node):
+    node.prolog(7)
+    node.epilog(7)
+    node.prolog(8)
+    serves = """
+import time
+from slurm_scratch.jobs import hook, trash, waiting
+trash.delete = lambda *_: time.sleep(5)
+waiting.serve("epilog", hook.run, time.monotonic() + 60)
+"""
+    request = "/run/slurm-scratch/locks/epilog/8.$$"
+    script = f"exec 8>{request}; python -c '{serves}' 8>&-; test -s /dev/fd/8 && flock --nonblock 8"
+    node.run(f"SLURM_JOB_ID=8 bash -c {shlex.quote(script)}")
+    assert not node.exists("/local/scratch/alice/8")
+
+
+def test_a_hook_that_is_refused_leaves_no_request(node):
+    node.prolog(7)
+    assert node.run(node.command("prolog", 8, SLURM_JOB_UID="x"), check=False).returncode == 1
+    assert node.names("/run/slurm-scratch/locks/prolog") == []
 
 
 def test_a_hook_does_not_wait_for_one_that_hangs(node):
