@@ -168,6 +168,16 @@ def test_shards_are_disjoint_balanced_and_the_same_each_time(cluster, home, sour
 
 
 @pytest.mark.parametrize("via", ["direct", "sgather"])
+def test_a_second_name_is_reported_although_it_ends_like_the_first(cluster, home, via):
+    output = cluster.run(
+        f"""{EACH} bash -c 'mkdir $LOCAL_SCRATCH/out; echo $SLURMD_NODENAME >$LOCAL_SCRATCH/out/2'
+        scratch stage-out --via {via} out r""",
+        "--nodelist=n1,n2",
+    )
+    assert "kept 1 under names like 2.n2" in output
+
+
+@pytest.mark.parametrize("via", ["direct", "sgather"])
 def test_different_files_of_one_name_are_all_kept(cluster, home, via):
     output = cluster.run(
         f"""{EACH} bash -c 'mkdir $LOCAL_SCRATCH/out; cd $LOCAL_SCRATCH/out; n=$SLURMD_NODENAME

@@ -72,7 +72,7 @@ class RemoteUpload:
         self.part.add(row)
         if row.state != STAGED:
             return
-        if not row.name.endswith(row.path):
+        if not (b"/" + row.name).endswith(b"/" + row.path):
             count, first = self._uploaded.renamed
             self._uploaded = self._uploaded._replace(renamed=(count + 1, first or os.fsdecode(row.name)))
         if row.kind == DIRECTORY:
