@@ -94,12 +94,14 @@ def of_job(config: Config, job: Job) -> list[NodeStatus]:
     from slurm_scratch.staging.agents.client import Agents
 
     with Agents(job, 4 * _TIMEOUT) as agents:
-        return list(agents.call(Surveyor.survey, job.id, config.root, config.rescue.keep).values())
+        settings = config.root, config.rescue.keep, config.disks.expect
+        return list(agents.call(Surveyor.survey, job.id, *settings).values())
 
 
 class Surveyor(Worker):
-    def survey(self, job: str, root: str, keep: float) -> NodeStatus:
-        return of_this_node(configuration.from_settings({"root": root, "rescue": {"keep": keep}}), job)
+    def survey(self, job: str, root: str, keep: float, expect: int) -> NodeStatus:
+        settings = {"root": root, "rescue": {"keep": keep}, "disks": {"expect": expect}}
+        return of_this_node(configuration.from_settings(settings), job)
 
 
 def unready(config: Config, problem: str | None) -> NodeStatus:

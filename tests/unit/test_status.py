@@ -106,6 +106,10 @@ def test_a_running_rescue_shows_how_far_it_is(config, tmp_path, monkeypatch):
     assert "\nslurm_scratch_rescue_remaining_bytes 3072\n" in metrics.render(node, [])
 
 
+def test_an_agent_knows_how_many_disks_the_node_should_have(config):
+    assert "disks.expect is 2" in status.Surveyor.survey(None, "7", config.root, 60, 2)["problem"]
+
+
 def test_a_node_that_is_not_ready_says_why(config):
     readiness.report("failed", "no disks")
     text = status_report.as_text([status.of_this_node(config)], time.time())
