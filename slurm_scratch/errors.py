@@ -1,5 +1,7 @@
 """The errors that a user sees: one line with the cause, then a hint."""
 
+import os
+
 
 class ScratchError(Exception):
     """Something failed. `hint`, when there is one, is the next step to try."""
@@ -22,3 +24,8 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror[0].lower() + error.strerror[1:]
     return str(error) or type(error).__name__
+
+
+def explain_with_path(error: BaseException) -> str:
+    path = getattr(error, "filename", None)
+    return f"{os.fsdecode(path)}: {explain(error)}" if isinstance(path, str | bytes) else explain(error)

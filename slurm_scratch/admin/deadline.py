@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from typing import NoReturn, TypeVar
 
 from slurm_scratch import readiness
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.errors import ScratchError, explain_with_path
 from slurm_scratch.jobs import places
 from slurm_scratch.units import format_duration
 
@@ -63,8 +63,7 @@ def _answer(name: str, call: Callable[[], object], writer: int) -> NoReturn:
         except ScratchError as error:
             result = error
         except Exception as error:
-            where = getattr(error, "filename", None)
-            result = ScratchError(f"{where}: {explain(error)}" if where else explain(error))
+            result = ScratchError(explain_with_path(error))
         with open(writer, "wb", closefd=False) as pipe:
             pickle.dump(result, pipe)
         os._exit(0)

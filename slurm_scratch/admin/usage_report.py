@@ -41,7 +41,7 @@ def by_user(root: str, since: float, until: float) -> list[dict[str, Any]]:
     """Each one's user, uid and _FIGURES. Whoever used the most comes first."""
     counts: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
     sizes: defaultdict[tuple[str, int], Counter[tuple[str, int]]] = defaultdict(Counter)
-    for line in filter(_is_whole, history.read(root, since, until)):
+    for line in history.read(root, since, until):
         who, event, size = (line["user"], line["uid"]), line["event"], line.get("bytes", 0)
         if event == "deleted":
             sizes[who][line["job"], line["started"]] += size
@@ -54,12 +54,6 @@ def by_user(root: str, since: float, until: float) -> list[dict[str, Any]]:
         counted.update(jobs=len(jobs), bytes=sum(jobs), largest_bytes=max(jobs, default=0))
         users.append({"user": user, "uid": uid, **{name: counted[name] for name in _FIGURES}})
     return sorted(users, key=lambda user: (-user["bytes"], user["user"]))
-
-
-def _is_whole(line: dict[str, Any]) -> bool:
-    texts = [line.get(name) for name in ("event", "job", "user")]
-    numbers = [line.get("uid"), line.get("started"), *(line.get(name, 0) for name in ("bytes", *_COUNTED))]
-    return all(type(text) is str for text in texts) and all(type(number) is int for number in numbers)
 
 
 def total(users: Sequence[dict[str, Any]]) -> dict[str, int]:

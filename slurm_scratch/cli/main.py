@@ -6,8 +6,6 @@ its own imports.
 
 import gc
 import io
-import os
-import signal
 import sys
 from typing import Annotated
 
@@ -15,7 +13,7 @@ import typer
 
 from slurm_scratch import __version__
 from slurm_scratch.cli import bench, cache, disks, health, hooks, staging
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.errors import ScratchError, explain_with_path
 from slurm_scratch.text import say
 
 app = typer.Typer(
@@ -45,18 +43,16 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal's encoding lacks.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may hold what the terminal's encoding lacks. Typer deals with a closed pipe, if it meets it.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app()
     except ScratchError as error:
         say(str(error), error.hint)
         sys.exit(error.exit_status)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
-        say(f"{os.fsdecode(error.filename)}: {explain(error)}" if error.filename else explain(error))
+        say(explain_with_path(error))
         sys.exit(1)
     finally:
         try:

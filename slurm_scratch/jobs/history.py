@@ -89,8 +89,18 @@ def read(root: str, since: float, until: float) -> Iterator[dict[str, Any]]:
                     with suppress(ValueError, KeyError, TypeError):
                         # A spoilt line has no end, so the next one is joined to it.
                         event = loads(line[line.rindex(b'{"format": ') :].decode())
-                        if event["format"] <= FORMAT and int(since) <= event["time"] < until:
+                        if (
+                            event["format"] <= FORMAT
+                            and int(since) <= event["time"] < until
+                            and _is_whole(event)
+                        ):
                             yield event
+
+
+def _is_whole(event: dict[str, Any]) -> bool:
+    texts = [event[name] for name in ("event", "job", "user")]
+    numbers = [event["uid"], event["started"], *(event.get(name, 0) for name in Deleted().counts)]
+    return all(type(text) is str for text in texts) and all(type(number) is int for number in numbers)
 
 
 def prune(root: str) -> None:

@@ -16,14 +16,13 @@ and an agent sends
 
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from slurm_scratch import debug
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.errors import ScratchError, explain_with_path
 
 T = TypeVar("T")
 Message = dict[str, Any]
@@ -47,8 +46,7 @@ def as_failure(error: Exception) -> ScratchError:
     if isinstance(error, Stopped):
         return SecondaryError("the copy was stopped")
     if isinstance(error, OSError):
-        named = isinstance(error.filename, str | bytes)
-        return ScratchError(f"{os.fsdecode(error.filename)}: {explain(error)}" if named else explain(error))
+        return ScratchError(explain_with_path(error))
     return ScratchError(
         f"{type(error).__name__}: {error}", "this is a bug in slurm-scratch; please report it"
     )

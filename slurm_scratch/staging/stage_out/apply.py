@@ -253,8 +253,7 @@ class _Apply:
         elif found and stat.S_ISDIR(found.st_mode):
             raise IsADirectoryError(errno.EISDIR, "a directory has that name")
         elif found and self._is_taken(row, found):
-            self._outcome.conflicts.add(self._dest.describe(row.name))
-            self._set_aside(row)
+            self._yield(row)
         else:
             for end in row.link.split() if row.flags & rows.DATABASE else ():
                 self._remove(Row(row.name + end, row.name + end, b"", FILE, DROPPED), is_stale=True)
@@ -283,8 +282,11 @@ class _Apply:
         found = lstat(self._dest.path(database.name))
         is_due = database.name not in self._went_aside and lstat(self._tree + database.name)
         if is_due and found and not stat.S_ISDIR(found.st_mode) and self._is_taken(database, found):
-            self._outcome.conflicts.add(self._dest.describe(database.name))
-            self._set_aside(database)
+            self._yield(database)
+
+    def _yield(self, row: Row) -> None:
+        self._outcome.conflicts.add(self._dest.describe(row.name))
+        self._set_aside(row)
 
     def _rename(self, staged: bytes, path: bytes) -> None:
         try:

@@ -64,7 +64,7 @@ class Names:
             if len(files) == len(holders):  # A directory keeps its name.
                 (first, at), *others = files
                 verdicts[first][at] = FIRST
-                for node, index in others if known else ():
+                for node, index in others:
                     if known and known[node][index] == known[first][at] != 0:
                         verdicts[node][index] = SAME
         return dict(zip(self._nodes, map(bytes, verdicts), strict=True))

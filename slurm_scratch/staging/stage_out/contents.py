@@ -146,8 +146,7 @@ class Contents:
     def is_at(self, path: bytes) -> bool:
         """Whether another file, of the same size, has these contents."""
         try:
-            other = Contents(self.row._replace(flags=self.row.flags | SPARSE), path, "", self._meter)
-            other._is_copy = not self.row.flags & SPARSE
+            other = Contents(self.row, path, "", self._meter)
             digest = _EMPTY
             for offset, data in other._read(0):
                 if not offset and data[:4096] != os.pread(self._file.fd, min(4096, len(data)), self._base):
