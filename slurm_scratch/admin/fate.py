@@ -7,7 +7,7 @@ from slurm_scratch.staging.run import journal
 from slurm_scratch.staging.run.journal import JournalEntry, Name
 
 # An output is in the first of these states that any of its nodes is in.
-_WORST_FIRST = ("dropped", "parked", "unknown", "waiting", "rescuing", "rescued")
+_WORST_FIRST = ("dropped", "parked", "unknown", "waiting", "running", "rescuing", "rescued")
 # A rescue reports every few seconds. This leaves room for NFS's cache of attributes, and for clocks.
 _SILENCE = 120
 
@@ -35,7 +35,7 @@ class Fate(TypedDict):
     attempt: int
     path: str | None
     dest: str | None
-    # running, saved, empty, failed, or one of _WORST_FIRST.
+    # saved, empty, failed, or one of _WORST_FIRST.
     state: str
     reason: str | None
     started: float | None
@@ -79,6 +79,9 @@ def _of_output(
         nodes.append(_of_node(node, part, now))
     states = {node["state"] for node in nodes}
     own = run.state if has_ended else "running" if is_live else "unknown"
+    # A node that has left a job is rescued while the others go on.
+    if own == "running" and set(journal.hosts(run.nodes)) - parts.keys():
+        states.add(own)
     return Fate(
         attempt=attempt,
         path=run.path or None,
@@ -99,7 +102,7 @@ def _latest(own: JournalEntry | None, whole: JournalEntry | None, started: float
 
 
 def _of_node(node: str, part: JournalEntry, now: float) -> NodeFate:
-    state, reason = part.state if part.state in _WORST_FIRST else "unknown", part.reason
+    state, reason = part.state if part.state in set(_WORST_FIRST) - {"running"} else "unknown", part.reason
     if state == "rescuing" and now - part.updated > _SILENCE:
         state, reason = "parked", "its rescue has stopped reporting"
     is_moving = state == "rescuing"

@@ -35,14 +35,19 @@ def _job(title: str, job: JobReport, now: float) -> Iterator[str]:
     for node in job["nodes"]:
         if node["problem"]:
             yield printable(f"  {node['node']}: {node['problem']}")
-    has_attempts = any(output["attempt"] for output in job["outputs"])
+    attempts = {output["attempt"] for output in job["outputs"]}
+    has_attempts = any([job["attempt"], *attempts])
     for output in job["outputs"]:
         attempt = f"attempt {output['attempt']}: " * has_attempts
         name = f"{output['path']} -> {output['dest']}" if output["dest"] else "results"
         yield printable(f"  {attempt}{name}: {output['state']}")
         yield from (printable(f"    {line}") for line in _output(output, now))
-    if not job["outputs"] and job["state"] != "PENDING":
+    if job["state"] == "PENDING":
+        return
+    if not attempts:
         yield "  no record of results; `scratch run` keeps one in your home for --out and --here"
+    elif (job["attempt"] or 0) > max(attempts):
+        yield f"  attempt {job['attempt']}: no record of results"
 
 
 def _use(node: NodeUse) -> list[str]:

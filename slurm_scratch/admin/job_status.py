@@ -45,6 +45,8 @@ class JobReport(TypedDict):
     number: int
     # None once the controller has forgotten the job, and UNKNOWN if it does not answer.
     state: str | None
+    # The one that `state` is of, if the controller knows the job.
+    attempt: int | None
     nodes: list[NodeUse]
     outputs: list[fate.Fate]
 
@@ -86,10 +88,12 @@ def of_id(text: str) -> StatusAnswer:
         # Tasks that never started have their array's number, and so may one that did.
         own, task = entries.get(number, {}), shown.partition("_")[2]
         is_anothers = bool(task) and any(entry.task not in ("", task) for entry in own.values())
-        outputs = [] if is_anothers else fate.of_job(own, _live_attempt(rows, own), time.time())
+        live = _live_attempt(rows, own)
+        outputs = [] if is_anothers else fate.of_job(own, live, time.time())
         state = rows[0].state if rows else "UNKNOWN" if is_slurm_silent else None
+        attempt, nodes = rows[0].restarts if rows and live is None else live, uses.get(shown, [])
         jobs.append(
-            JobReport(job=shown, number=number, state=state, nodes=uses.get(shown, []), outputs=outputs)
+            JobReport(job=shown, number=number, state=state, attempt=attempt, nodes=nodes, outputs=outputs)
         )
     return StatusAnswer(jobs=jobs, warnings=warnings)
 
@@ -99,7 +103,7 @@ def _live_attempt(rows: list[QueuedJob], entries: Collection[Name]) -> int | Non
         return None
     # A requeue is counted as soon as the attempt starts to end.
     is_requeued = row.state == "COMPLETING" and all(name.attempt != row.restarts for name in entries)
-    return row.restarts - is_requeued
+    return max(0, row.restarts - is_requeued)
 
 
 def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:
@@ -180,7 +184,7 @@ def _means(wanted: JobId, number: int, shown: str) -> bool:
 
 
 def _uses(wanted: JobId, members: list[_Member], warnings: list[str]) -> dict[str, list[NodeUse]]:
-    running = [member for member in members if {row.state for row in member.listed} == {"RUNNING"}]
+    running = [member for member in members if any(map(_running_on, member.listed))]
     if len(running) > MOST_ASKED:
         warnings.append(f"{len(running):,} tasks are running; for their use, name up to {MOST_ASKED} of them")
         return {}
@@ -188,15 +192,21 @@ def _uses(wanted: JobId, members: list[_Member], warnings: list[str]) -> dict[st
     uses = {}
     for member, found in zip(running, deadline.gather(calls, _TIMEOUT).values(), strict=True):
         rows = [row for row in member.listed if _means(wanted, *row[:2])]
-        nodes = dict.fromkeys(node for row in rows for node in journal.hosts(row.nodes))
+        nodes = dict.fromkeys(node for row in rows for node in _running_on(row))
         uses[member.shown] = [
             _unknown(node, str(found)) if isinstance(found, ScratchError) else found[node] for node in nodes
         ]
     return uses
 
 
+def _running_on(row: QueuedJob) -> tuple[str, ...]:
+    """One component of a heterogeneous job can be cancelled while the others go on."""
+    return tuple(journal.hosts(row.nodes)) if row.state == "RUNNING" else ()
+
+
 def _ask_nodes(member: _Member) -> dict[str, NodeUse]:
-    job = Job(str(member.number), tuple(tuple(journal.hosts(row.nodes)) for row in member.listed))
+    os.chdir("/")  # srun refuses to start in a directory that has been deleted.
+    job = Job(str(member.number), tuple(map(_running_on, member.listed)))
     with Agents(job, _TIMEOUT, outlive=True) as agents:
         uses, failures = agents.on().attempt(Gauge.use, job.id)
     return uses | {node: _unknown(node, str(error)) for node, error in failures.items()}

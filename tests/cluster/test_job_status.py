@@ -151,6 +151,15 @@ def test_array_and_heterogeneous_ids_work_while_slurm_knows_them_and_afterwards(
         assert seen == [(job, "saved") for job in meanings[name]]
 
 
+def test_use_is_shown_once_a_component_is_cancelled_and_from_a_deleted_directory(cluster):
+    job = cluster.submit("mkdir $LOCAL_SCRATCH/out; sh work", "-w", "n1", ":", "-w", "n2")
+    job.wait_for("ready")
+    cluster.shell(f"scancel {job.id}+1")
+    said = cluster.shell(f"mkdir gone; cd gone; rmdir ../gone; scratch status {job.id}").stdout
+    finish(job)
+    assert re.findall(r"(n\d) +(\S+)", said) == [("n1", "1")], said
+
+
 @pytest.mark.parametrize("home", ["/full", "/missing", "/slow"])
 def test_a_home_that_is_full_missing_or_hanging_costs_only_the_record(cluster, home):
     server = cluster.on("n1", "pgrep -x slowfs").stdout.split()

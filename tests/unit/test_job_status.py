@@ -238,3 +238,24 @@ def test_an_attempt_that_is_being_requeued_may_still_be_saving(monkeypatch):
     assert states() == [("running",)]
     write("7.1.0.b", **RUN)
     assert states() == [("unknown", "unknown", "unknown"), ("running",)]
+
+
+@pytest.mark.parametrize("state", ["SUSPENDED", "FAILED", "PENDING"])
+def test_an_earlier_attempts_save_does_not_pass_for_the_latest(monkeypatch, state):
+    monkeypatch.setattr(ids, "own_jobs", lambda _: [ids.QueuedJob(7, "7", state, 1, "n[1-2]")])
+    write("7.0.0.a", **RUN | {"state": "saved"})
+    assert job_status.of_id("7")["jobs"][0]["attempt"] == 1
+    assert "attempt 0: /s/out -> /d: saved" in text()
+    assert text().endswith("attempt 1: no record of results") == (state != "PENDING")
+    write("7.1.0.b", **RUN)
+    assert "no record" not in text()
+
+
+def test_a_node_that_left_a_running_job_does_not_speak_for_the_others(monkeypatch):
+    monkeypatch.setattr(ids, "own_jobs", lambda _: [ids.QueuedJob(7, "7", "SUSPENDED", 0, "n1")])
+    write("7.0.0.a", **RUN)
+    for state, whole in ("parked", "parked"), ("rescued", "running"):
+        write("7.0.0.a@n2", state=state)
+        assert states() == [(whole, state)]
+    write("7.0.0.a@n1", state="rescued")
+    assert states() == [("rescued", "rescued", "rescued")]
