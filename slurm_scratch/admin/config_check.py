@@ -1,14 +1,18 @@
 """Judges a config file on its own, with no node and no root."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from slurm_scratch import config
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config, parse
 
-_KERNEL_NAME = re.compile(r"/dev/(?!disk/).*|nvme[0-9]+n[0-9]+(p[0-9]+)?|[sv]d[a-z][0-9]*")
+_KERNEL_NAME = re.compile(r"/dev/(?!disk/).*|nvme[0-9]\S*|[sv]d[a-z][0-9]*")
+# A model may hold spaces, but an id does not.
+_RUN_TOGETHER = re.compile(r"[,\n]|^-|\s(/dev/|nvme[0-9]|(nvme|wwn|ata|scsi|virtio)-)")
 
 
 def faults(path: str) -> list[Fault]:
@@ -27,11 +31,13 @@ def _unworkable(site: Config) -> Iterator[tuple[str, str]]:
     )
     for key, program, bits in programs:
         if program and (why := _why_unusable(program, bits)):
-            yield f"{key}: {program} {why} on this host", "correct the path, or see that the nodes have it"
+            is_missing = why.endswith("exist")
+            fix = "correct the path, or see that the nodes have it" if is_missing else "correct that"
+            yield f"{key}: {program} {why} on this host", fix
     for key in "include", "exclude", "partitions":
-        for name in filter(_KERNEL_NAME.fullmatch, getattr(site.disks, key)):
-            why = "matches no disk, since such names change between boots"
-            yield f"disks.{key}: {name} {why}", "use an id from `scratch devices`"
+        for name in getattr(site.disks, key):
+            if advice := _why_unmatched(name, has_wildcard=key != "partitions"):
+                yield f"disks.{key}: {name} matches no disk, since {advice[0]}", advice[1]
     root, fallback = site.root, site.disks.fallback
     if fallback not in ("", root) and os.path.commonpath([root, fallback]) in (root, fallback):
         yield f"disks.fallback: {fallback} and {root} lie one inside the other", "choose another fallback"
@@ -41,14 +47,47 @@ def _unworkable(site: Config) -> Iterator[tuple[str, str]]:
         yield f"health.textfile: {textfile} is not read by node_exporter", "end its name in .prom"
 
 
+def _why_unmatched(name: str, *, has_wildcard: bool) -> tuple[str, str] | None:
+    use_id = "use an id from `scratch devices`"
+    if _RUN_TOGETHER.search(name):
+        return "all of that is read as one name", "write [one, another]"
+    if _KERNEL_NAME.fullmatch(name):
+        return "such names change between boots", use_id
+    if found := re.search(r"[^ -~]|[?\[]" if has_wildcard else r"[^ -~]|[?\[*]", name):
+        return f"its {found[0]} is taken as part of the name", use_id
+    return None
+
+
 def _why_unusable(program: str, bits: int) -> str:
     """By its mode, since whoever checks it is not the one who runs it."""
     try:
         mode = os.stat(program).st_mode
     except PermissionError:
-        return ""
+        return _why_unreachable(program, bits)
     except OSError:
         return "does not exist"
     if not os.path.isfile(program) or not mode & 0o111:
         return "is not executable"
-    return "" if mode & bits else "is executable only by its owner"
+    if not mode & bits:
+        return "is executable only by its owner"
+    return _why_unreachable(program, bits) or _why_script_fails(program, is_readable=bool(mode & bits << 2))
+
+
+def _why_unreachable(program: str, bits: int) -> str:
+    for directory in (*Path(program).parents, *Path(os.path.realpath(program)).parents):
+        with contextlib.suppress(OSError):
+            if not directory.stat().st_mode & bits:
+                return f"is in {directory}, which only its owner can enter"
+    return ""
+
+
+def _why_script_fails(program: str, *, is_readable: bool) -> str:
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        if first := re.match(rb"#![ \t]*([^\s\0]+)(.*)", file.readline(256)):
+            if first[2].endswith(b"\r"):
+                return "has Windows line ends"
+            if not os.path.exists(first[1]):
+                return f"needs {os.fsdecode(first[1])}, which does not exist"
+            if not is_readable:
+                return "is a script that only its owner can read"
+    return ""

@@ -49,15 +49,15 @@ def _text(content: bytes, mistakes: list[_Mistake]) -> str:
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     lines = content.decode("utf-16" if utf16 else "utf-8-sig", "replace").split("\n")
     for number, line in enumerate(lines):
-        if "\t" in line.partition("#")[0].rstrip():
+        code, mark, comment = line.partition("#")
+        if "\t" in code.rstrip():
             mistakes.append(_Mistake(number, "YAML does not allow a tab here", "use spaces"))
-        elif "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+        elif "\N{NO-BREAK SPACE}" in code:
             mistakes.append(
                 _Mistake(number, "a no-break space, as text from a web page may have", "use spaces")
             )
-        else:
-            continue
-        lines[number] = line.expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+        # YAML allows a tab before a comment or the end of a line, but PyYAML does not.
+        lines[number] = code.expandtabs(2).replace("\N{NO-BREAK SPACE}", " ") + mark + comment
     return "\n".join(lines)
 
 
@@ -68,9 +68,16 @@ def _compose(text: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         line_number = error.problem_mark.line if error.problem_mark else 0
         hint = "write 'key: value', and indent the keys of a section alike"
+        if "alias" in f"{error.context} {error.problem}":
+            message = "YAML reads a value that starts with * as an alias"
+            raise _Mistake(line_number, message, 'put it in quotes, as "*NVMe*"') from None
+        if "single document" in str(error.context):
+            raise _Mistake(line_number, "a second document starts here", "remove the ---") from None
         raise _Mistake(line_number, str(error.problem), hint) from None
     except yaml.reader.ReaderError as error:
         raise _Mistake(text.count("\n", 0, error.position), "a control character", "remove it") from None
+    except (ValueError, OverflowError):
+        raise _Mistake(0, "a \\U escape names no character", "use single quotes") from None
     except RecursionError:
         raise _Mistake(0, "nested too deeply") from None
     return node

@@ -7,6 +7,7 @@ import re
 import pytest
 
 from slurm_scratch import config, units
+from slurm_scratch.admin import config_check
 from slurm_scratch.config import Config
 from slurm_scratch.errors import UsageError
 from tests.rigs.installed import CHECKOUT
@@ -140,3 +141,73 @@ def test_check_names_settings_that_load_but_cannot_do_what_they_say(scratch, tmp
         ("staging.via", "relay"),
         ("health.textfile", "/var/lib/metrics/scratch.txt"),
     ]
+
+
+def faults(tmp_path, content):
+    (file := tmp_path / "new.yaml").write_text(content)
+    return [
+        f"{fault.message}; {fault.fix}".removeprefix(str(file)) for fault in config_check.faults(str(file))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("exclude: nvme-A, nvme-B", "read as one name"),
+        ("exclude:\n    nvme-A\n    nvme-B", "read as one name"),
+        ("exclude:\n    -nvme-A", "read as one name"),
+        ("exclude: |\n    Dell A\n    Dell B", "read as one name"),
+        ("exclude: nvme0n*", "change between boots"),
+        ("exclude: nvme-A[12]", "its [ is taken"),
+        ("include: “Dell A”", "its “ is taken"),
+        ("partitions: nvme-*-part3", "its * is taken"),
+        ("exclude: [*Dell*]", "put it in quotes"),
+        ("exclude: *Dell", "put it in quotes"),
+    ],
+)
+def test_check_names_a_list_of_disks_that_would_match_none(tmp_path, line, why):
+    (fault,) = faults(tmp_path, f"disks:\n  {line}\n")
+    assert why in fault
+
+
+def test_check_passes_models_ids_and_wildcards(tmp_path):
+    names = "Dell Ent NVMe CM6 RI 1.92TB, nvme_card0, '*MZQL2*', nvme-eui.01, /dev/disk/by-id/wwn-0x5"
+    assert faults(tmp_path, f"disks:\n  exclude: [{names}]\n") == []
+
+
+@pytest.mark.parametrize(
+    ("script", "mode", "why", "root_can"),
+    [
+        ("#!/usr/bin/env sh\r\n", 0o755, "has Windows line ends", False),
+        ("#! /no/sh -e\n", 0o755, "needs /no/sh, which does not exist", False),
+        ("#!/bin/sh\n", 0o711, "only its owner can read", True),
+    ],
+)
+def test_check_names_a_script_that_cannot_start(tmp_path, mocker, script, mode, why, root_can):
+    mocker.patch.object(
+        config_check, "_why_unreachable", return_value=""
+    )  # pytest's directories are private.
+    (program := tmp_path / "program").write_bytes(script.encode())
+    program.chmod(mode)
+    found = faults(tmp_path, f"jobs:\n  task_prolog: {program}\nhealth:\n  program: {program}\n")
+    assert [why in fault for fault in found] == [True] * (1 if root_can else 2)
+
+
+def test_check_names_a_task_prolog_that_users_cannot_reach(tmp_path):
+    (private := tmp_path / "private").mkdir(0o700)
+    (program := private / "program").write_text("#!/bin/sh\n")
+    program.chmod(0o755)
+    (fault,) = faults(tmp_path, f"jobs:\n  task_prolog: {program}\nhealth:\n  program: {program}\n")
+    assert fault.startswith(f": jobs.task_prolog: {program} is in {private}, which only its owner can enter")
+
+
+def test_a_tab_before_a_comment_or_a_line_end_hides_no_mistake(tmp_path):
+    content = "root: /a\t# here\n\t\njobs:\t\r\n\t# why\n  tmpdir: maybe\t\n"
+    assert faults(tmp_path, content) == [":5: jobs.tmpdir: 'maybe' is neither true nor false; correct it"]
+
+
+def test_what_stops_the_parser_is_said_in_full(tmp_path):
+    assert faults(tmp_path, "root: /a\n---\nroot: /b\n") == [
+        ":2: a second document starts here; remove the ---"
+    ]
+    assert "names no character" in faults(tmp_path, 'root: "\\UFFFFFFFF"')[0]
