@@ -173,3 +173,21 @@ def test_one_node_puts_each_resumed_file_back_in_an_emptied_dest_and_none_revert
     if not (passes and harm.endswith("*")):
         assert found.pop("d/c") == "old"
     assert found == {"a": "from n1", "b": "from n2"}
+
+
+@pytest.mark.parametrize("cause", ["rescue", "rm"])
+def test_dest_is_not_said_to_be_emptied_because_a_node_left_the_job_and_was_rescued(tmp_path, cause):
+    def command(job):
+        trees.write(job.paths["n1"], {"first": "1"})
+        trees.write(job.paths["n2"], {"second": "2"})
+        job.save()
+        if cause == "rescue":
+            assert job.rescue("n2")
+        else:
+            shutil.rmtree(job.dest)
+        trees.write(job.paths["n1"], {"third": "3"})
+
+    job = LocalJob(tmp_path, is_whole=False, resumes=False).start(command)
+    assert not job.wait()["failure"]
+    assert trees.results(job.dest) == {"first": "1", "second": "2", "third": "3"}
+    assert ("moved or emptied" in job.said) == (cause == "rm")

@@ -266,7 +266,10 @@ class Save:
         is_gone = attempt.reopen(self._mount)
         if is_gone and (self._expects_directory or not had_root):
             self._is_new_dest = True
-            self._say(f"{attempt.root} has been moved or emptied, so everything is saved there anew", None)
+            # The rescue of a node that has left the job takes our directory too.
+            if not os.path.isdir(f"{attempt.hidden}/ended-{attempt.name}"):
+                message = f"{attempt.root} has been moved or emptied, so everything is saved there anew"
+                self._say(message, None)
         self._expects_directory = True
         try:
             apply.finish_pending(attempt.directory, self._agents.meter)
