@@ -19,6 +19,8 @@ report() { echo "$1 $attempt $SLURMD_NODENAME ${*:2}" >>~/ledger/"$name"; }
 # The audit works out the same bytes from the name and the size.
 make_result() {
   local file=$out/$1.$attempt
+  # As a workflow engine does: the result is a link to a file that goes with the job's directory.
+  [[ $mess != links ]] || ln -sf "$TMPDIR/$1.$attempt" "$file"
   printf "%-$2s" "$name $attempt $SLURMD_NODENAME $1" >"$file" && report made "$1" "$2"
 }
 
