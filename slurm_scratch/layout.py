@@ -18,7 +18,7 @@ NOTES = ".scratch-notes"
 HITS, HIT = ".scratch-hits", ".scratch-hit."
 # An empty file in a directory that was made anew because the node rebooted while the job ran on.
 REBOOTED = ".scratch-rebooted"
-# An empty file, from the task prolog, in an earlier attempt's directory that this attempt has begun to use.
+# An empty file, from the task prolog, in what may be an earlier attempt's directory, which this one now uses.
 USED_BY = ".scratch-used-by.{}"
 # In a parked directory, from its rescue: {"bytes": N, "total": N}.
 PROGRESS = ".scratch-progress"

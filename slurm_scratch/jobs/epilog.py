@@ -26,7 +26,7 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
     try:
         # The node takes no new job while an epilog runs.
         with places.Lock(patience=5):
-            record = _find(config, job)
+            record, is_adopted = _find(config, job)
             # The Epilog of a requeued job already sees the next attempt's count.
             comes_back = restarts not in ("", str(record.attempt if record else 0))
             if record:
@@ -34,7 +34,7 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
             elif described:
                 requeued.expect_unstarted(config.root, described)
             done = _end(config, job, record)
-            trashed = record if done.endswith(retire.TRASHED) else None
+            trashed = record if done.endswith(retire.TRASHED) and not is_adopted else None
             outcome = done + ("; the job is requeued" if comes_back else ""), ""
     except (OSError, records.NewerFormatError) as error:
         outcome = "has ended", f"its directory stays for now: {explain(error)}"
@@ -45,17 +45,16 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
     return outcome
 
 
-def _find(config: Config, job: str) -> records.Record | None:
+def _find(config: Config, job: str) -> tuple[records.Record | None, bool]:
+    """The job's record, and whether an earlier attempt had to be retired first."""
     root = config.root
     record = records.load(records.path(root, job))
-    if record and not records.is_from_earlier_boot(record):
-        return record
     # For a job that the controller has forgotten, Slurm gives the wrong user and no leader.
     for found in [record] if record else [*records.read_all(root), *requeued.expected(root)]:
         if job in (found.job, *found.components):
-            requeued.adopt(config, found.job)
-            return records.load(records.path(root, found.job))
-    return None
+            is_adopted = requeued.adopt(config, found.job)
+            return records.load(records.path(root, found.job)), is_adopted
+    return None, False
 
 
 def _end(config: Config, job: str, record: records.Record | None) -> str:

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 
 TASK_PROLOG = "/etc/slurm-scratch/hooks/task-prolog"
 APPTAINER_ENV = "/etc/slurm-scratch/apptainer.env"
+# The last line, which tells the task prolog whether the others are an earlier attempt's.
+_ATTEMPT = "\n# attempt "
 
 
 def publish(config: Config, record: Record, warning: str = "") -> None:
-    text = "\n".join(lines_for(config, record, warning)) + "\n"
+    text = "\n".join(lines_for(config, record, warning)) + f"{_ATTEMPT}{record.attempt}\n"
     # Tasks of a heterogeneous job see the leader's id, but an adopted ssh session sees the component's.
     for job in {record.job, *record.components}:
         places.write(f"{places.RUN}/jobs/{job}", text)
@@ -53,6 +55,12 @@ def _is_bound_by_site(root: str) -> bool:
 def is_published(job: str) -> bool:
     """Whether a prolog has run for the job since boot, even one that failed, and no epilog yet."""
     return os.path.exists(f"{places.RUN}/jobs/{job}")
+
+
+def lines_of(job: str, attempt: int) -> list[str]:
+    """What is published, unless that was for an earlier attempt."""
+    text, _, published_for = (places.read(f"{places.RUN}/jobs/{job}") or "").partition(_ATTEMPT)
+    return [] if published_for and int(published_for) < attempt else text.splitlines()
 
 
 def withdraw(*jobs: str) -> None:

@@ -25,7 +25,7 @@ from slurm_scratch.jobs.tree import Directory
 def collect(config: Config, report: Report, *, thorough: bool) -> None:
     """Unless `thorough`, a job that has a record from this boot is taken to be running."""
     root, controller = config.root, Controller(report)
-    for earlier in [*filter(records.is_from_earlier_boot, records.read_all(root)), *requeued.expected(root)]:
+    for earlier in [*records.read_all(root), *requeued.expected(root)]:
         if requeued.successor(root, earlier):
             reason = f"job {earlier.job} has come back with no prolog"
             report.attempt(Outcome("keep", earlier.directory(root), reason), partial(_adopt, config, earlier))
@@ -95,7 +95,7 @@ def _retire(config: Config, record: Record, stamp: int) -> bool:
         if (
             not is_locked
             or (records.load(records.path(root, record.job)), _stamp(root, record)) != (record, stamp)
-            or (records.is_from_earlier_boot(record) and requeued.successor(root, record))
+            or requeued.successor(root, record)
             or not steps.jobs().isdisjoint({record.job, *record.components})
         ):
             return False

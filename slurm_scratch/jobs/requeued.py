@@ -1,7 +1,8 @@
 """Root's half of a job that comes back to this node with no prolog. `skipped` is the user's.
 
-slurmd 22.05 runs no Prolog for a job that it remembers, as it does after a crash or a quick requeue. Then
-nothing of ours runs as root before the job, so its first task makes the directory, and root catches up:
+slurmd 22.05 runs no Prolog for a job that it remembers, as it does after a crash, a quick requeue or a
+lost epilog. Then nothing of ours runs as root before the job, so its first task makes the directory, and root
+catches up:
 
 requeued/JOBID                    the record of an attempt that has ended here, and may have a successor
 ended/JOBID                       the same for a short while, where nothing said that it was requeued
@@ -95,7 +96,7 @@ def prune(root: str) -> None:
 def earlier_attempt(root: str, job: str) -> Record | None:
     """The attempt that a task with no prolog would follow."""
     if record := records.load(records.path(root, job)):
-        return record if records.is_from_earlier_boot(record) else None
+        return record if record.boot == boot_id() or records.is_from_earlier_boot(record) else None
     return _load(root, job)
 
 
@@ -113,16 +114,19 @@ def successor(root: str, earlier: Record) -> Record | None:
     """The attempt that has marked itself as started after `earlier`. It has no quota."""
     with suppress(OSError, ValueError), user_directory(root, earlier.user) as directory:
         boot, given = os.readlink(STARTED.format(earlier.job), dir_fd=directory.fd)[:50].split(" ")
+        # Within one boot, only a requeue starts the job again.
+        if earlier.boot == boot_id() and (boot != earlier.boot or int(given) <= earlier.attempt):
+            return None
         attempt, started = max(int(given), earlier.attempt + 1), max(time.time(), earlier.started + 2)
         return earlier._replace(attempt=attempt, boot=boot, started=started, limit=0, project=0)
     return None
 
 
-def adopt(config: Config, job: str) -> None:
+def adopt(config: Config, job: str) -> bool:
     """Under the jobs' lock: if an attempt has started with no prolog, do for it what one would have."""
     root, ended = config.root, ENDED.format(job)
     if not (earlier := earlier_attempt(root, job)) or not (record := successor(root, earlier)):
-        return
+        return False
     with user_directory(root, earlier.user) as directory:
         if os.path.exists(records.path(root, job)):
             expect(root, earlier)
@@ -139,3 +143,4 @@ def adopt(config: Config, job: str) -> None:
             os.unlink(STARTED.format(job), dir_fd=directory.fd)
     forget(root, job)
     log(f"job {job} started with no prolog, and made {record.directory(root)} itself")
+    return True

@@ -1,7 +1,7 @@
 """`python -I -m slurm_scratch.jobs.skipped`: gives an empty directory to a job whose prolog was skipped.
 
-The task prolog runs this, as the user, for a job that has no export lines. It prints them, or nothing if
-the job has never been on this node. See `requeued`.
+The task prolog runs this, as the user, for a job that has no export lines or an earlier attempt's. It prints
+new ones, or nothing if the job has not come back to this node. See `requeued`.
 """
 
 import contextlib
@@ -13,7 +13,9 @@ from slurm_scratch import layout
 from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import exports, places, requeued
+from slurm_scratch.jobs import exports, records, requeued
+from slurm_scratch.jobs.controller import Controller
+from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
 
@@ -30,16 +32,29 @@ def lines(config: Config, job: str, attempt: int) -> list[str]:
         with contextlib.suppress(FileNotFoundError), requeued.user_directory(root, earlier.user) as directory:
             path = layout.user_dir(root, earlier.user)
             if requeued.try_lock(directory) and os.path.samestat(os.fstat(directory.fd), os.lstat(path)):
-                if exports.is_published(job):
+                if exports.lines_of(job, attempt) or not _may_start(root, earlier, attempt, directory):
                     break
                 _start(root, earlier, attempt, directory)
                 unlimited = "Slurm ran no prolog for this attempt, so it has no limit of its own"
                 return exports.lines_for(config, earlier, unlimited if earlier.limit else "")
         time.sleep(0.02)
     # A sweep may have adopted the job meanwhile.
-    with contextlib.suppress(FileNotFoundError), open(f"{places.RUN}/jobs/{job}") as published:
-        return published.read().splitlines()
-    return []
+    return exports.lines_of(job, attempt)
+
+
+def _may_start(root: str, earlier: Record, attempt: int, directory: Directory) -> bool:
+    """Where `earlier` has not been seen to end, it may be this very attempt: a job that a requeued one has
+    submitted inherits its restart count. Only Slurm can tell, and it is asked once."""
+    job = earlier.job
+    is_open = earlier.boot == boot_id() and os.path.exists(records.path(root, job))
+    if not (is_open or exports.is_published(job)) or requeued.successor(root, earlier):
+        return True
+    if directory.has(used := f"{job}/{layout.USED_BY.format(attempt)}"):
+        return False
+    if Controller(Report(), _PATIENCE / 2).has_restarted(earlier):
+        return True
+    os.close(os.open(used, os.O_CREAT, 0o600, dir_fd=directory.fd))
+    return False
 
 
 def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> None:

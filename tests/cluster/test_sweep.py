@@ -203,7 +203,7 @@ COMES_BACK = """
 """
 
 
-def crash_and_requeue(cluster, dest):
+def crash_and_requeue(cluster, dest, reboots=True):
     note = {"format": 1, "outputs": [["out", f"/home/alice/{dest}"]], "token": "a1", "log": ""}
     cluster.shell("cat >note", stdin=json.dumps(note))
     job = cluster.submit(COMES_BACK, "-wn2", "--requeue")
@@ -220,27 +220,31 @@ def crash_and_requeue(cluster, dest):
     )
     registrations = "sdiag | grep MESSAGE_NODE_REGISTRATION_STATUS"
     cluster.on("login", "sdiag --reset")
-    cluster.boot("n2")
+    (cluster.boot if reboots else cluster.revive)("n2")
     # One that arrives after the job has started again would count as another crash.
     wait_until(lambda: cluster.on("login", registrations, check=False).stdout, "the node to register", 30)
     cluster.on("login", "scontrol update node=n2 state=resume", check=False)
     return job
 
 
-@pytest.mark.parametrize("sweeps", ["after", "before and after", "never"])
-def test_a_job_that_is_requeued_onto_its_crashed_node_starts_empty_and_keeps_its_directory(node, sweeps):
-    """slurmd 22.05 remembers the job, and runs no prolog."""
-    cluster, dest = node.cluster, sweeps.replace(" ", "-")
-    job = crash_and_requeue(cluster, dest)
+@pytest.mark.parametrize(
+    ("reboots", "sweeps"),
+    [(True, "after"), (True, "before and after"), (True, "never"), (False, "after"), (False, "never")],
+)
+def test_a_job_that_is_requeued_onto_its_failed_node_starts_empty_and_keeps_its_directory(
+    node, reboots, sweeps
+):
+    """slurmd 22.05 remembers the job, and runs no prolog. The node has run no epilog either."""
+    cluster, dest = node.cluster, f"{sweeps.replace(' ', '-')}-{reboots}"
+    job = crash_and_requeue(cluster, dest, reboots)
     directory = f"/local/scratch/alice/{job.id}"
     if "before" in sweeps:
         cluster.on("n2", "scratch sweep; touch /local/scratch/alice/stray; scratch sweep")
     cluster.on("login", f"scontrol update job={job.id} StartTime=now")
     job.wait_for("step finds")
     if " 22." in cluster.on("login", "sinfo --version").stdout:
-        assert cluster.on("n2", f"ls /run/slurm-scratch/jobs/{job.id}", check=False).returncode, (
-            "a prolog ran"
-        )
+        record = cluster.on("n2", f"cat {STATE}/jobs/{job.id}", check=False).stdout
+        assert '"attempt": 1' not in record, "a prolog ran"
     if "after" in sweeps:
         cluster.on("n2", "scratch sweep; scratch sweep")
     cluster.shell(f"touch go{job.id}")
@@ -250,6 +254,27 @@ def test_a_job_that_is_requeued_onto_its_crashed_node_starts_empty_and_keeps_its
     wait_until(lambda: rescued.exists() and rescued.read_text() == "precious\n", "the first attempt's rescue")
     left = f"find /local/scratch/*/ {STATE}/{{jobs,parked,requeued}} -mindepth 1 -name '*{job.id}*'"
     wait_until(lambda: not cluster.on("n2", left, check=False).stdout, "the job's files to go")
+
+
+def test_a_restart_count_that_a_job_has_only_inherited_costs_it_nothing(node):
+    """sbatch passes on the count of a requeued job that submits the next one."""
+    script = """
+        echo count $SLURM_RESTART_COUNT; touch $LOCAL_SCRATCH/mine
+        srun ls $LOCAL_SCRATCH/mine; SLURM_RESTART_COUNT=7 srun ls $LOCAL_SCRATCH/mine
+        ls -A $LOCAL_SCRATCH/..
+    """
+    job = node.cluster.submit(script, "-wn1", "--export=ALL,SLURM_RESTART_COUNT=3")
+    assert job.wait() == "COMPLETED", job.output
+    assert job.output == "count 3\n" + f"/local/scratch/alice/{job.id}/mine\n" * 2 + f"{job.id}\n"
+
+
+def test_an_old_mark_does_not_make_a_new_attempt_of_a_running_job(node):
+    directory = node.prolog(900, SLURM_JOB_RESTART_COUNT=1)
+    before = (node.state / "jobs/900").read_text()
+    for text in ("another 2", "$(</proc/sys/kernel/random/boot_id) 1"):
+        node.as_user(f'ln -sfn "{text}" /local/scratch/alice/.900.started')
+        node.run("python -I -m slurm_scratch.jobs.sweep hook")
+        assert (node.state / "jobs/900").read_text() == before and node.exists(directory)
 
 
 def test_with_no_task_prolog_either_such_a_job_still_keeps_its_directory(node):

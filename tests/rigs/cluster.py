@@ -148,6 +148,9 @@ class Cluster:
     def boot(self, node):
         self._call("boot", node)
 
+    def revive(self, node):
+        self._call("revive", node)
+
     def pids(self, node, pattern=".", user="alice"):
         """A user's processes on a node whose command lines match. Nothing outside the cluster is visible."""
         script = f"pgrep --ns $$ --nslist uts --euid {user} --full {shlex.quote(pattern)} | grep -vx $$"
