@@ -18,8 +18,10 @@ NOTES = ".scratch-notes"
 HITS, HIT = ".scratch-hits", ".scratch-hit."
 # An empty file in a directory that was made anew because the node rebooted while the job ran on.
 REBOOTED = ".scratch-rebooted"
-# An empty file, from the task prolog, in what may be an earlier attempt's directory, which this one now uses.
+# An empty file, from the task prolog, in an earlier attempt's directory that this attempt has begun to use.
 USED_BY = ".scratch-used-by.{}"
+# An empty file that a task touches if it cannot show the directory to be an earlier attempt's.
+IN_USE = ".scratch-in-use"
 # In a parked directory, from its rescue: {"bytes": N, "total": N}.
 PROGRESS = ".scratch-progress"
 # In a DEST, the start of the name of the directory in which saves are prepared.

@@ -1,14 +1,16 @@
-"""What one sweep or task asks Slurm. Each question goes once for each node or user, if it is needed."""
+"""What one sweep asks Slurm. Each question goes once for each node or user, and only if it is needed."""
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import site
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.records import Record
 
+_SQUEUE_TIMEOUT = 20
+
 
 class Controller:
-    def __init__(self, report: Report, timeout: float = 20) -> None:
-        self._report, self._timeout = report, timeout
+    def __init__(self, report: Report) -> None:
+        self._report = report
         self._jobs: dict[str, dict[str, int] | None] = {}
         self._restarts: dict[str, dict[str, int]] = {}
 
@@ -18,7 +20,7 @@ class Controller:
 
         if node not in self._jobs:
             try:
-                self._jobs[node] = queue.jobs_on(node, site.client_env(), self._timeout)
+                self._jobs[node] = queue.jobs_on(node, site.client_env(), _SQUEUE_TIMEOUT)
             except ScratchError as error:
                 self._jobs[node] = None
                 self._report.add(Outcome("trash", f"what ended jobs left on {node}", "", str(error)))
@@ -34,7 +36,7 @@ class Controller:
         from slurm_scratch.slurm import queue
 
         try:
-            return queue.has_jobs(record.uid, site.client_env(), self._timeout)
+            return queue.has_jobs(record.uid, site.client_env(), _SQUEUE_TIMEOUT)
         except ScratchError:
             return True
 
@@ -44,7 +46,9 @@ class Controller:
 
         if record.node not in self._restarts:
             try:
-                self._restarts[record.node] = queue.restarts_on(record.node, site.client_env(), self._timeout)
+                self._restarts[record.node] = queue.restarts_on(
+                    record.node, site.client_env(), _SQUEUE_TIMEOUT
+                )
             except ScratchError:
                 self._restarts[record.node] = {}
         restarts = self._restarts[record.node]

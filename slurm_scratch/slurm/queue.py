@@ -31,6 +31,15 @@ def restarts_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, 
     return {job: int(count) for job, count in re.findall(r"^([0-9]+) +([0-9]+) *$", listed, re.MULTILINE)}
 
 
+def attempt_of(job: str, env: Mapping[str, str], timeout: float) -> tuple[int, int]:
+    """A running job's restart count, and when that attempt started. Raises if in any doubt."""
+    command = [*_SQUEUE, f"--jobs={job}", "--states=R,S,ST,CF", "--Format=RestartCnt:12,StartTime:20"]
+    listed = process.run(command, timeout=timeout, env={**env, "SLURM_TIME_FORMAT": "%s"}).stdout
+    if not (found := re.match(r"([0-9]+) +([0-9]+) *$", listed, re.MULTILINE)):
+        raise ScratchError(f"squeue does not list job {job} as running")
+    return int(found[1]), int(found[2])
+
+
 def active_jobs(uid: int, env: Mapping[str, str], timeout: float) -> dict[str, int]:
     """The restart count of each of a user's jobs that may have processes. Raises if in any doubt."""
     states = "--states=RUNNING,SUSPENDED,STOPPED,COMPLETING,CONFIGURING"

@@ -268,6 +268,44 @@ def test_a_restart_count_that_a_job_has_only_inherited_costs_it_nothing(node):
     assert job.output == "count 3\n" + f"/local/scratch/alice/{job.id}/mine\n" * 2 + f"{job.id}\n"
 
 
+@pytest.fixture
+def come_back(node):
+    """A job's second attempt, running on a node whose records are still those of the first."""
+    job = node.cluster.submit("echo attempt ${SLURM_RESTART_COUNT:-0}; sleep 300", "-wn2", "--requeue")
+    job.wait_for("attempt 0")
+    directory = node.prolog(job.id)
+    node.as_user(f"mkdir {directory}/old; touch {directory}/old/file {directory}/stale")
+    node.cluster.on("login", f"scontrol requeue {job.id}")
+    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue", 30)
+    node.cluster.on("login", f"scontrol update job={job.id} StartTime=now")
+    job.wait_for("attempt 1")
+    yield directory, f"SLURM_JOB_ID={job.id} SLURM_RESTART_COUNT=1 {HOOKS}/task-prolog"
+    node.cluster.shell(f"scancel {job.id}")
+    job.wait()
+
+
+@pytest.mark.parametrize(
+    ("before", "left"),
+    [("true", []), ("rm stale", ["old"]), ("touch old/sent", ["old", "stale"])],
+)
+def test_a_directory_is_moved_aside_only_if_the_new_attempt_has_not_used_it(node, come_back, before, left):
+    directory, task = come_back
+    assert f"LOCAL_SCRATCH={directory}\n" in node.as_user(f"(cd {directory}; {before}); {task}").stdout
+    assert node.run(f"ls {directory}").stdout.split() == left
+
+
+def test_a_job_that_comes_back_to_a_full_disk_keeps_the_old_directory(node, come_back):
+    directory, task = come_back
+    inodes = int(node.run("df --output=iused /local | tail -1").stdout)
+    node.run(f"mount -o remount,nr_inodes={inodes} /local")
+    try:
+        assert f"LOCAL_SCRATCH={directory}\n" in node.as_user(task).stdout
+    finally:
+        node.run("mount -o remount,nr_inodes=1m /local")
+    assert node.names("/local/scratch/alice") == [directory.rpartition("/")[2]]
+    assert node.exists(f"{directory}/old/file")
+
+
 def test_an_old_mark_does_not_make_a_new_attempt_of_a_running_job(node):
     directory = node.prolog(900, SLURM_JOB_RESTART_COUNT=1)
     before = (node.state / "jobs/900").read_text()
