@@ -1,5 +1,6 @@
 """Whoever dies, at whichever step of a save, a job resumes from a state that PATH really had."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -11,6 +12,7 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
+from slurm_scratch.staging.stage_out import apply
 from slurm_scratch.staging.stage_out.contents import Contents
 from slurm_scratch.staging.stage_out.cut import TICK, Cut
 from slurm_scratch.staging.stage_out.upload import Upload
@@ -244,6 +246,105 @@ def test_a_file_that_never_rests_is_left_out_and_named_then_and_at_resume(tmp_pa
     second = LocalJob(tmp_path, nodes=1, attempt=1)
     assert second.start(lambda _: None).wait()["resumed"] == {"n1": {"result": "1"}}
     assert "restless keeps changing" in first.said and "restless, which kept changing" in second.said
+
+
+def pass_that_no_node_hears_of(job, cause):
+    """It is applied, but then the caller is killed, or gives up on DEST."""
+
+    def fails(_):
+        if cause == "killed":
+            os.kill(os.getpid(), 9)
+        raise ScratchError("stalled")
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ScratchError):
+        patch.setattr(apply, "remove_generation", fails)
+        job.save()
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+@pytest.mark.parametrize("cause", ["killed", "stalled"])
+def test_a_file_that_keeps_its_size_and_time_outlives_a_pass_that_was_cut_short(tmp_path, cause, mirror):
+    def write(job, text):
+        trees.write(job.paths["n2"], {"best": text})
+        os.utime(job.paths["n2"] / "best", (1, 1))
+
+    def command(job):
+        write(job, "2")
+        pass_that_no_node_hears_of(job, cause)
+        for step in "12":
+            trees.write(job.paths["n1"], {"latest": step})
+            job.save()
+
+    LocalJob(tmp_path, job=6, mirror=mirror).start(lambda job: write(job, "1")).wait()
+    LocalJob(tmp_path, mirror=mirror).start(command).wait()
+    removes = LocalJob(tmp_path, job=8, mirror=mirror).start(lambda job: (job.paths["n2"] / "best").unlink())
+    assert removes.wait()["resumed"]["n1"].get("best") == "2"
+    assert "best" not in LocalJob(tmp_path, job=9).start(lambda _: None).wait()["resumed"]["n1"]
+    assert (tmp_path / "dest/best").exists() != mirror
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+def test_a_file_that_is_left_out_after_a_pass_that_was_cut_short_is_not_taken_for_removed(
+    tmp_path, mocker, mirror
+):
+    confirm = Cut.confirm
+
+    def disturbed(cut, *arguments):
+        if (path := Path(cut.spec.full_path)).joinpath("result").exists():
+            (path / "state").write_text(os.urandom(4).hex())
+        return confirm(cut, *arguments)
+
+    def command(job):
+        trees.write(job.paths["n1"], {"state": "22"})
+        pass_that_no_node_hears_of(job, "stalled")
+        trees.write(job.paths["n1"], {"result": "1", "state": "333"})
+        job.save()
+        os.killpg(0, 9)
+
+    mocker.patch.object(Cut, "confirm", disturbed)
+    mocker.patch("slurm_scratch.staging.stage_out.save.probation", return_value=-0.8)
+    trees.write(tmp_path / "dest", {"state": "1"})
+    LocalJob(tmp_path, nodes=1, mirror=mirror).start(command).wait()
+    resumed = LocalJob(tmp_path, nodes=1, attempt=1).start(lambda _: None).wait()["resumed"]
+    assert resumed == {"n1": {"result": "1", "state": "22"}}
+
+
+@pytest.mark.parametrize("is_resumed", [True, False])
+@pytest.mark.parametrize("is_rescued", [True, False])
+def test_what_is_switched_back_after_a_pass_that_was_cut_short_is_saved_again(
+    tmp_path, is_rescued, is_resumed
+):
+    def write(job, slot):
+        path = job.paths["n1"]
+        trees.write(path, {"d/grows": slot * ord(slot), "d/alike": slot, slot: slot})
+        os.utime(path / "d/alike", (1, 1))
+        (path / "latest").unlink(missing_ok=True)
+        (path / "latest").symlink_to(slot)
+
+    def command(job):
+        path = job.paths["n1"]
+        if not is_resumed:
+            write(job, "a")
+            time.sleep(2 * TICK / 1e9)
+            job.save()
+        (path / "d").rename(path.parent / "d")
+        write(job, "b")
+        pass_that_no_node_hears_of(job, "stalled")
+        shutil.rmtree(path / "d")
+        (path.parent / "d").rename(path / "d")
+        (path / "latest").unlink()
+        (path / "latest").symlink_to("a")
+        if not is_rescued:
+            job.save()
+        os.killpg(0, 9)
+
+    if is_resumed:
+        LocalJob(tmp_path, job=6, nodes=1).start(lambda job: write(job, "a")).wait()
+    (first := LocalJob(tmp_path, nodes=1, mirror=True)).start(command).wait()
+    assert not is_rescued or first.rescue("n1")
+    assert LocalJob(tmp_path, job=8, nodes=1).start(lambda _: None).wait()["failure"] == ""
+    assert os.readlink(tmp_path / "dest/latest") == "a"
+    assert trees.results(tmp_path / "dest/d") == {"grows": "a" * 97, "alike": "a"}
 
 
 @pytest.mark.parametrize("harm", ["rm", "mv", "rewrite"])

@@ -65,6 +65,9 @@ class Commit:
         self._is_doubtful = self._has_dropped = self._has_new_names = False
         self._databases: set[bytes] = set()
         self._inherited: set[tuple[int, bytes]] = set()
+        # A node that never heard that a save was applied still has its names as INHERITED. It has now found
+        # these to be at DEST, or has left them out.
+        self._matching, self._left_out = KeyMap(), KeyMap()
         for node, part in parts.items():
             for row in part:
                 self._take(row._replace(node=node) if node else row)
@@ -75,7 +78,10 @@ class Commit:
             self._dropped.add(row)
             return
         if row.state == INHERITED:
-            self._inherited.add((row.node, row.name))
+            if row.name.endswith(SIDECARS):
+                self._inherited.add((row.node, row.name))
+            if row.flags & (FROM_DEST | HELD):
+                (self._left_out if row.flags & HELD else self._matching).put(rows.key(row.name))
             return
         if row.state == STAGED and row.kind != DIRECTORY:
             self._staged.add(row)
@@ -155,11 +161,12 @@ class Commit:
             )
             if name in handled or (is_another and row.kind != DIRECTORY):
                 continue
-            if row.state == DROPPED or gone or (row.state == SAVED and self._is_complete):
+            is_listed = name in self._matching or name in self._left_out
+            if row.state == DROPPED or gone or (row.state == SAVED and self._is_complete and not is_listed):
                 handled.put(name)
                 self._remove(row, is_ours=not row.flags & FROM_DEST)
             elif name not in self._held:
-                self._record.add(row)
+                self._record.add(row._replace(state=INHERITED) if name in self._matching else row)
         for row in self._dropped:
             if (name := rows.key(row.name)) not in handled:
                 handled.put(name)

@@ -31,6 +31,8 @@ from slurm_scratch.staging.stage_out.rows import (
     OPEN,
     SAME,
     SAVED,
+    STAGED,
+    TAIL,
     UNSURE,
     WAS_OPEN,
     KeyMap,
@@ -105,6 +107,25 @@ class Ledger:
         except OSError:  # The older one is still true of what DEST had, and each use is checked against DEST.
             pass
 
+    def doubt(self, uploaded: Table) -> None:
+        """Before a commit, which may be applied though this node never hears of it. PATH may then go back to
+        what is listed here, so what the commit replaces or removes must be looked for at DEST again."""
+        at_risk, count = KeyMap("?"), 0
+        for row in uploaded:
+            if row.state in (STAGED, TAIL, DROPPED) and row.was_size >= 0 and row.kind != DIRECTORY:
+                is_alike = row.kind == FILE and row.state == STAGED and row.size == row.was_size
+                at_risk.put(rows.key(row.path), is_alike)
+                count += 1
+
+        def doubted(row: Row) -> Row:
+            if not (found := at_risk.get(rows.key(row.path))):
+                return row
+            # Only its contents would tell the version at DEST from one that looks alike.
+            return row._replace(flags=row.flags | UNSURE, digest=0 if found[0] else row.digest)
+
+        if count:
+            self.replace(map(doubted, self.rows))
+
     def overlaid(self, *newer: Iterable[Row]) -> Iterator[Row]:
         """For each path, the row of the first listing that has one, or else ours."""
         merged = heapq.merge(*newer, self.rows, key=rows.order)
@@ -148,7 +169,7 @@ class Ledger:
 
 def _is_same(row: Row, known: Row) -> bool:
     if row.kind == SYMLINK:
-        return row.digest == known.digest
+        return row.digest == known.digest and not known.flags & UNSURE
     if row.kind == DIRECTORY:
         return row.mtime == known.mtime and (row.mode == known.mode or known.state == INHERITED)
     # A program can set an mtime back, but not a ctime. Renaming a directory moves neither of a file's.

@@ -173,6 +173,7 @@ class Saver(Worker):
                 raise ScratchError(
                     uploaded.unwritable or str(cannot_write(self.attempt.root, error))
                 ) from None
+            self.ledger.doubt(table)
             self._uploaded = table
             return uploaded
 

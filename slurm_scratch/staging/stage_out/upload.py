@@ -79,8 +79,12 @@ class Checks(NamedTuple):
 
 
 def part_of(table: Table) -> Table:
-    """What the commit needs of a node's rows."""
-    return Table(row for row in table if row.state != INHERITED or row.path.endswith(SIDECARS))
+    """What the commit needs of a node's rows: of those that came from DEST, only journals and the touched."""
+    return Table(
+        row
+        for row in table
+        if row.state != INHERITED or row.flags & (FROM_DEST | HELD) or row.path.endswith(SIDECARS)
+    )
 
 
 def _is_ours(row: Row) -> bool:
