@@ -198,9 +198,10 @@ def test_the_death_of_an_agent_does_not_give_its_names_to_another_node(cluster):
     job = start(cluster, flags="--every 1s")
     wait_until(lambda: all((cluster.home() / "r" / name).exists() for name in STARTED), "a pass")
     cluster.kill("KILL", cluster.pids("n1", "^[^ ]*python[^ ]* -I .*staging.agent"))
+    job.wait_for("--every makes no more saves: n1")
     (cluster.home() / "end0").touch()
     job.wait()
-    assert job.field("ExitCode") == "74:0"
+    assert job.field("ExitCode") == "74:0" and "will try again" not in job.output
     assert results(cluster) == STARTED
 
 

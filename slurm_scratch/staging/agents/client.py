@@ -94,6 +94,11 @@ class Agents:
         return {node: error for node, (_, error) in self._stuck.items()} | self._connection.lost
 
     @property
+    def has_lost_for_good(self) -> bool:
+        """An agent that is only stuck may come back."""
+        return bool(self._connection.lost)
+
+    @property
     def is_stuck_here(self) -> bool:
         """Whether the caller's own work was given up as stalled."""
         return _CALLER in self._stuck

@@ -122,6 +122,10 @@ class Output:
             except Exception as error:  # Whatever it was, COMMAND goes on.
                 failure = as_failure(error)
                 events.failed_meanwhile(self.save, failure)
+                if self._agents.has_lost_for_good:
+                    hint = "a save needs every node; DEST keeps the last one until COMMAND ends"
+                    _messages().say(f"--every makes no more saves: {failure}", hint)
+                    return
                 _messages().say(f"will try again to save: {failure}", failure.hint)
 
     def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.FinalSave:
