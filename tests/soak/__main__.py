@@ -101,6 +101,11 @@ def report(cluster, workload, nodes):
         "starts without a directory": reported("homeless")
         + [name for name, log in logs.items() if "the prolog makes it" in log],
         "wrong copies staged in": reported("miscopied"),
+        "jobs that hung": [
+            job.plan.name
+            for job in workload.jobs
+            if job.state == "TIMEOUT" and job.id not in nodes.crashed_jobs
+        ],
         "jobs that met a bug": [
             name for name, log in logs.items() if "Traceback" in log or "a bug in" in log
         ],

@@ -46,6 +46,7 @@ class Nodes:
         self._one_outage = threading.Lock()
         self.drains = []
         self.exposed = set()
+        self.crashed_jobs = set()
 
     def troubled(self):
         # With the mean seconds between two of each.
@@ -97,6 +98,8 @@ class Nodes:
                 return
             self.keep_syslog(node)
             self._cluster.crash(node)
+            jobs = self._cluster.on("login", f"squeue --noheader --nodelist={node} --format=%i", check=False)
+            self.crashed_jobs.update(jobs.stdout.split())
             self._stop.wait(rng.uniform(0, 6))
             self._cluster.boot(node)
             Node(self._cluster, node)

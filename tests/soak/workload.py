@@ -17,6 +17,8 @@ from tests.soak.plan import Planned
 
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
 _VICTIMS["kill both"] = _VICTIMS["kill saving"] = "|".join(_VICTIMS.values())
+# srun can wait for ever for a task whose node has rebooted.
+_MINUTES = 8
 # DEST is held still from the first sight of an upload until the kill. `read` pauses without a fork.
 _KILL_SAVING = """
 exec 3<> <(:)
@@ -66,6 +68,7 @@ class Workload:
     def submit(self, plan):
         sbatch = ["sbatch", "--parsable", "--requeue", "--open-mode=append", f"--output=logs/{plan.name}"]
         sbatch += [f"--nodelist={plan.only_on}"] * bool(plan.only_on)
+        sbatch += [f"--time={_MINUTES}"] * (plan.kind != "resident")
         sbatch += [f"--gres=scratch:{plan.size}"] * bool(plan.size)
         command = shlex.join([*sbatch, f"--nodes={plan.nodes}", "job.sh", *plan.arguments()])
         self.jobs.append(Submitted(plan, self._cluster.shell(command, plan.user).stdout.strip()))
