@@ -8,6 +8,7 @@ import pytest
 from tests.rigs import dataset, slowfs, trees
 from tests.rigs.cluster import Cluster
 from tests.rigs.installed import CACHE
+from tests.rigs.node import Node
 
 pytestmark = pytest.mark.needs(*slowfs.NEEDS, "scp")
 
@@ -237,6 +238,8 @@ def test_a_dest_that_is_not_shared_is_refused_or_reached_through_sgather(cluster
 
 def test_nodes_that_share_their_scratch_get_one_copy():
     with Cluster(2, local="none") as cluster:
+        # The hooks' lock is each node's own, so two prologs must not both make the directory.
+        Node(cluster).prolog(1)
         trees.write(cluster.home() / "data", {"a": "1"})
         cluster.run("scratch stage-in data; scratch run --out data:r true", "--nodes=2")
         assert trees.read(cluster.home() / "r") == {"a": "1"}
