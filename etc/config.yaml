@@ -2,7 +2,7 @@
 # Sizes are written as 100G or 100 GiB, and times as 10m or 1-00:00:00.
 # See slurm-scratch.yaml(5), and run `scratch check` after an edit.
 
-# Where the array is mounted. It must be the same on every node.
+# Where the array is mounted. The path must be the same on every node, but nodes must not share the directory.
 #root: /local
 
 jobs:
