@@ -29,7 +29,7 @@ PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _TRIAL = """
 import sys
 sys.path.append(sys.argv[1])
-import slurm_scratch.cli.main, slurm_scratch.jobs.hook, slurm_scratch.staging.run.caller
+import slurm_scratch.cli.main, slurm_scratch.jobs.hooks.hook, slurm_scratch.staging.run.caller
 import psutil, yaml, zstandard
 """
 

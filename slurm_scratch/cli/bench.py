@@ -44,7 +44,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Rate directories under a data loader's pattern."""
-    from slurm_scratch.admin import bench, bench_report, comparison, fio
+    from slurm_scratch.admin.bench import bench, bench_report, comparison, fio
     from slurm_scratch.slurm.job import current_job
 
     profile = bench.choose_profile(

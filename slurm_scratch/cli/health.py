@@ -35,7 +35,8 @@ def status(
     Without it, root sees every job and what awaits deletion or rescue. A user sees their own.
     """
     from slurm_scratch import config
-    from slurm_scratch.admin import slurm_config, status, status_report
+    from slurm_scratch.admin import slurm_config
+    from slurm_scratch.admin.status import status, status_report
     from slurm_scratch.slurm.job import current_job
 
     if prometheus and as_json:
@@ -59,7 +60,7 @@ def status(
 
 
 def _print_job(job_id: str, *, as_json: bool) -> None:
-    from slurm_scratch.admin import job_report, job_status
+    from slurm_scratch.admin.status import job_report, job_status
 
     found = job_status.of_id(job_id)
     print(json.dumps(found, indent=2) if as_json else job_report.as_text(found["jobs"], time.time()))
@@ -68,7 +69,8 @@ def _print_job(job_id: str, *, as_json: bool) -> None:
 
 
 def _print_metrics() -> None:
-    from slurm_scratch.admin import check, metrics, status
+    from slurm_scratch.admin.check import check, metrics
+    from slurm_scratch.admin.status import status
     from slurm_scratch.slurm.job import node_name
 
     need_root("status --prometheus")
@@ -86,7 +88,7 @@ def report(
 ) -> None:
     """Show who used how much scratch on this node."""
     from slurm_scratch import config, readiness
-    from slurm_scratch.admin import usage_report
+    from slurm_scratch.admin.report import usage_report
     from slurm_scratch.jobs import site
     from slurm_scratch.units import format_date
 
@@ -127,7 +129,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Print one line for each fault on this node, with its fix. The status is 1 if there is one."""
-    from slurm_scratch.admin import check
+    from slurm_scratch.admin.check import check
     from slurm_scratch.slurm.job import node_name
 
     if config is not None:
@@ -141,7 +143,7 @@ def check(
     settings, faults = check.load_config()
     faults += check.faults(settings, node_name(), timeout)
     if settings.health.textfile and os.geteuid() == 0:
-        from slurm_scratch.admin import metrics
+        from slurm_scratch.admin.check import metrics
 
         faults += metrics.publish(settings, faults)
     shown = sorted((f for f in faults if f.critical or not critical), key=lambda fault: not fault.critical)
@@ -154,7 +156,7 @@ def check(
     elif not shown and os.isatty(2):
         say("no faults")
     if drain:
-        from slurm_scratch.admin.drain import apply
+        from slurm_scratch.admin.check.drain import apply
 
         if done := apply(node_name(), faults):
             say(done)
@@ -163,7 +165,7 @@ def check(
 
 
 def _check_config(path: str, *, as_json: bool) -> None:
-    from slurm_scratch.admin import config_check
+    from slurm_scratch.admin.check import config_check
 
     faults = config_check.faults(path)
     if as_json:
@@ -186,7 +188,7 @@ def slurm_conf(
 ) -> None:
     """Print the slurm.conf lines for this node's hardware."""
     from slurm_scratch import config
-    from slurm_scratch.admin import resources
+    from slurm_scratch.admin.install import resources
     from slurm_scratch.jobs import site
 
     offer = resources.offer(config.load(), site.node())

@@ -42,8 +42,8 @@ def install(
 
     Touches no disk, keeps an existing config, and never edits slurm.conf.
     """
-    from slurm_scratch.admin import advice
-    from slurm_scratch.admin import install as installer
+    from slurm_scratch.admin.install import advice
+    from slurm_scratch.admin.install import install as installer
 
     prefix = _image(root, "install")
     for change in list(
@@ -60,7 +60,7 @@ def uninstall(root: _Root = "/") -> None:
 
     Deletes no job's data. Hooks that Slurm may still call are replaced with ones that do nothing.
     """
-    from slurm_scratch.admin import install as installer
+    from slurm_scratch.admin.install import install as installer
 
     for change in list(installer.uninstall(_image(root, "uninstall"))):
         print(printable(change))
@@ -75,7 +75,7 @@ def sweep(
 ) -> None:
     """Clean up after ended jobs, and start rescues."""
     from slurm_scratch.jobs import settings
-    from slurm_scratch.jobs import sweep as sweeper
+    from slurm_scratch.jobs.sweep import sweep as sweeper
 
     need_root("sweep")
     outcomes = sweeper.run(settings.load(), "admin", dry_run=dry_run)
@@ -91,7 +91,7 @@ def sweep(
 @app.command()
 def prolog() -> None:
     """Give a job its directory; for a site's own Prolog."""
-    from slurm_scratch.jobs import hook
+    from slurm_scratch.jobs.hooks import hook
 
     need_root("prolog")
     hook.run("prolog", os.environ)
@@ -100,7 +100,7 @@ def prolog() -> None:
 @app.command()
 def epilog() -> None:
     """Take a job's directory away; for a site's own Epilog."""
-    from slurm_scratch.jobs import hook
+    from slurm_scratch.jobs.hooks import hook
 
     need_root("epilog")
     hook.run("epilog", os.environ)
@@ -109,7 +109,7 @@ def epilog() -> None:
 @app.command("task-prolog")
 def task_prolog() -> None:
     """Print a job's export lines; for a site's own TaskProlog."""
-    from slurm_scratch.admin.install import text_of
+    from slurm_scratch.admin.install.install import text_of
     from slurm_scratch.slurm.job import job_id
 
     if not job_id():

@@ -20,7 +20,7 @@ def start(module: str, *arguments: str) -> None:
 
 def _start_unit(module: str, command: list[str]) -> bool:
     # Starting a fixed unit would do nothing while it is still deleting an earlier job's files.
-    unit = f"--unit=slurm-scratch-{module}-{os.urandom(4).hex()}"
+    unit = f"--unit=slurm-scratch-{module.rpartition('.')[2]}-{os.urandom(4).hex()}"
     options = ["--quiet", "--no-block", "--collect", unit, f"--description=slurm-scratch {module}"]
     try:
         child = os.posix_spawn(

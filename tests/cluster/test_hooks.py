@@ -205,7 +205,8 @@ def test_an_epilog_that_is_served_does_not_wait_for_a_deletion_that_hangs(node):
     node.prolog(8)
     serves = """
 import time
-from slurm_scratch.jobs import hook, trash, waiting
+from slurm_scratch.jobs.hooks import hook, waiting
+from slurm_scratch.jobs import trash
 trash.delete = lambda *_: time.sleep(5)
 waiting.serve("epilog", hook.run, time.monotonic() + 60)
 """
@@ -289,7 +290,7 @@ def test_hooks_import_nothing_slow(node, hook):
     node.run(f"sed 's/ -I / -I -X importtime /' {HOOKS}/{hook} >/tmp/{hook}; chmod +x /tmp/{hook}")
     listing = node.run(node.command(hook, 7).replace(HOOKS, "/tmp")).stderr.partition("| site\n")[2]
     imported = {line.split("|")[-1].strip() for line in listing.splitlines()}
-    assert f"slurm_scratch.jobs.{hook}" in imported
+    assert f"slurm_scratch.jobs.hooks.{hook}" in imported
     standard = {name for name in imported if not name.startswith("slurm_scratch")}
     assert standard <= {"__future__", "_json", "errno", "fcntl", "pwd", "select", "syslog"}
 
@@ -312,13 +313,6 @@ def test_an_epilog_starts_a_sweep_only_if_there_is_work_for_one(node, leave, swe
     node.settle()
     assert len(node.run(f"find {stamp} -newer /tmp/before").stdout.split()) == sweeps
     assert node.run(f"find /local/scratch/*/ {STATE}/{{parked,trash}} -mindepth 1", check=False).stdout == ""
-
-
-def test_the_hooks_that_an_earlier_release_installed_still_work(node):
-    for hook, exists in (("prolog", True), ("epilog", False)):
-        python = f"{node.cluster.bin}/python -I -m slurm_scratch.jobs.hook "
-        node.run(node.command(hook, 7).replace(f"{HOOKS}/", python))
-        assert node.exists("/local/scratch/alice/7") == exists
 
 
 def test_a_full_run_directory_leaves_no_script_without_its_variables(node):

@@ -511,7 +511,8 @@ def test_deletion_is_idle_unless_space_is_needed(cache, min_free, priority):
     cache.configure(f"health:\n  min_free: {min_free}\n")
     script = """
 import os
-from slurm_scratch.jobs import emptying, outcome, settings
+from slurm_scratch.jobs.sweep import emptying
+from slurm_scratch.jobs import outcome, settings
 emptying.empty(settings.load(), outcome.Report(), then=lambda _: os.system("echo $(ionice) $(nice)"))
 """
     assert cache.run("python", stdin=script).stdout.strip() == priority
@@ -520,7 +521,8 @@ emptying.empty(settings.load(), outcome.Report(), then=lambda _: os.system("echo
 def test_a_sweep_that_finds_the_trash_being_emptied_has_room_made_after_that(cache):
     cache.configure("health:\n  min_free: 100%\n")
     script = """
-from slurm_scratch.jobs import emptying, outcome, settings
+from slurm_scratch.jobs.sweep import emptying
+from slurm_scratch.jobs import outcome, settings
 turns = []
 def make_room(_):
     turns.append("holder")

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from slurm_scratch import __version__
-from slurm_scratch.admin import install
+from slurm_scratch.admin.install import install
 from tests.rigs.packages import HOME, Image, built
 
 pytestmark = pytest.mark.needs("root", "unshare", "dpkg-deb", "mmdebstrap")

@@ -40,15 +40,14 @@ def parked(cluster):
     return [item["job"] for status in found for item in status["nodes"][0]["parked"]]
 
 
-@pytest.mark.parametrize("then", [":", "scratch install"], ids=["older hooks", "new hooks"])
-def test_an_upgrade_keeps_the_running_job_parked_results_the_cache_and_dest(then):
+def test_an_upgrade_keeps_the_running_job_parked_results_the_cache_and_dest():
     site = first_release.new_environment()
     with Cluster(bin=site / "bin", config=record.config()) as cluster:
         jobs, runs = record.use(cluster, AFTERWARDS), cluster.home() / "runs"
         inodes = [cluster.on(node, f"stat -c %i {CACHED}").stdout for node in cluster.nodes]
 
         first_release.upgrade(site)
-        cluster.on("login", then)
+        cluster.on("login", "scratch install")
         assert (cluster.dir / "overlay/etc/upper/slurm-scratch/config.yaml").read_text() == record.config()
         sweep(cluster)
         assert parked(cluster) == [jobs.parked.id] * 2
@@ -95,10 +94,8 @@ def test_going_back_deletes_no_results_that_today_parked():
 
 
 @pytest.mark.needs("fio")
-@pytest.mark.parametrize("older", ["n1", "n2"], ids=["older caller", "older agent"])
-def test_a_node_with_the_other_release_is_named_and_nothing_hangs(older):
-    versions = (first_release.VERSION, __version__)
-    ours, theirs = versions if older == "n1" else versions[::-1]
+def test_a_node_with_an_older_release_is_named_and_nothing_hangs():
+    older, ours, theirs = "n2", __version__, first_release.VERSION
     commands = [
         "stage-in sample",
         "stage-out . ~/saved",

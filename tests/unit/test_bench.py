@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from slurm_scratch.admin import bench_report, comparison, fio
-from slurm_scratch.admin.bench import BenchResult
-from slurm_scratch.admin.fio import Rates
+from slurm_scratch.admin.bench import bench_report, comparison, fio
+from slurm_scratch.admin.bench.bench import BenchResult
+from slurm_scratch.admin.bench.fio import Rates
 from slurm_scratch.errors import ScratchError
 from tests.rigs.cluster import wait_until
 

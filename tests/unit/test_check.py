@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from slurm_scratch import readiness
-from slurm_scratch.admin import check, deadline, hardware, volume, wiring
-from slurm_scratch.admin.resources import Capacity
+from slurm_scratch.admin import deadline
+from slurm_scratch.admin.check import check, hardware, volume, wiring
+from slurm_scratch.admin.install.resources import Capacity
 from slurm_scratch.config import from_settings
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import places

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from slurm_scratch import config, units
-from slurm_scratch.admin import config_check
+from slurm_scratch.admin.check import config_check
 from slurm_scratch.config import Config
 from slurm_scratch.errors import UsageError
 from tests.rigs.installed import CHECKOUT

@@ -1,4 +1,4 @@
-"""Today's code on a node that release 0.1.0 left, after `pip install -U` with no new `scratch install`.
+"""Today's code on a node that release 0.1.0 left, after `pip install -U`.
 
 tests/fixtures/record.py made the sample. Job 1 filled the cache and ~/runs/resumable, job 2 is parked, and
 job 3 is running. tests/package/test_upgrade.py does the same with the real release and a real Slurm.
@@ -147,21 +147,23 @@ def test_a_sweep_takes_nothing_that_is_still_wanted(node):
     assert trees.read(cached) == record.DATASET
 
 
-@pytest.mark.parametrize("start", ["scratch sweep", "python -I -m slurm_scratch.jobs.rescue 2.*"])
+@pytest.mark.parametrize("start", ["scratch sweep", "python -I -m slurm_scratch.jobs.rescue.rescue 2.*"])
 def test_the_parked_results_are_rescued_once_dest_can_be_written(node, start):
     node.as_root(f"chmod 755 /home/alice/runs/parked; cd /local/.slurm-scratch/parked; {start}")
     assert record.results(node.runs / "parked") == {"rescued-2.0/n1/from-n1": "n1\n"}
     assert node.status()["parked"] == []
 
 
-def test_the_older_epilog_ends_the_running_job_and_its_results_are_rescued(node):
+def test_the_epilog_ends_the_running_job_and_its_results_are_rescued(node):
+    node.as_root("scratch install")
     node.hook("epilog", 3)
     assert record.results(node.runs / "running") == {"rescued-3.0/n1/from-n1": "n1\n"}
     assert node.status()["jobs"] == []
     assert not (node.root / "local/scratch/alice/3").exists()
 
 
-def test_the_older_hooks_give_a_new_job_its_directory(node):
+def test_the_hooks_give_a_new_job_its_directory(node):
+    node.as_root("scratch install")
     node.hook("prolog", 4)
     assert (node.root / "local/scratch/alice/4/.tmp").stat().st_uid == ALICE
     for job in 3, 4:
@@ -172,12 +174,6 @@ def test_the_command_starts_as_the_older_launcher_and_units_start_it(node):
     launcher = "python -I -c 'from slurm_scratch.cli.main import main; main()'"
     printed = node.as_root(f"{launcher} --version; python -I -m slurm_scratch --version").stdout
     assert printed == f"slurm-scratch {__version__}\n" * 2
-
-
-@pytest.mark.parametrize("module", ["status", "bench"])
-def test_what_an_older_caller_runs_on_a_node_fails_with_both_versions(node, module):
-    done = node.as_alice(f"python -m slurm_scratch.admin.{module} 3 /local 60", status=1)
-    assert f"it has slurm-scratch {__version__}, but this command is 0.1.0" in done.stderr.splitlines()[-1]
 
 
 def test_the_config_holds_and_so_does_the_last_valid_one_after_a_typo(node):

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from slurm_scratch.admin import advice, containers, slurm_config
-from slurm_scratch.admin.install import HOOKS, INCLUDE
+from slurm_scratch.admin import slurm_config
+from slurm_scratch.admin.install import advice, containers
+from slurm_scratch.admin.install.install import HOOKS, INCLUDE
 
 
 def scratch(command, root, status=0):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from slurm_scratch.admin import job_report, job_status
+from slurm_scratch.admin.status import job_report, job_status
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import ids
 from slurm_scratch.staging.run import journal

@@ -10,9 +10,11 @@ import pytest
 
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import places, records, requeued, retention, sizes, tmp_fs, tree
+from slurm_scratch.jobs import places, records, requeued, sizes, tree
 from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.parked import Parked
+from slurm_scratch.jobs.rescue import retention
+from slurm_scratch.jobs.sweep import tmp_fs
 from slurm_scratch.slurm import queue
 from slurm_scratch.staging.run import notes
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from slurm_scratch import usage
-from slurm_scratch.admin import usage_report
+from slurm_scratch.admin.report import usage_report
 from slurm_scratch.jobs import history, places, trash
 from slurm_scratch.units import MiB
 

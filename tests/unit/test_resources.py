@@ -4,7 +4,7 @@ import os
 import random
 import re
 
-from slurm_scratch.admin.resources import Capacity, Offer, backing_devices, features
+from slurm_scratch.admin.install.resources import Capacity, Offer, backing_devices, features
 from slurm_scratch.config import Config
 from slurm_scratch.disks.inventory import Disk
 from slurm_scratch.units import GiB, MiB

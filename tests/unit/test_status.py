@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from slurm_scratch import readiness
-from slurm_scratch.admin import check, metrics, status, status_report
+from slurm_scratch.admin.check import check, metrics
 from slurm_scratch.admin.fault import Fault
+from slurm_scratch.admin.status import status, status_report
 from slurm_scratch.config import from_settings
 from slurm_scratch.jobs import parked, places, records
 from slurm_scratch.jobs.tree import Directory

@@ -1,0 +1,1 @@
+"""`scratch bench`: how fast the nodes' disks are."""

@@ -1,0 +1,1 @@
+"""`scratch check`: a node's faults and metrics."""

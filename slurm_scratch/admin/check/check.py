@@ -1,0 +1,75 @@
+"""Looks for faults in every part of the node at once, and waits only so long for any of them."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from slurm_scratch import config as configuration
+from slurm_scratch.admin import deadline
+from slurm_scratch.admin.check import hardware, loss, volume, wiring
+from slurm_scratch.admin.fault import Fault
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.jobs import parked, settings, site, trash
+from slurm_scratch.text import counted
+from slurm_scratch.units import format_duration
+
+
+def adopt_site() -> None:
+    """NHC and cron do not say where Slurm is or what it calls this node, but the hooks have seen both."""
+    known = site.client_env()
+    os.environ["PATH"] = known["PATH"]
+    for name, value in {**known, "SLURMD_NODENAME": site.node()}.items():
+        os.environ.setdefault(name, value)
+
+
+def load_config() -> tuple[Config, list[Fault]]:
+    """With a mistake in the config, the rest is checked by the one that the hooks fall back on."""
+    try:
+        return configuration.load(configuration.chosen_path()), []
+    except UsageError as error:
+        return settings.load(), [Fault("config", str(error), error.hint or "correct that file", False)]
+
+
+def faults(config: Config, node: str, timeout: float) -> list[Fault]:
+    parts: dict[str, Callable[[], Iterable[Fault]]] = {
+        "volume": partial(volume.faults, config),
+        "disks": partial(loss.faults, config.root),
+        "arrays": hardware.array_faults,
+        "nvme": partial(hardware.nvme_faults, config.health.max_wear),
+        "backlog": partial(backlog_faults, config),
+        "hooks": wiring.hook_faults,
+        "sizes": partial(wiring.size_faults, config, node),
+    }
+    answers = deadline.gather({name: partial(_listed, part) for name, part in parts.items()}, timeout)
+    found = [fault for answer in answers.values() if isinstance(answer, list) for fault in answer]
+    if isinstance(error := answers["volume"], ScratchError):
+        found.insert(
+            0, Fault("write", f"cannot use {config.root}: {error}", "see dmesg and `ps` for a stuck disk")
+        )
+    # These read the root too, so they add nothing when it is the root that fails.
+    explained = {"volume", "backlog", "sizes"} if any(f.kind == "write" for f in found) else set()
+    for name, answer in answers.items():
+        if isinstance(answer, ScratchError) and name not in explained:
+            fix = answer.hint or "see dmesg, and try again as root"
+            found.append(Fault("check", f"the {name} check did not finish: {answer}", fix, False))
+    return found
+
+
+def _listed(part: Callable[[], Iterable[Fault]]) -> list[Fault]:
+    return list(part())
+
+
+def backlog_faults(config: Config) -> Iterator[Fault]:
+    """A user can cause either, so neither is critical. If they fill the disk, that is a fault of its own."""
+    now, limit = time.time(), config.health.stuck_after
+    items = trash.read_all(config.root) if os.geteuid() == 0 else []
+    if stuck := [item for item in items if now - item.since > limit]:
+        waited = format_duration(now - stuck[0].since)
+        message = f"the trash has held {counted(len(stuck), 'item')} for up to {waited}"
+        yield Fault("stuck", message, "run `scratch sweep`, which names any obstacle", False)
+    if waiting := [item for item in parked.read_all(config.root) if now - item.since > limit]:
+        jobs, waited = counted(len(waiting), "job"), format_duration(now - waiting[0].since)
+        message = f"the results of {jobs} have awaited rescue for up to {waited}"
+        yield Fault("stuck", message, "see why with `scratch status`, and tell their owners", False)

@@ -1,0 +1,112 @@
+"""Faults in slurm.conf: hooks that are not run or that fail containers, and sizes that are not this node's.
+
+None is critical, since all the nodes share that file and would drain at once.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+
+from slurm_scratch import layout, readiness
+from slurm_scratch.admin import slurm_config
+from slurm_scratch.admin.fault import Fault
+from slurm_scratch.admin.install import advice, containers
+from slurm_scratch.admin.install.install import HOOKS
+from slurm_scratch.admin.install.resources import Capacity
+from slurm_scratch.admin.slurm_config import Line
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.units import MiB
+
+# A site may hold some of the disk back, for the cache or for /local/home.
+_LEAST_OFFERED = 0.8
+
+
+def hook_faults() -> Iterator[Fault]:
+    found = list(advice.on_slurm_conf("", installing=False))
+    if containers.has_enroot():
+        found += [*containers.on_task_prolog(), *containers.on_mounts()]
+    for finding, fix in found:
+        yield Fault("slurm", finding, fix or "", False)
+    if lacking := [name for name in advice.HOOK_NAMES.values() if not os.access(f"{HOOKS}/{name}", os.X_OK)]:
+        yield Fault(
+            "slurm", f"{HOOKS} has no executable {', '.join(lacking)}", "run `scratch install`", False
+        )
+
+
+def size_faults(config: Config, node: str) -> Iterator[Fault]:
+    if not (path := slurm_config.find()) or readiness.refusal(config) or not os.path.isdir(config.root):
+        return
+    lines = slurm_config.read(path)
+    yield from _x11_faults(config, lines, node)
+    # A dynamic node has no line.
+    if found := node_line(lines, node):
+        capacity = Capacity.of(config.root)
+        tmp_disk = _tmp_disk(config, capacity, _tmp_fs(lines, node), found)
+        for message, fix in (*tmp_disk, *_gres(config, capacity, found)):
+            yield Fault("slurm", f"{found.place}: {message}", f"set {fix}; see `scratch slurm-conf`", False)
+
+
+def _x11_faults(config: Config, lines: list[Line], node: str) -> Iterator[Fault]:
+    """`srun --x11` makes its Xauthority file in TmpFS, as the user."""
+
+    def has(key: str, word: str) -> bool:
+        return any(word in value.lower().split(",") for _, value in slurm_config.settings(lines, key)[-1:])
+
+    if has("PrologFlags", "x11") and not has("X11Parameters", "home_xauthority"):
+        tmp_fs = _tmp_fs(lines, node)
+        if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_mode & 0o003 != 0o003:
+            message = f"users cannot write to TmpFS, {tmp_fs}, so `srun --x11` fails"
+            yield Fault("slurm", message, f"set TmpFS={layout.tmp_fs(config.root)}", False)
+
+
+def _tmp_fs(lines: list[Line], node: str) -> str:
+    named = ["/tmp", *(value for _, value in slurm_config.settings(lines, "TmpFS"))][-1]
+    return named.replace("%n", node)
+
+
+def node_line(lines: list[Line], node: str) -> Line | None:
+    """The line that defines `node`, with what it inherits from the NodeName=DEFAULT lines above it."""
+    defaults: dict[str, str] = {}
+    for line in lines:
+        names = line.pairs.get("nodename")
+        if names and names.upper() == "DEFAULT":
+            defaults |= line.pairs
+        elif names and _lists(names, node):
+            return Line(line.file, line.number, defaults | line.pairs)
+    return None
+
+
+def _lists(names: str, node: str) -> bool:
+    try:
+        return node in hostlist.expand(names)
+    except ScratchError:
+        return False
+
+
+def _tmp_disk(config: Config, capacity: Capacity, tmp_fs: str, own: Line) -> Iterator[tuple[str, str]]:
+    if not (given := _number(own.pairs.get("tmpdisk", ""))):
+        return
+    if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_dev != os.stat(config.root).st_dev:
+        message = f"TmpDisk describes {tmp_fs}, which is not on the disk of {config.root}"
+        yield message, f"TmpFS={layout.tmp_fs(config.root)}"
+    if not capacity.tmp_disk * _LEAST_OFFERED <= given <= capacity.total // MiB:
+        has = f"{config.root} has {capacity.total // MiB} MiB"
+        yield f"TmpDisk is {given}, but {has}", f"TmpDisk={capacity.tmp_disk}"
+
+
+def _gres(config: Config, capacity: Capacity, own: Line) -> Iterator[tuple[str, str]]:
+    name, right = config.quota.gres, capacity.gres_count(config)
+    # Each is name[:type][:no_consume][:count].
+    ours = [gres.split(":") for gres in own.pairs.get("gres", "").split(",") if gres.split(":")[0] == name]
+    given = sum(1 if (count := _number(parts[-1])) is None else count for parts in ours)
+    if not ours and config.quota.enabled and right:
+        yield f"quota.enabled is set, but this node has no Gres named {name}", f"Gres={name}:{right}"
+    elif ours and not right * _LEAST_OFFERED <= given <= capacity.usable // config.quota.unit:
+        yield f"Gres is {name}:{given}, but {config.root} has room for {right}", f"Gres={name}:{right}"
+
+
+def _number(text: str) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,20})([kmgtp]?)", text.lower())
+    return int(match[1]) << 10 * " kmgtp".index(match[2]) if match else None

@@ -1,0 +1,1 @@
+"""`scratch install` and `resources`: a node's files, and what is left for the admin to do."""

@@ -1,0 +1,1 @@
+"""`scratch report`: who uses scratch."""

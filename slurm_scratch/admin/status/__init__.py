@@ -1,0 +1,1 @@
+"""`scratch status`: what a node holds, and what became of a job's results."""

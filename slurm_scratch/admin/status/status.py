@@ -1,0 +1,218 @@
+"""What a node's scratch holds, as far as the caller may know."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Collection
+from typing import TypedDict
+
+from slurm_scratch import cachedir, layout, process, readiness
+from slurm_scratch import config as configuration
+from slurm_scratch.admin import deadline
+from slurm_scratch.admin.check import fullness
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.jobs import parked, records, site, trash, tree
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs.rescue import rescue_queue
+from slurm_scratch.slurm.job import Job, client_env, node_name, user_name
+from slurm_scratch.staging.agents.protocol import Worker
+
+# How long to count the files of any one kind: jobs', parked, or in the trash.
+PATIENCE = 2.0
+_TIMEOUT = 15
+
+
+class Use(TypedDict):
+    bytes: int
+    # False if counting was cut short, so that `bytes` is only the least it can be.
+    exact: bool
+
+
+class JobStatus(Use):
+    job: str
+    name: str | None
+    user: str
+    directory: str
+    started: float
+    limit: int | None
+
+
+class RescueProgress(TypedDict):
+    """As the latest try reported it."""
+
+    bytes: int
+    total: int
+    updated: float
+
+
+class ParkedStatus(Use):
+    job: str
+    attempt: int
+    user: str
+    directory: str
+    since: float
+    kept_until: float
+    tries: int
+    reason: str
+    # copying, queued (behind other rescues), waiting (for its next try), or saved (from a read-only disk).
+    state: str
+    progress: RescueProgress | None
+
+
+class TrashStatus(Use):
+    items: int
+    since: float | None
+
+
+class NodeStatus(TypedDict):
+    node: str
+    root: str
+    # Why the node is not ready. If it is set, the rest is empty.
+    problem: str | None
+    size: int
+    free: int
+    jobs: list[JobStatus]
+    parked: list[ParkedStatus]
+    cache_entries: int
+    cache_bytes: int
+    # Only root may look.
+    trash: TrashStatus | None
+
+
+def of_this_node(config: Config, job: str | None = None) -> NodeStatus:
+    found = deadline.gather({"status": lambda: survey(config, job)}, _TIMEOUT)["status"]
+    return (
+        unready(config, f"cannot read {config.root}: {found}") if isinstance(found, ScratchError) else found
+    )
+
+
+def of_job(config: Config, job: Job) -> list[NodeStatus]:
+    if job.nodes == [node_name()]:
+        return [of_this_node(config, job.id)]
+    from slurm_scratch.staging.agents.client import Agents
+
+    with Agents(job, 4 * _TIMEOUT) as agents:
+        settings = config.root, config.rescue.keep, config.disks.expect
+        return list(agents.call(Surveyor.survey, job.id, *settings).values())
+
+
+class Surveyor(Worker):
+    def survey(self, job: str, root: str, keep: float, expect: int) -> NodeStatus:
+        settings = {"root": root, "rescue": {"keep": keep}, "disks": {"expect": expect}}
+        return of_this_node(configuration.from_settings(settings), job)
+
+
+def unready(config: Config, problem: str | None) -> NodeStatus:
+    return NodeStatus(
+        node=site.node(),
+        root=config.root,
+        problem=problem,
+        size=0,
+        free=0,
+        jobs=[],
+        parked=[],
+        cache_entries=0,
+        cache_bytes=0,
+        trash=None,
+    )
+
+
+def survey(config: Config, job: str | None = None, patience: float = PATIENCE) -> NodeStatus:
+    """Everything for root, and their own for a user. With `job`, the other jobs are left out."""
+    root, uid = config.root, os.geteuid()
+    status = unready(config, readiness.refusal(config))
+    if not status["problem"] and not os.path.isdir(root):
+        status["problem"] = f"{root} does not exist"
+    if status["problem"]:
+        return status
+    disk = os.statvfs(root)
+    status["size"], status["free"] = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+    jobs = [record for record in records.read_all(root) if uid in (0, record.uid)]
+    jobs = [record for record in jobs if job in (None, record.job, *record.components)]
+    jobs.sort(key=lambda record: int(record.job))
+    status["jobs"] = [_job(root, record, patience / len(jobs)) for record in jobs]
+    items = [item for item in parked.read_all(root) if uid in (0, item.record.uid)]
+    copying = parked.being_copied() if items else set()
+    status["parked"] = [_parked(config, item, item.name in copying, patience / len(items)) for item in items]
+    entries = cachedir.entries(root, user_name() if uid else None)
+    status["cache_entries"], status["cache_bytes"] = len(entries), sum(entry.size for entry in entries)
+    if uid == 0:
+        waiting = trash.read_all(root)
+        since = waiting[0].since if waiting else None
+        status["trash"] = {"items": len(waiting), "since": since, **_use([i.path for i in waiting], patience)}
+    return status
+
+
+def _job(root: str, record: Record, patience: float) -> JobStatus:
+    directory = record.directory(root)
+    return {
+        "job": record.job,
+        "name": None,
+        "user": record.user,
+        "directory": directory,
+        "started": record.started,
+        "limit": record.limit if record.project else None,
+        **(_charged(record, directory) or _use([directory], patience)),
+    }
+
+
+def _charged(record: Record, directory: str) -> Use | None:
+    """Inside a directory with a project quota, statvfs describes the quota."""
+    if record.project:
+        with contextlib.suppress(OSError), tree.Directory(os.path.dirname(directory)) as parent:
+            with tree.Directory(record.job, parent) as own:
+                quota = os.statvfs(own.fd)
+            if abs(quota.f_blocks * quota.f_frsize - record.limit) < quota.f_frsize:
+                return Use(bytes=(quota.f_blocks - quota.f_bfree) * quota.f_frsize, exact=True)
+    return None
+
+
+def _parked(config: Config, item: parked.Parked, copying: bool, patience: float) -> ParkedStatus:
+    idle = "saved" if item.saved else "queued" if rescue_queue.is_queued(item) else "waiting"
+    return {
+        "job": item.record.job,
+        "attempt": item.record.attempt,
+        "user": item.record.user,
+        "directory": item.directory,
+        "since": item.since,
+        "kept_until": item.since + config.rescue.keep,
+        "tries": item.tries,
+        "reason": item.reason,
+        "state": "copying" if copying else idle,
+        "progress": _progress(item.directory),
+        **(Use(bytes=item.size, exact=True) if item.size else _use([item.directory], patience)),
+    }
+
+
+def _progress(directory: str) -> RescueProgress | None:
+    """Its user wrote this file, so it yields two numbers or nothing."""
+    parent, name = os.path.split(directory)
+    with (
+        contextlib.suppress(OSError, ValueError, TypeError, KeyError),
+        tree.Directory(parent) as above,
+        tree.Directory(name, above) as own,
+    ):
+        text, updated = own.read(layout.PROGRESS, 200)
+        done, total = (json.loads(text)[key] for key in ("bytes", "total"))
+        if all(type(number) is int and 0 <= number < 1 << 62 for number in (done, total)):
+            return RescueProgress(bytes=done, total=total, updated=updated)
+    return None
+
+
+def _use(paths: list[str], patience: float) -> Use:
+    size, exact = fullness.count(paths, patience)
+    return Use(bytes=size.bytes, exact=exact)
+
+
+def job_names(jobs: Collection[str]) -> dict[str, str]:
+    """As many as the controller gives promptly. Only it knows them."""
+    # A name may hold any character, line ends included.
+    end = os.urandom(8).hex()
+    squeue = ["squeue", "--noheader", "--all", f"--jobs={','.join(jobs)}", f"--format=%A %j{end}"]
+    try:
+        listed = process.run(squeue, timeout=2, env=client_env()).stdout
+    except ScratchError:
+        return {}
+    return dict(re.findall(rf"(\d+) (.*?){end}\n", listed, re.DOTALL))

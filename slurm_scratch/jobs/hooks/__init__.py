@@ -1,0 +1,1 @@
+"""What runs as a job starts and ends. Each import here costs every job."""

@@ -1,0 +1,71 @@
+"""Takes a job's directory away, in a time that nothing in it can stretch."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from slurm_scratch.errors import explain
+from slurm_scratch.jobs import exports, places, records, requeued, reserve, retire
+from slurm_scratch.jobs.hooks import cleanup
+from slurm_scratch.lean import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slurm_scratch.config import Config
+
+# slurmd runs no Prolog for a job that it still remembers, and forgets ended jobs at most once in two seconds.
+# The controller restarts a requeued job just one second after it may be forgotten, counting from our return.
+_REQUEUE_PAUSE = 2
+
+
+def run(config: Config, job: str, restarts: str, described: records.Record | None) -> tuple[str, str]:
+    """What was done, and a warning if something is left to the sweep.
+
+    `described` is the job as Slurm's variables have it, if they are whole.
+    """
+    comes_back, trashed = False, None
+    try:
+        # The node takes no new job while an epilog runs.
+        with places.Lock(patience=5):
+            record, is_adopted = _find(config, job)
+            # The Epilog of a requeued job already sees the next attempt's count.
+            comes_back = restarts not in ("", str(record.attempt if record else 0))
+            if record:
+                requeued.expect(config.root, record, is_told=comes_back)
+            elif described:
+                requeued.expect_unstarted(config.root, described)
+            done = _end(config, job, record)
+            trashed = record if done.endswith(retire.TRASHED) and not is_adopted else None
+            outcome = done + ("; the job is requeued" if comes_back else ""), ""
+    except (OSError, records.NewerFormatError) as error:
+        outcome = "has ended", f"its directory stays for now: {explain(error)}"
+    if os.path.isdir(places.state(config.root, "jobs")):
+        cleanup.after(config, trashed)
+    if comes_back:
+        time.sleep(_REQUEUE_PAUSE)
+    return outcome
+
+
+def _find(config: Config, job: str) -> tuple[records.Record | None, bool]:
+    """The job's record, and whether an earlier attempt had to be retired first."""
+    root = config.root
+    record = records.load(records.path(root, job))
+    # For a job that the controller has forgotten, Slurm gives the wrong user and no leader.
+    for found in [record] if record else [*records.read_all(root), *requeued.expected(root)]:
+        if job in (found.job, *found.components):
+            is_adopted = requeued.adopt(config, found.job)
+            return records.load(records.path(root, found.job)), is_adopted
+    return None, False
+
+
+def _end(config: Config, job: str, record: records.Record | None) -> str:
+    root = config.root
+    if not record:
+        exports.withdraw(job)
+        return "has no record here"
+    if others := [component for component in record.components if component != job]:
+        reserve.with_room(root, lambda: records.save(root, record._replace(components=others)))
+        if job != record.job:
+            exports.withdraw(job)
+        return f"has ended; {record.directory(root)} stays for {', '.join(others)}"
+    return f"has ended; {record.directory(root)} {retire.retire(config, record)}"

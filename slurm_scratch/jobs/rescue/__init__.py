@@ -1,0 +1,1 @@
+"""Saving parked results as their user, and giving them up."""

@@ -1,0 +1,162 @@
+"""When parked results are tried again, and when they are given up."""
+
+import os
+import time
+from collections import Counter
+from functools import partial
+
+from slurm_scratch.boot import boot_id
+from slurm_scratch.config import Config
+from slurm_scratch.jobs import history, parked, places, space
+from slurm_scratch.jobs.outcome import Outcome, Report
+from slurm_scratch.jobs.parked import Parked
+from slurm_scratch.jobs.rescue import notices, rescue_queue
+from slurm_scratch.units import format_duration, format_size
+
+# Lustre, GPFS and automounted homes can arrive long after the first sweep of a boot.
+_BOOT_GRACE = 3600
+
+
+def tend(config: Config, report: Report, *, at_once: bool) -> None:
+    """Start the rescues that are due, each in its own process."""
+    hold_to_size(config, report)
+    dropped, due = {outcome.path for outcome in report.outcomes if outcome.action == "drop"}, []
+    for item in parked.read_all(config.root):
+        if item.directory in dropped or rescue_queue.is_running(item):
+            continue
+        if item.saved:
+            if not report.dry_run:
+                parked.discard_saved(config.root, item)
+        elif not config.rescue.enabled:
+            if time.time() >= _expiry(config, item):
+                drop_expired(config, item, report)
+        elif at_once or _is_due(config, item):
+            due.append(item)
+    if not report.dry_run:
+        for item in due:
+            rescue_queue.add(item.name)
+    started = {item.name for item in due} if report.dry_run or not due else rescue_queue.start(config)
+    for item in due:
+        if item.name in started:
+            report.add(Outcome("rescue", item.directory, f"try {item.tries + 1} for {item.whose}"))
+        else:
+            waits = f"its rescue is queued, as rescue.parallel is {config.rescue.parallel}"
+            report.add(Outcome("keep", item.directory, waits))
+
+
+def _expiry(config: Config, item: Parked) -> float:
+    return item.since + config.rescue.keep
+
+
+def _is_due(config: Config, item: Parked) -> bool:
+    now = time.time()
+    return (
+        rescue_queue.is_queued(item)
+        or not 0 <= now - item.tried < config.rescue.retry
+        or item.tried < _expiry(config, item) <= now
+        or was_last_try(config, item, now)
+    )
+
+
+def was_last_try(config: Config, item: Parked, began: float) -> bool:
+    """Expired results go after one more failure. It must be one that says something about their DEST."""
+    # A clean-up that kills every try still lets each make progress.
+    end = _expiry(config, item) + config.rescue.keep * item.killed
+    return began >= end and not _is_early_in_boot(item) and not item.in_place
+
+
+def _is_early_in_boot(item: Parked) -> bool:
+    """A job that ran in this boot has shown that the node's filesystems were there."""
+    if item.record.boot == boot_id():
+        return False
+    if not os.path.exists(stamp := f"{places.RUN}/rescuing-since"):
+        places.write(stamp, "")
+    return time.time() - os.stat(stamp).st_mtime < _BOOT_GRACE
+
+
+def drop_expired(config: Config, item: Parked, report: Report) -> None:
+    why = f"rescue.keep is {format_duration(config.rescue.keep)}"
+    report.attempt(_dropped(item, why), partial(_drop, config, item, why))
+
+
+def hold_to_size(config: Config, report: Report) -> None:
+    limit = space.share(config.root, config.rescue.max_size)
+    items = [item for item in _droppable(config, report) if not _is_early_in_boot(item)]
+    for item in over_limit(items, limit):
+        _drop_if_idle(config, item, f"rescue.max_size is {format_size(limit)}", report)
+
+
+def give_way(config: Config, report: Report, needed: int) -> None:
+    """Running jobs lack `needed` bytes, and the trash and the cache have no more to give."""
+    for item in to_free(_droppable(config, report), needed):
+        _drop_if_idle(config, item, f"running jobs needed {format_size(needed)} more", report)
+
+
+def _droppable(config: Config, report: Report) -> list[Parked]:
+    """Those that have failed, and have been trimmed to their results."""
+    gone = {outcome.path for outcome in report.outcomes if outcome.action == "drop"}
+    return [
+        item
+        for item in parked.read_all(config.root)
+        if (item.trimmed or not config.rescue.enabled)
+        and not (item.saved or item.in_place or item.directory in gone)
+    ]
+
+
+def over_limit(items: list[Parked], limit: int) -> list[Parked]:
+    """Those to drop: any that could never fit, then as many as it takes."""
+    kept = [item for item in items if item.size <= limit]
+    excess = sum(item.size for item in kept) - limit
+    return [item for item in items if item.size > limit] + _oldest_of_the_largest(kept, excess)
+
+
+def to_free(items: list[Parked], needed: int) -> list[Parked]:
+    """As many as it takes. A job that fills the disk gains nothing from results that are a sliver of it."""
+    held: Counter[int] = Counter()
+    for item in items:
+        held[item.record.uid] += item.size
+    sliver = needed / 10 / max(len(held), 1)
+    return _oldest_of_the_largest([item for item in items if held[item.record.uid] >= sliver], needed)
+
+
+def _oldest_of_the_largest(items: list[Parked], amount: int) -> list[Parked]:
+    """The oldest of whoever holds the most, so that one user's failures do not push out another's."""
+    kept, chosen = sorted((item for item in items if item.size), key=lambda item: item.since), []
+    held: Counter[int] = Counter()
+    for item in kept:
+        held[item.record.uid] += item.size
+    while amount > 0 and kept:
+        uid = held.most_common(1)[0][0]
+        chosen.append(oldest := next(item for item in kept if item.record.uid == uid))
+        kept.remove(oldest)
+        held[uid] -= oldest.size
+        amount -= oldest.size
+    return chosen
+
+
+def _drop_if_idle(config: Config, item: Parked, why: str, report: Report) -> None:
+    def drop() -> bool:
+        try:
+            with parked.lock(item.name):
+                return _drop(config, item, why)
+        except TimeoutError:  # It may yet be saved.
+            return False
+
+    report.attempt(_dropped(item, why), drop)
+
+
+def _drop(config: Config, item: Parked, why: str) -> bool:
+    if not parked.discard(config.root, item):
+        return False
+    history.add(config.root, "dropped", history.owner_of(item.record), bytes=item.size)
+    when = time.strftime("%Y-%m-%d %H:%M")
+    message = f"{item.record.node} deleted the unsaved results of job {item.record.job} "
+    message += f"({format_size(item.size)}) on {when}: {why}"
+    notices.leave(
+        config.root, item, message + (f". Its rescue had failed: {item.reason}" if item.reason else "")
+    )
+    return True
+
+
+def _dropped(item: Parked, why: str) -> Outcome:
+    return Outcome("drop", item.directory, f"{why}, and the results of {item.whose} were not saved")

@@ -1,0 +1,1 @@
+"""The work that no hook waits for: deleting, evicting, and finding what ended jobs left."""

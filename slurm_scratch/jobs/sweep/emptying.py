@@ -1,0 +1,105 @@
+"""Empties the trash: at idle priority, unless jobs need the space."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+
+from slurm_scratch.config import Config
+from slurm_scratch.jobs import parked, places, records, reserve, space, trash
+from slurm_scratch.jobs.outcome import Outcome, Report
+from slurm_scratch.jobs.rescue import retention
+
+
+class Pace:
+    """Within this context, each call sets the process's priority, looking at the disk once a second."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._next_look = 0.0
+        self._usual = os.getpriority(os.PRIO_PROCESS, 0)
+
+    def __enter__(self) -> "Pace":
+        self()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._set(idle=False)
+
+    def __call__(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._set(idle=not (space.shortfall(self._config) or space.lacks_inodes(self._config.root)))
+            self._next_look = time.monotonic() + 1
+
+    def _set(self, *, idle: bool) -> None:
+        # A container may forbid either.
+        with contextlib.suppress(OSError, psutil.Error):
+            psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE if idle else psutil.IOPRIO_CLASS_NONE)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, 19 if idle else self._usual)
+
+
+def empty(
+    config: Config, report: Report, *, patience: float = 0, then: Callable[[Pace], None] | None = None
+) -> None:
+    """One process empties the trash at a time. It calls `then` once that is done, and empties it again."""
+    seen: set[str] = set()
+    is_due, wanted = bool(then), f"{places.RUN}/room-wanted"
+
+    def waiting() -> list[trash.Item]:
+        return [item for item in trash.read_all(config.root) if item.path not in seen]
+
+    # Whoever found the lock taken has left their work to us, so look once more after releasing it.
+    while is_due or waiting():
+        try:
+            lock = places.Lock("trash", 0 if report.dry_run else patience)
+        except TimeoutError:
+            with contextlib.suppress(OSError):
+                if is_due and not report.dry_run and space.shortfall(config):
+                    places.write(wanted, "")
+            return
+        with lock, Pace(config) as pace:
+            while items := waiting():
+                for item in items:
+                    seen.add(item.path)
+                    delete = partial(trash.delete, config.root, item, pace)
+                    report.attempt(Outcome("delete", item.path, "it is trash"), delete)
+            if then and is_due:
+                if not report.dry_run:
+                    places.remove(wanted)
+                then(pace)
+        is_due = bool(then) and not report.dry_run and os.path.exists(wanted)
+    if not report.dry_run:
+        reserve.fill(config.root)
+
+
+def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool = False) -> None:
+    """For `empty` to call: after the trash, jobs get space from the cache, and last from parked results."""
+    if not (thorough or space.shortfall(config)):
+        return
+    from slurm_scratch.jobs.sweep import evict
+
+    unmet = evict.trim(config, report, pace)
+    if unmet <= 0 or not parked.read_all(config.root) or not records.read_all(config.root):
+        return
+    if not report.dry_run:
+        _await_freed_space(config, pace)
+    # With no job left, nothing needs the space.
+    if records.read_all(config.root):
+        retention.give_way(config, report, min(unmet, space.shortfall(config, asked_for=True)))
+
+
+def _await_freed_space(config: Config, pace: Pace) -> None:
+    """Until the shortfall stops falling: XFS frees a deleted file's blocks in the background."""
+    before = float("inf")
+    while True:
+        for item in trash.read_all(config.root):
+            with contextlib.suppress(OSError):  # `empty` reports it.
+                trash.delete(config.root, item, pace)
+        if not 0 < (needed := space.shortfall(config)) < before:
+            return
+        before = needed
+        time.sleep(1)
