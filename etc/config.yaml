@@ -54,6 +54,8 @@ rescue:
   #enabled: true
   # How long to keep results that cannot be copied.
   #keep: 3d
+  # How long the epilog waits for a rescue, on a node that Slurm may power off.
+  #hold: 1h
   # The most space that such results may hold: a size, or a share of the disk. Below it, they go
   # early only if running jobs need the space.
   #max_size: 100%
@@ -99,3 +101,7 @@ health:
   #program:
   # Where `scratch check` writes Prometheus metrics, as a path that ends in .prom.
   #textfile:
+
+fleet:
+  # A directory on shared storage where each node reports, for --fleet. No user may write to it.
+  #directory:

@@ -65,6 +65,7 @@ class Staging(NamedTuple):
 class Rescue(NamedTuple):
     enabled: bool = True
     keep: Seconds = 3 * _DAY
+    hold: Seconds = 3600
     max_size: Share = 1.0
     parallel: PositiveCount = 4
     retry: Seconds = 300
@@ -96,6 +97,10 @@ class Health(NamedTuple):
     textfile: OptionalPath = ""
 
 
+class Fleet(NamedTuple):
+    directory: OptionalPath = ""
+
+
 class Config(NamedTuple):
     root: Directory = "/local"
     jobs: Jobs = Jobs()
@@ -105,6 +110,7 @@ class Config(NamedTuple):
     quota: Quota = Quota()
     cache: Cache = Cache()
     health: Health = Health()
+    fleet: Fleet = Fleet()
 
 
 def from_settings(settings: dict[str, Any]) -> Config:
