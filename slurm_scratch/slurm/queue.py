@@ -5,11 +5,14 @@ Only fields that hold no user's text are asked for: a job's name can imitate any
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
 
 _SQUEUE = ("squeue", "--noheader", "--all", "--local")
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_ENDING = ("COMPLETING", "STAGE_OUT")
 
 
 def jobs_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, int]:
@@ -24,30 +27,55 @@ def jobs_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, int]
     return {job: int(uid) for job, uid in map(str.split, lines)}
 
 
+class Started(NamedTuple):
+    """A job that may have processes."""
+
+    restarts: int
+    # In seconds since the epoch.
+    since: int
+    is_ending: bool
+
+
+def _started(selection: str, env: Mapping[str, str], timeout: float) -> dict[str, Started]:
+    """Raises if in any doubt."""
+    # --states would leave out a running job that has a flag, such as SIGNALING or RESIZING.
+    command = [*_SQUEUE, selection, "--Format=JobID:12,RestartCnt:12,State:20,StartTime:20"]
+    listed = process.run(command, timeout=timeout, env={**env, "SLURM_TIME_FORMAT": "%s"}).stdout
+    jobs = {}
+    for line in listed.splitlines():
+        if not (found := re.fullmatch(r"([0-9]+) +([0-9]+) +([A-Z_]+) +(\S+) *", line)):
+            raise ScratchError("squeue printed something other than jobs")
+        job, restarts, state, since = found.groups()
+        if state not in _WAITING:
+            jobs[job] = Started(int(restarts), int(since) if since.isdecimal() else 0, state in _ENDING)
+    return jobs
+
+
 def restarts_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, int]:
     """The restart count of each job that has started on `node` and is not ending."""
-    options = [f"--nodelist={node}", "--states=R,S,ST,CF", "--Format=JobID:12,RestartCnt:12"]
-    listed = process.run([*_SQUEUE, *options], timeout=timeout, env=env).stdout
-    return {job: int(count) for job, count in re.findall(r"^([0-9]+) +([0-9]+) *$", listed, re.MULTILINE)}
+    jobs = _started(f"--nodelist={node}", env, timeout)
+    return {job: started.restarts for job, started in jobs.items() if not started.is_ending}
 
 
 def attempt_of(job: str, env: Mapping[str, str], timeout: float) -> tuple[int, int]:
     """A running job's restart count, and when that attempt started. Raises if in any doubt."""
-    command = [*_SQUEUE, f"--jobs={job}", "--states=R,S,ST,CF", "--Format=RestartCnt:12,StartTime:20"]
-    listed = process.run(command, timeout=timeout, env={**env, "SLURM_TIME_FORMAT": "%s"}).stdout
-    if not (found := re.match(r"([0-9]+) +([0-9]+) *$", listed, re.MULTILINE)):
+    started = _started(f"--jobs={job}", env, timeout).get(job)
+    if not started or started.is_ending:
         raise ScratchError(f"squeue does not list job {job} as running")
-    return int(found[1]), int(found[2])
+    return started.restarts, started.since
 
 
-def active_jobs(uid: int, env: Mapping[str, str], timeout: float) -> dict[str, int]:
-    """The restart count of each of a user's jobs that may have processes. Raises if in any doubt."""
-    states = "--states=RUNNING,SUSPENDED,STOPPED,COMPLETING,CONFIGURING"
-    command = [*_SQUEUE, f"--user={uid}", states, "--Format=JobID:12,RestartCnt:12"]
-    lines = [line.split() for line in process.run(command, timeout=timeout, env=env).stdout.splitlines()]
-    if not all(len(line) == 2 and line[0].isdecimal() and line[1].isdecimal() for line in lines):
-        raise ScratchError("squeue printed something other than jobs")
-    return {job: int(restarts) for job, restarts in lines}
+def active_jobs(uid: int, env: Mapping[str, str], timeout: float) -> dict[str, Started]:
+    """Each of a user's jobs that may have processes. Raises if in any doubt."""
+    return _started(f"--user={uid}", env, timeout)
+
+
+def down_nodes(nodes: str, env: Mapping[str, str], timeout: float) -> set[str]:
+    """Those of a host list that are down, powered off or not responding."""
+    command = ["sinfo", "--noheader", "--all", "--Node", f"--nodes={nodes}", "--format=%N %T"]
+    lines = process.run(command, timeout=timeout, env=env).stdout.splitlines()
+    states = (line.partition(" ") for line in lines)
+    return {node for node, _, state in states if state.startswith("down") or state.endswith(("*", "~"))}
 
 
 def has_jobs(uid: int, env: Mapping[str, str], timeout: float) -> bool:

@@ -119,7 +119,8 @@ class LocalJob:
         sys.stderr = open(self.dir / "said", "a", buffering=1)  # noqa: SIM115
         save._QUIET, mailbox.PATIENCE, mailbox._POLL, os.fsync = 0, 0.3, 0.002, lambda _: None
         open_files.own_processes = lambda: ()  # Reading /proc is slow.
-        queue.active_jobs = lambda *_, **__: self._running
+        running = {job: queue.Started(restarts, 0, False) for job, restarts in self._running.items()}
+        queue.active_jobs = lambda *_, **__: running
         launcher = LocalProcesses(self.roots, self._prepare)
         self._prepare(CALLER)
         env = {"SLURM_JOB_ID": str(self.job), "SLURM_RESTART_COUNT": str(self.attempt)}

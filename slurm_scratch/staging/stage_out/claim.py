@@ -157,7 +157,7 @@ class DestClaim:
     @functools.cached_property
     def _active(self) -> dict[str, int] | None:
         try:
-            return queue.active_jobs(os.getuid(), client_env(), timeout=20)
+            return {job: of.restarts for job, of in queue.active_jobs(os.getuid(), client_env(), 20).items()}
         except ScratchError:
             return None
 
