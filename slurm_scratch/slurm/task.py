@@ -8,18 +8,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from slurm_scratch import __version__
-
 # Tasks' output is interleaved in pieces of up to 1 KiB, and a site's TaskProlog may print into it.
 _MARK = b"\x1eslurm-scratch "
 _PART = 640
 _writing = threading.Lock()
 # The caller sends an empty line after this many seconds with nothing to say.
 PULSE = 1.0
-# Release 0.1.0 has no handshake, but prints what an agent gives as the reason for its end.
-OLDER_CALLER = (
-    f"it has slurm-scratch {__version__}, but this command is 0.1.0; install one release on all nodes"
-)
 
 
 class _Stdin(io.RawIOBase):
@@ -72,9 +66,3 @@ def parse_line(line: bytes) -> tuple[str, str, bool] | None:
         return None
     node, _, text = rest[:-1].decode().partition(" ")
     return node, text[1:], text[0] == "."
-
-
-def main() -> None:
-    """What `status` and `bench` of release 0.1.0 start on each node."""
-    if name() in next(messages(), {"nodes": []})["nodes"]:
-        reply({"lost": OLDER_CALLER})

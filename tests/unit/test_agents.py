@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypedDict
 import pytest
 
 from slurm_scratch import __version__
-from slurm_scratch.errors import ScratchError
+from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.staging.agents import server
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.launchers import LocalProcesses
@@ -51,6 +51,11 @@ class Probe(Worker):
         if self.node.name in nodes:
             raise ScratchError("no room", "make some")
         return "fine"
+
+    def misuse(self) -> None:
+        error = UsageError("mistyped", "retype it")
+        error.word = "a\udcff"
+        raise error
 
     def wait_for(self, path: str) -> None:
         while not os.path.exists(path):
@@ -118,18 +123,10 @@ def test_a_node_with_another_release_is_named_and_given_no_call(tmp_path):
     assert not (tmp_path / "n2/mark").exists()
 
 
-@pytest.mark.parametrize("module", ["staging.agent", "slurm.task"])
-def test_a_caller_with_no_handshake_is_told_both_releases(module):
-    done = subprocess.run(
-        [sys.executable, "-c", f"from slurm_scratch.{module} import main; main()"],
-        input=b'{"nodes":["n1"]}\n',
-        env={"SLURMD_NODENAME": "n1"},
-        capture_output=True,
-        check=True,
-    )
-    assert (
-        f'n1 .{{"lost":"it has slurm-scratch {__version__}, but this command is 0.1.0' in done.stdout.decode()
-    )
+def test_an_error_keeps_its_kind_and_its_attributes(agents):
+    with pytest.raises(UsageError, match="mistyped") as raised:
+        agents.call(Probe.misuse)
+    assert (raised.value.hint, raised.value.word) == ("retype it", "a\udcff")
 
 
 def test_a_stalled_channel_warns_then_fails_alone_and_comes_back(tmp_path, capfd):

@@ -78,6 +78,12 @@ class Agents:
         other._open_channel()
         return other
 
+    def only(self, nodes: Sequence[str]) -> "Agents":
+        """A channel to some of the nodes."""
+        other = self.channel()
+        other.nodes = list(nodes)
+        return other
+
     def __enter__(self) -> "Agents":
         return self
 
@@ -136,7 +142,11 @@ class Agents:
         if _CALLER in causes or not (self.job or len(self.nodes) > 1):
             return causes.get(_CALLER) or next(iter(causes.values()))
         hint = next(filter(None, (error.hint for error in causes.values())), None)
-        return ScratchError(hostlist.fold_messages({node: str(why) for node, why in causes.items()}), hint)
+        text = hostlist.fold_messages({node: str(why) for node, why in causes.items()})
+        first, *others = causes.values()
+        if all(type(other) is type(first) for other in others):
+            return codec.reworded(type(first), text, vars(first) | {"hint": hint})
+        return ScratchError(text, hint)
 
     def _run(
         self, call: "Call", method: Callable[..., R], arguments: Mapping[str, object], patient: bool
@@ -149,7 +159,8 @@ class Agents:
             if debug.is_on:
                 debug.trace(f"calling {method.__qualname__} on {hostlist.fold(live)}")
             message = {"id": number, "channel": self._channel, "call": codec.name_of(method)}
-            message |= {"nodes": None if live == self.nodes else live, "arguments": codec.encode(arguments)}
+            is_for_all = live == self._connection.launcher.nodes
+            message |= {"nodes": None if is_for_all else live, "arguments": codec.encode(arguments)}
             self._connection.launcher.send(message)
         if call.beside:
             parallel.spawn(self._run_here, f"the caller's part of {method.__qualname__}", call.beside, number)
@@ -215,8 +226,7 @@ class Agents:
                 if "result" in message:
                     results[node] = message["result"]
                 else:
-                    kind = SecondaryError if message.get("is_secondary") else ScratchError
-                    failures[node] = message.get("failure") or kind(message["error"], message["hint"])
+                    failures[node] = message.get("failure") or codec.decode_error(message["error"])
 
     def _messages(self, waiting: set[str], number: object) -> Iterator[tuple[str, Message]]:
         """What arrives, or an empty message now and then. Time is counted in these waits and not by

@@ -69,8 +69,7 @@ class Connection:
             inbox.put((node, {}))
 
     def _greet(self, node: str, message: Message) -> None:
-        # The first release has no handshake, and begins with a beat.
-        if (version := message.get("hello", "0.1.0")) == __version__:
+        if (version := message.get("hello", "of another release")) == __version__:
             debug.trace("the agent has started", node)
             self.greeted.add(node)
         else:

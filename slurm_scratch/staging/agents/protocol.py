@@ -10,7 +10,7 @@ and an agent sends
 
     {"hello": V}                                                       first; it ends if V is not the caller's
     {"beat": {C: progress}}                                            twice a second
-    {"id": N, "progress": ..., "result": ...}, or with "error", "hint" and "is_secondary" for the result
+    {"id": N, "progress": ..., "result": ...}, or with "error" in place of the result
     {"debug": text}
 """
 

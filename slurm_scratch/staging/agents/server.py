@@ -13,14 +13,7 @@ from slurm_scratch import __version__, debug
 from slurm_scratch.slurm import task
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents import codec
-from slurm_scratch.staging.agents.protocol import (
-    BEAT,
-    Message,
-    Meter,
-    NodeContext,
-    SecondaryError,
-    as_failure,
-)
+from slurm_scratch.staging.agents.protocol import BEAT, Message, Meter, NodeContext, as_failure
 
 # Signals that are meant for the job's own programs reach every step. An agent ends with its caller.
 _IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")
@@ -57,9 +50,6 @@ class Agent:
         first = next(messages, None)
         # Components of a heterogeneous job may share a node, which needs only one agent.
         if not first or self._name not in first["nodes"]:
-            return
-        if "version" not in first:
-            self._reply({"lost": task.OLDER_CALLER})
             return
         self._reply({"hello": __version__})
         if first["version"] != __version__:
@@ -109,9 +99,7 @@ class Agent:
             with traced(message["call"].partition(":")[2], node.meter):
                 outcome = {"result": codec.encode(getattr(worker, name)(**arguments))}
         except Exception as error:
-            failure = as_failure(error)
-            is_secondary = isinstance(failure, SecondaryError)
-            outcome = {"error": str(failure), "hint": failure.hint, "is_secondary": is_secondary}
+            outcome = {"error": codec.encode_error(as_failure(error))}
         self._reply({"id": message["id"], "progress": node.meter.progress(), **outcome})
 
 
