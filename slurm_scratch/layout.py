@@ -5,6 +5,13 @@ import stat
 
 from slurm_scratch.errors import ScratchError
 
+# In memory, so it is never short of space when the scratch disk is, and a boot empties it.
+RUN = "/run/slurm-scratch"
+# A file for each running job, with the lines that its task prolog prints.
+EXPORTS = f"{RUN}/jobs"
+# What the variables of a job with no directory name: a script's "$LOCAL_SCRATCH/"* must never mean /*.
+NOWHERE = "/nonexistent"
+
 # In a job's directory.
 TMP = ".tmp"
 # What staging needs while it works. Nothing in it is a result.
@@ -14,8 +21,10 @@ LEDGERS = ".scratch-ledgers"
 # A directory with one note for each `scratch run` whose results are not yet saved. Its existence,
 # which is all that root looks at, means that the job's directory is parked rather than trashed.
 NOTES = ".scratch-notes"
-# A directory with an empty file for each use of the cache, named HIT + "BYTES.RANDOM".
-HITS, HIT = ".scratch-hits", ".scratch-hit."
+# A directory of empty files, whose names root adds up as it deletes them: HIT + "BYTES.RANDOM" for each use
+# of the cache, and COUNT + "FIGURE.BYTES.RANDOM" for each of the FIGURES.
+HITS, HIT, COUNT = ".scratch-hits", ".scratch-hit.", ".scratch-count."
+FIGURES = ("staged_bytes", "saved_bytes", "relay_bytes")
 # An empty file in a directory that was made anew because the node rebooted while the job ran on.
 REBOOTED = ".scratch-rebooted"
 # An empty file, from the task prolog, in an earlier attempt's directory that this attempt has begun to use.

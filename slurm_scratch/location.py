@@ -6,20 +6,57 @@ import stat
 from pathlib import Path
 
 from slurm_scratch import config as configuration
-from slurm_scratch import layout
+from slurm_scratch import jobdir, layout, sharing
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm.job import job_id, user_name
 
 
 def job_dir(config: Config | None = None) -> Path:
+    """The `path` to stage into or save from. Raises where that would mix the files of several nodes."""
+    config = config or configuration.load()
+    refuse_shared(found := path(config), config.root)
+    return found
+
+
+def refuse_shared(scratch: Path | str, root: str = "") -> None:
+    """Raises if `scratch` is below a root that this node shares. By default, that is the job's root."""
+    own = jobdir.published(job_id() or "")[0]
+    root = str(Path(own).parents[2]) if own else root
+    if root and Path(scratch).is_relative_to(root) and (fault := sharing.fault(root)):
+        raise fault
+
+
+def own_dir(config: Config) -> str:
+    """This job's directory by its own name, whatever LOCAL_SCRATCH or `root` is now; "" outside a job."""
+    job = job_id()
+    return (jobdir.published(job)[0] or layout.job_dir(config.root, user_name(), job)) if job else ""
+
+
+def real_dir(job: str) -> str:
+    """Where a running job's directory is on this node, by either name; or "". For its user, or root."""
+    own, identity = jobdir.published(job)
+    return jobdir.find(own, identity) if own else ""
+
+
+def may_rename(scratch: Path | str) -> bool:
+    """Whether `scratch` is this job's directory, has its own name, and will be found under another."""
+    own, identity = jobdir.published(job_id() or "")
+    if str(scratch) != own:
+        return False
+    parent = os.open(os.path.dirname(own), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return jobdir.identify(os.path.basename(own), parent) == identity
+    finally:
+        os.close(parent)
+
+
+def path(config: Config | None = None) -> Path:
     """This job's scratch directory: what LOCAL_SCRATCH names on each of its nodes."""
     config = config or configuration.load()
     job, given = job_id(), os.environ.get("LOCAL_SCRATCH")
-    user_dir = layout.user_dir(config.root, user_name())
-    # A shell that was started from inside another job inherits that job's LOCAL_SCRATCH.
-    inherited = job and given and os.path.dirname(given) == user_dir and os.path.basename(given).isdigit()
-    if given and not inherited:
+    user_dir = os.path.dirname(own_dir(config)) or layout.user_dir(config.root, user_name())
+    if given and not (job and _is_another_jobs(given, user_dir, job)):
         return Path(os.path.abspath(given))
     job = job or _only_job_here(user_dir)
     if job:
@@ -29,6 +66,15 @@ def job_dir(config: Config | None = None) -> Path:
             "this is not inside a Slurm job", "run it under sbatch or salloc, or set LOCAL_SCRATCH yourself"
         )
     return _stand_in()
+
+
+def _is_another_jobs(given: str, user_dir: str, job: str) -> bool:
+    """A shell that was started from inside another job inherits that job's LOCAL_SCRATCH."""
+    parent, name = os.path.split(given)
+    if parent != user_dir:
+        return False
+    # On the login host of a salloc, nothing is published, and the directory is not there to look at.
+    return name.isdigit() or (name.startswith(jobdir.RENAMED) and real_dir(job) not in (given, ""))
 
 
 def _only_job_here(user_dir: str) -> str | None:
@@ -45,9 +91,9 @@ def _only_job_here(user_dir: str) -> str | None:
 
 def _stand_in() -> Path:
     """On a machine with no Slurm, one private directory serves all of a user's commands."""
-    path = Path(os.environ.get("TMPDIR") or "/tmp", f"slurm-scratch-{os.getuid()}").absolute()
-    path.mkdir(0o700, exist_ok=True)
-    found = path.lstat()
+    own = Path(os.environ.get("TMPDIR") or "/tmp", f"slurm-scratch-{os.getuid()}").absolute()
+    own.mkdir(0o700, exist_ok=True)
+    found = own.lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
-        raise ScratchError(f"{path} is not a private directory of yours", "set LOCAL_SCRATCH to one that is")
-    return path
+        raise ScratchError(f"{own} is not a private directory of yours", "set LOCAL_SCRATCH to one that is")
+    return own

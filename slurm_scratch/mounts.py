@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from slurm_scratch.lean import TYPE_CHECKING, NamedTuple
+from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, suppress
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -37,6 +37,44 @@ def points() -> Iterator[str]:
 def on_device(device: int) -> list[Mount]:
     """`device` is a file's st_dev, or a disk's st_rdev."""
     return [mount for mount in read_all() if mount.device == device]
+
+
+def is_below(path: str, point: str) -> bool:
+    return f"{path}/".startswith(point.rstrip("/") + "/")
+
+
+def holding(path: str) -> str:
+    """The mount point of `path`, which need not exist."""
+    real = os.path.realpath(path)
+    return max((point for point in points() if is_below(real, point)), key=len, default="/")
+
+
+def at_boot(fstab: str) -> Iterator[str]:
+    """The mount points in an fstab, apart from those that are mounted only on request."""
+    with suppress(OSError), open(fstab, "rb") as lines:
+        for line in lines:
+            source, point, _, options = [*line.split(), b"", b"", b"", b""][:4]
+            if (
+                not source.startswith(b"#")
+                and point.startswith(b"/")
+                and b"noauto" not in options.split(b",")
+            ):
+                yield os.path.normpath(_unescaped(point))
+
+
+def is_in_memory(path: str) -> bool:
+    """Whether files there take RAM. An overlay keeps them in its upper directory."""
+    point = holding(path)
+    mount = {mount.point: mount for mount in read_all()}.get(point)  # The last one hides the others.
+    if not mount:
+        return False
+    for option in mount.options:
+        upper = option.removeprefix("upperdir=")
+        if mount.filesystem == "overlay" and upper != option and holding(upper) != point:
+            return any(other.filesystem == "tmpfs" for other in read_all() if other.point == holding(upper))
+    return mount.filesystem in ("tmpfs", "ramfs", "rootfs") or mount.source.startswith(
+        ("/dev/zram", "/dev/ram")
+    )
 
 
 def open_below(name: str, parent: int, *, regular_file: bool = False) -> int:

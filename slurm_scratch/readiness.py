@@ -1,4 +1,4 @@
-"""How provisioning tells the prolog whether this node may take jobs.
+"""Whether this node may take jobs: what provisioning says, and whether the root is on its own disk.
 
 The outcome is kept under /run, so it speaks for this boot only. No plan depends on it: what
 provisioning knows of an array comes from the disks.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 
 from slurm_scratch import mounts
-from slurm_scratch.lean import TYPE_CHECKING
+from slurm_scratch.lean import TYPE_CHECKING, suppress
 
 if TYPE_CHECKING:  # Hooks import this.
     from typing import Literal
@@ -22,6 +22,9 @@ if TYPE_CHECKING:  # Hooks import this.
 OUTCOME_FILE = "/run/slurm-scratch/provision"
 # `scratch install --provision-at-boot` makes this link.
 BOOT_UNIT_LINK = "/etc/systemd/system/multi-user.target.wants/slurm-scratch-provision.service"
+FSTAB = "/etc/fstab"
+# A symlink for each host, since hosts may share /var/lib, to the mount that held the root for its last job.
+MOUNT_LINKS = "/var/lib/slurm-scratch/mounts"
 
 
 def report(outcome: Outcome, reason: str = "") -> None:
@@ -64,5 +67,45 @@ def refusal(config: Config) -> str | None:
     elif outcome == "none" and os.path.lexists(BOOT_UNIT_LINK):
         why = "provisioning has not run since boot"
     else:
-        return None
+        return _missing_mount(config.root)
     return f"{config.root} is not mounted ({why})"
+
+
+def remember_mount(root: str) -> None:
+    """For the prolog. Without that mount, later jobs would fill the disk below it."""
+    point, link = mounts.holding(root), _mount_link()
+    if point != _remembered_mount():
+        with suppress(OSError):
+            os.makedirs(MOUNT_LINKS, 0o755, exist_ok=True)
+            os.chmod(MOUNT_LINKS, 0o755)
+            with suppress(FileNotFoundError):
+                os.unlink(link)
+            os.symlink(point, link)
+
+
+def _mount_link() -> str:
+    return f"{MOUNT_LINKS}/{os.uname().nodename}"
+
+
+def _remembered_mount() -> str:
+    with suppress(OSError):
+        return os.readlink(_mount_link())
+    return "/"
+
+
+def _missing_mount(root: str) -> str | None:
+    real, holder = os.path.realpath(root), mounts.holding(root)
+    expected = dict.fromkeys(mounts.at_boot(FSTAB), f"{FSTAB} lists it")
+    expected.setdefault(
+        _remembered_mount(), f"jobs have used it; if it is gone for good, delete {_mount_link()}"
+    )
+    for point, why in expected.items():
+        # One that lies above the mount that holds the root is hidden by that.
+        if len(point) > len(holder) and mounts.is_below(real, point):
+            return f"{point} is not mounted ({why})"
+    parent = os.path.dirname(real)
+    if os.path.exists(real) or parent == holder:
+        return None
+    if not os.path.isdir(parent):
+        return f"{parent} is not mounted (it is missing or empty; if it needs no mount, make {real})"
+    return None

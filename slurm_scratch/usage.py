@@ -1,4 +1,4 @@
-"""What a job's own processes add to the node's account of its use. Neither function ever raises.
+"""What a job's own processes add to the node's account of its use. No function here raises.
 
 Root reads no note of results, so it cannot log where they went, and it does not see a cache hit.
 """
@@ -7,7 +7,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 
-from slurm_scratch import layout
+from slurm_scratch import jobdir, layout
 from slurm_scratch.log import log
 from slurm_scratch.units import format_size
 
@@ -22,10 +22,24 @@ def log_save(by: str, job: str, dests: Iterable[str], failure: str = "", size: i
 
 
 def log_cache_hit(root: str, user: str, job: str, size: int) -> None:
-    """Leave an empty file in the job's directory, which root counts as it deletes it."""
+    """`size` is what did not have to be read from shared storage."""
+    if job.isdecimal():
+        _mark(layout.job_dir(root, user, job), f"{layout.HIT}{size}")
+
+
+def count(*, staged: int = 0, saved: int = 0, relayed: int = 0, parked: str = "") -> None:
+    """Add bytes to this node's figures for the caller's job, or for the one in the `parked` directory.
+
+    `relayed` is the part of `staged` that came from another node, and not from shared storage.
+    """
+    directory = parked or jobdir.published(os.environ.get("SLURM_JOB_ID", ""))[0]
+    for figure, size in zip(layout.FIGURES, (staged, saved, relayed), strict=True):
+        if directory and size:
+            _mark(directory, f"{layout.COUNT}{figure}.{size}")
+
+
+def _mark(job_dir: str, name: str) -> None:
     with contextlib.suppress(OSError, ValueError):
-        if job.isdecimal():
-            hits = f"{layout.job_dir(root, user, job)}/{layout.HITS}"
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(hits, 0o700)
-            os.close(os.open(f"{hits}/{layout.HIT}{size}.{os.urandom(6).hex()}", os.O_CREAT, 0o600))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(f"{job_dir}/{layout.HITS}", 0o700)
+        os.close(os.open(f"{job_dir}/{layout.HITS}/{name}.{os.urandom(6).hex()}", os.O_CREAT, 0o600))

@@ -3,8 +3,9 @@
 usage/YYYY-MM-DD has a line of JSON for each event of that day in UTC. Every line has format, time, event,
 job, started, uid and user.
 
-deleted    bytes and files that were deleted, and the cache_hits and cache_bytes that the job marked.
-           A tree that goes in several parts has a line for each.
+deleted    bytes and files that were deleted, and what the job marked: cache_hits, cache_bytes, staged_bytes,
+           saved_bytes and relay_bytes. A tree that goes in several parts has a line for each.
+peak       the most bytes that the job was seen to hold while it ran.
 parked, failed, rescued, dropped    the fate of results; the last has bytes.
 """
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 KEEP = 366 * 86400
+_MOST_DIGITS = 16
 
 
 class Owner(NamedTuple):
@@ -55,15 +57,22 @@ class Deleted:
     """Call it with each file and directory that is gone."""
 
     def __init__(self) -> None:
-        self.counts = {"bytes": 0, "files": 0, "cache_hits": 0, "cache_bytes": 0}
+        self.counts = dict.fromkeys(("bytes", "files", "cache_hits", "cache_bytes", *layout.FIGURES), 0)
 
     def __call__(self, name: str, found: os.stat_result, is_last_link: bool) -> None:
         self.counts["files"] += 1
         self.counts["bytes"] += found.st_blocks * 512 * is_last_link
         if name.startswith(layout.HIT):
-            size = name.removeprefix(layout.HIT).partition(".")[0]
             self.counts["cache_hits"] += 1
-            self.counts["cache_bytes"] += int(size) if size.isdecimal() and len(size) < 17 else 0
+            self._add("cache_bytes", name.removeprefix(layout.HIT))
+        elif name.startswith(layout.COUNT):
+            figure, _, rest = name.removeprefix(layout.COUNT).partition(".")
+            if figure in layout.FIGURES:
+                self._add(figure, rest)
+
+    def _add(self, figure: str, text: str) -> None:
+        size = text.partition(".")[0]
+        self.counts[figure] += int(size) if size.isdecimal() and len(size) <= _MOST_DIGITS else 0
 
 
 def add(root: str, event: str, owner: Owner, **counts: int) -> None:

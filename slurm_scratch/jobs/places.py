@@ -7,8 +7,7 @@ import time
 from slurm_scratch import layout
 from slurm_scratch.lean import suppress
 
-# In memory, so it is never short of space when the scratch disk is, and a boot empties it.
-RUN = "/run/slurm-scratch"
+RUN = layout.RUN
 
 _MODES = {"parked": 0o755, "trash": 0o700, "reserve": 0o700, "jobs": 0o755}
 

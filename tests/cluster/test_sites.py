@@ -49,7 +49,7 @@ def test_beside_job_container_tmpfs():
 
 
 def test_a_node_with_no_array_and_then_a_broken_package():
-    with Cluster(1, local="none", config="root: /opt/not/yet\n") as cluster:
+    with Cluster(1, local="none", config="root: /opt/not/yet\n", setup="mkdir -p /opt/not/empty") as cluster:
         assert cluster.run("stat -c '%n %a' $LOCAL_SCRATCH") == "/opt/not/yet/scratch/alice/1 700\n"
         cluster.on("n1", f"mount -t tmpfs tmpfs {cluster.bin}")
         assert cluster.run("echo $LOCAL_SCRATCH").endswith("this job has no directory\n/nonexistent\n")

@@ -1,0 +1,54 @@
+"""Notices that nodes share a root, as diskless ones may. Hooks import this.
+
+Each node leaves an empty file with its name in the root. One that another node has touched since we booted
+cannot be from before a rename, or from the disk's last machine.
+"""
+
+import os
+import time
+
+from slurm_scratch import layout
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.lean import suppress
+
+# The name that this node has last used.
+_ANNOUNCED = f"{layout.RUN}/announced"
+
+
+def _marks(root: str) -> str:
+    return f"{layout.state_dir(root)}/nodes"
+
+
+def _announced() -> str:
+    try:
+        return os.readlink(_ANNOUNCED)
+    except FileNotFoundError:
+        return ""
+
+
+def announce(root: str, node: str) -> None:
+    """As root. It does nothing on a disk that is full, or that has yet to be laid out."""
+    with suppress(OSError):
+        if (before := _announced()) != node:
+            if before:
+                os.unlink(_ANNOUNCED)
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{_marks(root)}/{before}")
+            os.symlink(node, _ANNOUNCED)
+        with suppress(FileExistsError):
+            os.mkdir(_marks(root))
+            os.chmod(_marks(root), 0o755)
+        os.close(os.open(f"{_marks(root)}/{node}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644))
+
+
+def fault(root: str) -> ScratchError | None:
+    """What is wrong, if another node has announced itself in `root`."""
+    booted, others = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME), []
+    with suppress(OSError), os.scandir(_marks(root)) as marks:
+        if own := _announced():
+            others = sorted(mark.name for mark in marks if mark.name != own and mark.stat().st_mtime > booted)
+    if not others:
+        return None
+    more = f" and {len(others) - 1} more" if others[1:] else ""
+    hint = f"an admin must give each node a root of its own, and then delete the files in {_marks(root)}"
+    return ScratchError(f"{own} shares {root} with {others[0]}{more}, so their files would be mixed", hint)
