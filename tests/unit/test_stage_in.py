@@ -1,11 +1,22 @@
 """stage-in on one machine, through the real command."""
 
+import functools
 import json
 import os
+import resource
+import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
 import slurm_scratch
+from slurm_scratch.config import Config
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.launchers import LocalProcesses
+from slurm_scratch.staging.files import fresh
+from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from tests.rigs import trees
 
 FILES = {"a.txt": "a", "b.wav": "bb", "train/c.wav": "ccc", "train/deep/d.txt": "dddd", "test/e.wav": "e"}
@@ -158,3 +169,60 @@ def test_a_python_without_copy_file_range_still_copies(scratch):
     (scratch.home / "large").write_bytes(content := os.urandom(3 << 20))
     scratch("stage-in", "large")
     assert (scratch.dir / "large").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("mode", "rules", "copied"),
+    [(0o600, "u:root:r,g::-", 0o600), (0o640, "g:root:rw", 0o640), (0o644, "u:nobody:-", 0o600)],
+)
+def test_a_copy_lets_in_no_one_whom_an_acl_kept_out(scratch, data, mode, rules, copied):
+    (data / "a.txt").chmod(mode)
+    subprocess.run(["setfacl", "-m", rules, data / "a.txt"], check=True)
+    scratch("stage-in", "data")
+    assert (scratch.dir / "data/a.txt").stat().st_mode & 0o777 == copied
+
+
+@pytest.mark.parametrize("options", [[], ["--cache"], ["--cache", "--writable"]])
+def test_a_tree_that_is_deeper_than_the_limit_on_open_files(job, options):
+    deep = "/d" * 1100
+    subprocess.run(["mkdir", "-p", f"{job.home}{deep}"], check=True)
+    try:
+        for text in "first", "second":
+            Path(f"{job.home}{deep}/x").write_text(text)
+            limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (1024, 1024))
+            with job.start("stage-in", "d", *options, preexec_fn=limit) as child:
+                said = child.communicate()[1]
+            assert (child.returncode, Path(f"{job.dir}{deep}/x").read_text()) == (0, text), said
+    finally:  # pytest's own removal recurses.
+        subprocess.run(["chmod", "-R", "u+w", job.home.parent], check=True)
+        subprocess.run(["rm", "-r", job.home / "d", job.dir, job.cache], check=True)
+
+
+@pytest.mark.parametrize("name", ["", "out"])
+def test_an_open_source_is_laid_over_what_is_there_and_a_file_may_be_one_nodes(tmp_path, name, capsys):
+    class Owned(OnDisk):
+        def entries(self, wanted, hard_links):
+            for entry in super().entries(wanted, hard_links):
+                yield entry._replace(owner=1) if entry.path == b"a.txt" else entry
+
+    source = Owned(str(trees.write(tmp_path / "dest", FILES)), False)
+    source.name = name
+    roots = {node: tmp_path / node for node in ("n1", "n2")}
+    for root in roots.values():
+        trees.write(root / "job" / name, {"b.wav": "old", "own": "own"})
+    with Agents(None, 60, launcher=LocalProcesses(roots)) as agents:
+        staging = StageIn(agents, f"{LocalProcesses.ROOT}/job", Config(), StageInOptions())
+        assert staging.stage_source(source).files == 5
+    assert "staged" not in capsys.readouterr().err
+    first, second = (trees.results(root / "job" / name) for root in roots.values())
+    assert second == FILES | {"own": "own"} == first | {"a.txt": "a"}
+    assert "a.txt" not in first
+
+
+def test_a_birth_time_stays_when_the_file_changes(tmp_path):
+    (path := tmp_path / "file").touch()
+    made = path.stat().st_ctime_ns
+    time.sleep(0.02)
+    path.write_text("later")
+    assert made - 10**8 < fresh.born(str(path)) <= made
+    assert fresh.born(str(tmp_path / "missing")) is None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import frames, holes, page_cache
+from slurm_scratch.staging.files import frames, fresh, holes, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
 from slurm_scratch.staging.files.manifest import Entry
@@ -25,7 +25,11 @@ _LARGE_WORKERS = 24
 
 
 class Changed(ScratchError):
-    """A file is no longer what was listed."""
+    """A file is no longer what was listed. `path` is its full path."""
+
+    def __init__(self, message: str, hint: str | None = None, *, path: str = "") -> None:
+        super().__init__(message, hint)
+        self.path = path
 
 
 class Span(NamedTuple):
@@ -69,6 +73,24 @@ class Tree:
     def workers(self) -> int:
         return parallel.workers_for(self.top.fd)
 
+    @functools.cached_property
+    def is_on_server(self) -> bool:
+        return bool(parallel.network_filesystem(os.fstat(self.top.fd).st_dev))
+
+    def stat(self, path: bytes, follow: bool = False) -> os.stat_result:
+        """As it is now, and not as this client remembers it."""
+        if follow or self.is_on_server:  # A link may lead to a server.
+            fresh.refresh(self.relative(path), self.top.fd, follow_symlinks=follow)
+        return os.stat(self.relative(path), dir_fd=self.top.fd, follow_symlinks=follow)
+
+    def full_path(self, path: bytes) -> bytes:
+        return os.path.join(self.real_path, path) if path else self.real_path
+
+    def changed(self, entry: Entry, how: str = "changed") -> Changed:
+        message = f"{self.describe(entry.path)} {how} while it was being copied"
+        hint = "copy it when nothing is writing to it"
+        return Changed(message, hint, path=os.fsdecode(self.full_path(entry.path)))
+
     def relative(self, path: bytes) -> bytes:
         return path or self._name
 
@@ -96,19 +118,20 @@ class Tree:
 
     def failure(self, entry: Entry, error: OSError) -> ScratchError:
         if error.errno in (errno.ENOENT, errno.ESTALE):
-            return Changed(f"{self.describe(entry.path)} vanished while it was being copied")
+            return self.changed(entry, "vanished")
         return ScratchError(f"cannot read {self.describe(entry.path)}: {explain(error)}")
 
     def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
         """Call this after every read, so that a copy never mixes two versions of a file."""
+        if self.is_on_server:
+            fresh.refresh(b"", file.fd)
         now = os.fstat(file.fd)
         if not complete or (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != (
             entry.size,
             entry.mtime_ns,
             entry.ctime_ns,
         ):
-            hint = "copy it when nothing is writing to it"
-            raise Changed(f"{self.describe(entry.path)} changed while it was being copied", hint)
+            raise self.changed(entry)
 
     def plan(
         self, spans: Iterable[Span], files: int, size: int, workers: int

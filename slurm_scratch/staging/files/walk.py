@@ -8,6 +8,7 @@ from typing import Any
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files import acl
 from slurm_scratch.staging.files.manifest import (
     DIRECTORY,
     EVERY_NODE,
@@ -28,7 +29,7 @@ _KINDS = {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE, stat.S_IFLNK: SYMLINK}
 
 # The directories that lead to an entry, each as (device, inode, the one above), to notice a loop.
 _Trail = tuple[int, int, Any] | None
-_Found = tuple[bytes, _Trail, os.stat_result, bytes]
+_Found = tuple[bytes, _Trail, os.stat_result, int, bytes]
 
 
 class Tally:
@@ -60,14 +61,14 @@ class Walk:
         while names:
             level: list[tuple[bytes, _Trail]] = []
             for batch in parallel.ordered(self._stat, _growing_batches(names), workers):
-                for path, trail, found, target in batch:
+                for path, trail, found, mode, target in batch:
                     kind = _KINDS.get(stat.S_IFMT(found.st_mode))
                     if kind is None:
                         self.special.add(self._tree.describe(path))
                         continue
                     if kind == DIRECTORY:
                         level.append((path, (found.st_dev, found.st_ino, trail)))
-                    yield _entry(kind, path, found, target, user)
+                    yield _entry(kind, path, found, mode, target, user)
             listings = parallel.ordered(self._list, level, workers)
             names = (name for listing in listings for name in listing) if level else ()
 
@@ -97,21 +98,24 @@ class Walk:
         for path, trail in names:
             relative, target = self._tree.relative(path), b""
             try:
-                found = os.stat(relative, dir_fd=top, follow_symlinks=False)
+                found = self._tree.stat(path)
                 if stat.S_ISLNK(found.st_mode):
                     target = os.readlink(relative, dir_fd=top)
                     if self.follows(path) and (followed := self._follow(path, trail)):
                         found, target = followed, b""
+                mode = stat.S_IMODE(found.st_mode)
+                if mode & 0o77 and not target:
+                    mode = acl.plain_mode(mode, acl.read(b"/proc/self/fd/%d/%b" % (top, relative)))
             except OSError as error:
                 self.fail(path, error)
             else:
-                batch.append((path, trail, found, target))
+                batch.append((path, trail, found, mode, target))
         return batch
 
     def _follow(self, path: bytes, trail: _Trail) -> os.stat_result | None:
         """What a link leads to; None for one that stays a link, as it leads nowhere or back up."""
         try:
-            found = os.stat(self._tree.relative(path), dir_fd=self._tree.top.fd)
+            found = self._tree.stat(path, follow=True)
         except PermissionError:
             raise
         except OSError:
@@ -140,8 +144,8 @@ def _growing_batches(names: Iterable[tuple[bytes, _Trail]]) -> Iterator[list[tup
         yield batch
 
 
-def _entry(kind: int, path: bytes, found: os.stat_result, target: bytes, user: int) -> Entry:
-    mode, size = stat.S_IMODE(found.st_mode), found.st_size if kind == FILE else 0
+def _entry(kind: int, path: bytes, found: os.stat_result, mode: int, target: bytes, user: int) -> Entry:
+    size = found.st_size if kind == FILE else 0
     detail: Detail | None = LinkText(target) if kind == SYMLINK else None
     if kind == FILE:
         if found.st_uid != user:  # The copy will be ours, and must not run as us for others.

@@ -19,7 +19,7 @@ class Source:
     @property
     def title(self) -> str:
         """What messages call it."""
-        return self.name
+        return self.name or self.label
 
 
 class Listed(Source, abc.ABC):

@@ -62,7 +62,8 @@ class Siblings(OnDisk):
             yield entry if entry.path else Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b"")
         if found < len(self.labels) or self._last_walk.missing:
             what = self._last_walk.missing or "a source"
-            raise Changed(f"{what} in {self.label} vanished while it was being copied")
+            path = os.path.join(self.label, self._last_walk.missing.first)
+            raise Changed(f"{what} in {self.label} vanished while it was being copied", path=path)
 
 
 class _SiblingsWalk(ListWalk):

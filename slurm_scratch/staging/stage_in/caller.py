@@ -110,6 +110,12 @@ class StageIn:
             results |= self._stage(agents.here("opening a source", open_next))
         return [results[name] for name in plan.names]
 
+    def stage_source(self, source: Listed) -> Staged:
+        """Lay a source that is already open over whatever has its name, with no closing line.
+
+        An entry's `owner` may be one node's index. With an empty name, it lands in `to` itself."""
+        return self._stage(source, overlays=True)[source.name]
+
     def stage_adapted(self, source: Listed, version: str, size: int, adapter: type[Adapter]) -> str:
         """A tree that each node adapts to its place. It is listed only if some node lacks this version."""
         staged = self._result(source.label, source.name)
@@ -136,7 +142,8 @@ class StageIn:
         return FromList(source.tree.path, options.files_from, options.follow_symlinks)
 
     def _result(self, label: str, name: str) -> Staged:
-        return Staged(label, os.path.join(self._scratch, self._directory, name), len(self._agents.nodes))
+        path = os.path.join(self._scratch, self._directory, name).rstrip("/")
+        return Staged(label, path, len(self._agents.nodes))
 
     def _lock(self, source: Source) -> str:
         """Any two sets of files from one directory take turns, so what they have in common is copied once."""
@@ -144,7 +151,7 @@ class StageIn:
             self._directory, f"\0{source.label}" if isinstance(source, Siblings) else source.name
         )
 
-    def _stage(self, source: Source) -> dict[str, Staged]:
+    def _stage(self, source: Source, overlays: bool = False) -> dict[str, Staged]:
         """By their names."""
         staged, copied, self._start = self._result(source.label, source.name), b"", time.monotonic()
         if self._options.dry_run:
@@ -154,9 +161,9 @@ class StageIn:
                 if claim.is_first():
                     self._agents.start()
                 listing = self._list(source) if isinstance(source, Listed) else Manifest()
-                copied = self._transfer(
-                    source, self._describe(source, listing), claim, lambda: listing, staged
-                )
+                transfer = self._describe(source, listing)
+                transfer["overlays"] = overlays
+                copied = self._transfer(source, transfer, claim, lambda: listing, staged)
         if isinstance(source, Siblings):
             return self._each_result(source, listing, staged, copied)
         return {source.name: dataclasses.replace(staged, files=listing.files, bytes=listing.size)}
@@ -204,7 +211,7 @@ class StageIn:
         staged.seconds = round(time.monotonic() - self._start, 3)
         if staged.cached_nodes == staged.nodes:
             say(f"found {source.title} in the cache on {counted(staged.nodes, 'node')}")
-        elif states and (staged.via or not transfer["adapter"]):
+        elif states and not transfer["overlays"] and (staged.via or not transfer["adapter"]):
             say(_closing_line(source.title, listed(), staged))
         return copied
 
@@ -274,6 +281,7 @@ class StageIn:
             "is_stream": isinstance(source, Stream),
             "is_sharded": options.shard,
             "is_writable": options.writable,
+            "overlays": False,
             "adapter": None,
             "root": config.root,
             "gres": (config.quota.gres, config.quota.unit),

@@ -100,7 +100,7 @@ class Receiver(Sink):
             return Answer("shared")
         answer = self._claim_cache()
         self._target = self._cache.target if self._cache else self._own_target()
-        return answer._replace(replaced=tuple(self._replaced()))
+        return answer if transfer["overlays"] else answer._replace(replaced=tuple(self._replaced()))
 
     def _own_target(self) -> Target:
         label = os.path.join(self._transfer["scratch"], self._directory, self._name).rstrip("/")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from slurm_scratch.errors import UsageError
 from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.sources.base import Source
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.subset import Siblings
@@ -39,6 +40,8 @@ class TransferPlan:
         self._by_name: dict[str, _Opened] = {}
         # What each of `given` is called on the nodes.
         self.names: list[str] = []
+        for directory in {os.path.dirname(text.rstrip("/")) for text in given if "://" not in text}:
+            fresh.refresh_way_to(os.path.expanduser(directory))
         for opened in parallel.ordered(self._open, given, min(16, len(given) // _FEW)):
             name = opened.name
             if name in ("", ".", "..") or name.startswith(".scratch-"):

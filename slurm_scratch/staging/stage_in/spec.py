@@ -43,6 +43,8 @@ class TransferSpec(TypedDict):
     is_stream: bool
     is_sharded: bool
     is_writable: bool
+    # Whether it may land on a name that another source made.
+    overlays: bool
     adapter: type[Adapter] | None
     root: str
     gres: tuple[str, int]

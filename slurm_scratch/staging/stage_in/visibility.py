@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Worker
-from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files import descriptors, fresh
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.reader import Tree
 
@@ -33,7 +33,7 @@ class Sighting(NamedTuple):
 
 
 def _sight(tree: Tree) -> Sighting:
-    found = os.stat(tree.relative(b""), dir_fd=tree.top.fd)
+    found = tree.stat(b"")
     inode = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
     return Sighting(inode, parallel.network_filesystem(found.st_dev))
 
@@ -44,6 +44,7 @@ def _directory(tree: Tree) -> Handle:
 
 class Witness(Worker):
     def look(self, path: str, locked_byte: int) -> Sighting | None:
+        fresh.refresh_way_to(path)
         try:
             sighting = _sight(tree := Tree(path))
         except (OSError, ScratchError):
