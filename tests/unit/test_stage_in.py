@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import resource
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -214,7 +215,11 @@ def test_an_open_source_is_laid_over_what_is_there_and_a_file_may_be_one_nodes(t
         staging = StageIn(agents, f"{LocalProcesses.ROOT}/job", Config(), StageInOptions())
         assert staging.stage_source(source).files == 5
     assert "staged" not in capsys.readouterr().err
-    first, second = (trees.results(root / "job" / name) for root in roots.values())
+
+    for root in roots.values():
+        shutil.rmtree(root / "job/.scratch-ledgers")
+        shutil.rmtree(root / "job/.scratch-work")
+    first, second = (trees.read(root / "job" / name) for root in roots.values())
     assert second == FILES | {"own": "own"} == first | {"a.txt": "a"}
     assert "a.txt" not in first
 
