@@ -4,6 +4,9 @@
       data/NAME          the read-only copy
       pins/JOBID         a job that has used it; this directory's mtime is the last use
       entry.json         format, boot, source, files and bytes; written last, so it marks a whole entry
+      versions           a hash of each file's name and version, so that a later entry can take it over
+    cache/$USER/kernels-NAME/   what a compiler keeps for all of the user's jobs; no entry
+    cache/.groups/$USER/KEY/    an entry that its directory's group may read and pin
 
 An entry is good for one boot. A flush would make the first read slower than an uncached one, and without
 it a power cut can leave files that look whole and are not.
@@ -20,14 +23,16 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from slurm_scratch import layout, mounts
+from slurm_scratch import jobdir, layout, mounts
 from slurm_scratch.boot import boot_id
 
 FORMAT = 1
 DATA, PINS, DESCRIPTION = "data", "pins", "entry.json"
+GROUPS, KERNELS = ".groups", "kernels-"
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OUR_NAMES = r"[0-9a-f]{32}(-[0-9]+)?-[0-9a-f]{8}|removing-[0-9a-f]{12}"
+_PARKED = r"(?P<job>\d+)\.\d+\.\d+\.(?P<uid>\d+)\.\d+"
 
 
 class CacheEntry(NamedTuple):
@@ -40,10 +45,14 @@ class CacheEntry(NamedTuple):
     whole: bool
     # Written by a later version, whose jobs may use it with no pin that this one knows.
     newer: bool
-    # The jobs on this node that use it.
+    # The jobs on this node that use it, or whose parked results may link into it.
     jobs: tuple[str, ...]
     # False for a file or folder that the user put there.
     ours: bool = True
+    is_shared: bool = False
+
+    def parent(self, root: str) -> str:
+        return user_cache(root, self.user, self.is_shared)
 
 
 @contextlib.contextmanager
@@ -55,41 +64,78 @@ def opened(path: str, parent: int | None = None) -> Iterator[int]:
         os.close(directory)
 
 
-def user_cache(root: str, user: str) -> str:
-    return f"{layout.cache_dir(root)}/{user}"
+def area(root: str, is_shared: bool) -> str:
+    """Root's directory that has one for each user."""
+    return f"{layout.cache_dir(root)}/{GROUPS}" if is_shared else layout.cache_dir(root)
+
+
+def user_cache(root: str, user: str, is_shared: bool = False) -> str:
+    return f"{area(root, is_shared)}/{user}"
+
+
+def kernel_cache(root: str, user: str, compiler: str) -> str:
+    return f"{user_cache(root, user)}/{KERNELS}{compiler}"
+
+
+def owners(root: str, is_shared: bool) -> list[str]:
+    return [name for name in _names(area(root, is_shared)) if name != GROUPS]
 
 
 def entries(root: str, user: str | None = None, *, others: bool = False) -> list[CacheEntry]:
     """One user's entries, or everyone's that the caller may read; the least recently used first.
 
-    `others` adds whatever else a user owns in their cache directory.
+    `others` adds whatever else a user owns in their cache directories.
     """
-    found = []
-    for owner in [user] if user else _names(layout.cache_dir(root)):
-        with (
-            contextlib.suppress(OSError),
-            opened(layout.cache_dir(root)) as caches,
-            opened(user_cache(root, user)) if user else opened(owner, caches) as cache,
-        ):
-            for key in os.listdir(cache):
-                with contextlib.suppress(OSError):
-                    entry, uid = _read(root, owner, key, cache)
-                    if entry.ours or (others and uid == os.fstat(cache).st_uid):
-                        found.append(entry)
+    found: list[CacheEntry] = []
+    for is_shared in False, True:
+        for owner in [user] if user else owners(root, is_shared):
+            with contextlib.suppress(OSError):
+                found += entries_of(root, owner, is_shared, others=others)
     return sorted(found, key=lambda entry: entry.last_used)
 
 
-def _read(root: str, user: str, key: str, cache: int) -> tuple[CacheEntry, int]:
+def entries_of(root: str, user: str, is_shared: bool, *, others: bool = False) -> list[CacheEntry]:
+    found = []
+    with opened(area(root, is_shared)) as caches, opened(user, caches) as cache:
+        for key in os.listdir(cache):
+            with contextlib.suppress(OSError):
+                entry, uid = _read(root, user, key, cache, is_shared)
+                if entry.ours or (others and uid == os.fstat(cache).st_uid):
+                    found.append(entry)
+    return found
+
+
+def _read(root: str, user: str, key: str, cache: int, is_shared: bool) -> tuple[CacheEntry, int]:
     """With its owner's uid."""
     try:
         with opened(key, cache) as directory:
-            return read_entry(root, user, key, directory), os.fstat(directory).st_uid
+            return read_entry(root, user, key, directory, is_shared), os.fstat(directory).st_uid
     except NotADirectoryError:
         found = os.lstat(key, dir_fd=cache)
-        return CacheEntry(user, key, "", 0, 0, found.st_mtime, False, False, (), ours=False), found.st_uid
+        other = CacheEntry(user, key, "", 0, 0, found.st_mtime, False, False, (), False, is_shared)
+        return other, found.st_uid
 
 
-def read_entry(root: str, user: str, key: str, directory: int) -> CacheEntry:
+def running_jobs(root: str, user: str) -> list[str]:
+    """A job's directory, or a link of its name, exists from its prolog to its epilog."""
+    return [job for job in _names(layout.user_dir(root, user)) if job.isdigit()]
+
+
+def _pinning(root: str, user: str, pins: int, is_shared: bool) -> Iterator[str]:
+    """A pin counts only if the job's own user made it, so no one can hold an entry in another's name."""
+    yield from (job for job in running_jobs(root, user) if _owner(job, pins) is not None)
+    # A member cannot see another's job directories, but anyone can read what the prolog published.
+    for job in _names(layout.EXPORTS) if is_shared else ():
+        if (uid := _owner(job, pins)) is not None:
+            directory, _ = jobdir.published(job)
+            if uid == _owner(os.path.dirname(directory)):
+                yield job
+    for name in _names(f"{layout.state_dir(root)}/parked"):
+        if (parked := re.fullmatch(_PARKED, name)) and _owner(parked["job"], pins) == int(parked["uid"]):
+            yield parked["job"]
+
+
+def read_entry(root: str, user: str, key: str, directory: int, is_shared: bool = False) -> CacheEntry:
     description = _description(directory)
 
     def number(name: str) -> int:
@@ -99,17 +145,14 @@ def read_entry(root: str, user: str, key: str, directory: int) -> CacheEntry:
     last_used, jobs = os.fstat(directory).st_mtime, []
     with contextlib.suppress(OSError), opened(PINS, directory) as pins:
         last_used = os.fstat(pins).st_mtime
-        # A job's directory exists from its prolog to its epilog.
-        running = _names(layout.user_dir(root, user))
-        jobs = [job for job in running if job.isdigit() and _exists(job, pins)]
+        jobs = sorted(set(_pinning(root, user, pins, is_shared)))
     source, version = str(description.get("source", "")), number("format")
     boot = boot_id()
     whole, newer = version == FORMAT and description.get("boot", boot) == boot, version > FORMAT
     has_our_parts = _exists(DATA, directory) and _exists(PINS, directory)
     ours = bool(version or has_our_parts or re.fullmatch(_OUR_NAMES, key))
-    return CacheEntry(
-        user, key, source, number("files"), number("bytes"), last_used, whole, newer, tuple(jobs), ours
-    )
+    files, size = number("files"), number("bytes")
+    return CacheEntry(user, key, source, files, size, last_used, whole, newer, tuple(jobs), ours, is_shared)
 
 
 def try_lock(cache: int, key: str, directory: int) -> bool:
@@ -126,9 +169,10 @@ def if_unused(root: str, entry: CacheEntry) -> Iterator[int | None]:
     """The descriptor of the directory that holds `entry`, while it may be renamed away; or else None."""
     with contextlib.ExitStack() as stack:
         try:
-            cache = stack.enter_context(opened(user_cache(root, entry.user)))
+            cache = stack.enter_context(opened(entry.parent(root)))
             directory = stack.enter_context(opened(entry.key, cache))
-            now = try_lock(cache, entry.key, directory) and read_entry(root, entry.user, entry.key, directory)
+            is_locked = try_lock(cache, entry.key, directory)
+            now = is_locked and read_entry(root, entry.user, entry.key, directory, entry.is_shared)
         except OSError:
             now = False
         yield cache if now and now.ours and not now.jobs and not now.newer else None
@@ -140,6 +184,13 @@ def _names(path: str) -> list[str]:
             return sorted(os.listdir(directory))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _owner(name: str, directory: int | None = None) -> int | None:
+    try:
+        return os.lstat(name, dir_fd=directory).st_uid
+    except OSError:
+        return None
 
 
 def _exists(name: str, directory: int) -> bool:

@@ -12,8 +12,8 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.copying import Copier, is_current, same_contents
 from slurm_scratch.staging.files.manifest import FILE
-from slurm_scratch.staging.files.reader import SECOND, Tree
-from slurm_scratch.staging.files.walk import Walk
+from slurm_scratch.staging.files.reader import SECOND, Changed, Tree
+from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.files.writer import Destination
 from slurm_scratch.units import GiB, MiB
 
@@ -122,3 +122,30 @@ def test_a_coarse_source_is_not_read_until_a_rewrite_would_show(source):
     second = time.time_ns() // SECOND * SECOND
     tree.open(entry._replace(ctime_ns=second))
     assert time.time_ns() > second + SECOND
+
+
+@pytest.mark.parametrize(
+    "event", ["linked", "unlinked", "linked and written", "written with its time set back"]
+)
+def test_another_name_for_a_file_is_no_change(source, event):
+    source.write_text("old")
+    other = source.parent.parent / "other"
+    if event == "unlinked":
+        os.link(source, other)
+    tree = Tree(str(source.parent))
+    (entry,) = (entry for entry in join_hard_links(Walk(tree)) if entry.kind == FILE)
+    time.sleep(0.02)
+    if "linked" in event:
+        other.unlink() if other.exists() else os.link(source, other)
+    if "written" in event:
+        source.write_text("new")
+    if "back" in event:
+        os.utime(source, ns=(0, entry.mtime_ns))
+    copier = Copier(tree, destination(source), Meter())
+    if "written" in event:
+        with pytest.raises(Changed) as caught:
+            copier.copy([entry], 1, 3)
+        assert caught.value.path == str(source)
+    else:
+        copier.copy([entry], 1, 3)
+        assert (source.parent.parent / "to/f").read_text() == "old"

@@ -67,6 +67,30 @@ def test_an_install_or_an_edit_is_noticed_but_use_is_not(job, env):
     assert again() == (False, "22")
     trees.write(env / SITE, {"mod/__init__.py": "VALUE = 3"})
     assert again() == (False, "3")
+    for text in "#define A 1", "#define A 2":
+        trees.write(env / SITE, {"mod/include/a.h": text})
+        assert again() == (False, "3")
+        assert inside(job, f"cat $VIRTUAL_ENV/{SITE}/mod/include/a.h").stdout == text
+
+
+def test_a_process_that_outlives_the_copy_finds_the_original(scratch, env):
+    path = inside(scratch, "echo $PATH").stdout.strip()
+    subprocess.run(["rm", "-r", scratch.dir / ".scratch-env"], check=True)
+    assert shutil.which("python", path=path) == f"{env}/bin/python"
+
+
+def test_compilers_keep_their_kernels_on_the_node_unless_the_user_has_chosen(job, env):
+    job.env["CUDA_CACHE_PATH"] = "/mine"
+    done = inside(
+        job, "printenv TRITON_CACHE_DIR MIOPEN_USER_DB_PATH CUDA_CACHE_PATH; touch $TRITON_CACHE_DIR/k"
+    )
+    assert done.stdout.split() == [f"{job.cache}/kernels-triton", f"{job.cache}/kernels-miopen-db", "/mine"]
+    first = job.dir
+    job.next()
+    assert "kept kernels-triton: a job is using it" in job("cache", "clear").stderr
+    shutil.rmtree(first)
+    job("cache", "clear")
+    assert not os.listdir(job.cache)
 
 
 def test_a_second_run_with_no_cache_leaves_the_first_ones_copy_alone(scratch, env):

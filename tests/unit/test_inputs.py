@@ -131,15 +131,15 @@ def test_a_wrong_list_copies_nothing(scratch, data, text, source, status, messag
 
 @pytest.mark.parametrize("first", [[], ["--cache"], ["a/g", "--cache"], ["a/g", "--shard"]])
 @pytest.mark.parametrize("second", [[], ["b/g", "--cache"]])
-def test_a_second_source_for_one_name_draws_a_warning(job, first, second):
+def test_a_second_source_for_one_name_is_refused(job, first, second):
     trees.write(job.home, {"a/f": "A", "b/f": "B", "a/g": "", "b/g": ""})
     for path in job.home.glob("*/f"):
         os.utime(path, (1e9, 1e9))
     job("stage-in", "a/f", *first)
-    warning = f"{job.dir}/f came from {job.home}/a/f, and is now overwritten from {job.home}/b/f"
-    assert warning in job("stage-in", "b/f", *second).stderr
-    assert (job.dir / "f").read_text() == "B"
-    assert "overwritten" not in job("stage-in", "b/f", *second).stderr
+    refusal = f"{job.home}/a/f and {job.home}/b/f would both be {job.dir}/f"
+    assert refusal in job("stage-in", "b/f", *second, status=2).stderr
+    job("stage-in", "b/f", *second, "--to", "b")
+    assert [(job.dir / name).read_text() for name in ("f", "b/f")] == ["A", "B"]
 
 
 def test_many_sources_need_few_descriptors(scratch):

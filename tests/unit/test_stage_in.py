@@ -61,10 +61,13 @@ def test_a_repeat_copies_only_what_changed(scratch, data):
     assert trees.read(scratch.dir / "data") == FILES | {"b.wav": "BB"}
 
 
-def test_a_look_alike_from_another_source_is_replaced(scratch):
+def test_another_source_gets_a_name_only_when_the_first_ones_copy_is_gone(scratch):
     for name in "one", "two":
         os.utime(trees.write(scratch.home / name, {"data/x": name}) / "data/x", (1e9 + 0.5, 1e9 + 0.5))
     scratch("stage-in", "one/data")
+    assert "would both be" in scratch("stage-in", "two/data", status=2).stderr
+    assert (scratch.dir / "data/x").read_text() == "one"
+    shutil.rmtree(scratch.dir / "data")
     scratch("stage-in", "two/data")
     assert (scratch.dir / "data/x").read_text() == "two"
 

@@ -35,6 +35,13 @@ class Inode(bytes):
     """Equal for the names of one file on disk, until `walk.join_hard_links` has joined them."""
 
 
+class Linked(bytes):
+    """What is left of an `Inode` after that: the file had other names, in the source or elsewhere."""
+
+
+LINKED = Linked(b"+")
+
+
 class ObjectVersion(bytes):
     """The ETag and key under which a file is in S3."""
 
@@ -43,9 +50,9 @@ class ZipPlace(bytes):
     """Where a file's data is in a zip."""
 
 
-Detail = LinkText | FirstName | Inode | ObjectVersion | ZipPlace
+Detail = LinkText | FirstName | Inode | ObjectVersion | ZipPlace | Linked
 # In a file's record, the upper half of the kind is an index into these.
-_FILE_DETAILS: tuple[type[Detail], ...] = (Inode, ObjectVersion, ZipPlace)
+_FILE_DETAILS: tuple[type[Detail], ...] = (Inode, ObjectVersion, ZipPlace, Linked)
 
 
 class Entry(NamedTuple):

@@ -13,7 +13,7 @@ from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import frames, fresh, holes, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
-from slurm_scratch.staging.files.manifest import Entry
+from slurm_scratch.staging.files.manifest import Entry, Inode, Linked
 from slurm_scratch.units import KiB
 
 SECOND = 10**9
@@ -53,6 +53,14 @@ def share(entries: Iterable[Entry], index: int, count: int, total: int) -> Itera
         position += entry.size + 1
         if position >= high:
             return
+
+
+def is_as_listed(entry: Entry, now: os.stat_result) -> bool:
+    """A program can set an mtime back, so the ctime counts too. But making or removing a hard link moves it
+    as well, which uv and conda do to every file of an environment when they make another."""
+    has_other_names = now.st_nlink > 1 or isinstance(entry.detail, Inode | Linked)
+    is_untouched = now.st_ctime_ns == entry.ctime_ns or has_other_names
+    return is_untouched and (now.st_size, now.st_mtime_ns) == (entry.size, entry.mtime_ns)
 
 
 class Tree:
@@ -125,12 +133,7 @@ class Tree:
         """Call this after every read, so that a copy never mixes two versions of a file."""
         if self.is_on_server:
             fresh.refresh(b"", file.fd)
-        now = os.fstat(file.fd)
-        if not complete or (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != (
-            entry.size,
-            entry.mtime_ns,
-            entry.ctime_ns,
-        ):
+        if not complete or not is_as_listed(entry, os.fstat(file.fd)):
             raise self.changed(entry)
 
     def plan(

@@ -14,6 +14,7 @@ from slurm_scratch.staging.files.manifest import (
     EVERY_NODE,
     FILE,
     HARDLINK,
+    LINKED,
     SYMLINK,
     Detail,
     Entry,
@@ -173,7 +174,7 @@ def join_hard_links(entries: Iterable[Entry]) -> Iterator[Entry]:
                 yield entry._replace(kind=HARDLINK, detail=FirstName(first[0]))
             else:
                 seen.execute("insert into first values (?, ?)", [entry.detail, entry.path])
-                yield entry._replace(detail=None)
+                yield entry._replace(detail=LINKED)
     finally:
         if seen:
             seen.close()

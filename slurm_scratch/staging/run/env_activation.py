@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import subprocess
+from pathlib import Path
 
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.run import env_relocation
@@ -16,10 +17,23 @@ _TIMEOUT = 60
 
 
 class Activation(Worker):
-    def activate(self, copy: str, inherited: dict[str, str]) -> tuple[dict[str, str], list[tuple[str, str]]]:
+    def make_caches(self, directories: list[str]) -> bool:
+        """False on a node that has no cache."""
+        try:
+            for directory in directories:
+                Path(directory).mkdir(0o700, exist_ok=True)
+                os.utime(directory)  # The sweep takes this for its last use.
+        except OSError:
+            return False
+        return True
+
+    def activate(
+        self, copy: str, original: str, inherited: dict[str, str]
+    ) -> tuple[dict[str, str], list[tuple[str, str]]]:
         """The variables to set, and the warnings with their hints."""
         warnings = env_relocation.warnings(copy)
-        variables = {"PATH": f"{copy}/bin:{inherited.get('PATH') or os.defpath}"}
+        # Where the copy is not, as over ssh or on another cluster, no other Python must take its place.
+        variables = {"PATH": f"{copy}/bin:{original}/bin:{inherited.get('PATH') or os.defpath}"}
         if "PYTHONHOME" in inherited:
             variables["PYTHONHOME"] = ""  # Python takes that for unset.
         if not env_relocation.is_conda(copy):

@@ -50,7 +50,7 @@ def warnings(copy: str) -> list[tuple[str, str]]:
 class Relocation(Adapter):
     def adapt(self, entries: Iterable[Entry]) -> None:
         self._outside, self._editable, self._unchanged = Tally(), Tally(), Tally()
-        self._rewritten: set[int] = set()
+        self._rewritten: set[str] = set()
         self._find_old_paths()
         for name in self._conda_files():
             self._rewrite(name)
@@ -134,10 +134,9 @@ class Relocation(Adapter):
         path = os.path.realpath(self._at(name))
         if not paths.is_within(path, os.path.realpath(self.built)) or not (data := self._read(name)):
             return
-        # A hard link's second name would be rewritten twice where the new path holds the old.
-        if name.endswith(".pyc") or (inode := os.stat(path).st_ino) in self._rewritten:
+        if name.endswith(".pyc") or path in self._rewritten:  # The new path may hold the old.
             return
-        self._rewritten.add(inode)
+        self._rewritten.add(path)
         changed = self._in_binary(name, data) if b"\0" in data else self._in_text(data)
         if changed != data:
             _replace(path, changed)
@@ -226,9 +225,14 @@ class Relocation(Adapter):
 
 
 def _replace(path: str, data: bytes) -> None:
-    """The file gets a new mtime, and so Python does not use bytecode of the old text."""
-    with _writable(path), open(path, "wb") as file:
-        file.write(data)
+    """The file gets a new mtime, and so Python does not use bytecode of the old text. It gets a new inode
+    too, since an older cache entry may share this one."""
+    mode = stat.S_IMODE(os.stat(path).st_mode)
+    with _writable(os.path.dirname(path)):
+        os.unlink(path)
+        with open(path, "xb") as file:
+            file.write(data)
+    os.chmod(path, mode)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
+from slurm_scratch import cachedir
 from slurm_scratch.config import Config
 from slurm_scratch.errors import UsageError
+from slurm_scratch.slurm.job import user_name
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Inode, pack
@@ -23,9 +25,13 @@ from slurm_scratch.text import say
 _FORMAT = 1
 # A base installation of conda keeps its downloads and its other environments inside itself.
 _NOT_CONDAS_OWN = (b"pkgs", b"envs", b"conda-bld")
-# Using the original writes bytecode. Headers are most of torch's files, 7,000 of them in one directory,
-# where lookups may not overlap; an install that changes them also changes its own record.
-_NOT_CHECKED = (b"/__pycache__", b".h", b".hpp", b".cuh")
+# Where each compiler looks for its cache. By default that is in home, where jobs trip over one another's.
+_KERNEL_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "CUDA_CACHE_PATH": "cuda",
+    "MIOPEN_CUSTOM_CACHE_DIR": "miopen",
+    "MIOPEN_USER_DB_PATH": "miopen-db",
+}
 
 
 def _is_environment(path: str) -> bool:
@@ -60,10 +66,29 @@ def stage(agents: Agents, scratch: str, config: Config, given: str, via: str) ->
     )
     first = agents.on(agents.nodes[:1])
     inherited = {name: _moved(name, value, (path, source.label), copy) for name, value in os.environ.items()}
-    variables, warnings = first.call(Activation.activate, copy, inherited)[agents.nodes[0]]
+    variables, warnings = first.call(Activation.activate, copy, path, inherited)[agents.nodes[0]]
     for message, hint in warnings:
         say(message, hint)
-    return {name: value for name, value in inherited.items() if value != os.environ[name]} | variables
+    variables = {name: value for name, value in inherited.items() if value != os.environ[name]} | variables
+    if not agents.job:
+        return variables
+    # With these, the task prolog leads a job that COMMAND submits back to the original.
+    names = " ".join(name for name, value in variables.items() if copy in value and "\n" not in value)
+    way_back = {"JOB": agents.job.id, "COPY": copy, "ORIGINAL": path, "NAMES": names}
+    variables |= {f"SLURM_SCRATCH_ENV_{name}": value for name, value in way_back.items()}
+    return _kernel_caches(agents, config.root) | variables
+
+
+def _kernel_caches(agents: Agents, root: str) -> dict[str, str]:
+    """The variables for those that the user has not placed."""
+    places = {
+        name: cachedir.kernel_cache(root, user_name(), compiler)
+        for name, compiler in _KERNEL_CACHES.items()
+        if not os.environ.get(name)
+    }
+    if os.environ.get("TRITON_HOME"):
+        places.pop("TRITON_CACHE_DIR", None)
+    return places if all(agents.call(Activation.make_caches, list(places.values())).values()) else {}
 
 
 def _moved(name: str, value: str, originals: Sequence[str], copy: str) -> str:
@@ -87,7 +112,7 @@ class _Environment(OnDisk):
         """Finds a version that an install or an edit changes, but merely using the original does not."""
 
         def is_ignored(path: bytes) -> bool:
-            return path.endswith(_NOT_CHECKED) or path in self._left_out
+            return path.endswith(b"/__pycache__") or path in self._left_out
 
         digest = xxhash.xxh3_128(os.fsencode(f"{_FORMAT} {self.label}"))
         agents.meter.file = self.label

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.files import file_list
 from slurm_scratch.staging.files.file_list import FileList, ListWalk
-from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, Entry
+from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, LINKED, Entry, Inode
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Walk
@@ -72,7 +72,8 @@ class _SiblingsWalk(ListWalk):
     def __iter__(self) -> Iterator[Entry]:
         """Two sources that are one file stay two files, as they would in transfers of their own."""
         for entry in super().__iter__():
-            yield entry._replace(detail=None) if entry.kind == FILE and b"/" not in entry.path else entry
+            is_linked_source = isinstance(entry.detail, Inode) and b"/" not in entry.path
+            yield entry._replace(detail=LINKED) if is_linked_source else entry
 
     def follows(self, link: bytes) -> bool:
         return self.follows_inside or b"/" not in link

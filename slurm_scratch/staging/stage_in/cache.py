@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from slurm_scratch import cachedir
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import explain
+from slurm_scratch.slurm.job import job_id
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.stage_in.target import Target
@@ -106,16 +107,34 @@ def check_free_for_link(parent: Handle, name: str) -> None:
 
 
 def clear(root: str, user: str) -> tuple[list[cachedir.CacheEntry], list[cachedir.CacheEntry]]:
-    """The entries that were removed, and those that had to stay."""
-    removed, kept = [], []
-    for entry in cachedir.entries(root, user):
-        with cachedir.if_unused(root, entry) as cache:
-            if cache is None:
-                kept.append(entry)
-                continue
-            # Under another name, what an interrupted removal leaves cannot pass for a whole entry.
-            doomed, parent = f"removing-{os.urandom(6).hex()}", Handle(os.dup(cache))
-            os.rename(entry.key, doomed, src_dir_fd=cache, dst_dir_fd=cache)
-            descriptors.remove(parent, doomed)
-            removed.append(entry)
+    """The entries and kernel caches that were removed, and those that had to stay."""
+    removed: list[cachedir.CacheEntry] = []
+    kept: list[cachedir.CacheEntry] = []
+    for entry in cachedir.entries(root, user, others=True):
+        if entry.ours or entry.key.startswith(cachedir.KERNELS):
+            is_gone = _remove_entry(root, entry) if entry.ours else _remove_kernels(root, entry)
+            (removed if is_gone else kept).append(entry)
     return removed, kept
+
+
+def _remove_entry(root: str, entry: cachedir.CacheEntry) -> bool:
+    with cachedir.if_unused(root, entry) as cache:
+        if cache is not None:
+            _remove(Handle(os.dup(cache)), entry.key)
+        return cache is not None
+
+
+def _remove_kernels(root: str, entry: cachedir.CacheEntry) -> bool:
+    """Any job of the user's may be using them. The one that asks is on the node only in order to."""
+    if set(cachedir.running_jobs(root, entry.user)) - {job_id()}:
+        return False
+    _remove(descriptors.open_directory(entry.parent(root)), entry.key)
+    return True
+
+
+def _remove(cache: Handle, key: str) -> None:
+    # Under another name, what an interrupted removal leaves cannot pass for a whole entry.
+    doomed = f"removing-{os.urandom(6).hex()}"
+    os.rename(key, doomed, src_dir_fd=cache.fd, dst_dir_fd=cache.fd)
+    with contextlib.suppress(PermissionError):  # What another member has put among the pins is the sweep's.
+        descriptors.remove(cache, doomed)

@@ -145,8 +145,11 @@ class StageIn:
         path = os.path.join(self._scratch, self._directory, name).rstrip("/")
         return Staged(label, path, len(self._agents.nodes))
 
-    def _lock(self, source: Source) -> str:
-        """Any two sets of files from one directory take turns, so what they have in common is copied once."""
+    def _lock(self, source: Source, overlays: bool = False) -> str:
+        """Any two sets of files from one directory take turns, so what they have in common is copied once.
+        An overlay has a lock of its own too, which leaves the name to the source that made it."""
+        if overlays:
+            return os.path.join(self._directory, source.name, f"\0{source.label}")
         return os.path.join(
             self._directory, f"\0{source.label}" if isinstance(source, Siblings) else source.name
         )
@@ -157,12 +160,13 @@ class StageIn:
         if self._options.dry_run:
             listing = self._dry_run(source)
         else:
-            with contextlib.closing(claims.Claim(self._agents, self._scratch, self._lock(source))) as claim:
+            lock = self._lock(source, overlays)
+            with contextlib.closing(claims.Claim(self._agents, self._scratch, lock)) as claim:
                 if claim.is_first():
                     self._agents.start()
                 listing = self._list(source) if isinstance(source, Listed) else Manifest()
                 transfer = self._describe(source, listing)
-                transfer["overlays"] = overlays
+                transfer["lock"], transfer["overlays"] = lock, overlays
                 copied = self._transfer(source, transfer, claim, lambda: listing, staged)
         if isinstance(source, Siblings):
             return self._each_result(source, listing, staged, copied)

@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 
-from slurm_scratch.errors import ScratchError
+from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import node_name
 from slurm_scratch.staging.agents.client import Agents
@@ -61,7 +61,11 @@ class Claim:
                 say(f"waiting for another copy of {_title(transfer)} to finish")
             time.sleep(pause * (1 + os.urandom(1)[0] / 256))
             pause = min(2 * pause, 0.25)
-        _report(transfer, answers)
+        if refusal := _refusal(transfer, answers):
+            agents.call(Receiver.release, False)
+            raise refusal
+        if notices := {node: answer.notice for node, answer in answers.items() if answer.notice}:
+            say(f"{_title(transfer)} is not cached on {hostlist.fold_messages(notices)}")
         return {node: answer.state for node, answer in answers.items()}
 
     def _is_done_by_another(self, work: Handle, key: str, asked: float) -> bool:
@@ -82,11 +86,9 @@ def _title(transfer: TransferSpec) -> str:
     return transfer["title"] if transfer["members"] or transfer["adapter"] else transfer["target"]
 
 
-def _report(transfer: TransferSpec, answers: dict[str, Answer]) -> None:
-    if notices := {node: answer.notice for node, answer in answers.items() if answer.notice}:
-        say(f"{_title(transfer)} is not cached on {hostlist.fold_messages(notices)}")
-    directory, replaced = os.path.join(transfer["scratch"], os.path.dirname(transfer["target"])), Tally()
-    for name, old, new in sorted({case for answer in answers.values() for case in answer.replaced}):
-        replaced.add(f"{os.path.join(directory, name)} came from {old}, and is now overwritten from {new}")
-    if replaced:
-        say(str(replaced), "to keep both, give each its own --to")
+def _refusal(transfer: TransferSpec, answers: dict[str, Answer]) -> UsageError | None:
+    directory, taken = os.path.join(transfer["scratch"], os.path.dirname(transfer["target"])), Tally()
+    for name, old, new in sorted({case for answer in answers.values() for case in answer.taken}):
+        taken.add(f"{old} and {new} would both be {os.path.join(directory, name)}")
+    hint = "give each its own --to, or delete the first one's copy"
+    return UsageError(str(taken), hint) if taken else None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 import xxhash
 
+from slurm_scratch import location
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
 from slurm_scratch.staging.files import descriptors, origins, page_cache, reader
@@ -81,6 +82,7 @@ class Receiver(Sink):
 
     def claim(self, transfer: TransferSpec, waited: float) -> Answer:
         self._transfer, self._index = transfer, transfer["nodes"].index(self.node.name)
+        location.refuse_shared(transfer["scratch"])
         self._work = work_directory(transfer["scratch"], transfer["lock"])
         if not hold(self._work, transfer["id"]):
             return Answer("shared" if is_held_for(self._work, transfer["id"]) else "busy")
@@ -98,9 +100,11 @@ class Receiver(Sink):
         found = descriptors.lstat(self._parent, name) if transfer["adapter"] else None
         if found and stat.S_ISDIR(found.st_mode):  # It is whole, and a repeat would undo the adapter's work.
             return Answer("shared")
+        if not transfer["overlays"] and (taken := tuple(self._taken())):
+            return Answer("taken", taken=taken)
         answer = self._claim_cache()
         self._target = self._cache.target if self._cache else self._own_target()
-        return answer if transfer["overlays"] else answer._replace(replaced=tuple(self._replaced()))
+        return answer
 
     def _own_target(self) -> Target:
         label = os.path.join(self._transfer["scratch"], self._directory, self._name).rstrip("/")
@@ -116,7 +120,7 @@ class Receiver(Sink):
         self.node.meter.advance(0)
         return work_directory(self._transfer["scratch"], os.path.join(self._directory, name))
 
-    def _replaced(self) -> Iterator[tuple[str, str, str]]:
+    def _taken(self) -> Iterator[tuple[str, str, str]]:
         for name, origin in self._origins().items():
             old = origin_of(self._work_for(name)) if descriptors.lstat(self._parent, name) else ""
             if old not in ("", origin):

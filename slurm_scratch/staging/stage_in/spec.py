@@ -6,7 +6,8 @@ from slurm_scratch.staging.stage_in.target import Adapter
 
 # busy: another transfer has the target. done: one has just made this very copy.
 # shared: this node shares its scratch with one that does the work. cached: its cache has all of it.
-State = Literal["busy", "done", "shared", "cached", "claimed"]
+# taken: another source has its name.
+State = Literal["busy", "taken", "done", "shared", "cached", "claimed"]
 
 
 class CacheSpec(TypedDict):
@@ -57,5 +58,5 @@ class Answer(NamedTuple):
     state: State
     # Why the cache is not used, if it was asked for.
     notice: str = ""
-    # For each name that holds a copy of another source: the name, that source, and the new one.
-    replaced: tuple[tuple[str, str, str], ...] = ()
+    # For each name that is taken: the name, the source that has it, and the new one.
+    taken: tuple[tuple[str, str, str], ...] = ()
