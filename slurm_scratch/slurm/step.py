@@ -21,8 +21,21 @@ Message = dict[str, Any]
 Receive = Callable[[str, Message], None]
 
 # Agents import what the caller would, whatever a TaskProlog does to their environment. The node's own
-# path comes last, for when it has another release of the package than the caller's node.
-_START = "import sys; sys.path[:0] = sys.argv[1:]; from {} import main; main()"
+# path comes last, for when it has another release of the package than the caller's node. Under another
+# minor version of Python, the caller's standard library and compiled modules are of no use.
+_START = """
+import sys
+python, wanted = "%d.%d" % sys.version_info[:2], sys.argv[1]
+if python == wanted:
+    sys.path[:0] = sys.argv[2:]
+try:
+    from {} import main
+except ImportError as error:
+    if python == wanted:
+        raise
+    sys.exit("it has Python %s, but this command has %s, and there: %s" % (python, wanted, error))
+main()
+"""
 # These explain no failure. The second is srun's word on an agent's checking that it is still there.
 _CHATTER = re.compile("cpu.bind|eio_message_socket_accept")
 
@@ -35,6 +48,13 @@ def step_env(job: Job) -> dict[str, str]:
     return {**env, "SLURM_HET_SIZE": str(len(job.groups))} if len(job.groups) > 1 else env
 
 
+def agent_command(module: str) -> list[str]:
+    package_home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    paths = [*filter(os.path.isabs, sys.path[1:]), package_home]
+    return [sys.executable, "-I", "-c", _START.format(module), python, *paths]
+
+
 class Step:
     """Runs `module`.main() on every node, and sends it `first` with the nodes that are to answer.
     `receive` is called, from other threads, with each message and its node. An agent's end is reported as
@@ -43,13 +63,12 @@ class Step:
     def __init__(self, job: Job, module: str, first: Message, receive: Receive) -> None:
         self._first, self._receive = first, receive
         self._sruns: list[tuple[subprocess.Popen[bytes], queue.SimpleQueue[bytes]]] = []
-        package_home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        agent = [sys.executable, "-I", "-c", _START.format(module), *filter(os.path.isabs, sys.path[1:])]
+        agent = agent_command(module)
         seen: set[str] = set()
         for number, group in enumerate(job.groups):
             if nodes := [node for node in group if node not in seen]:
                 component = [f"--het-group={number}"] if len(job.groups) > 1 else []
-                self._start([*_srun(job, len(group)), *component, *agent, package_home], step_env(job), nodes)
+                self._start([*_srun(job, len(group)), *component, *agent], step_env(job), nodes)
                 seen.update(nodes)
 
     def _start(self, command: list[str], env: dict[str, str], nodes: list[str]) -> None:
