@@ -1,6 +1,6 @@
 # slurm-scratch settings. Every line shows its default; remove the '#' before a key to change it.
 # Sizes are written as 100G or 100 GiB, and times as 10m or 1-00:00:00.
-# See slurm-scratch.yaml(5), and run `scratch check` after an edit.
+# Files in config.d/*.yaml override this one. See slurm-scratch.yaml(5), and run `scratch check` after an edit.
 
 # Where the array is mounted. The path must be the same on every node, but nodes must not share the directory.
 #root: /local
@@ -8,7 +8,7 @@
 jobs:
   # What LOCAL_SCRATCH names: the job's directory (job), or the one above it (user).
   #local_scratch: job
-  # Point TMPDIR into the job's directory.
+  # Point TMPDIR into the job's directory, unless it is a directory of the user's own outside root and /tmp.
   #tmpdir: true
   # The site's own TaskProlog, which runs after ours.
   #task_prolog:
@@ -18,6 +18,8 @@ disks:
   #level: 0
   # xfs or ext4.
   #filesystem: xfs
+  # The kinds of disk to use, best first: nvme, sata-ssd, sata-hdd. A node uses the first that it has.
+  #kinds: [nvme]
   # Stripe the largest group of like disks (alike), or every eligible disk (all).
   #use: alike
   # Use only these disks, by model or stable id; * is a wildcard.
@@ -105,3 +107,9 @@ health:
 fleet:
   # A directory on shared storage where each node reports, for --fleet. No user may write to it.
   #directory:
+
+# Settings for some hosts only, by `hostname`. `scratch check --config FILE --host NAME` shows what applies.
+hosts:
+  # gpu[01-16]:
+  #   disks:
+  #     expect: 8

@@ -8,13 +8,13 @@ import json
 import os
 from typing import Annotated, Any, Literal, NamedTuple
 
-from slurm_scratch import __version__
+from slurm_scratch import __version__, config_files
 from slurm_scratch.errors import UsageError, explain
 from slurm_scratch.text import say
 from slurm_scratch.units import GiB, MiB
 
 DEFAULT_PATH = "/etc/slurm-scratch/config.yaml"
-# Hooks keep the last valid config here: the package's version, the file's text, and its settings.
+# Hooks keep the last valid config here: the package's version, the files' fingerprint, and its settings.
 SAVED_PATH = "/var/lib/slurm-scratch/config.json"
 
 Count = Annotated[int, "count"]
@@ -25,12 +25,14 @@ Share = Annotated[int | float, "share"]
 Seconds = Annotated[float, "time"]
 Timeout = Annotated[float, "positive time"]
 Words = Annotated[tuple[str, ...], "list"]
+Kinds = Annotated[tuple[str, ...], "kinds"]
 Networks = Annotated[tuple[str, ...], "networks"]
 OptionalPath = Annotated[str, "path"]
 Directory = Annotated[str, "directory"]
 Name = Annotated[str, "name"]
 Ports = Annotated[tuple[int, ...], "ports"]
 
+DISK_KINDS = ("nvme", "sata-ssd", "sata-hdd")
 _DAY = 86400
 
 
@@ -43,6 +45,7 @@ class Jobs(NamedTuple):
 class Disks(NamedTuple):
     level: Literal[0, 1, 10] = 0
     filesystem: Literal["xfs", "ext4"] = "xfs"
+    kinds: Kinds = ("nvme",)
     use: Literal["alike", "all"] = "alike"
     include: Words = ()
     exclude: Words = ()
@@ -144,34 +147,33 @@ def load(path: str | None = None) -> Config:
         return last_valid or Config()
 
 
-def read(path: str) -> bytes:
+def read(path: str) -> dict[str, bytes]:
+    """The file and its drop-ins. Only the site's own file may be missing."""
     try:
-        with open(path, "rb") as file:
-            return file.read(MiB + 1)
+        if path != DEFAULT_PATH:
+            os.stat(path)
+        return config_files.read(path)
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {explain(error)}") from None
+        raise UsageError(f"cannot read {error.filename or path}: {explain(error)}") from None
 
 
-def _load(named: str) -> Config:
-    try:
-        content = read(named)
-    except UsageError as error:
-        if named == DEFAULT_PATH and isinstance(error.__context__, FileNotFoundError):
-            return Config()
-        raise
-    last_valid, is_current = saved(content.decode("utf-8", "surrogateescape"))
+def _load(path: str) -> Config:
+    if not (contents := read(path)):
+        return Config()
+    last_valid, is_current = saved(config_files.fingerprint(contents))
     if last_valid and is_current:
         return last_valid
-    from slurm_scratch.config.parse import parse
+    from slurm_scratch.config.layers import for_this_host
 
-    return from_settings(parse(content, named))
+    return from_settings(for_this_host(contents))
 
 
-def saved(text: str | None) -> tuple[Config | None, bool]:
-    """The last valid config, and whether `text` would give the same. That spares the import of YAML."""
+def saved(fingerprint: str | None) -> tuple[Config | None, bool]:
+    """The last valid config, and whether it came from these files. That spares the import of YAML."""
     try:
         with open(SAVED_PATH, "rb") as file:
             kept = json.load(file)
-        return from_settings(kept["settings"]), (kept["version"], kept["text"]) == (__version__, text)
+        is_current = (kept["version"], kept["text"]) == (__version__, fingerprint)
+        return from_settings(kept["settings"]), is_current
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None, False

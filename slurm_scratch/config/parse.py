@@ -11,9 +11,11 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from slurm_scratch.config import Config
-from slurm_scratch.errors import UsageError
-from slurm_scratch.units import MiB, parse_duration, parse_share, parse_size
+from slurm_scratch.config import DISK_KINDS, Config
+from slurm_scratch.config_files import LARGEST
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.units import parse_duration, parse_share, parse_size
 
 _SYSTEM_TREES = {"bin", "boot", "dev", "etc", "home", "lib", "lib64", "proc", "root", "sbin", "sys", "usr"}
 _SYSTEM_DIRECTORIES = {"/", "/opt", "/run", "/srv", "/tmp", "/var", "/var/lib", "/var/log", "/var/tmp"}
@@ -25,7 +27,10 @@ class _Mistake(Exception):
 
 
 def parse(content: bytes, path: str) -> dict[str, Any]:
-    """The settings that the file gives, nested as in `Config`. `path` is for messages."""
+    """The settings that the file gives, nested as in `Config`. `path` is for messages.
+
+    Under "hosts" are those for each host list.
+    """
     settings, mistakes = review(content)
     if mistakes:
         raise UsageError(f"{path}:{mistakes[0].line}: {mistakes[0].message}", mistakes[0].hint)
@@ -44,7 +49,7 @@ def review(content: bytes) -> tuple[dict[str, Any], list[_Mistake]]:
 
 
 def _text(content: bytes, mistakes: list[_Mistake]) -> str:
-    if len(content) > MiB:
+    if len(content) > LARGEST:
         raise _Mistake(0, "this is too large to be a config file")
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     lines = content.decode("utf-16" if utf16 else "utf-8-sig", "replace").split("\n")
@@ -100,7 +105,7 @@ def _section(node: yaml.Node, kind: Any, prefix: str, mistakes: list[_Mistake]) 
     lines: dict[str, int] = {}
     for key_node, value in node.value:
         key, line = str(key_node.value), key_node.start_mark.line
-        if key not in kind._fields:
+        if key not in kind._fields and (kind, key) != (Config, "hosts"):
             mistakes.append(_Mistake(line, f"unknown key '{prefix}{key}'", _likely_key(key, kind, prefix)))
             continue
         if key in lines:
@@ -108,10 +113,14 @@ def _section(node: yaml.Node, kind: Any, prefix: str, mistakes: list[_Mistake]) 
                 _Mistake(line, f"'{prefix}{key}' is already set on line {lines[key] + 1}", "keep one")
             )
         lines.setdefault(key, line)
-        annotation = kind.__annotations__[key]
-        if hasattr(annotation, "_fields"):
+        annotation = kind.__annotations__.get(key)
+        if _is_empty(value):
+            continue
+        if key == "hosts":
+            settings[key] = _hosts(value, mistakes)
+        elif hasattr(annotation, "_fields"):
             settings[key] = _section(value, annotation, f"{key}.", mistakes)
-        elif not _is_empty(value):
+        else:
             try:
                 settings[key] = _value(value, annotation)
             except ValueError as error:
@@ -119,14 +128,41 @@ def _section(node: yaml.Node, kind: Any, prefix: str, mistakes: list[_Mistake]) 
     return settings
 
 
+def _hosts(node: yaml.Node, mistakes: list[_Mistake]) -> dict[str, Any]:
+    example = "write a list such as 'gpu[01-16],login1:', and indent its settings below it"
+    if not isinstance(node, yaml.MappingNode):
+        mistakes.append(_Mistake(node.start_mark.line, "hosts must hold lists of hosts", example))
+        return {}
+    sections: dict[str, Any] = {}
+    for key_node, value in node.value:
+        hosts, line = re.sub(r"\s*,\s*", ",", str(key_node.value)), key_node.start_mark.line
+        try:
+            hostlist.expand(hosts)
+        except ScratchError as error:
+            mistakes.append(_Mistake(line, str(error), example))
+            continue
+        if hosts in sections:
+            mistakes.append(_Mistake(line, f"'{hosts}' already has a section", "keep one"))
+        sections[hosts] = _section(value, Config, "", mistakes)
+        if sections[hosts].pop("root", None):
+            message = f"{hosts}: root must be the same on every host, since a job has one path"
+            mistakes.append(_Mistake(line, message, "set disks.fallback, or bind a directory at the root"))
+        if sections[hosts].pop("hosts", None):
+            mistakes.append(_Mistake(line, f"{hosts}: hosts cannot be nested", "move it to the top level"))
+    return sections
+
+
 def _choices(kind: Any) -> str:
     return f"the keys here are {', '.join(kind._fields)}"
 
 
 def _likely_key(key: str, kind: Any, prefix: str) -> str:
-    if close := difflib.get_close_matches(key.lower(), kind._fields, n=1, cutoff=0.7):
+    top_level = (*Config._fields, "hosts")
+    if close := difflib.get_close_matches(key.lower(), kind._fields if prefix else top_level, 1, 0.7):
         return f"did you mean '{close[0]}'?"
-    if prefix and key in Config._fields:
+    if key in ("nodes", "node"):
+        return "did you mean 'hosts'?"
+    if prefix and key in top_level:
         return f"'{key}' belongs at the top level, with no indent"
     name = key.rpartition(".")[2]
     homes = [home for home, keys in Config._field_defaults.items() if name in getattr(keys, "_fields", ())]
@@ -137,12 +173,11 @@ def _likely_key(key: str, kind: Any, prefix: str) -> str:
 
 def _value(node: yaml.Node, annotation: Any) -> Any:
     reader = getattr(annotation, "__metadata__", [None])[0]
-    if reader in ("list", "networks"):
+    if reader in _LIST_READERS:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) and item.value.strip() for item in items):
             raise ValueError("expected a list of names", "write [one, another]")
-        words = [item.value.strip() for item in items]
-        return _networks(words) if reader == "networks" else words
+        return _LIST_READERS[reader]([item.value.strip() for item in items])
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("expected a single value")
     if annotation is bool:
@@ -193,6 +228,12 @@ def _directory(text: str) -> str:
     return path
 
 
+def _kinds(words: list[str]) -> list[str]:
+    if wrong := [word for word in words if word.lower() not in DISK_KINDS]:
+        raise ValueError(f"'{wrong[0]}' is not one of {', '.join(DISK_KINDS)}", "write [nvme, sata-ssd]")
+    return [word.lower() for word in words]
+
+
 def _networks(words: list[str]) -> list[str]:
     if wrong := [f"'{word}'" for word in words if not _network(word)]:
         message = f"{' and '.join(wrong)} {'are' if wrong[1:] else 'is'} neither an interface nor a subnet"
@@ -215,6 +256,11 @@ def _ports(text: str) -> list[int]:
     return [int(match[1]), int(match[2])]
 
 
+_LIST_READERS: dict[str | None, Callable[[list[str]], list[str]]] = {
+    "kinds": _kinds,
+    "list": list,
+    "networks": _networks,
+}
 _READERS: dict[str, Callable[[str], Any]] = {
     "count": _count,
     "directory": _directory,

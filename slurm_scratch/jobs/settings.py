@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from slurm_scratch import __version__
+from slurm_scratch import __version__, config_files
 from slurm_scratch.errors import UsageError, explain
 from slurm_scratch.jobs import places
 from slurm_scratch.lean import TYPE_CHECKING, dumps, loads, suppress
@@ -24,7 +24,8 @@ def for_hook() -> Config:
     """As `load`. While nothing has changed, it is a copy that has only the fields, and needs no imports."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         kept = loads(places.read(_SAVED) or "{}")
-        if (kept["code"], kept["text"]) == (_code(), places.read(kept["path"]) or ""):
+        files = config_files.fingerprint(config_files.read(kept["path"]))
+        if (kept["code"], kept["text"]) == (_code(), files):
             settings: Config = _as_attributes(kept["whole"])
             return settings
     return load()
@@ -53,13 +54,14 @@ def load() -> Config:
     from slurm_scratch import config
 
     try:
-        text = places.read(config.DEFAULT_PATH) or ""
+        contents = config.read(config.DEFAULT_PATH)
+        text = config_files.fingerprint(contents)
         last_valid, is_current = config.saved(text)
         if last_valid and is_current and dumps(_code()) in (places.read(config.SAVED_PATH) or ""):
             return last_valid
-        from slurm_scratch.config.parse import parse
+        from slurm_scratch.config.layers import for_this_host
 
-        settings = parse(text.encode("utf-8", "surrogateescape"), config.DEFAULT_PATH)
+        settings = for_this_host(contents)
     except (UsageError, OSError) as error:
         last_valid, _ = config.saved(None)
         instead = "the last valid config" if last_valid else "the defaults"
