@@ -44,6 +44,8 @@ class Roster:
     # The number of the device that was mounted at the root in that boot.
     device: int
     members: tuple[Member, ...]
+    # An image that is made from a node takes this file with it.
+    host: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def load(root: str) -> Roster | None:
     with contextlib.suppress(KeyError, TypeError):
         if (fields := _read("disks"))["root"] == root:
             members = tuple(Member(**member) for member in fields["members"])
-            return Roster(root, fields["boot"], fields["device"], members)
+            return Roster(root, fields["boot"], fields["device"], members, fields.get("host", ""))
     return None
 
 
@@ -153,7 +155,8 @@ def _write(name: str, fields: dict[str, Any]) -> None:
     new = DIRECTORY / f".{name}.{os.getpid()}"
     try:
         with open(new, "w", encoding="utf-8") as file:
-            os.fchmod(file.fileno(), 0o644)
+            # Who ran what is for root alone.
+            os.fchmod(file.fileno(), 0o600 if name == "jobs" else 0o644)
             print(json.dumps({"format": FORMAT, **fields}), file=file, flush=True)
             os.fsync(file.fileno())
         os.replace(new, DIRECTORY / f"{name}.json")

@@ -26,6 +26,7 @@ def devices(as_json: Json = False) -> None:
     disks = probe.probe(inventory.listing(), lambda disk: not out_of_scope(disk, policy))
     report = describe.devices(disks, policy)
     print(json.dumps(report, indent=2) if as_json else describe.devices_text(report))
+    _say_what_is_idle()
     if os.geteuid() != 0:
         say("only root can see what is on a disk", "run it with sudo")
 
@@ -55,3 +56,14 @@ def provision(
     finally:
         if as_json and plans:
             print_json({"dry_run": dry_run, "plans": plans})
+    if plans[-1]["action"] == "keep":
+        _say_what_is_idle()
+
+
+def _say_what_is_idle() -> None:
+    from slurm_scratch import config, readiness
+    from slurm_scratch.disks import idle
+
+    settings = config.load()
+    if readiness.is_mount_point(settings.root) and (found := idle.advice(settings)):
+        say(*found)

@@ -10,7 +10,7 @@ from slurm_scratch.units import MiB, format_size
 
 # mkfs.xfs refuses 300 MB or less.
 _SMALLEST = 320 * MiB
-# These are NVMe over PCIe as far as the kernel can tell.
+# These are ordinary local disks as far as the kernel can tell.
 _NOT_SCRATCH = {
     "a network volume": r"Amazon Elastic Block Store|MSFT NVMe Accelerator|nvme_card-pd",
     "a boot card": r"Dell ?BOSS|BOSS-N|NS204i",
@@ -30,10 +30,10 @@ def _matches(disk: Disk, patterns: Iterable[str]) -> bool:
     return any(re.fullmatch(expression, name, re.DOTALL) for expression in expressions for name in names)
 
 
-def _not_local_nvme(disk: Disk) -> str | None:
-    if not disk.nvme:
-        return "not NVMe"
-    if disk.transport != "pcie":
+def _not_local(disk: Disk, policy: Disks) -> str | None:
+    if disk.kind not in policy.kinds:
+        return "not NVMe" if policy.kinds == ("nvme",) else "not in disks.kinds"
+    if disk.nvme and disk.transport != "pcie":
         return f"attached over {disk.transport or 'an unknown transport'}"
     return next((what for what, models in _NOT_SCRATCH.items() if re.search(models, disk.model, re.I)), None)
 
@@ -48,7 +48,9 @@ def out_of_scope(disk: Disk, policy: Disks) -> str | None:
     elif policy.include and not _matches(disk, policy.include):
         return "not in disks.include"
     # A wildcard only narrows the choice. It takes a whole name to let in another kind of disk.
-    elif (why := _not_local_nvme(disk)) and not _matches(disk, (p for p in policy.include if "*" not in p)):
+    elif (why := _not_local(disk, policy)) and not _matches(
+        disk, (p for p in policy.include if "*" not in p)
+    ):
         return why
     if not disk.writable:
         return "read-only or zoned"
@@ -70,17 +72,30 @@ def rejection(disk: Disk, policy: Disks) -> str | None:
     return None
 
 
-def _kind(disk: Disk) -> tuple[str, int, int]:
+def rank(disk: Disk, policy: Disks) -> int:
+    """0 for the best of disks.kinds, and for a disk of another kind that is included by name."""
+    return policy.kinds.index(disk.kind) if disk.kind in policy.kinds else 0
+
+
+def _likeness(disk: Disk) -> tuple[str, int, int]:
     # Google Cloud numbers the model of each local controller: nvme_card0, nvme_card1 and so on.
     return re.sub(r"^nvme_card\d+$", "nvme_card", disk.model), disk.size, disk.sector
 
 
+def why_passed_over(disk: Disk, chosen: Iterable[Disk], policy: Disks) -> str:
+    if any(rank(other, policy) < rank(disk, policy) for other in chosen):
+        return "of a later kind in disks.kinds"
+    return "unlike the others; disks.use: all would take it"
+
+
 def choose(eligible: list[Disk], policy: Disks) -> list[Disk]:
-    """The named partitions, with every disk or with the group of like disks that has the most space."""
+    """The named partitions, and of the best kind of disk either all or the like ones with most space."""
     ordered = sorted(eligible, key=lambda disk: disk.id)
     groups: dict[object, list[Disk]] = {}
-    for disk in ordered:
-        if not disk.parent:
-            groups.setdefault(policy.use == "all" or _kind(disk), []).append(disk)
+    whole = [disk for disk in ordered if not disk.parent]
+    best_rank = min((rank(disk, policy) for disk in whole), default=0)
+    for disk in whole:
+        if rank(disk, policy) == best_rank:
+            groups.setdefault(policy.use == "all" or _likeness(disk), []).append(disk)
     best = max(groups.values(), key=lambda group: (sum(d.size for d in group), len(group)), default=[])
     return best + [disk for disk in ordered if disk.parent]

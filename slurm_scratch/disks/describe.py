@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from slurm_scratch.config import Disks
-from slurm_scratch.disks.choice import choose, out_of_scope, rejection
+from slurm_scratch.disks.choice import choose, out_of_scope, rejection, why_passed_over
 from slurm_scratch.disks.inventory import Disk
 from slurm_scratch.disks.plan import Plan
 from slurm_scratch.text import printable, table
@@ -27,7 +27,10 @@ def devices(disks: list[Disk], policy: Disks) -> dict[str, Any]:
         elif in_use:
             state, reason = "eligible", "scratch was built without it"
         else:
-            state, reason = "eligible", "" if disk in chosen else "left out, as unlike the others"
+            state, reason = (
+                "eligible",
+                "" if disk in chosen else f"left out, as {why_passed_over(disk, chosen, policy)}",
+            )
         details = {"ids": disk.ids, "sector": disk.sector, "partition_of": disk.parent or None}
         rows.append({**_identity(disk), **details, "state": state, "reason": reason})
     models: dict[str, dict[str, Any]] = {}

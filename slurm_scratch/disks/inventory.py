@@ -9,16 +9,25 @@ from typing import Any
 import pyudev
 
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.roster import pci_place
 
 ARRAY_NAME = "slurm-scratch"
 # XFS allows 12 characters. A filesystem takes LABEL only once mkfs has finished.
 LABEL, UNFINISHED_LABEL = "slurmscratch", "slurmscr-new"
 MD_MEMBER = "linux_raid_member"
+NOT_PROBED = "not probed"
 
 _NOT_HARDWARE = re.compile(r"(loop|ram|zram|dm-|md|sr|fd)[\d_]")
 _STABLE_LINKS = ("/dev/disk/by-id", "/dev/disk/by-partuuid", "/dev/disk/by-partlabel", "/dev/disk/by-path")
-_PROPERTIES = ("DEVNAME", "DEVLINKS", "ID_BUS", "ID_MODEL_ENC", "ID_SERIAL_SHORT")
-_DISK_ATTRIBUTES = ("device/model", "device/serial", "serial", "queue/logical_block_size", "queue/zoned")
+_PROPERTIES = ("DEVNAME", "DEVLINKS", "ID_BUS", "ID_PATH", "ID_MODEL_ENC", "ID_SERIAL_SHORT")
+_DISK_ATTRIBUTES = (
+    "device/model",
+    "device/serial",
+    "serial",
+    "queue/logical_block_size",
+    "queue/zoned",
+    "queue/rotational",
+)
 
 
 @dataclass(frozen=True)
@@ -59,10 +68,15 @@ class Disk:
     transport: str
     parent: str = ""  # The disk that a partition is on.
     writable: bool = True
+    rotates: bool = False
+    # Of an NVMe disk: its PCI address, and the firmware's name for the slot there.
+    address: str = ""
+    slot: str = ""
     holders: tuple[str, ...] = ()
+    looks_used: bool = False  # By udev's cache, which is good enough only for advice.
     doubt: str = ""  # Why a probe of this device would not be the whole truth about the disk.
     # The rest comes from `probe`.
-    probe_error: str = "not probed"
+    probe_error: str = NOT_PROBED
     busy: str = ""
     signatures: tuple[Signature, ...] = ()
     membership: Membership | None = None
@@ -71,6 +85,15 @@ class Disk:
     @property
     def id(self) -> str:
         return os.path.basename(self.ids[0]) if self.ids else self.path
+
+    @property
+    def kind(self) -> str:
+        """As in disks.kinds, or empty if it is none of those."""
+        if self.nvme:
+            return "nvme"
+        if self.transport != "ata":
+            return ""
+        return "sata-hdd" if self.rotates else "sata-ssd"
 
     @property
     def ours(self) -> bool:
@@ -109,9 +132,14 @@ def _record(device: Any) -> dict[str, Any]:
     disk = own.parent if device.device_type == "partition" else own
     # With native multipath, "device" is the subsystem, and each controller in it has a transport.
     transports = [*disk.glob("device/transport"), *disk.glob("device/nvme*/transport")]
+    controllers = sorted([*disk.glob("device/address"), *disk.glob("device/nvme*/address")])
+    address, slot = pci_place(controllers[0].parent) if controllers else ("", "")
     return {
+        "address": address,
+        "slot": slot,
         "name": device.sys_name,
         "disk": disk.name,
+        "contents": device.properties.get("ID_FS_TYPE") or device.properties.get("ID_PART_TABLE_TYPE", ""),
         "pending": not device.is_initialized,
         "transports": sorted({_read(path) for path in transports}),
         "holders": sorted(path.name for path in own.glob("holders/*")),
@@ -139,6 +167,8 @@ def _describe(record: dict[str, Any], everything: list[dict[str, Any]]) -> Disk:
     shared = {link for other in everything if other is not record for link in other["DEVLINKS"].split()}
     ids = [link for link in text("DEVLINKS").split() if os.path.dirname(link) in _STABLE_LINKS]
     ids.sort(key=lambda link: (link in shared, "/by-id/" not in link, serial not in link, len(link), link))
+    # udev calls a disk ATA even if it is in a USB enclosure.
+    bus = "usb" if "-usb" in text("ID_PATH") else text("ID_BUS")
     return Disk(
         path=record["DEVNAME"],
         ids=tuple(ids),
@@ -147,10 +177,14 @@ def _describe(record: dict[str, Any], everything: list[dict[str, Any]]) -> Disk:
         size=int(record["size"]) * 512,  # Whatever the sector size.
         sector=int(text("queue/logical_block_size") or 512),
         nvme=record["disk"].startswith("nvme"),
-        transport="+".join(record.get("transports", ())) or text("ID_BUS"),
+        transport="+".join(record.get("transports", ())) or bus,
         parent=f"/dev/{record['disk']}" if record["disk"] != record["name"] else "",
         writable=text("ro") != "1" and text("queue/zoned") in ("", "none"),
+        rotates=text("queue/rotational") == "1",
+        address=text("address"),
+        slot=text("slot"),
         holders=tuple(record.get("holders", ())),
+        looks_used=bool(text("contents")),
         doubt=_doubt(record, everything),
     )
 

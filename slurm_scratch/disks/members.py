@@ -2,7 +2,7 @@
 
 import os
 
-from slurm_scratch import roster
+from slurm_scratch import config_files, roster
 from slurm_scratch.boot import boot_id
 from slurm_scratch.disks import inventory
 from slurm_scratch.errors import explain
@@ -31,7 +31,7 @@ def remember(root: str, *, is_new: bool) -> None:
                 _say_what_went(before, [m for m in before.members if not os.path.exists(m.link)])
             roster.forget("jobs")
         if device and members:
-            roster.save(Roster(root, boot_id(), device, tuple(members)))
+            roster.save(Roster(root, boot_id(), device, tuple(members), config_files.host()))
         else:
             roster.forget("disks")
     except OSError as error:
@@ -62,10 +62,6 @@ def _under(device: int) -> tuple[list[Member], int]:
     members = []
     for disk in inventory.listing():
         if (place := places.get(os.path.basename(disk.path))) is not None and disk.ids:
-            own = roster.SYS / "class/block" / os.path.basename(disk.parent or disk.path)
-            # With native multipath, "device" is the subsystem, and holds the controllers.
-            found = sorted([*own.glob("device/address"), *own.glob("device/nvme*/address")])
-            address, slot = roster.pci_place(found[0].parent) if found and disk.nvme else ("", "")
             number = int(place) + 1 if place.isdecimal() else None
-            members.append(Member(number, disk.ids[0], disk.model, disk.serial, address, slot))
+            members.append(Member(number, disk.ids[0], disk.model, disk.serial, disk.address, disk.slot))
     return members, int(roster.attribute(top / "md/raid_disks").partition(" ")[0] or 1)

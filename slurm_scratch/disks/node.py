@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from slurm_scratch import layout, process, readiness
+from slurm_scratch import config_files, layout, process, readiness, roster
 from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
 from slurm_scratch.disks import inventory
@@ -66,7 +66,13 @@ def observe(config: Config) -> Node:
         md_devices=frozenset(name for name in os.listdir("/sys/block") if name.startswith("md")),
         parallelcluster=_has_parallelcluster(),
         lacks_ext4_quotas="ext4" in {config.disks.filesystem, *held} and _lacks_module("quota_v2"),
+        remembered=_remembered(config.root),
     )
+
+
+def _remembered(root: str) -> tuple[roster.Member, ...]:
+    known = roster.load(root)
+    return known.members if known and known.host in ("", config_files.host()) else ()
 
 
 def _has_parallelcluster() -> bool:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from slurm_scratch import roster
 from slurm_scratch.config import Config, Disks
 from slurm_scratch.disks import commands
-from slurm_scratch.disks.choice import choose, has_id, out_of_scope, rejection
+from slurm_scratch.disks.choice import choose, has_id, out_of_scope, rank, rejection, why_passed_over
 from slurm_scratch.disks.commands import Command
-from slurm_scratch.disks.inventory import LABEL, UNFINISHED_LABEL, Disk, Membership, Signature
+from slurm_scratch.disks.inventory import LABEL, NOT_PROBED, UNFINISHED_LABEL, Disk, Membership, Signature
 from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.roster import Member
 from slurm_scratch.text import counted
 
 _SEE_DEVICES = "`scratch devices` says why each disk is or is not eligible"
@@ -26,6 +28,7 @@ class Node:
     md_devices: frozenset[str] = frozenset()
     parallelcluster: bool = False  # Its script, which formats instance storage, is installed.
     lacks_ext4_quotas: bool = False
+    remembered: tuple[Member, ...] = ()  # The disks under the root when provisioning last succeeded.
 
 
 @dataclass(frozen=True)
@@ -161,12 +164,11 @@ def _require_expected(count: int, policy: Disks) -> None:
 
 def _left_out(disks: list[Disk], result: Plan, policy: Disks) -> tuple[str, ...]:
     fresh = result.action in ("build", "rebuild")
-    otherwise = "unlike the others; disks.use: all would take it" if fresh else "scratch was built without it"
-    notes = [
-        f"left out {disk.id}: {rejection(disk, policy) or otherwise}"
-        for disk in disks
-        if disk.path not in _paths(result.members) and not out_of_scope(disk, policy)
-    ]
+    notes = []
+    for disk in disks:
+        if disk.path not in _paths(result.members) and not out_of_scope(disk, policy):
+            why = why_passed_over(disk, result.members, policy) if fresh else "scratch was built without it"
+            notes.append(f"left out {disk.id}: {rejection(disk, policy) or why}")
     absent = [name for name in policy.partitions if not any(d.parent and has_id(d, name) for d in disks)]
     return (*notes, *(f"this node has no partition {name}" for name in absent))
 
@@ -177,12 +179,23 @@ def _first_use(node: Node, config: Config, blank: list[Disk]) -> Plan:
     _require_expected(len(members), config.disks)
     if members:
         return _build(node, config, members)
+    _require_remembered(node, root)
     if fallback in ("", root):
         return Plan("plain", f"no eligible disk: {root} is a plain directory", complete=False)
     if os.path.commonpath([root, fallback]) in (root, fallback):
         raise UsageError(f"one of disks.fallback and {root} is inside the other", "choose another fallback")
     steps = tuple(commands.bind(fallback, root))
     return Plan("fallback", f"no eligible disk: {fallback} backs {root}", commands=steps, complete=False)
+
+
+def _require_remembered(node: Node, root: str) -> None:
+    """A node whose disks have died must not pass for one that never had any."""
+    for member in node.remembered:
+        found = [disk for disk in node.disks if member.link in disk.ids]
+        # A disk that is out of scope is not probed.
+        if all(disk.probe_error not in ("", NOT_PROBED) for disk in found):
+            forget = f"to run without it, delete {roster.DIRECTORY}/disks.json and provision again"
+            raise Unready(f"{root} was on a disk that is dead or missing: {member}", f"replace it; {forget}")
 
 
 def _free_md_device(node: Node) -> str:
@@ -201,7 +214,9 @@ def _build(node: Node, config: Config, members: list[Disk]) -> Plan:
         steps = [*commands.create(device, policy.level, _paths(members)), commands.erase(device)]
     steps += [*commands.make_filesystem(device, policy.filesystem), commands.mount(device, config.root)]
     summary = f"build {policy.filesystem} on {what}, and mount it at {config.root}"
-    return Plan("build", summary, tuple(members), tuple(steps), complete=policy.expect > 0)
+    # A disk of a better kind may be on its way.
+    complete = policy.expect > 0 and not any(rank(disk, policy) for disk in members if not disk.parent)
+    return Plan("build", summary, tuple(members), tuple(steps), complete=complete)
 
 
 def _reuse(node: Node, config: Config, ours: list[Disk], blank: list[Disk]) -> Plan:
@@ -216,10 +231,12 @@ def _reuse(node: Node, config: Config, ours: list[Disk], blank: list[Disk]) -> P
     if _survives(shape, lost):
         result = _start(node, config, ours, shape, blank)
         return replace(result, notes=(missing, *result.notes), complete=False) if lost else result
+    may_return = _survives(shape, [slot for slot in lost if _is_gone_for_good(node, ours, blank, slot)])
     # A blank disk stands in for a lost one only if a first boot would have put it beside the survivors.
     members = choose(ours + blank, config.disks)
-    if len(members) < shape.count or len(members) == len(ours) or any(d not in members for d in ours):
-        hint = f"put the disk back, or a blank one like it; {_wipe_hint(ours)}"
+    is_short = len(members) < shape.count or len(members) == len(ours) or any(d not in members for d in ours)
+    if may_return or is_short:
+        hint = f"put the disk back, or a blank one like it in the same bay; {_wipe_hint(ours)}"
         raise Unready(f"{missing}; it still has {_ids(ours)}", hint)
     for disk in node.disks:
         if disk.probe_error and not out_of_scope(disk, config.disks):
@@ -229,6 +246,23 @@ def _reuse(node: Node, config: Config, ours: list[Disk], blank: list[Disk]) -> P
     built = _build(node, config, members)
     summary = f"{missing}, and its data is lost: erase the rest, {built.summary}"
     return Plan("rebuild", summary, built.members, (*_release(ours), *built.commands), complete=False)
+
+
+def _is_gone_for_good(node: Node, ours: list[Disk], blank: list[Disk], slot: int) -> bool:
+    """Whether a lost member is here but blank, or has a blank disk in its bay. Any other may only be late."""
+    places = {member.number - 1: member for member in node.remembered if member.number}
+    survivors = {disk.membership.slot: disk for disk in ours if disk.membership}
+    is_this_array = all(n in places and places[n].link in disk.ids for n, disk in survivors.items())
+    if not (is_this_array and (member := places.get(slot))):
+        return False
+    for disk in blank:
+        if member.link in disk.ids and member.serial == disk.serial:
+            return True
+        # A bay's address alone can shift to another disk. The namespaces of one disk share its serial.
+        is_in_its_bay = member.slot and (member.slot, member.address) == (disk.slot, disk.address)
+        if is_in_its_bay and member.serial != disk.serial:
+            return True
+    return False
 
 
 def _survives(shape: Membership, lost: list[int]) -> bool:
@@ -245,6 +279,7 @@ def _start(node: Node, config: Config, ours: list[Disk], shape: Membership, blan
     array = next((disk.array for disk in ours if disk.array and disk.array.active), None)
     smallest = min(disk.size for disk in ours)
     fit = [disk for disk in blank if disk.sector == ours[0].sector and disk.size >= smallest]
+    fit = [disk for disk in fit if rank(disk, config.disks) <= rank(ours[0], config.disks)]
     spares = sorted(fit, key=lambda disk: (disk.size, disk.id))[: max(0, shape.count - len(ours))]
     if array and (shape.level or all(disk.array == array for disk in ours)):
         result, device = _mount(config, ours, array.path, array.signatures), array.path

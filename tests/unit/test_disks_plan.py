@@ -11,6 +11,7 @@ from slurm_scratch.disks.inventory import LABEL, MD_MEMBER, Array, Disk, Members
 from slurm_scratch.disks.plan import Node, Unready, plan
 from slurm_scratch.disks.recheck import change
 from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.roster import Member
 from slurm_scratch.units import GiB
 
 OURS = (Signature(MD_MEMBER, "any:slurm-scratch"),)
@@ -28,8 +29,21 @@ def member(slot, count, level=0, uuid="one", **changes):
     return disk(changes.pop("number", slot), **changes)
 
 
-def planned(*disks, wipe=(), **policy):
-    return plan(Node(disks), Config(disks=Disks(**policy)), wipe)
+def remembered(count):
+    """Disks 0, 1 and so on, each in the bay of its number."""
+    return tuple(Member(n + 1, disk(n).ids[0], "SSD", str(n), f"pci{n}", f"bay{n}") for n in range(count))
+
+
+def in_bay(bay, number):
+    return disk(number, address=f"pci{bay}", slot=f"bay{bay}")
+
+
+def sata(number, **changes):
+    return disk(number, **{"nvme": False, "transport": "ata", "model": "SATA", "size": 4 * GiB} | changes)
+
+
+def planned(*disks, wipe=(), had=0, **policy):
+    return plan(Node(disks, remembered=remembered(had)), Config(disks=Disks(**policy)), wipe)
 
 
 def programs(chosen):
@@ -105,23 +119,69 @@ def test_a_missing_member_is_named_unless_a_like_blank_disk_replaces_it(other):
         planned(member(0, 3), member(2, 3), *other)
 
 
-def test_a_rebuild_waits_for_late_disks():
-    chosen = planned(member(0, 2), disk(9))
+@pytest.mark.parametrize("had", [0, 2])
+@pytest.mark.parametrize(
+    "spare",
+    [disk(9), in_bay(9, 9), disk(9, address="pci1"), replace(in_bay(1, 9), serial="1")],
+    ids=["no bays", "another bay", "an address that has shifted", "another namespace of the late disk"],
+)
+def test_nothing_is_erased_while_a_member_may_only_be_late(had, spare):
+    with pytest.raises(Unready, match="lacks member 2 of 2") as refusal:
+        planned(member(0, 2), spare, had=had)
+    assert "--wipe d0" in refusal.value.hint
+    assert planned(member(0, 2), spare, had=had, wipe=["d0"]).action == "build"
+
+
+@pytest.mark.parametrize("blank", [disk(1), in_bay(1, 9)], ids=["blanked", "replaced"])
+def test_a_member_that_cannot_return_is_rebuilt_once_late_disks_are_in(blank):
+    chosen = planned(member(0, 2), blank, had=2)
     assert (chosen.action, chosen.complete) == ("rebuild", False)
 
 
+def test_what_is_remembered_of_another_array_proves_nothing():
+    with pytest.raises(Unready):
+        planned(member(0, 2, number=7), disk(1), had=2)
+
+
 def test_no_rebuild_while_an_unreadable_disk_may_be_the_missing_member():
-    disks = member(0, 2), disk(1, probe_error="input/output error"), disk(9)
+    disks = member(0, 2), disk(1, probe_error="input/output error"), in_bay(1, 9)
     with pytest.raises(Unready, match="which may be d1"):
-        planned(*disks)
-    assert planned(*disks, exclude=("d1",)).action == "rebuild"
+        planned(*disks, had=2)
+    assert planned(*disks, had=2, exclude=("d1",)).action == "rebuild"
 
 
-@pytest.mark.parametrize(
-    ("slots", "action"), [((0, 2), "assemble"), ((1, 2), "assemble"), ((0, 1), "rebuild")]
-)
-def test_raid10_is_rebuilt_only_when_both_copies_are_lost(slots, action):
-    assert planned(*(member(slot, 4, 10) for slot in slots), disk(8), disk(9)).action == action
+def test_raid10_is_rebuilt_only_when_both_copies_are_gone_for_good():
+    def action(slots, *blank):
+        return planned(*(member(slot, 4, 10) for slot in slots), *blank, had=4).action
+
+    assert action((0, 2), disk(8), disk(9)) == action((1, 2), disk(8), disk(9)) == "assemble"
+    assert action((0, 1), in_bay(2, 8), in_bay(3, 9)) == "rebuild"
+    with pytest.raises(Unready):
+        action((0, 1), in_bay(2, 8), disk(9))
+
+
+@pytest.mark.parametrize("fallback", ["", "/slow"])
+@pytest.mark.parametrize("left", [[], [disk(0, probe_error="input/output error")]])
+def test_a_node_whose_only_disk_has_died_does_not_pass_for_one_without(left, fallback):
+    with pytest.raises(Unready, match="dead or missing: SSD, serial 0"):
+        planned(*left, had=1, fallback=fallback)
+
+
+def test_a_disk_that_the_admin_has_since_excluded_is_not_missed():
+    assert planned(disk(0, probe_error="not probed"), had=1, exclude=("d0",)).action == "plain"
+
+
+def test_nvme_or_else_sata_ssds():
+    def taken(*disks, **policy):
+        return [found.id for found in planned(*disks, kinds=("nvme", "sata-ssd"), **policy).members]
+
+    others = [sata(5, rotates=True), sata(6, transport="usb"), sata(7, transport="scsi")]
+    others.append(sata(8, model="DELLBOSS VD"))
+    assert taken(disk(0), sata(1), sata(2), *others) == taken(disk(0), sata(1), use="all") == ["d0"]
+    assert taken(disk(0, busy="mounted at /"), sata(1), sata(2), *others) == ["d1", "d2"]
+    assert taken(*others) == []
+    assert planned(sata(1)).action == "plain"
+    assert not planned(sata(1), kinds=("nvme", "sata-ssd"), expect=1).complete
 
 
 def test_a_member_that_dropped_out_of_a_mirror_is_not_overwritten():
@@ -225,7 +285,12 @@ def random_case(rng):
         exclude=("Excluded",),
         expect=rng.choice([0, 0, 2]),
     )
-    return Node(tuple(disks)), Config(disks=policy), wipe, forbidden
+    # The member that is lost, if one is, may have had a disk put in its bay.
+    known = {found.membership.slot: found for found in disks if found.membership}
+    had = [replace(old, link=known.get(n, disk(99)).ids[0]) for n, old in enumerate(remembered(count))]
+    if known and (lost := set(range(count)) - set(known)) and not disks[-1].membership:
+        disks[-1] = replace(disks[-1], address=f"pci{min(lost)}", slot=f"bay{min(lost)}")
+    return Node(tuple(disks), remembered=tuple(had) if known else ()), Config(disks=policy), wipe, forbidden
 
 
 def random_plans(seed):
@@ -263,5 +328,5 @@ def test_an_array_with_all_its_members_is_never_erased_unasked(seed):
 def test_the_order_of_discovery_does_not_change_the_members():
     rng = random.Random(0)
     for node, config, wipe, _, chosen in random_plans(0):
-        shuffled = Node(tuple(rng.sample(node.disks, len(node.disks))))
+        shuffled = replace(node, disks=tuple(rng.sample(node.disks, len(node.disks))))
         assert plan(shuffled, config, wipe).members == chosen.members
