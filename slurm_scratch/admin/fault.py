@@ -4,7 +4,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal[
-    "mount", "write", "space", "modes", "disk", "array", "nvme", "stuck", "config", "slurm", "check"
+    "mount",
+    "write",
+    "space",
+    "modes",
+    "disk",
+    "array",
+    "nvme",
+    "idle",
+    "stuck",
+    "config",
+    "slurm",
+    "report",
+    "check",
 ]
 # A finding, and what to do about it.
 Advice = tuple[str, str | None]

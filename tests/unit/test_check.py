@@ -62,7 +62,7 @@ def test_a_strict_umask_does_not_close_the_directory_that_task_prologs_read(tmp_
 
 
 def test_a_slurm_conf_that_never_answers_is_only_a_warning(root, monkeypatch):
-    monkeypatch.setattr("slurm_scratch.admin.slurm_config.find", lambda *_: signal.pause())
+    monkeypatch.setattr("slurm_scratch.slurm.slurm_config.find", lambda *_: signal.pause())
     config = from_settings({"root": str(root), "health": {"min_free": 0}})
     unfinished = [fault for fault in check.faults(config, "n1", 2) if fault.kind == "check"]
     assert [(fault.message, fault.critical) for fault in unfinished] == [
@@ -148,6 +148,7 @@ def test_only_old_trash_is_stuck(root):
 
 
 def test_a_root_that_is_missing_is_not_made(tmp_path):
+    (tmp_path / "other").touch()
     (fault,) = volume.faults(from_settings({"root": str(tmp_path / "local")}))
     assert (fault.kind, fault.critical, (tmp_path / "local").exists()) == ("mount", False, False)
 

@@ -10,6 +10,7 @@ from slurm_scratch import config, units
 from slurm_scratch.admin.check import config_check
 from slurm_scratch.config import Config
 from slurm_scratch.errors import UsageError
+from slurm_scratch.jobs import settings
 from tests.rigs.installed import CHECKOUT
 
 DEFAULT = (CHECKOUT / "etc/config.yaml").read_text()
@@ -30,7 +31,7 @@ def test_the_shipped_file_shows_every_key_with_its_default(load):
     keys = [
         key for name, value in Config()._asdict().items() for key in (name, *getattr(value, "_fields", ()))
     ]
-    assert re.findall(r"^ *(\w+):", uncommented, re.MULTILINE) == keys
+    assert re.findall(r"^ *(\w+):", uncommented, re.MULTILINE) == [*keys, "hosts"]
 
 
 @pytest.mark.parametrize("content", ["", "\n", "---\n", "# nothing", codecs.BOM_UTF8, "rescue:\n"])
@@ -211,3 +212,92 @@ def test_what_stops_the_parser_is_said_in_full(tmp_path):
         ":2: a second document starts here; remove the ---"
     ]
     assert "names no character" in faults(tmp_path, 'root: "\\UFFFFFFFF"')[0]
+
+
+UNLIKE_NODES = """
+rescue: {keep: 1d, retry: 1m}
+hosts:
+  gpu[01-16], Big1:
+    disks: {expect: 8, kinds: [NVMe, sata-ssd]}
+    rescue: {keep: 7d}
+  gpu16:
+    disks: {expect: 7}
+"""
+
+
+@pytest.fixture
+def site(tmp_path):
+    (tmp_path / "c.yaml").write_text(UNLIKE_NODES)
+    (tmp_path / "c.d").mkdir()
+    (tmp_path / "c.d/20-b.yaml").write_bytes(codecs.BOM_UTF8 + b"rescue:\r\n  keep: 2d\r\n")
+    (tmp_path / "c.d/10-a.yml").write_text("rescue: {keep: 5d, max_size: 10%}")
+    for ignored in "30-c.yaml~", "30-c.yaml.dpkg-old", ".30-c.yaml":
+        (tmp_path / "c.d" / ignored).write_text("[")
+    return str(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("host", "expect", "days"),
+    [("gpu01", 8, 7), ("gpu16.example.org", 7, 7), ("big1", 8, 7), ("gpu1", 0, 2), ("gpu160", 0, 2)],
+)
+def test_sections_override_drop_ins_which_override_the_file(site, mocker, host, expect, days):
+    mocker.patch("slurm_scratch.config_files.host", return_value=host)
+    found = config.load(site)
+    assert (found.disks.expect, found.rescue.keep / 86400) == (expect, days)
+    assert (found.rescue.retry, found.rescue.max_size) == (60, 0.1)
+
+
+def test_check_shows_what_a_host_gets_and_from_where(site, scratch, tmp_path):
+    shown = scratch("check", "--config", site, "--host", "gpu16").stdout.replace(f"{tmp_path}/", "")
+    assert [re.split(r"\s{2,}", line) for line in shown.splitlines()[1:]] == [
+        ["disks.expect", "7", "c.yaml, for gpu16"],
+        ["disks.kinds", "[nvme, sata-ssd]", "c.yaml, for gpu[01-16],Big1"],
+        ["rescue.keep", "7d", "c.yaml, for gpu[01-16],Big1"],
+        ["rescue.max_size", "10%", "c.d/10-a.yml"],
+        ["rescue.retry", "1m", "c.yaml"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hosts:\n  n[1-:\n    rescue: {keep: 1d}", ":2: 'n[1-' is not a list of nodes"),
+        ("hosts:\n  n[1-9999999]:\n    rescue: {keep: 1d}", ":2: '1-9999999' is not a range"),
+        ("hosts:\n  other:\n    rescue: {kep: 1d}", ":3: unknown key 'rescue.kep'"),
+        ("hosts:\n  n1:\n    root: /nvme", ":2: n1: root must be the same on every host"),
+        ("hosts:\n  n1:\n    hosts: {n2: {}}", ":2: n1: hosts cannot be nested"),
+        ("hosts:\n  n1: {}\n  n1: {}", ":3: 'n1' already has a section"),
+        ("hosts: [n1]", ":1: hosts must hold lists of hosts"),
+        ("disks: {kinds: ssd}", ":1: disks.kinds: 'ssd' is not one of nvme, sata-ssd"),
+    ],
+)
+def test_a_mistake_in_a_drop_in_or_any_hosts_section_is_named(site, tmp_path, text, message):
+    (tmp_path / "c.d/50-new.yaml").write_text(text)
+    with pytest.raises(UsageError, match=re.escape(f"50-new.yaml{message}")):
+        config.load(site)
+    assert message in config_check.faults(site)[0].message
+
+
+def test_check_names_what_cannot_work_on_only_some_hosts(tmp_path):
+    (fault,) = faults(tmp_path, "staging: {via: relay}\nhosts:\n  n[3-9]:\n    staging: {relay: no}")
+    assert fault.startswith(", for n3: staging.via")
+
+
+def test_a_section_that_names_the_node_but_not_its_host_is_a_fault(site, mocker, monkeypatch):
+    monkeypatch.setenv("SCRATCH_CONFIG", site)
+    mocker.patch("slurm_scratch.config_files.host", return_value="ip-10-0-0-7")
+    (fault,) = config_check.misnamed_sections("gpu02")
+    assert "does not apply to gpu02, whose hostname is ip-10-0-0-7" in fault.message
+
+
+def test_hooks_follow_a_new_drop_in_and_a_new_host_name(site, tmp_path, mocker):
+    mocker.patch.multiple(config, DEFAULT_PATH=site, SAVED_PATH=str(tmp_path / "saved"))
+    mocker.patch.object(settings, "_SAVED", config.SAVED_PATH)
+    host = mocker.patch("slurm_scratch.config_files.host", return_value="gpu01")
+    assert [type(settings.for_hook()) is Config for _ in range(2)] == [True, False]
+    host.return_value = "gpu16"
+    assert settings.for_hook().disks.expect == 7
+    (tmp_path / "c.d/90-new.yaml").write_text("disks: {level: 1}")
+    assert settings.for_hook().disks.level == 1
+    (tmp_path / "c.d/90-new.yaml").write_text("disks: {level: 2}")
+    assert settings.for_hook().disks.level == 1

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from slurm_scratch.admin import slurm_config
 from slurm_scratch.admin.install import advice, containers
 from slurm_scratch.admin.install.install import HOOKS, INCLUDE
+from slurm_scratch.slurm import slurm_config
 
 
 def scratch(command, root, status=0):
@@ -199,3 +199,21 @@ def test_the_releases_that_need_no_task_prolog(tmp_path, monkeypatch, version, i
         version in finding and "--no-task-prolog" in hint for finding, hint in containers.on_task_prolog()
     ]
     assert found == [True] * is_needed
+
+
+def test_an_image_that_lacks_our_python_is_told(tmp_path):
+    assert f"lacks {sys.executable}" in scratch("install", tmp_path).stderr
+    link = write(tmp_path, sys.executable, "")
+    link.unlink()
+    link.symlink_to("/usr/bin/python3")  # This machine has one, but the image does not.
+    assert f"lacks {sys.executable}" in scratch("install", tmp_path).stderr
+    write(tmp_path, "/usr/bin/python3", "")
+    assert "lacks" not in scratch("install", tmp_path).stderr
+
+
+def test_removal_leaves_no_job_with_an_empty_local_scratch(tmp_path):
+    scratch("install", tmp_path)
+    write(tmp_path, "/etc/slurm/slurm.conf", f"Include {INCLUDE}\n")
+    scratch("uninstall", tmp_path)
+    printed = subprocess.check_output([f"{tmp_path}{HOOKS}/task-prolog"], env={"SLURM_TMPDIR": "/own"})
+    assert printed == b"export LOCAL_SCRATCH=/nonexistent\n"

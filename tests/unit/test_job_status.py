@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from slurm_scratch.admin.status import job_report, job_status
+from slurm_scratch.admin.status import job_report, job_status, recent
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.slurm import ids
+from slurm_scratch.slurm import ids, queue
 from slurm_scratch.staging.run import journal
 
 RUN = {
@@ -28,7 +28,7 @@ def directory(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_writer", journal._Writer())
     monkeypatch.setattr(journal, "PATIENCE", 60)
     monkeypatch.setattr(ids, "own_jobs", lambda _: [])
-    monkeypatch.setattr(job_status.queue, "active_jobs", lambda *_: {"9": 0})
+    monkeypatch.setattr(job_status.queue, "active_jobs", lambda *_: {"9": queue.Started(0, 0, False)})
     monkeypatch.setattr(ids, "cluster_name", lambda: "here")
     monkeypatch.setattr(job_status.deadline, "_queue", lambda _: None)
     return tmp_path / journal.DIRECTORY
@@ -217,11 +217,45 @@ def test_what_an_entry_lacks_is_not_made_up():
     assert not re.search("None|until|last moved", text()), text()
 
 
-def test_an_admin_is_told_to_ask_as_the_jobs_user(monkeypatch):
-    monkeypatch.setattr(os, "geteuid", lambda: 0)
-    with pytest.raises(ScratchError) as refused:
-        job_status.of_id("7")
-    assert "sudo -u USER scratch status 7" in refused.value.hint
+def write_array(states):
+    for task, state in enumerate(states):
+        journal.update(
+            f"{100 + task}.0.100.a", **RUN | {"state": state, "task": str(task), "dest": f"/d/{task}"}
+        )
+    journal.flush()
+
+
+def test_an_array_is_summed_up_with_its_failures_first(monkeypatch):
+    write_array(["saved"] * 40 + ["failed"] * 7 + ["saved"] * 3)
+    write("103.0.100.a@n2", state="parked", reason="disk quota exceeded")
+    monkeypatch.setattr(ids, "own_jobs", lambda _: [ids.QueuedJob(149, "100_49", "TIMEOUT", 0, "n1")])
+    shown = job_report.array_text(job_status.of_id("100")["jobs"], time.time())
+    assert [re.split(r"\s{2,}", line.strip()) for line in shown.splitlines()[:6]] == [
+        ["array 100: 50 tasks"],
+        ["TASKS", "STATE", "IDS"],
+        ["1", "parked", "100_3"],
+        ["7", "failed", "100_[40-46]"],
+        ["1", "saved, TIMEOUT", "100_49"],
+        ["41", "saved", "100_[0-2,4-39,47-48]"],
+    ]
+    assert re.findall(r"^job (\S+)", shown, re.M) == ["100_3", "100_40", "100_41", "100_42", "100_43"]
+    assert "n2: parked: disk quota exceeded" in shown
+
+
+def test_mine_gives_a_line_for_each_job_or_array_by_its_last_attempt():
+    write("7.0.0.a", **RUN | {"state": "failed"})
+    write("7.1.0.b", **RUN | {"state": "saved", "dest": "/d\x1b[2J"})
+    write("8.0.0.a", **RUN | {"cluster": "elsewhere"})
+    write("9.0.0.a", **RUN)
+    write_array(["saved", "failed", "saved"])
+    jobs, warnings = recent.jobs()
+    rows = [re.split(r"\s{2,}", line) for line in recent.as_text(jobs).splitlines()[1:]]
+    assert [(job, *rest) for job, _, *rest in rows] == [
+        ("7", "saved", "/d\\x1b[2J"),
+        ("9", "running", "/d"),
+        ("100", "1 failed, 2 saved", "/d/0 and 2 others"),
+    ]
+    assert warnings == []
 
 
 def test_cancelled_tasks_are_not_taken_for_their_whole_array(monkeypatch):

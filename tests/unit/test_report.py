@@ -123,3 +123,11 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(job, tmp_path):
     history.add(f"{tmp_path}/local", "rescued", ALICE._replace(user="李"))
     job.env["PYTHONIOENCODING"] = "latin-1"
     assert "\\u674e" in job("report").stdout
+
+
+def test_a_job_counts_at_its_peak_with_what_it_moved(tmp_path):
+    history.add(str(tmp_path), "peak", ALICE, bytes=100 * MiB)
+    moved = {"staged_bytes": 8 * MiB, "relay_bytes": 4 * MiB, "cache_bytes": 2 * MiB, "saved_bytes": MiB}
+    history.add(str(tmp_path), "deleted", ALICE, bytes=0, **moved)
+    row = usage_report.as_text(summed(tmp_path)).splitlines()[1]
+    assert " ".join(row.split()[1:12]) == "1 100 MiB 100 MiB 8 MiB 1 MiB 6 MiB"

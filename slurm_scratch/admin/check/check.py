@@ -1,5 +1,6 @@
 """Looks for faults in every part of the node at once, and waits only so long for any of them."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,13 +8,17 @@ from functools import partial
 
 from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline
-from slurm_scratch.admin.check import hardware, loss, volume, wiring
+from slurm_scratch.admin.check import config_check, hardware, loss, volume, wiring
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.jobs import parked, settings, site, trash
+from slurm_scratch.jobs import parked, places, settings, site, trash
 from slurm_scratch.text import counted
 from slurm_scratch.units import format_duration
+
+# Why the last report to the fleet failed. It is empty while one is being written.
+FLEET_FAILURE = f"{places.RUN}/fleet-failure"
+_FLEET_PATIENCE = 300
 
 
 def adopt_site() -> None:
@@ -38,6 +43,9 @@ def faults(config: Config, node: str, timeout: float) -> list[Fault]:
         "disks": partial(loss.faults, config.root),
         "arrays": hardware.array_faults,
         "nvme": partial(hardware.nvme_faults, config.health.max_wear),
+        "idle": partial(_idle_faults, config),
+        "sections": partial(config_check.misnamed_sections, node),
+        "report": partial(_report_faults, config),
         "backlog": partial(backlog_faults, config),
         "hooks": wiring.hook_faults,
         "sizes": partial(wiring.size_faults, config, node),
@@ -59,6 +67,25 @@ def faults(config: Config, node: str, timeout: float) -> list[Fault]:
 
 def _listed(part: Callable[[], Iterable[Fault]]) -> list[Fault]:
     return list(part())
+
+
+def _idle_faults(config: Config) -> Iterator[Fault]:
+    # pyudev is slow to import, and here the other parts need not wait for it.
+    from slurm_scratch.disks import idle
+
+    if found := idle.advice(config):
+        yield Fault("idle", *found, critical=False)
+
+
+def _report_faults(config: Config) -> Iterator[Fault]:
+    if not config.fleet.directory:
+        return
+    with contextlib.suppress(FileNotFoundError):
+        waited, why = time.time() - os.stat(FLEET_FAILURE).st_mtime, places.read(FLEET_FAILURE)
+        if why or waited > _FLEET_PATIENCE:
+            why = why or f"{config.fleet.directory} has not answered for {format_duration(waited)}"
+            fix = "correct that, and run `scratch sweep`"
+            yield Fault("report", f"this node cannot report to the fleet: {why}", fix, False)
 
 
 def backlog_faults(config: Config) -> Iterator[Fault]:

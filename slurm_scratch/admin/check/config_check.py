@@ -1,14 +1,17 @@
-"""Judges a config file on its own, with no node and no root."""
+"""Judges a config file and its drop-ins, with no node and no root."""
 
 import contextlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from slurm_scratch import config
+from slurm_scratch import config, config_files
 from slurm_scratch.admin.fault import Fault
-from slurm_scratch.config import Config, parse
+from slurm_scratch.config import Config, layers, parse
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.units import format_duration, format_size
 
 _KERNEL_NAME = re.compile(r"/dev/(?!disk/).*|nvme[0-9]\S*|[sv]d[a-z][0-9]*")
 # A model may hold spaces, but an id does not.
@@ -16,11 +19,64 @@ _RUN_TOGETHER = re.compile(r"[,\n]|^-|\s(/dev/|nvme[0-9]|(nvme|wwn|ata|scsi|virt
 
 
 def faults(path: str) -> list[Fault]:
-    """Every mistake in the file, in its order, then each setting that loads but cannot work."""
-    settings, mistakes = parse.review(config.read(path))
-    found = [(f":{mistake.line}: {mistake.message}", mistake.hint or "correct it") for mistake in mistakes]
-    found += [(f": {message}", fix) for message, fix in _unworkable(config.from_settings(settings))]
-    return [Fault("config", path + message, fix, False) for message, fix in found]
+    """Every mistake in the files, in their order, then each setting that loads but cannot work."""
+    files, found = {}, []
+    for file, content in config.read(path).items():
+        files[file], mistakes = parse.review(content)
+        found += [(f"{file}:{one.line}: {one.message}", one.hint or "correct it") for one in mistakes]
+    unworkable: dict[tuple[str, str], str] = {}
+    for host in _one_host_of_each_kind(files):
+        for finding in _unworkable(config.from_settings(layers.nested(layers.applying(files, host)))):
+            unworkable.setdefault(finding, f"{path}, for {host}" if host else path)
+    found += [(f"{where}: {message}", fix) for (message, fix), where in unworkable.items()]
+    return [Fault("config", message, fix, False) for message, fix in found]
+
+
+def applying(path: str, host: str) -> dict[str, layers.Setting]:
+    """What `host` gets in place of the defaults."""
+    return dict(sorted(layers.applying(_sound_parts(path), host).items()))
+
+
+def as_written(key: str, value: Any) -> str:
+    """A setting's value, in the units that the file takes."""
+    section, _, name = key.rpartition(".")
+    annotation = Config.__annotations__[section].__annotations__[name] if section else config.Directory
+    if annotation in (config.Seconds, config.Timeout):
+        return format_duration(value)
+    if annotation in (config.Size, config.PositiveSize, config.Share):
+        return f"{value * 100:g}%" if isinstance(value, float) else format_size(value)
+    if annotation == config.Ports:
+        return "-".join(map(str, value))
+    if isinstance(value, list):
+        return f"[{', '.join(value)}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _sound_parts(path: str) -> layers.Files:
+    return {file: parse.review(content)[0] for file, content in config.read(path).items()}
+
+
+def misnamed_sections(node: str) -> Iterator[Fault]:
+    """Sections go by the host's name, which need not be Slurm's name for the node."""
+    if (host := config_files.host()).partition(".")[0] == node:
+        return
+    files = _sound_parts(config.chosen_path())
+    for hosts in layers.host_lists(files):
+        if layers.lists(hosts, node) and not layers.lists(hosts, host):
+            message = f"the config's section for {hosts} does not apply to {node}, whose hostname is {host}"
+            yield Fault("config", message, "list hosts as `hostname` prints them", False)
+
+
+def _one_host_of_each_kind(files: layers.Files) -> list[str]:
+    """Hosts that are in the same sections have the same settings. The first is in none."""
+    sections: dict[str, list[str]] = {"": []}
+    for hosts in layers.host_lists(files):
+        for host in hostlist.expand(hosts):
+            sections.setdefault(host, []).append(hosts)
+    kinds: dict[tuple[str, ...], str] = {}
+    for host, its_sections in sections.items():
+        kinds.setdefault(tuple(its_sections), host)
+    return list(kinds.values())
 
 
 def _unworkable(site: Config) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from slurm_scratch.admin import deadline
-from slurm_scratch.admin.check import loss
+from slurm_scratch.admin.check import backing, loss
 from slurm_scratch.admin.fault import Fault, Kind
 from slurm_scratch.admin.report import usage_report
 from slurm_scratch.admin.status import status
@@ -19,6 +19,10 @@ _PATIENCE, _TIMEOUT = 0.15, 0.7
 _LAST_DAY = {
     "jobs": "Jobs whose directories were deleted",
     "bytes": "Space that those jobs held",
+    "largest_bytes": "The most that one of them held",
+    "staged_bytes": "Data that those jobs staged in",
+    "relay_bytes": "The part of it that came from other nodes",
+    "saved_bytes": "Results that those jobs saved",
     "cache_hits": "Times that those jobs found their data cached",
     "cache_bytes": "Data that they so did not have to read",
     "parked": "Jobs that ended with unsaved results",
@@ -40,7 +44,7 @@ def publish(config: Config, faults: Sequence[Fault]) -> list[Fault]:
 
     def write() -> None:
         node, usage = (None if isinstance(found[name], ScratchError) else found[name] for name in parts)
-        places.write(path, render(node, faults, usage))
+        places.write(path, render(node, faults, usage, backing.of(config).kind))
 
     parts: dict[str, Callable[[], Any]] = {
         "metrics": lambda: status.survey(config, None, _PATIENCE),
@@ -52,7 +56,12 @@ def publish(config: Config, faults: Sequence[Fault]) -> list[Fault]:
     return []
 
 
-def render(node: NodeStatus | None, faults: Sequence[Fault], usage: dict[str, int] | None = None) -> str:
+def render(
+    node: NodeStatus | None,
+    faults: Sequence[Fault],
+    usage: dict[str, int] | None = None,
+    on: backing.Kind = "missing",
+) -> str:
     """Where the disk could not be read, its figures are left out rather than given as 0."""
     counts = {
         f'{{kind="{kind}",severity="{severity}"}}': sum(
@@ -64,6 +73,8 @@ def render(node: NodeStatus | None, faults: Sequence[Fault], usage: dict[str, in
     text = _gauge("ready", "1 if the node has no critical fault.", int(not any(f.critical for f in faults)))
     text += _gauge("faults", "Faults that scratch check found.", counts)
     text += _gauge("check_timestamp_seconds", "When this was measured.", int(time.time()))
+    kinds = {f'{{kind="{kind}"}}': int(kind == on) for kind in get_args(backing.Kind)}
+    text += _gauge("backing", "1 for what the root is on.", kinds)
     failed_disks, lost_jobs = loss.counts(faults)
     text += _gauge("failed_disks", "Scratch disks that have failed or gone.", failed_disks)
     lost = {f'{{state="{state}"}}': count for state, count in lost_jobs.items()}

@@ -8,11 +8,12 @@ import stat
 import tempfile
 from collections.abc import Iterator
 
-from slurm_scratch import layout, mounts, readiness
+from slurm_scratch import layout, mounts, readiness, sharing
 from slurm_scratch.admin.check import fullness
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config
 from slurm_scratch.errors import explain
+from slurm_scratch.jobs import site
 
 _REMOUNT = "see dmesg, then repair or replace the disk and reboot"
 
@@ -29,6 +30,10 @@ def faults(config: Config) -> Iterator[Fault]:
             return
         if os.access(root, os.W_OK):
             _try_write(root)
+        if os.geteuid() == 0:
+            sharing.announce(root, site.node())
+        if shared := sharing.fault(root):
+            yield Fault("mount", str(shared), shared.hint or "")
         yield from fullness.faults(config, disk)
         yield from _mode_faults(root)
     except OSError as error:

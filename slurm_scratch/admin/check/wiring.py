@@ -8,15 +8,14 @@ import re
 from collections.abc import Iterator
 
 from slurm_scratch import layout, readiness
-from slurm_scratch.admin import slurm_config
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.admin.install import advice, containers
 from slurm_scratch.admin.install.install import HOOKS
 from slurm_scratch.admin.install.resources import Capacity
-from slurm_scratch.admin.slurm_config import Line
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm import hostlist
+from slurm_scratch.slurm import hostlist, slurm_config
+from slurm_scratch.slurm.slurm_config import Line
 from slurm_scratch.units import MiB
 
 # A site may hold some of the disk back, for the cache or for /local/home.

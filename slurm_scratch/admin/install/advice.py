@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_scratch import config, readiness
-from slurm_scratch.admin import slurm_config
 from slurm_scratch.admin.fault import Advice
 from slurm_scratch.admin.install import containers, site_scripts
 from slurm_scratch.admin.install.install import HOOKS, INCLUDE, calls_our_hook, has_task_prolog
-from slurm_scratch.admin.slurm_config import Line
 from slurm_scratch.errors import UsageError
+from slurm_scratch.slurm import slurm_config
+from slurm_scratch.slurm.slurm_config import Line
 
 HOOK_NAMES = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task-prolog"}
 _FLAGS = ["Alloc", "DeferBatch"]
+_MOST_LINKS = 40
 _OWN_ENVIRONMENT = "install into a root-owned environment that all can read, such as /opt/slurm-scratch"
 
 
@@ -30,12 +31,30 @@ def after_install(root: str = "") -> Iterator[Advice]:
         if not root and os.path.isdir("/proc/self") and (refusal := readiness.refusal(site)):
             yield f"warning: {refusal}, so the prolog would refuse jobs", "run `scratch provision`, or reboot"
     yield from on_interpreter([sys.executable, str(Path(__file__).parents[2])])
+    if root and not _is_in_image(root, sys.executable):
+        yield (
+            f"warning: {root} lacks {sys.executable}, which the hooks and units run",
+            "install the package inside the image, or copy this environment and its Python there",
+        )
     if not root and not os.path.isdir("/run/systemd/system"):
         line = f"*/5 * * * * root {sys.executable} -I -m slurm_scratch.jobs.sweep"
         yield "systemd is not running, so no timer sweeps", f"if this node never runs it, give cron: {line}"
     yield from on_slurm_conf(root)
     if not root:
         yield from containers.on_task_prolog()
+
+
+def _is_in_image(root: str, program: str) -> bool:
+    """An image's absolute links point into the image."""
+    reached, pending, links = Path("/"), list(Path(program).parts), 0
+    while pending and links < _MOST_LINKS:
+        step = Path(os.path.normpath(reached / pending.pop(0)))
+        if os.path.islink(inside := f"{root}{step}"):
+            pending[:0] = Path(os.readlink(inside)).parts
+            links += 1
+        else:
+            reached = step
+    return os.path.isfile(f"{root}{reached}")
 
 
 def on_interpreter(paths: list[str]) -> Iterator[Advice]:

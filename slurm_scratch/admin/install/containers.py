@@ -4,10 +4,10 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from slurm_scratch.admin import slurm_config
 from slurm_scratch.admin.fault import Advice
 from slurm_scratch.admin.install import install
 from slurm_scratch.jobs import places
+from slurm_scratch.slurm import slurm_config
 from slurm_scratch.slurm.job import client_env, slurm_version
 
 # These start the TaskProlog through slurmstepd, whose libraries a container lacks. Each is first to last.

@@ -11,23 +11,36 @@ from pathlib import Path
 
 import psutil
 
-from slurm_scratch import config, process
-from slurm_scratch.admin import slurm_config
+from slurm_scratch import config, process, readiness
+from slurm_scratch.admin import deadline
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.jobs import exports, places, settings
+from slurm_scratch.jobs import exports, parked, places, settings
+from slurm_scratch.slurm import slurm_config
 
 ETC = "/etc/slurm-scratch"
 HOOKS = f"{ETC}/hooks"
 INCLUDE = f"{ETC}/slurm.conf"
 _UNITS = "/etc/systemd/system"
-_PROVISION = "slurm-scratch-provision.service"
+_PRESETS = "/etc/systemd/system-preset"
 _TIMER = "slurm-scratch-sweep.timer"
+_TIMER_LINK = f"{_UNITS}/timers.target.wants/{_TIMER}"
+_DISK_TIMEOUT = 15
 _SHARE = "/usr/local/share"
 # Where enroot's packages look for its configuration, and where a build from source does.
 ENROOT = ("/etc/enroot", "/usr/local/etc/enroot")
 _MOUNTS = "mounts.d/50-slurm-scratch.fstab"
 # This line in the installed slurm.conf is also how a later install, as by a package's upgrade, knows.
 _NO_TASK_PROLOG = "# No TaskProlog, until `scratch install --task-prolog`."
+# Uninstalling removes these, in this order, if they are empty.
+_OUR_DIRECTORIES = (
+    *(HOOKS, ETC, _PRESETS, f"{ENROOT[0]}/mounts.d", ENROOT[0]),
+    *(readiness.MOUNT_LINKS, os.path.dirname(config.SAVED_PATH)),
+)
+# With LOCAL_SCRATCH empty, a script's `rm -r "$LOCAL_SCRATCH/"*` would start at /.
+_NO_SCRATCH = """\
+[ -n "${LOCAL_SCRATCH-}" ] || echo export LOCAL_SCRATCH=/nonexistent
+[ -n "${SLURM_TMPDIR-}" ] || echo export SLURM_TMPDIR=/nonexistent
+"""
 _ELSEWHERE = {
     "profile.d/slurm-scratch.sh": ["/etc/profile.d/slurm-scratch.sh"],
     "completion/scratch.bash": [
@@ -71,7 +84,8 @@ def files(root: str = "", *, task_prolog: bool = True) -> list[File]:
         if source.is_file():
             name = str(source.relative_to(data / "etc"))
             found += (file(source, target) for target in elsewhere.get(name, [f"{ETC}/{name}"]))
-    found += (file(unit, f"{_UNITS}/{unit.name}") for unit in sorted((data / "systemd").glob("[!.]*")))
+    for unit in sorted((data / "systemd").glob("[!.]*")):
+        found.append(file(unit, f"{_PRESETS if unit.suffix == '.preset' else _UNITS}/{unit.name}"))
     for page in sorted((data / "docs/man").glob("*.[15]")):
         found.append(file(page, f"{_SHARE}/man/man{page.suffix[1:]}/{page.name}"))
     return found
@@ -83,31 +97,30 @@ def has_task_prolog(root: str = "") -> bool:
 
 
 def install(
-    root: str = "", *, provision_at_boot: bool = False, task_prolog: bool | None = None
+    root: str = "", *, provision_at_boot: bool | None = None, task_prolog: bool | None = None
 ) -> Iterator[str]:
-    """Install below `root`, which is empty for this system, and yield each change."""
+    """Install below `root`, which is empty for this system, and yield each change.
+
+    An option that is None stays as an earlier install left it.
+    """
     if not re.fullmatch(r"/[\w/.+@-]+", sys.executable):
         hint = "install into a path of letters, digits and . _ + @ -, such as /opt/slurm-scratch"
         raise UsageError(f"hooks and units cannot name the interpreter '{sys.executable}'", hint)
-    changed = False
+    changes = []
     for file in files(root, task_prolog=has_task_prolog(root) if task_prolog is None else task_prolog):
         if file.target == config.DEFAULT_PATH and os.path.lexists(_below(root, file.target)):
             continue
         if _is_read_only(root, file.target):
             yield f"left out {file.target}, as its directory is read-only"
         elif _put(root, file.target, file.text):
-            changed = True
-            yield f"wrote {file.target}"
-        if file.source.name == _TIMER or (file.source.name == _PROVISION and provision_at_boot):
-            for link in _links(file):
-                if not os.path.lexists(path := _below(root, link)):
-                    places.make_directory(os.path.dirname(path), 0o755)
-                    os.symlink(file.target, path)
-                    changed = True
-                    yield f"linked {link}"
+            changes.append(f"wrote {file.target}")
+    changes += _enable(root, _TIMER_LINK)
+    if provision_at_boot:
+        changes += _enable(root, readiness.BOOT_UNIT_LINK)
+    yield from changes
     if not root:
         exports.publish_site_task_prolog(settings.load())
-        if changed:
+        if changes:
             yield from _systemctl("daemon-reload")
         yield from _systemctl("start", _TIMER)
 
@@ -116,16 +129,17 @@ def uninstall(root: str = "") -> Iterator[str]:
     """Yield each change. Jobs' data, parked results and an edited config stay."""
     still_called = _why_still_called(root)
     chained = _chained_programs(root)
+    yield from _parked_results(root + _site_config(root).root)
     if not root and os.path.exists(f"{_UNITS}/{_TIMER}"):
         yield from _systemctl("stop", _TIMER)
+    yield from _remove(root, _TIMER_LINK)
+    yield from _remove(root, readiness.BOOT_UNIT_LINK)
     for file in files(root):
-        for link in _links(file):
-            yield from _remove(root, link)
         path = _below(root, file.target)
         if not os.path.exists(path) or _is_read_only(root, file.target):
             continue
         if still_called and file.target.startswith(f"{HOOKS}/"):
-            if _put(root, file.target, _stand_in(chained.get(file.source.name, ""))):
+            if _put(root, file.target, _stand_in(file.source.name, chained.get(file.source.name, ""))):
                 yield f"emptied {file.target}"
         elif file.target == config.DEFAULT_PATH and places.read(path) != file.text:
             yield f"kept {file.target}, which was edited"
@@ -134,7 +148,9 @@ def uninstall(root: str = "") -> Iterator[str]:
         elif not (still_called and file.target.startswith((INCLUDE, exports.APPTAINER_ENV, *ENROOT))):
             yield from _remove(root, file.target)
     yield from _remove(root, config.SAVED_PATH)
-    for directory in (HOOKS, ETC, os.path.dirname(config.SAVED_PATH), f"{ENROOT[0]}/mounts.d", ENROOT[0]):
+    for host in places.names(root + readiness.MOUNT_LINKS):
+        yield from _remove(root, f"{readiness.MOUNT_LINKS}/{host}")
+    for directory in _OUR_DIRECTORIES:
         with contextlib.suppress(OSError):
             os.rmdir(_below(root, directory))
     if not root:
@@ -176,15 +192,21 @@ def _remove(root: str, target: str) -> Iterator[str]:
         yield f"removed {target}"
 
 
-def _links(file: File) -> list[str]:
-    """The links that `systemctl enable` would make."""
-    if not file.target.startswith(f"{_UNITS}/"):
-        return []
-    return [
-        f"{_UNITS}/{unit}.{'wants' if key == 'WantedBy' else 'requires'}/{file.source.name}"
-        for key, units in re.findall(r"^(WantedBy|RequiredBy)=(.*)", file.text, re.MULTILINE)
-        for unit in units.split()
-    ]
+def _enable(root: str, link: str) -> Iterator[str]:
+    if not os.path.lexists(path := _below(root, link)):
+        places.make_directory(os.path.dirname(path), 0o755)
+        os.symlink(f"{_UNITS}/{os.path.basename(link)}", path)
+        yield f"linked {link}"
+
+
+def _parked_results(scratch_root: str) -> Iterator[str]:
+    found = deadline.gather({"parked": lambda: parked.read_all(scratch_root)}, _DISK_TIMEOUT)["parked"]
+    if isinstance(found, ScratchError):
+        yield f"cannot tell whether {scratch_root} holds unsaved results: {found}"
+        return
+    for item in found:
+        if not item.saved:
+            yield f"kept the unsaved results of {item.whose} in {item.directory}; nothing will rescue them"
 
 
 def _systemctl(*arguments: str) -> Iterator[str]:
@@ -240,6 +262,8 @@ def _chained_programs(root: str) -> dict[str, str]:
     return {"task-prolog": exports.site_task_prolog(site), "health-check": site.health.program}
 
 
-def _stand_in(chained: str) -> str:
+def _stand_in(hook: str, chained: str) -> str:
     action = f"exec {shlex.quote(chained)}" if chained else "exit 0"
+    if hook == "task-prolog":
+        action = _NO_SCRATCH + action
     return f"#!/bin/sh\n# slurm-scratch was uninstalled. Slurm fails on a hook that is missing.\n{action}\n"

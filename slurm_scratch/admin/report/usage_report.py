@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,12 +13,17 @@ from slurm_scratch.jobs import history
 from slurm_scratch.text import table
 from slurm_scratch.units import format_size, parse_duration
 
-_COUNTED = ("files", "cache_hits", "cache_bytes")
+_COUNTED = ("files", "cache_hits", "cache_bytes", "staged_bytes", "saved_bytes", "relay_bytes")
 # Each attempt of a requeued job counts as one job.
-_FIGURES = (
+FIGURES = (
     *("jobs", "bytes", "files", "largest_bytes", "cache_hits", "cache_bytes"),
+    *("staged_bytes", "saved_bytes", "relay_bytes"),
     *("parked", "failed_tries", "rescued", "dropped", "dropped_bytes"),
 )
+_GREATEST = ("largest_bytes",)
+# A user's name and uid; a job's id and start.
+_Who = tuple[str, int]
+_Attempt = tuple[str, int]
 
 
 def moment(text: str, option: str) -> float:
@@ -38,34 +43,49 @@ def moment(text: str, option: str) -> float:
 
 
 def by_user(root: str, since: float, until: float) -> list[dict[str, Any]]:
-    """Each one's user, uid and _FIGURES. Whoever used the most comes first."""
-    counts: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
-    sizes: defaultdict[tuple[str, int], Counter[tuple[str, int]]] = defaultdict(Counter)
+    """Each one's user, uid and FIGURES. Whoever used the most comes first."""
+    counts: defaultdict[_Who, Counter[str]] = defaultdict(Counter)
+    deleted: defaultdict[_Who, Counter[_Attempt]] = defaultdict(Counter)
+    peaks: defaultdict[_Who, dict[_Attempt, int]] = defaultdict(dict)
     for line in history.read(root, since, until):
-        who, event, size = (line["user"], line["uid"]), line["event"], line.get("bytes", 0)
+        who, attempt = (line["user"], line["uid"]), (line["job"], line["started"])
+        event, size = line["event"], line.get("bytes", 0)
         if event == "deleted":
-            sizes[who][line["job"], line["started"]] += size
+            deleted[who][attempt] += size
             counts[who].update({name: line.get(name, 0) for name in _COUNTED})
+        elif event == "peak":
+            peaks[who][attempt] = max(size, peaks[who].get(attempt, 0))
         else:
             counts[who].update({"failed_tries" if event == "failed" else event: 1, f"{event}_bytes": size})
     users: list[dict[str, Any]] = []
-    for (user, uid), counted in counts.items():
-        jobs = sizes[user, uid].values()
+    for who, counted in counts.items():
+        # A job that was never sampled held at least what it left.
+        jobs = [max(left, peaks[who].get(attempt, 0)) for attempt, left in deleted[who].items()]
         counted.update(jobs=len(jobs), bytes=sum(jobs), largest_bytes=max(jobs, default=0))
-        users.append({"user": user, "uid": uid, **{name: counted[name] for name in _FIGURES}})
+        user, uid = who
+        users.append({"user": user, "uid": uid, **{name: counted[name] for name in FIGURES}})
+    return ranked(users)
+
+
+def ranked(users: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(users, key=lambda user: (-user["bytes"], user["user"]))
 
 
+def combine(figure: str, values: Iterable[int]) -> int:
+    return max(values, default=0) if figure in _GREATEST else sum(values)
+
+
 def total(users: Sequence[dict[str, Any]]) -> dict[str, int]:
-    summed = {name: sum(user[name] for user in users) for name in _FIGURES}
-    return summed | {"largest_bytes": max((user["largest_bytes"] for user in users), default=0)}
+    return {name: combine(name, (user.get(name, 0) for user in users)) for name in FIGURES}
 
 
 def as_text(users: Sequence[dict[str, Any]]) -> str:
     def row(name: str, use: dict[str, int]) -> list[str]:
-        sizes = [format_size(use[field]) for field in ("bytes", "largest_bytes")]
+        sizes = [use[field] for field in ("bytes", "largest_bytes", "staged_bytes", "saved_bytes")]
+        sizes.append(use["cache_bytes"] + use["relay_bytes"])
         counts = [f"{use[field]:,}" for field in ("cache_hits", "parked", "rescued", "dropped")]
-        return [name, f"{use['jobs']:,}", *sizes, *counts]
+        return [name, f"{use['jobs']:,}", *map(format_size, sizes), *counts]
 
     rows = [row(user["user"], user) for user in users] + [row("(all)", total(users))]
-    return table(["USER", "JOBS", "TOTAL", "LARGEST", "CACHE HITS", "PARKED", "RESCUED", "DROPPED"], rows)
+    sizes = ["TOTAL", "PEAK", "STAGED", "SAVED", "READS AVOIDED"]
+    return table(["USER", "JOBS", *sizes, "CACHE HITS", "PARKED", "RESCUED", "DROPPED"], rows)

@@ -1,6 +1,6 @@
 """What the journal's entries say of a job's results. Where they say nothing, neither does this."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
 from slurm_scratch.staging.run import journal
@@ -8,6 +8,20 @@ from slurm_scratch.staging.run.journal import JournalEntry, Name
 
 # An output is in the first of these states that any of its nodes is in.
 _WORST_FIRST = ("dropped", "parked", "unknown", "waiting", "running", "rescuing", "rescued")
+# Every state of an output, the worst first. Those before "running" need their user's attention.
+STATES = (
+    "dropped",
+    "parked",
+    "failed",
+    "unknown",
+    "waiting",
+    "running",
+    "rescuing",
+    "rescued",
+    "empty",
+    "saved",
+)
+FAILURES = STATES[: STATES.index("running")]
 # A rescue reports every few seconds. This leaves room for NFS's cache of attributes, and for clocks.
 _SILENCE = 120
 
@@ -59,6 +73,14 @@ def of_job(entries: Mapping[Name, JournalEntry], live_attempt: int | None, now: 
         for name, parts in outputs.items()
     ]
     return sorted(fates, key=lambda fate: (fate["attempt"], fate["started"] or 0, fate["path"] or ""))
+
+
+def of_last_attempt(outputs: list[Fate]) -> list[Fate]:
+    return [output for output in outputs if output["attempt"] == outputs[-1]["attempt"]]
+
+
+def worst(states: Iterable[str]) -> str:
+    return min(states, key=STATES.index)
 
 
 def _of_output(

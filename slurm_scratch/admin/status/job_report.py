@@ -3,11 +3,51 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from slurm_scratch.admin.status import fate
 from slurm_scratch.admin.status.fate import Fate, NodeFate
 from slurm_scratch.admin.status.job_status import JobReport, NodeUse
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.text import counted, printable, table
 from slurm_scratch.units import format_date, format_duration, format_size
+
+_MOST_FAILURES = 5
+_SOUND_STATES = (None, "UNKNOWN", "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "COMPLETED")
+
+
+def array_text(tasks: Sequence[JobReport], now: float) -> str:
+    """A line for each outcome, the worst first, and then the first few failures in full."""
+    array = tasks[0]["job"].partition("_")[0]
+    alike: dict[str, list[str]] = {}
+    ranked = sorted(tasks, key=_rank)
+    for task in ranked:
+        outcome = ", ".join(filter(None, [_results(task), task["state"]])) or "not in the queue"
+        alike.setdefault(outcome, []).append(task["job"])
+    rows = [[f"{len(names):,}", outcome, hostlist.fold(names)] for outcome, names in alike.items()]
+    sections = [
+        f"array {array}: {counted(len(tasks), 'task')}\n" + _indented(["TASKS", "STATE", "IDS"], rows)
+    ]
+    failures = [task for task in ranked if _has_failed(task) and task["outputs"]]
+    if failures:
+        sections.append(as_text(failures[:_MOST_FAILURES], now))
+    sections.append(f"For any task in full, name it: scratch status {array}_N")
+    return "\n\n".join(sections)
+
+
+def _results(task: JobReport) -> str:
+    outputs = fate.of_last_attempt(task["outputs"])
+    return fate.worst(output["state"] for output in outputs) if outputs else ""
+
+
+def _has_failed(task: JobReport) -> bool:
+    return _results(task) in fate.FAILURES or task["state"] not in _SOUND_STATES
+
+
+def _rank(task: JobReport) -> tuple[bool, int]:
+    return not _has_failed(task), (*fate.STATES, "").index(_results(task))
+
+
+def _indented(heading: list[str], rows: list[list[str]]) -> str:
+    return textwrap.indent(table(heading, rows), "  ")
 
 
 def as_text(jobs: Sequence[JobReport], now: float) -> str:
@@ -29,9 +69,7 @@ def as_text(jobs: Sequence[JobReport], now: float) -> str:
 def _job(title: str, job: JobReport, now: float) -> Iterator[str]:
     yield f"job {title}: {job['state'] or 'not in the queue'}"
     if job["nodes"]:
-        yield textwrap.indent(
-            table(["NODE", "USED", "LIMIT", "DISK FREE"], list(map(_use, job["nodes"]))), "  "
-        )
+        yield _indented(["NODE", "USED", "LIMIT", "DISK FREE"], list(map(_use, job["nodes"])))
     for node in job["nodes"]:
         if node["problem"]:
             yield printable(f"  {node['node']}: {node['problem']}")

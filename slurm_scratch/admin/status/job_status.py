@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Collection
 from functools import partial
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline
@@ -52,7 +52,12 @@ class JobReport(TypedDict):
     outputs: list[fate.Fate]
 
 
-class StatusAnswer(TypedDict):
+class _FromReports(TypedDict, total=False):
+    # For root: what the nodes' reports say that they hold of the job.
+    parked: list[dict[str, Any]]
+
+
+class StatusAnswer(_FromReports):
     jobs: list[JobReport]
     warnings: list[str]
 
@@ -67,22 +72,16 @@ class _Member(NamedTuple):
 
 def of_id(text: str) -> StatusAnswer:
     wanted, warnings = ids.parse(text), list[str]()
-    listed, cluster, is_slurm_silent = list[QueuedJob](), "", False
+    listed, is_slurm_silent = list[QueuedJob](), False
     try:
         listed = ids.own_jobs(wanted.number)
     except ScratchError as error:
         is_slurm_silent = True
         warnings.append(f"cannot tell whether the job is running: {error}")
-    with contextlib.suppress(ScratchError):
-        cluster = "" if is_slurm_silent else ids.cluster_name()
-    found = deadline.gather({"journal": partial(_read, wanted, cluster)}, _TIMEOUT / 2)["journal"]
-    if isinstance(found, ScratchError):
-        found = {}, [f"cannot read ~/{journal.DIRECTORY}: {found}"]
-    entries, warnings = found[0], warnings + found[1]
+    entries, more = read_journal(wanted, is_slurm_silent=is_slurm_silent)
+    warnings += more
     if not (members := _members(wanted, listed, entries)):
         hint = "only jobs that used `scratch run` with --out or --here leave a record, for 30 days"
-        if os.geteuid() == 0:
-            hint = f"for a user's job, run `sudo -u USER scratch status {text.strip()}`"
         raise ScratchError("; ".join([f"nothing is known of a job {text.strip()} of yours", *warnings]), hint)
     uses, jobs = _uses(wanted, members, warnings), []
     for shown, number, rows in members:
@@ -107,8 +106,16 @@ def _live_attempt(rows: list[QueuedJob], entries: Collection[Name]) -> int | Non
     return max(0, row.restarts - is_requeued)
 
 
-def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:
-    """The entries of each job that `wanted` may mean, and warnings."""
+def read_journal(wanted: JobId | None, *, is_slurm_silent: bool) -> tuple[Journal, list[str]]:
+    """The entries of each job that `wanted` may mean, or of all jobs, and warnings."""
+    cluster = ""
+    with contextlib.suppress(ScratchError):
+        cluster = "" if is_slurm_silent else ids.cluster_name()
+    found = deadline.gather({"journal": partial(_read, wanted, cluster)}, _TIMEOUT / 2)["journal"]
+    return ({}, [f"cannot read ~/{journal.DIRECTORY}: {found}"]) if isinstance(found, ScratchError) else found
+
+
+def _read(wanted: JobId | None, cluster: str) -> tuple[Journal, list[str]]:
     try:
         directory = journal.open_directory()
         names = {name: file for file in os.listdir(directory.fd) if (name := journal.parse_name(file))}
@@ -116,9 +123,10 @@ def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:
         return {}, []
     except OSError as error:
         raise ScratchError(explain(error)) from None
-    numbers = {name.job for name in names if wanted.number in (name.job, name.array)}
+    numbers = {name.job for name in names if not wanted or wanted.number in (name.job, name.array)}
     is_guess = not numbers
-    numbers = numbers or {name.job for name in names if 0 < wanted.number - name.job < _MOST_COMPONENTS}
+    if wanted and is_guess:
+        numbers = {name.job for name in names if 0 < wanted.number - name.job < _MOST_COMPONENTS}
     entries, warnings = dict[Name, JournalEntry](), []
     for name, file in names.items():
         try:
@@ -128,7 +136,8 @@ def _read(wanted: JobId, cluster: str) -> tuple[Journal, list[str]]:
             warnings.append(str(error))
     # Clusters that share a home count their jobs apart.
     foreign = {name: run for name, run in entries.items() if cluster and run.cluster not in ("", cluster)}
-    warnings += sorted({f"a job of that id ran on the cluster {run.cluster}" for run in foreign.values()})
+    if wanted:
+        warnings += sorted({f"a job of that id ran on the cluster {run.cluster}" for run in foreign.values()})
     hidden = {
         Name(name.job, name.attempt, array, token, node)
         for name, run in foreign.items()

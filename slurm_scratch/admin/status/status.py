@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from slurm_scratch import cachedir, layout, process, readiness
 from slurm_scratch import config as configuration
@@ -204,6 +204,17 @@ def _progress(directory: str) -> RescueProgress | None:
 def _use(paths: list[str], patience: float) -> Use:
     size, exact = fullness.count(paths, patience)
     return Use(bytes=size.bytes, exact=exact)
+
+
+def cache_row(entry: cachedir.CacheEntry) -> dict[str, Any]:
+    return {
+        "user": entry.user,
+        "source": entry.source,
+        "files": entry.files,
+        "bytes": entry.size,
+        "last_used": entry.last_used,
+        "jobs": entry.jobs,
+    }
 
 
 def job_names(jobs: Collection[str]) -> dict[str, str]:

@@ -1,31 +1,75 @@
 """Nodes' status as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from slurm_scratch.admin.status.status import JobStatus, NodeStatus, ParkedStatus, Use
+from slurm_scratch.admin.status.status import NodeStatus
+from slurm_scratch.slurm import hostlist
 from slurm_scratch.text import counted, printable, table
 from slurm_scratch.units import format_duration, format_size
+
+# A JobStatus, a ParkedStatus or a cache entry, with its node. From the fleet, it says when it was "reported".
+Row = Mapping[str, Any]
+
+# A report that is older than this, three of the sweep's rounds, is shown with its age.
+STALE = 15 * 60
 
 
 def as_text(nodes: Sequence[NodeStatus], now: float) -> str:
     ready = [node for node in nodes if not node["problem"]]
-    jobs = [[node["node"], *_job(job, now)] for node in ready for job in node["jobs"]]
-    parked = [[node["node"], *_parked(item, now)] for node in ready for item in node["parked"]]
+    jobs = [{"node": node["node"], **job} for node in ready for job in node["jobs"]]
+    parked = [{"node": node["node"], **item} for node in ready for item in node["parked"]]
     sections = [
         printable(f"{node['node']} is not ready: {node['problem']}") for node in nodes if node["problem"]
     ]
     if ready:
         heading = ["NODE", "ROOT", "SIZE", "FREE", "CACHED", *(["TRASH"] if ready[0]["trash"] else [])]
         sections.append(table(heading, [_node(node, now) for node in ready]))
-        heading = ["NODE", "JOB", "USER", "USED", "LIMIT", "AGE", "NAME"]
-        sections.append(table(heading, jobs) if jobs else "No job has a directory here.")
-    if parked:
-        heading = ["NODE", "JOB", "USER", "SIZE", "KEPT FOR", "TRIES", "RESCUE", "DIRECTORY", "LAST FAILURE"]
-        sections.append(f"Results that await rescue:\n{table(heading, parked)}")
-    return "\n\n".join(sections)
+        sections.append(jobs_text(jobs, now) or "No job has a directory here.")
+    return "\n\n".join(filter(None, [*sections, parked_text(parked, now)]))
 
 
-def _size(use: Use) -> str:
+def jobs_text(jobs: Sequence[Row], now: float) -> str:
+    heading = ["NODE", "JOB", "USER", "USED", "LIMIT", "AGE", "NAME"]
+    return table(heading, [_job(job, now) for job in jobs]) if jobs else ""
+
+
+def parked_text(items: Sequence[Row], now: float) -> str:
+    heading = ["NODE", "JOB", "USER", "SIZE", "KEPT FOR", "TRIES", "RESCUE", "DIRECTORY", "LAST FAILURE"]
+    rows = [_parked(item, now) for item in items]
+    return f"Results that await rescue:\n{table(heading, rows)}" if rows else ""
+
+
+def cache_text(entries: Sequence[Row], now: float, *, with_users: bool) -> str:
+    """The nodes that hold copies of one data set share a line."""
+    alike: dict[tuple[str, str, int, int], list[Row]] = {}
+    for entry in entries:
+        alike.setdefault((entry["user"], entry["source"], entry["files"], entry["bytes"]), []).append(entry)
+    with_nodes, rows = any("node" in entry for entry in entries), []
+    for (user, source, files, size), copies in alike.items():
+        nodes = hostlist.fold(dict.fromkeys(copy["node"] for copy in copies)) if with_nodes else ""
+        idle = format_duration(max(0, now - max(copy["last_used"] for copy in copies)))
+        jobs = " ".join(dict.fromkeys(job for copy in copies for job in copy["jobs"]))
+        cells = [source, f"{files:,}", format_size(size), f"{idle} ago", jobs]
+        rows.append([*[user] * with_users, *cells, *[nodes] * with_nodes])
+    heading = [
+        *["USER"] * with_users,
+        "SOURCE",
+        "FILES",
+        "SIZE",
+        "LAST USED",
+        "JOBS",
+        *["NODES"] * with_nodes,
+    ]
+    return table(heading, rows) if rows else ""
+
+
+def _where(row: Row, now: float) -> str:
+    age = now - row.get("reported", now)
+    return f"{row['node']} ({format_duration(age)} ago)" if age > STALE else str(row["node"])
+
+
+def _size(use: Row) -> str:
     return format_size(use["bytes"]) if use["exact"] else f"over {format_size(use['bytes'])}"
 
 
@@ -38,20 +82,20 @@ def _node(node: NodeStatus, now: float) -> list[str]:
     return row
 
 
-def _job(job: JobStatus, now: float) -> list[str]:
+def _job(job: Row, now: float) -> list[str]:
     limit = format_size(job["limit"]) if job["limit"] else "none"
     age = format_duration(max(0, now - job["started"]))
-    return [job["job"], job["user"], _size(job), limit, age, job["name"] or "-"]
+    return [_where(job, now), job["job"], job["user"], _size(job), limit, age, job.get("name") or "-"]
 
 
-def _parked(item: ParkedStatus, now: float) -> list[str]:
+def _parked(item: Row, now: float) -> list[str]:
     left = format_duration(max(0, item["kept_until"] - now))
     rescue = [str(item["tries"]), _rescue(item, now), item["directory"], item["reason"].strip() or "-"]
-    return [item["job"], item["user"], _size(item), left, *rescue]
+    return [_where(item, now), item["job"], item["user"], _size(item), left, *rescue]
 
 
-def _rescue(item: ParkedStatus, now: float) -> str:
+def _rescue(item: Row, now: float) -> str:
     if not (progress := item["progress"]) or item["state"] == "saved":
-        return item["state"]
+        return str(item["state"])
     amount = f"{format_size(progress['bytes'])} of {format_size(progress['total'])}"
     return f"{item['state']}, {amount} as of {format_duration(max(0, now - progress['updated']))} ago"

@@ -1,0 +1,38 @@
+"""What the root is on: a disk of its own, the system's, memory or the network."""
+
+from typing import Literal, NamedTuple
+
+from slurm_scratch import mounts, readiness
+from slurm_scratch.config import Config
+
+Kind = Literal["disk", "system", "ram", "network", "missing"]
+
+# Those that an admin should know of. A missing mount is a fault.
+PLACES = {
+    "system": "on the system disk, which jobs can fill",
+    "ram": "in RAM, which jobs' files take from their programs",
+    "network": "on a network filesystem",
+}
+_NETWORKED = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "9p", "virtiofs")
+
+
+class Backing(NamedTuple):
+    kind: Kind
+    filesystem: str = ""
+    source: str = ""
+
+
+def of(config: Config) -> Backing:
+    """From the mount table, since a stat of the root may hang."""
+    if readiness.refusal(config):
+        return Backing("missing")
+    # Of several mounts at one point, the last is on top. A chroot may show none at its /.
+    table = {mount.point: mount for mount in mounts.read_all()}
+    if not (own := table.get(mounts.holding(config.root))):
+        return Backing("system")
+    kind: Kind = "system" if "/" in table and own.device == table["/"].device else "disk"
+    if mounts.is_in_memory(config.root):
+        kind = "ram"
+    elif own.filesystem.startswith(_NETWORKED):
+        kind = "network"
+    return Backing(kind, own.filesystem, own.source)

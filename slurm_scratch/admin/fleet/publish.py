@@ -1,0 +1,186 @@
+"""Writes this node's report. The sweep starts it as a process of its own, since shared storage can hang."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections import Counter
+from typing import Any, BinaryIO, NamedTuple
+
+import msgspec
+
+from slurm_scratch import __version__, cachedir, layout, process
+from slurm_scratch.admin import deadline
+from slurm_scratch.admin.check import backing, check
+from slurm_scratch.admin.fleet import schema
+from slurm_scratch.admin.fleet.directory import Directory, Report
+from slurm_scratch.admin.fleet.schema import Day, Parked, State, Usage
+from slurm_scratch.admin.fleet.usage import DAY, KEPT_DAYS
+from slurm_scratch.admin.report import usage_report
+from slurm_scratch.admin.status import status
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError, explain_with_path
+from slurm_scratch.jobs import history, places
+from slurm_scratch.log import log
+from slurm_scratch.slurm import slurm_config
+from slurm_scratch.slurm.job import client_env, node_name
+from slurm_scratch.text import printable
+
+# How long results that went with their disk stay in the report, beyond the time that they were promised.
+_LOST_KEPT = 30 * DAY
+# A user chooses how many cache entries there are, and what they are called.
+_MOST_CACHED_OF_A_USER, _LONGEST_TEXT = 50, 1000
+_TIMEOUT, _PATIENCE = 15, 0.15
+# The least time between two reports, in seconds.
+_GAP = 3
+
+
+class _Contents(NamedTuple):
+    status: status.NodeStatus
+    # A random name for the filesystem at the root; empty if that cannot be read.
+    filesystem: str
+    cached: list[dict[str, Any]]
+
+
+def main() -> None:
+    """However many are started, one writes and one waits to write what has changed meanwhile."""
+    os.nice(10)
+    with _lock_file("fleet-next") as next_in_line, _lock_file("fleet-writer") as writer:
+        try:
+            fcntl.flock(next_in_line, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        fcntl.flock(writer, fcntl.LOCK_EX)
+        fcntl.flock(next_in_line, fcntl.LOCK_UN)
+        places.write(check.FLEET_FAILURE, "")
+        try:
+            publish()
+        except (ScratchError, OSError) as error:
+            places.write(check.FLEET_FAILURE, explain_with_path(error))
+            log(f"cannot report to the fleet: {explain_with_path(error)}", warning=True)
+        else:
+            places.remove(check.FLEET_FAILURE)
+        time.sleep(_GAP)
+
+
+def _lock_file(name: str) -> BinaryIO:
+    places.make_directory(places.RUN, 0o755)
+    return open(os.open(f"{places.RUN}/{name}.lock", os.O_RDWR | os.O_CREAT, 0o600), "rb")
+
+
+def publish() -> None:
+    check.adopt_site()
+    config, faults = check.load_config()
+    directory, node, now = Directory(config.fleet.directory), _node(), time.time()
+    faults += check.faults(config, node, _TIMEOUT)
+    found = deadline.gather({"fleet": lambda: _contents(config)}, _TIMEOUT)["fleet"]
+    if isinstance(found, ScratchError):
+        found = _Contents(status.unready(config, f"cannot read {config.root}: {found}"), "", [])
+    fields = {
+        **found.status,
+        "format": schema.FORMAT,
+        "node": node,
+        "time": now,
+        "version": __version__,
+        "backing": backing.of(config).kind,
+        "faults": list(map(vars, faults)),
+        "parked": [{**item, "filesystem": found.filesystem} for item in found.status["parked"]],
+        "cached": found.cached,
+    }
+    state = msgspec.convert(_as_text(fields), State)
+    if before := _previous(directory, node, State):
+        state.parked += _stranded(before.parked, found.filesystem, now)
+    directory.write(state)
+    if found.filesystem:
+        usage = _previous(directory, node, Usage)
+        days = _days(config.root, found.filesystem, usage.days if usage else [], now)
+        directory.write(Usage(schema.FORMAT, node, now, days))
+
+
+def _node() -> str:
+    """Until a hook has run in this boot, only slurm.conf says whether Slurm has another name for the host."""
+    if node_name() == os.uname().nodename.partition(".")[0] and slurm_config.find():
+        with contextlib.suppress(ScratchError):
+            names = process.run(["scontrol", "show", "aliases"], timeout=5, env=client_env()).stdout.split()
+            if len(names) == 1:
+                return names[0]
+    return node_name()
+
+
+def _previous(directory: Directory, node: str, kind: type[Report]) -> Report | None:
+    """Any other failure is raised, so that a passing fault of the server's costs no history."""
+    try:
+        return directory.read(node, kind)
+    except (FileNotFoundError, ScratchError):
+        return None
+
+
+def _contents(config: Config) -> _Contents:
+    found = status.survey(config, None, _PATIENCE)
+    if found["problem"]:
+        return _Contents(found, "", [])
+    cached, counts = [], Counter[str]()
+    for entry in sorted(cachedir.entries(config.root), key=lambda entry: -entry.size):
+        if entry.whole and counts[entry.user] < _MOST_CACHED_OF_A_USER:
+            counts[entry.user] += 1
+            cached.append(status.cache_row(entry))
+    return _Contents(found, _filesystem(config.root), cached)
+
+
+def _filesystem(root: str) -> str:
+    if not os.path.isdir(layout.state_dir(root)):
+        return "unused"
+    if not (name := places.read(path := places.state(root, "fleet-name"))):
+        try:
+            places.write(path, name := os.urandom(8).hex())
+        except OSError:  # The disk is full or read-only.
+            return ""
+    return name
+
+
+def _as_text(value: Any) -> Any:
+    """JSON has no way to hold a name that is not UTF-8."""
+    if isinstance(value, dict):
+        return {key: _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_text, value))
+    return printable(value[:_LONGEST_TEXT]) if isinstance(value, str) else value
+
+
+def _stranded(before: list[Parked], filesystem: str, now: float) -> list[Parked]:
+    """Results that were on a filesystem which the node does not have now. Their owners will ask."""
+    return [
+        msgspec.structs.replace(item, state="lost" if filesystem else "unreachable", progress=None)
+        for item in before
+        if item.filesystem not in ("", filesystem)
+        and item.state != "saved"
+        and now < item.kept_until + _LOST_KEPT
+    ]
+
+
+def _days(root: str, filesystem: str, before: list[Day], now: float) -> list[Day]:
+    """Only the days since the last report are summed again."""
+    today = int(now // DAY)
+    oldest = today - KEPT_DAYS
+    first = max(
+        (day.day for day in before if day.filesystem == filesystem and day.day <= today), default=oldest
+    )
+    days = [day for day in before if day.day >= oldest and (day.filesystem != filesystem or day.day < first)]
+    for day in range(max(first, oldest), today + 1):
+        events = list(history.read(root, day * DAY, (day + 1) * DAY))
+        if not events:
+            continue
+        users = [
+            (printable(use["user"]), use["uid"], [use[name] for name in usage_report.FIGURES])
+            for use in usage_report.by_user(root, day * DAY, (day + 1) * DAY)
+        ]
+        jobs: dict[str, list[str]] = {}
+        for user, job in dict.fromkeys((event["user"], event["job"]) for event in events):
+            jobs.setdefault(printable(user), []).append(job)
+        encoded = (msgspec.Raw(msgspec.json.encode(part)) for part in (users, jobs))
+        days.append(Day(day, filesystem, usage_report.FIGURES, *encoded))
+    return days
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Root's `status JOBID`: finds whose job it is, and asks as that user."""
+
+import contextlib
+from functools import partial
+
+from slurm_scratch import config, process
+from slurm_scratch.admin import as_user
+from slurm_scratch.admin.fleet import usage, views
+from slurm_scratch.admin.fleet.directory import Directory
+from slurm_scratch.admin.fleet.nodes import Fleet
+from slurm_scratch.admin.fleet.schema import State, Usage
+from slurm_scratch.admin.status import job_status
+from slurm_scratch.admin.status.job_status import StatusAnswer
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import ids
+from slurm_scratch.slurm.job import client_env
+
+_SLURM_TIMEOUT = 15
+
+
+def of_id(text: str, user: str | None) -> StatusAnswer:
+    """With what the nodes report that they hold of it, even if the user's home has no record."""
+    job, warnings = str(ids.parse(text).number), []
+    directory, fleet = None, Fleet([], {})
+    try:
+        if path := config.load().fleet.directory:
+            directory = Directory(path)
+            fleet = Fleet(list(directory.read_all(State)[0].values()), {})
+    except ScratchError as error:
+        warnings.append(str(error))
+    parked = views.rows(fleet, "parked")
+    held = (row["user"] for row in parked + views.rows(fleet, "jobs") if row["job"] == job)
+    user = user or _ask("squeue", "--states=all", f"--jobs={job}", "--format=%U") or next(held, None)
+    if not user and directory:
+        user = usage.owner_of(job, directory.read_all(Usage)[0].values())
+    user = user or _ask("sacct", "--allocations", "--parsable2", f"--jobs={job}", "--format=UID")
+    try:
+        answer = as_user.call_by_name(user or "0", partial(job_status.of_id, text))
+    except ScratchError as error:
+        if not user:
+            raise ScratchError(f"cannot tell whose job {job} is", "name them with --user") from None
+        if not any(row["job"] == job for row in parked):
+            raise type(error)(f"as {user}: {error}", error.hint) from None
+        answer = StatusAnswer(jobs=[], warnings=[f"as {user}: {error}"])
+    numbers = {job, *(str(found["number"]) for found in answer["jobs"])}
+    answer["parked"] = [row for row in parked if row["job"] in numbers]
+    answer["warnings"] += warnings
+    return answer
+
+
+def _ask(program: str, *options: str) -> str | None:
+    """The job's uid. The controller forgets a job within minutes, and not every cluster has accounting."""
+    with contextlib.suppress(ScratchError):
+        command = [program, "--noheader", "--local", *options]
+        said = process.run(command, timeout=_SLURM_TIMEOUT, env=client_env()).stdout
+        return next(filter(str.isdecimal, said.split()), None)
+    return None
