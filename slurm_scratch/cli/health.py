@@ -225,7 +225,8 @@ def _check_node(timeout: int, *, critical: bool, drain: bool, as_json: bool) -> 
     else:
         print("".join(f"{printable(fault)}\n" for fault in shown), end="", flush=True)
     # Slurm's health check and NHC would log this every few minutes.
-    if on.kind != "missing" and not (critical or drain):
+    is_worth_saying = on.kind in backing.PLACES or (on.kind == "disk" and os.isatty(2))
+    if is_worth_saying and not (critical or drain):
         place = backing.PLACES.get(on.kind, "on a disk apart from the system's")
         say(f"{settings.root} is {place} ({on.filesystem} on {on.source})")
     if os.geteuid():

@@ -98,6 +98,7 @@ def data_below(root: str) -> str:
     if not os.path.isdir(root):
         return root if os.path.lexists(root) else ""
     state = layout.state_dir(root)
+    books = {f"{root}/.job", *(f"{state}/{name}" for name in ("trash", "users", "leases"))}
     pending, device = [root], os.stat(root).st_dev
     while pending:
         directory = pending.pop()
@@ -106,7 +107,7 @@ def data_below(root: str) -> str:
                 for entry in entries:
                     found = entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False) and found.st_dev == device:
-                        pending += [] if entry.path == f"{state}/trash" else [entry.path]
+                        pending += [] if entry.path in books else [entry.path]
                     elif state not in (directory, os.path.dirname(directory)):
                         return entry.path
         except OSError:

@@ -32,9 +32,16 @@ def check(cluster, options="", *, during="true", undo="true"):
     return done.returncode, done.stdout.splitlines()
 
 
-def test_a_healthy_node_says_nothing(cluster):
+def test_a_healthy_node_has_no_fault_and_says_what_backs_it(cluster):
     assert check(cluster) == (0, [])
-    assert json.loads("".join(check(cluster, "--json")[1])) == {"node": "n1", "faults": []}
+    backing = {"kind": "ram", "filesystem": "tmpfs", "source": "tmpfs"}
+    assert json.loads("".join(check(cluster, "--json")[1])) == {
+        "node": "n1",
+        "backing": backing,
+        "faults": [],
+    }
+    assert "/local is in RAM" in cluster.on("n1", "scratch check").stderr
+    assert 'slurm_scratch_backing{kind="ram"} 1' in cluster.on("n1", "cat /run/metrics/scratch.prom").stdout
 
 
 @pytest.mark.parametrize(
@@ -105,7 +112,8 @@ def test_root_sees_who_used_how_much_and_whose_the_cache_is(cluster):
     users = json.loads(cluster.on("n2", "scratch report --json").stdout)["users"]
     (bob,) = (user for user in users if user["user"] == "bob")
     assert (bob["jobs"], bob["bytes"] >> 20, bob["largest_bytes"] >> 20, bob["cache_hits"]) == (2, 21, 20, 1)
-    assert re.search(r"^bob +2 +21 MiB +20 MiB +1 +0 +0 +0$", cluster.on("n2", "scratch report").stdout, re.M)
+    row = r"^bob +2 +21 MiB +20 MiB +\d B +0 B +5 B +1 +0 +0 +0$"
+    assert re.search(row, cluster.on("n2", "scratch report").stdout, re.M)
     assert "slurm_scratch_last_day_cache_hits 1\n" in cluster.on("n2", "scratch status --prometheus").stdout
     assert re.search(r"^bob +/home/bob/sample ", cluster.on("n2", "scratch cache list").stdout, re.M)
     assert cluster.run("scratch cache list --json", "--nodelist=n2") == "[]\n"

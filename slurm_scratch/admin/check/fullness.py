@@ -43,7 +43,7 @@ def faults(config: Config, disk: os.statvfs_result) -> Iterator[Fault]:
         short.append((1, f"{disk.f_favail:,} inodes free of {disk.f_files:,}", disk.f_favail, fewest, 1))
     if not short:
         return
-    busy = bool(records.read_all(root) or (os.geteuid() == 0 and trash.read_all(root)))
+    busy = bool(places.names(places.state(root, "jobs")) or (os.geteuid() == 0 and trash.read_all(root)))
     found = deadline.gather({"holders": lambda: _holders(root, used)}, _TIMEOUT)["holders"]
     holders = Holders([], Size(0, 0) if busy else used) if isinstance(found, ScratchError) else found
     for which, left, available, wanted, exhausted in short:
