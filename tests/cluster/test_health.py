@@ -112,7 +112,7 @@ def test_root_sees_who_used_how_much_and_whose_the_cache_is(cluster):
     users = json.loads(cluster.on("n2", "scratch report --json").stdout)["users"]
     (bob,) = (user for user in users if user["user"] == "bob")
     assert (bob["jobs"], bob["bytes"] >> 20, bob["largest_bytes"] >> 20, bob["cache_hits"]) == (2, 21, 20, 1)
-    row = r"^bob +2 +21 MiB +20 MiB +\d B +0 B +5 B +1 +0 +0 +0$"
+    row = r"^bob +2 +21 MiB +20 MiB +\d+ \w+ +0 B +4 KiB +1 +0 +0 +0$"
     assert re.search(row, cluster.on("n2", "scratch report").stdout, re.M)
     assert "slurm_scratch_last_day_cache_hits 1\n" in cluster.on("n2", "scratch status --prometheus").stdout
     assert re.search(r"^bob +/home/bob/sample ", cluster.on("n2", "scratch cache list").stdout, re.M)
