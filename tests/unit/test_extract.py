@@ -426,3 +426,50 @@ def test_an_archive_in_scratch_is_never_replaced_by_its_directory(scratch):
     pack(scratch, ("a", "a"), name=scratch.dir / "set")
     scratch("stage-in", "--extract", scratch.dir / "set", status=1)
     assert tarfile.is_tarfile(scratch.dir / "set")
+
+
+@pytest.mark.parametrize(
+    ("script", "given"),
+    [
+        ("tar cz d | split -b 100000 - set.tar.gz.", "set.tar.gz.*"),
+        ("tar cz d | split -b 100000 - set.tar.gz.", "set.tar.gz.ab"),
+        ("tar c d | split -b 512 - set.tar.part-", "set.tar.part-*"),
+        ("tar c d | split -d -b 3000 - set.tar", "set.tar*"),
+        ("tar c d | zstd | split -b 100000 - set_part", "set_part*"),
+        ("bsdtar --format=zip -cf - d | split --numeric-suffixes=1 -a3 -b 100000 - set.zip.", "set.zip.001"),
+        (
+            "tar cz d | split -d -b 35000 - p; "
+            "for n in {0..11}; do mv p$(printf %02d $n) set.tgz.$((n + 1)); done",
+            "set.tgz.*",
+        ),
+    ],
+)
+def test_an_archive_in_the_parts_of_split(scratch, script, given):
+    trees.write(scratch.home / "d", {name: random.Random(name).randbytes(100_000) for name in "abcd"})
+    sh(scratch, script)
+    scratch("run", "--extract", "--in", given, "--", "sh", "-c", 'diff -r d "$SCRATCH_IN/d"')
+    assert [path.name for path in scratch.dir.glob("[!.]*")] == ["set"]
+
+
+@pytest.mark.parametrize(
+    ("lost", "why"),
+    [("aa", "one part of an archive"), ("ac", "set.tgz.ac is missing"), ("ae", "its parts end with")],
+)
+def test_a_missing_part_is_named(scratch, lost, why):
+    trees.write(scratch.home, {"a": random.Random(1).randbytes(450_000)})
+    sh(scratch, f"tar cz a | split -b 100000 - set.tgz.; rm set.tgz.{lost}")
+    assert why in refused(scratch, *sorted(path.name for path in scratch.home.glob("set.*")))
+
+
+def test_numbered_archives_that_are_whole_stay_apart(scratch):
+    for number in "01":
+        pack(scratch, ("a", number), name=f"shard{number}")
+    scratch("stage-in", "--extract", "shard0", "shard1")
+    assert [(scratch.dir / f"shard{number}/a").read_text() for number in "01"] == ["0", "1"]
+
+
+def test_what_is_of_no_use_to_the_job_is_explained(scratch):
+    sh(scratch, "seq 999 | gzip >a.csv.gz; echo >a; tar cz a | gzip >twice.tgz; tar cf shut.tar --mode=0 a")
+    assert "it is a single compressed file" in refused(scratch, "a.csv.gz")
+    assert "it is compressed twice" in refused(scratch, "twice.tgz")
+    assert "lets no one read it until a chmod: a" in scratch("stage-in", "--extract", "shut.tar").stderr

@@ -62,6 +62,8 @@ def refused(scratch):
         "bsdtar --format=zip -cf - . >../set.zip",
         "7z a -mm=Deflate64 ../set.zip . >/dev/null",
         "7z a -mm=XZ ../set.zip . >/dev/null",
+        "7z a -mm=LZMA ../set.zip . >/dev/null",
+        "7z a -mm=LZMA -meos=off ../set.zip . >/dev/null",
     ],
 )
 def test_what_each_tool_writes(scratch, command):
@@ -92,8 +94,21 @@ def test_the_style_of_windows(scratch):
     path = pack(scratch, ("dir\\", ""), ("dir\\sub\\a", "a"), ("caf#", "b"), ("数据", "c"), system=WINDOWS)
     patch(path, b"caf#", "café".encode("cp437"))
     scratch("stage-in", "--extract", "set.zip")
-    assert trees.read(scratch.dir / "set") == {"dir/sub/a": "a", "café": "b", "数据": "c"}
-    assert (scratch.dir / "set/café").stat().st_mode & 0o777 == 0o644
+    assert trees.read(scratch.dir / "set") == {"dir/sub/a": "a", os.fsdecode(b"caf\x82"): "b", "数据": "c"}
+    assert (scratch.dir / "set/数据").stat().st_mode & 0o777 == 0o644
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("gbk", "診"), ("cp932", "表"), ("big5", "功")])
+@pytest.mark.parametrize("separator", ["/", "\\"])
+def test_names_in_a_code_page_keep_their_bytes_and_their_shape(scratch, encoding, word, separator):
+    """The word's second byte is a backslash."""
+    names = ["WW.jpg", "OO/WW", "OO/WWWW.jpg", "WW/OO.jpg"]
+    path = pack(scratch, *((name.replace("/", separator), "x") for name in names), system=WINDOWS)
+    for mark, text in ("WW", word), ("OO", "一"):
+        patch(path, mark.encode(), text.encode(encoding))
+        names = [name.replace(mark, text) for name in names]
+    assert "its name is not UTF-8" in scratch("stage-in", "--extract", "set.zip").stderr
+    assert trees.read(scratch.dir / "set") == {os.fsdecode(name.encode(encoding)): "x" for name in names}
 
 
 def test_a_name_in_the_unicode_field_comes_first(scratch):

@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import hashlib
 import io
 import itertools
 import json
@@ -334,7 +335,15 @@ def test_an_empty_prefix_and_a_missing_bucket(scratch, bucket):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://", "s3:///data", "s3://a b/c", f"s3://{s3.KEY_ID}:{s3.SECRET}@b/c", "s3://b/\udcff"]
+    "url",
+    [
+        "s3://",
+        "s3:///data",
+        "s3://a b/c",
+        f"s3://{s3.KEY_ID}:{s3.SECRET}@b/c",
+        "s3://b/\udcff",
+        "s3://host:9000/b",
+    ],
 )
 def test_a_malformed_url_is_wrong_usage(scratch, server, url):
     assert "hint:" in refused(scratch, url, status=2)
@@ -494,10 +503,66 @@ def test_https_needs_an_authority_that_is_trusted(scratch, tmp_path):
     assert trees.read(scratch.dir / "data") == {"a": "a"}
 
 
+@pytest.mark.needs("openssl")
+def test_a_certificate_that_is_its_own_authority(scratch, tmp_path):
+    new = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=s3 -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*new.split(), "-keyout", "key", "-out", "pem"], cwd=tmp_path, check=True, capture_output=True
+    )
+    with s3.Server(tls=[str(tmp_path / name) for name in ("pem", "key", "pem")]) as server:
+        bucket = Bucket(server)
+        bucket.put({"data/a": "a"})
+        scratch.env |= s3.environment(server.url) | {"AWS_MAX_ATTEMPTS": "1", "AWS_CA_BUNDLE": "absent"}
+        assert "no file of certificate authorities" in refused(scratch, f"{bucket.url}/data")
+        scratch.env["AWS_CA_BUNDLE"] = str(tmp_path / "pem")
+        scratch("stage-in", f"{bucket.url}/data")
+    assert trees.read(scratch.dir / "data") == {"a": "a"}
+
+
+def test_a_server_that_ignores_ranges_on_a_node_with_no_authorities(scratch, server, bucket):
+    def whole(environ, respond):
+        del environ["HTTP_RANGE"]
+        return server.moto(environ, respond)
+
+    bucket.put({"data/a": "text", "large/a": LARGE})
+    server.meddle = lambda request: request.range and whole
+    scratch.env |= {"SSL_CERT_FILE": "/dev/null", "SSL_CERT_DIR": str(scratch.home)}
+    assert "when it was asked for a range" in refused(scratch, f"{bucket.url}/large")
+    scratch("stage-in", f"{bucket.url}/data")
+    assert trees.read(scratch.dir / "data") == {"a": "text"}
+
+
+def test_another_projects_bucket_in_ceph(scratch, server, bucket):
+    def without_project(environ, respond):
+        for name in "PATH_INFO", "RAW_URI", "REQUEST_URI":
+            environ[name] = environ[name].replace("lab:", "").replace("lab%3A", "")
+        return server.moto(environ, respond)
+
+    bucket.put({"data/a": "a"})
+    server.meddle = lambda request: without_project
+    scratch("stage-in", f"s3://lab:{bucket.name}/data")
+    assert trees.read(scratch.dir / "data") == {"a": "a"}
+    assert server.reads()[0].path == f"/lab:{bucket.name}/data/a"
+
+
+@pytest.mark.parametrize("token", ["expired", "missing", "login"])
+def test_a_session_that_cannot_be_used_is_named_with_its_remedy(scratch, server, token):
+    forget(scratch)
+    config = "[default]\nsso_session = lab\nsso_account_id = 123456789012\nsso_role_name = reader\n"
+    config += f"[sso-session lab]\nsso_region = us-east-1\nsso_start_url = {server.url}"
+    files = {"config": "[default]\nlogin_session = someone" if token == "login" else config}
+    if token == "expired":
+        cached = json.dumps({"accessToken": s3.SECRET, "expiresAt": "2020-01-01T00:00:00Z"})
+        files[f"sso/cache/{hashlib.sha1(b'lab').hexdigest()}.json"] = cached
+    trees.write(scratch.home / ".aws", files)
+    remedy = "aws configure export-credentials" if token == "login" else "aws sso login"
+    assert remedy in refused(scratch, "s3://bucket/data")
+
+
 def test_a_missing_extra_is_named(scratch, server):
-    trees.write(scratch.home, {"sitecustomize.py": "import sys; sys.modules['obstore'] = None"})
+    trees.write(scratch.home, {"sitecustomize.py": "import sys; sys.modules['botocore'] = None"})
     scratch.env["PYTHONPATH"] = str(scratch.home)
-    assert "pip install '.[s3]'" in refused(scratch, "s3://bucket/data")
+    assert "slurm-scratch-s3 package" in refused(scratch, "s3://bucket/data")
 
 
 def test_a_plain_stage_in_loads_no_archive_or_s3_code(scratch):
@@ -505,4 +570,4 @@ def test_a_plain_stage_in_loads_no_archive_or_s3_code(scratch):
     scratch.env["PYTHONPROFILEIMPORTTIME"] = "1"
     loaded = {line.rpartition("|")[2].strip() for line in scratch("stage-in", "data").stderr.splitlines()}
     assert "slurm_scratch.staging.sources.disk" in loaded
-    assert not {"botocore", "obstore", "zstandard", "slurm_scratch.staging.sources.archives.tar"} & loaded
+    assert not {"botocore", "zstandard", "slurm_scratch.staging.sources.archives.tar"} & loaded

@@ -1,7 +1,7 @@
 """What stage-in reads. A source is either listed before it is read, or a stream that lists itself."""
 
 import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import Entry
@@ -15,6 +15,8 @@ class Source:
     label: str
     # What it is called on the nodes.
     name: str
+    # For an archive on disk, the real path of each file that holds it.
+    archive_paths: Sequence[str] = ()
 
     @property
     def title(self) -> str:

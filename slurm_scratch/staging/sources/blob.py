@@ -2,7 +2,8 @@
 
 import abc
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
@@ -12,6 +13,7 @@ from slurm_scratch.staging.files.reader import Tree, read_at
 from slurm_scratch.staging.files.walk import Walk
 
 Bytes = bytes | memoryview
+_PART = r"(?i)\.(tar|tgz|zip|gz|xz|bz2|zst)[._-](part[._-]?)?([a-d][a-z]|a[a-z]{2,5}|\d+)\Z"
 
 
 class Blob(abc.ABC):
@@ -20,6 +22,8 @@ class Blob(abc.ABC):
     label: str
     name: str
     entry: Entry
+    # The real path of each file that holds it, if it is on disk.
+    paths: Sequence[str] = ()
     # How much to ask for at a time, and how many such reads to keep in flight.
     part: int
     workers: int
@@ -39,6 +43,8 @@ class Blob(abc.ABC):
 
     def not_an_archive(self, kind: str | None = None) -> ScratchError:
         hint = "--extract takes zip, and tar that is plain or compressed with gzip, xz, bzip2 or zstd"
+        if not kind and re.search(_PART, self.name):
+            return self._lone_part()
         more = f" that --extract can read: it is {kind}" if kind else ""
         return ScratchError(f"{self.label} is not a tar or zip archive{more}", hint)
 
@@ -46,7 +52,13 @@ class Blob(abc.ABC):
         hint = "ask for more memory, or compress it with a smaller window"
         return ScratchError(f"there is not enough memory to decompress {self.label}", hint)
 
+    def _lone_part(self) -> ScratchError:
+        hint = "put all of its parts in one directory on disk, from the first on"
+        return ScratchError(f"{self.label} seems to be one part of an archive, and not all of it", hint)
+
     def cut_short(self) -> ScratchError:
+        if re.search(_PART, self.name):
+            return self._lone_part()
         hint = "fetch it again, or wait until it is fully written"
         return ScratchError(f"{self.label} is truncated: it stops before the end of the archive", hint)
 
@@ -59,10 +71,10 @@ def split(data: Bytes) -> Iterator[memoryview]:
 class FileBlob(Blob):
     part = BLOCK
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, listed: Entry | None = None) -> None:
         self.label, self.name = os.path.realpath(path), os.path.basename(path)
-        self._tree = Tree(path)
-        self.entry = next(iter(Walk(self._tree)))
+        self._tree, self.paths = Tree(path), [self.label]
+        self.entry = listed or next(iter(Walk(self._tree)))
         self._file = self._tree.open(self.entry)
         self.workers = min(self._tree.workers, 24)
 

@@ -1,6 +1,7 @@
 """Makes a tree of the names in an archive or a bucket, which may come in any order and lead anywhere."""
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
 
 from slurm_scratch.errors import ScratchError
@@ -44,6 +45,7 @@ class Members:
         self._is_filtered = bool(wanted.include or wanted.exclude)
         self._count = self._implied_count = 0
         self._leaving, self._absolute, self._untimely = Tally(), Tally(), Tally()
+        self._unreadable, self._not_text = Tally(), Tally()
         self.special, self.unknown = Tally(), Tally()
 
     def refusal(self, path: bytes, why: str, hint: str = LEAVE_OUT) -> ScratchError:
@@ -85,6 +87,10 @@ class Members:
         if not manifest.is_inside(path):
             why = "has a NUL in its name" if 0 in path else "would land outside the destination"
             raise self.refusal(path, why)
+        if not path.isascii() and "\ufffd" in path.decode(errors="replace"):
+            self._not_text.add(os.fsdecode(path))
+        if entry.kind == FILE and not entry.mode & stat.S_IRUSR:
+            self._unreadable.add(os.fsdecode(path))
         if (parent := path.rpartition(b"/")[0]) != self._last_parent:
             self._imply(parent)
         if entry.kind == DIRECTORY:
@@ -122,6 +128,8 @@ class Members:
             (self._absolute, "removed the leading / from"),
             (self._leaving, f"a link leads out of {self._label}, so it will dangle or miss scratch:"),
             (self._untimely, "given the nearest time that can be set, as its own is out of range:"),
+            (self._not_text, "kept byte for byte, as its name is not UTF-8; convmv can rename it:"),
+            (self._unreadable, "its mode in the archive lets no one read it until a chmod:"),
             (self.special, "left out, as it is a FIFO or socket:"),
             (self.unknown, "unpacked as a plain file, as its type is unknown:"),
         ):

@@ -29,9 +29,10 @@ def open_source(
         raise ScratchError(f"{path} is neither a file nor a directory", "write it to a file first")
     if extract and os.path.isfile(path):
         from slurm_scratch.staging.sources import blob
-        from slurm_scratch.staging.sources.archives.detect import open_archive
+        from slurm_scratch.staging.sources.archives import detect, parts
 
-        return open_archive(blob.FileBlob(path))
+        found = parts.find(path)
+        return detect.open_archive(parts.Joined(found) if found else blob.FileBlob(path))
     return OnDisk(path, follow_symlinks)
 
 
@@ -43,7 +44,7 @@ def _open_url(url: str, extract: bool, no_sign_request: bool, request_payer: boo
 
         return open_url(url, extract, no_sign_request, request_payer)
     except ModuleNotFoundError as error:
-        hint = "in a checkout of slurm-scratch, run: pip install '.[s3]'"
+        hint = "ask your admin for the slurm-scratch-s3 package, or with pip install the s3 extra"
         raise ScratchError(f"s3:// sources need {error.name}, which is missing", hint) from None
     finally:
         if was_collecting:

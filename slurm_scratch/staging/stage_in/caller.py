@@ -99,6 +99,10 @@ class StageIn:
         agents, options = self._agents, self._options
         if options.files_from is not None and len(given) != 1:
             raise UsageError("--files-from takes one SOURCE: the directory that its paths are in")
+        if options.extract:
+            from slurm_scratch.staging.sources.archives import parts
+
+            given = agents.here("looking for the parts of archives", functools.partial(parts.firsts, given))
         plan = agents.here(
             "opening the sources", lambda: TransferPlan(given, self._open, self._scratch, agents.meter)
         )

@@ -36,20 +36,22 @@ class TransferPlan:
         self, given: Sequence[str], open_source: Callable[[str], Source], scratch: str, meter: Meter
     ) -> None:
         self._open_source, self._scratch, self._meter = open_source, os.path.realpath(scratch), meter
-        self._are_few = len(given) <= _FEW
-        self._by_name: dict[str, _Opened] = {}
-        # What each of `given` is called on the nodes.
-        self.names: list[str] = []
-        for directory in {os.path.dirname(text.rstrip("/")) for text in given if "://" not in text}:
+        distinct = list(dict.fromkeys(given))
+        self._are_few = len(distinct) <= _FEW
+        for directory in {os.path.dirname(text.rstrip("/")) for text in distinct if "://" not in text}:
             fresh.refresh_way_to(os.path.expanduser(directory))
-        for opened in parallel.ordered(self._open, given, min(16, len(given) // _FEW)):
+        self._by_name: dict[str, _Opened] = {}
+        names = {}
+        for opened in parallel.ordered(self._open, distinct, min(16, len(distinct) // _FEW)):
             name = opened.name
             if name in ("", ".", "..") or name.startswith(".scratch-"):
                 raise UsageError(f"{opened.text} has no name that can be used in scratch")
             if (other := self._by_name.setdefault(name, opened)).label != opened.label:
                 hint = "stage them one at a time, each with its own --to"
                 raise UsageError(f"{other.label} and {opened.label} would both be {name}", hint)
-            self.names.append(name)
+            names[opened.text] = name
+        # What each of `given` is called on the nodes.
+        self.names = [names[text] for text in given]
 
     def _open(self, text: str) -> _Opened:
         self._meter.advance(0, text)

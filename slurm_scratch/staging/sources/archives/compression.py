@@ -5,6 +5,7 @@ Input that ends too soon raises EOFError, and any other bad input ValueError.
 
 import collections
 import contextlib
+import itertools
 import subprocess
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -71,6 +72,19 @@ def xz(blocks: Iterable[Bytes], magic: bytes = _XZ) -> Iterator[bytes]:
 
 def old_lzma(blocks: Iterable[Bytes]) -> Iterator[bytes]:
     return xz(blocks, _LZMA)
+
+
+def zip_lzma(blocks: Iterable[Bytes], size: int) -> Iterator[bytes]:
+    """A zip has a header of its own before the stream's properties, and need not mark the stream's end."""
+    import lzma
+
+    cursor, unknown_size = Cursor(iter(blocks)), b"\xff" * 8
+    properties = cursor.take(int.from_bytes(cursor.take(4)[2:], "little"))
+    stream = itertools.chain([properties + unknown_size], iter(lambda: cursor.read(BLOCK), b""))
+    output = _streams(stream, b"", lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE), lzma.LZMAError)
+    while size and (block := next(output, None)) is not None:
+        yield block[:size]
+        size -= min(size, len(block))
 
 
 def compress(blocks: Iterable[Bytes]) -> Iterator[bytes]:

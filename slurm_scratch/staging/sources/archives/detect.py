@@ -10,6 +10,19 @@ from slurm_scratch.staging.sources.blob import Blob
 _SUFFIX = r"(?i)(?<=.)\.(tar\.(gz|xz|bz2|zstd?|lzma|z)|tar|tgz|txz|tbz2?|tzst|zip)\Z"
 
 
+def has_suffix(name: str) -> bool:
+    return bool(re.search(_SUFFIX, name))
+
+
+def _start(blob: Blob) -> bytes:
+    return bytes(blob.read(0, min(tar_format.RECORD, blob.entry.size)))
+
+
+def starts_archive(blob: Blob) -> bool:
+    start = _start(blob)
+    return bool(tar_format.is_header(start) or compression.recognise(start) or start.startswith(b"PK\3\4"))
+
+
 def directory_name(name: str) -> str:
     stem = re.sub(_SUFFIX, "", name)
     return stem if stem != name else os.path.splitext(name)[0]
@@ -18,7 +31,7 @@ def directory_name(name: str) -> str:
 def open_archive(blob: Blob) -> Source:
     if not blob.entry.size:
         raise blob.cut_short()
-    name, start = directory_name(blob.name), bytes(blob.read(0, min(tar_format.RECORD, blob.entry.size)))
+    name, start = directory_name(blob.name), _start(blob)
     # A plain tar starts with a member's name, which may look like any format's first bytes.
     is_plain = tar_format.is_header(start)
     decoder = None if is_plain else compression.recognise(start)

@@ -47,7 +47,7 @@ _UNCHECKED = (iter, compression.compress)
 class Tar(Stream):
     def __init__(self, blob: Blob, name: str, decoder: Decoder) -> None:
         self.label, self.name, self._blob, self._decoder = blob.label, name, blob, decoder
-        self.version = repr(blob.entry)
+        self.version, self.archive_paths = repr(blob.entry), blob.paths
         # Links, empty files and replaced members take up room in the archive and next to none on disk.
         self.least_size = blob.entry.size // 2
         self._is_followed = False
@@ -83,8 +83,11 @@ class Tar(Stream):
         """None shows that the work goes on, while what is not wanted goes by."""
         first = cursor.peek(tar_format.RECORD)
         if not first or not tar_format.starts_like_tar(first):
-            is_zip = first.startswith(b"PK\3\4")
-            raise self._blob.not_an_archive("a zip inside another format" if is_zip else foreign.name(first))
+            if first.startswith(b"PK\3\4"):
+                raise self._blob.not_an_archive("a zip inside another format")
+            if compression.recognise(first):
+                raise self._blob.not_an_archive("compressed twice")
+            raise self._blob.not_an_archive(foreign.name(first) or "a single compressed file")
         headers, numbers, links = tar_format.Headers(cursor), itertools.count(), _Links(members)
         for header in headers:
             entry = _entry(header, next(numbers), members)

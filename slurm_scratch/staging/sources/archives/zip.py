@@ -1,6 +1,7 @@
 """A zip archive as a source. Only the members that a node lacks are read, several at a time."""
 
 import os
+import re
 import stat
 import struct
 import zlib
@@ -35,7 +36,8 @@ _DECODERS: dict[int, compression.Decoder] = {
     93: compression.zstd,
     95: compression.xz,
 }
-_OTHER_METHODS = {1: "Shrink", 6: "Implode", 14: "LZMA", 96: "JPEG", 97: "WavPack", 98: "PPMd"}
+_LZMA = 14
+_OTHER_METHODS = {1: "Shrink", 6: "Implode", 96: "JPEG", 97: "WavPack", 98: "PPMd"}
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: DIRECTORY, stat.S_IFLNK: SYMLINK}
 _PLACE = struct.Struct("<QQQIH")
 _MOST_FILES = 128
@@ -61,12 +63,13 @@ def _place(entry: Entry) -> _Place:
 class Zip(Listed):
     def __init__(self, blob: Blob, name: str, start: bytes) -> None:
         self.label, self.name, self._blob = blob.label, name, blob
+        self.archive_paths = blob.paths
         try:
             self._directory = zip_format.find_directory(blob, start.startswith(b"PK\3\4"))
-        except zip_format.Split:
-            hint = "join the parts with: zip -s 0 PART.zip --out WHOLE.zip"
-            raise ScratchError(f"{self.label} is one part of a split archive", hint) from None
-        except (EOFError, ValueError) as error:
+        except (zip_format.Split, EOFError, ValueError) as error:
+            if isinstance(error, zip_format.Split) or re.search(r"(?i)\.z\d{2,}\Z", blob.name):
+                hint = "join the parts with: zip -s 0 PART.zip --out WHOLE.zip"
+                raise ScratchError(f"{self.label} is one part of a split archive", hint) from None
             if not start.startswith(b"PK"):
                 raise blob.not_an_archive() from None
             raise blob.cut_short() if isinstance(error, EOFError) else blob.damaged(str(error)) from None
@@ -97,7 +100,7 @@ class Zip(Listed):
                 members.special.add(os.fsdecode(path))
                 continue
             kind = FILE if kind is None else kind  # zip gives what it read from a pipe the pipe's type.
-            if kind != DIRECTORY and (member.is_encrypted or member.method not in _DECODERS):
+            if kind != DIRECTORY and (member.is_encrypted or member.method not in (*_DECODERS, _LZMA)):
                 method = f"{member.method} ({_OTHER_METHODS.get(member.method, 'unknown')})"
                 why = "is encrypted" if member.is_encrypted else f"uses compression method {method}"
                 raise members.refusal(path, why, OTHER_TOOL)
@@ -157,7 +160,12 @@ class Zip(Listed):
         piece, at, crc = Piece(entry, 0, 0, b""), 0, 0
         try:
             zip_format.skip_local_header(cursor)
-            for data in filter(None, _DECODERS[place.method](cursor.views(place.compressed))):
+            packed = cursor.views(place.compressed)
+            is_lzma = place.method == _LZMA
+            unpacked = (
+                compression.zip_lzma(packed, entry.size) if is_lzma else _DECODERS[place.method](packed)
+            )
+            for data in filter(None, unpacked):
                 if at + len(data) > entry.size:
                     raise ValueError
                 if at:

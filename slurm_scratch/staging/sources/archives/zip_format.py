@@ -3,12 +3,15 @@
 Faults are raised as ValueError or EOFError.
 """
 
+import contextlib
+import functools
 import itertools
+import re
 import stat
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from slurm_scratch.staging.sources.blob import Blob, Cursor
@@ -21,6 +24,7 @@ _CENTRAL = struct.Struct("<4sxB2xHHHHIIIHHH4xII")
 _LOCAL = struct.Struct("<4s22xHH")
 _LONGEST_LOCAL = _LOCAL.size + 2 * 0xFFFF
 _FULL = 0xFFFFFFFF
+_IS_UTF8 = 0x800
 # FAT, HPFS, NTFS as PKWARE and as Info-ZIP number it, and VFAT.
 _WINDOWS = (0, 6, 10, 11, 14)
 _ZIP64, _UNIX_TIME, _UNICODE_NAME = 0x0001, 0x5455, 0x7075
@@ -73,9 +77,10 @@ def members(blob: Blob, directory: CentralDirectory) -> Iterator[ZipMember]:
 def _listed(blob: Blob, directory: CentralDirectory) -> Iterator[ZipMember]:
     start, wraps = directory.start, directory.shift > _FULL
     cursor, last = Cursor(blob.blocks(start, directory.end)), 0
+    uses_slashes = functools.cache(lambda: _uses_slashes(blob, directory))
     while cursor.has_more():
         try:
-            member = _member(cursor)
+            member = _member(cursor, uses_slashes)
         except (struct.error, EOFError):
             raise ValueError("its list of members is corrupt") from None
         offset = member.offset + directory.leading
@@ -83,6 +88,16 @@ def _listed(blob: Blob, directory: CentralDirectory) -> Iterator[ZipMember]:
         if not 0 <= last <= start - member.compressed - _LOCAL.size:
             raise ValueError("a member lies outside it")
         yield member._replace(offset=last, end=min(start, last + _LONGEST_LOCAL + member.compressed))
+
+
+def _uses_slashes(blob: Blob, directory: CentralDirectory) -> bool:
+    cursor = Cursor(blob.blocks(directory.start, directory.end))
+    while cursor.has_more():
+        *_, name_size, extra_size, comment_size, _, _ = _CENTRAL.unpack(cursor.take(_CENTRAL.size))
+        if b"/" in cursor.take(name_size):
+            return True
+        cursor.take(extra_size + comment_size)
+    return False
 
 
 def skip_local_header(cursor: Cursor) -> None:
@@ -134,7 +149,7 @@ def _directory(blob: Blob, tail: bytes, base: int, at: int) -> CentralDirectory:
     return CentralDirectory(start, end, count, start - offset, trailing)
 
 
-def _member(cursor: Cursor) -> ZipMember:
+def _member(cursor: Cursor, uses_slashes: Callable[[], bool]) -> ZipMember:
     magic, system, flags, method, clock, date, crc, compressed, size, *lengths, attributes, offset = (
         _CENTRAL.unpack(cursor.take(_CENTRAL.size))
     )
@@ -158,7 +173,13 @@ def _member(cursor: Cursor) -> ZipMember:
     else:
         day = 1980 + (date >> 9), date >> 5 & 15, date & 31
         mtime = int(time.mktime((*day, clock >> 11, clock >> 5 & 63, (clock & 31) * 2, 0, 0, -1)))
-    name = _name(name, fields.get(_UNICODE_NAME, b""), system in _WINDOWS)
+    is_unicode = bool(flags & _IS_UTF8)
+    if (unicode := fields.get(_UNICODE_NAME, b""))[5:] and unicode[1:5] == zlib.crc32(name).to_bytes(
+        4, "little"
+    ):
+        name, is_unicode = unicode[5:], True
+    if system in _WINDOWS and b"\\" in name:
+        name = _with_slashes(name, is_unicode, uses_slashes)
     mode = 0 if system in _WINDOWS else attributes >> 16
     if name.endswith(b"/") or (not mode and not size and attributes & stat.FILE_ATTRIBUTE_DIRECTORY):
         mode = stat.S_IFDIR | (stat.S_IMODE(mode) or 0o755)
@@ -166,13 +187,13 @@ def _member(cursor: Cursor) -> ZipMember:
     return ZipMember(name, mode, mtime, size, bool(flags & 1), method, crc, offset, compressed, 0)
 
 
-def _name(name: bytes, unicode: bytes, is_from_windows: bool) -> bytes:
-    if unicode[1:5] == zlib.crc32(name).to_bytes(4, "little") and unicode[5:]:
-        name = unicode[5:]
-    if not is_from_windows:
+def _with_slashes(name: bytes, is_unicode: bool, uses_slashes: Callable[[], bool]) -> bytes:
+    """Windows PowerShell puts backslashes between directories. But in GBK, Big5 and Shift-JIS, the same byte
+    can be the second of a character, whose first is then above 0x80."""
+    if is_unicode or not re.search(rb"[\x81-\xfe]\\", name):
+        return name.replace(b"\\", b"/")
+    if uses_slashes():
         return name
-    try:
-        name.decode()
-    except UnicodeDecodeError:
-        name = name.decode("cp437").encode()
-    return name.replace(b"\\", b"/")  # As Windows PowerShell writes them.
+    with contextlib.suppress(UnicodeDecodeError):
+        return name.decode().replace("\\", "/").encode()
+    return re.sub(rb"([\x81-\xfe].)|\\", lambda match: match[1] or b"/", name)

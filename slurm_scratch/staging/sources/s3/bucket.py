@@ -1,8 +1,6 @@
 """Requests to one S3 bucket, with bounded retries.
 
-botocore finds the settings and credentials, and lists: obstore reads no profile, and fails a whole listing
-on one odd key. obstore reads the data, since it does so outside Python. Neither library's messages are
-passed on, as a server's answer may quote the credentials.
+botocore's messages are not passed on, as a server's answer may quote the credentials.
 """
 
 import datetime
@@ -17,10 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import botocore.config
 import botocore.exceptions
+import botocore.handlers
 import botocore.session
 import botocore.utils
-import obstore.exceptions
-import obstore.store
 import urllib3.exceptions
 
 from slurm_scratch.errors import ScratchError, UsageError
@@ -36,7 +33,6 @@ _CONNECT_TIMEOUT, _READ_TIMEOUT = 10, 30
 _FAULTS = (
     botocore.exceptions.BotoCoreError,
     botocore.exceptions.ClientError,
-    obstore.exceptions.BaseError,
     urllib3.exceptions.HTTPError,
     OSError,
     RuntimeError,
@@ -47,25 +43,18 @@ _SAFE_TO_SHOW = (
     botocore.exceptions.ConfigParseError,
     botocore.exceptions.PartialCredentialsError,
     botocore.exceptions.InvalidRegionError,
-    botocore.exceptions.SSOError,
 )
 _IN_TRANSIT = (
     botocore.exceptions.ConnectionError,
     botocore.exceptions.HTTPClientError,
     botocore.exceptions.IncompleteReadError,
-    obstore.exceptions.GenericError,
     urllib3.exceptions.HTTPError,
     ConnectionError,
 )
-_STATUSES = {
-    obstore.exceptions.UnauthenticatedError: 401,
-    obstore.exceptions.PermissionDeniedError: 403,
-    FileNotFoundError: 404,
-    obstore.exceptions.PreconditionError: 412,
-}
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch")
-# What obstore will not have in a key.
-_ODD = re.compile(r"[\x00-\x1f\x7f]|(^|/)\.{0,2}(/|\Z)")
+# Ceph calls another project's bucket project:bucket.
+_NAME = re.compile(r"([\w.-]*:)?[\w.-]{1,255}", re.ASCII)
+MOST_CONNECTIONS = 64
 _SETTINGS_HINT = "check the AWS_* variables and the files in ~/.aws"
 
 
@@ -88,17 +77,18 @@ class Bucket:
     def __init__(self, name: str, no_sign_request: bool, request_payer: bool) -> None:
         if no_sign_request and request_payer:
             raise UsageError("--request-payer needs credentials to charge", "leave out --no-sign-request")
+        if not _NAME.fullmatch(name):
+            raise UsageError("what follows s3:// is not a bucket's name", "write s3://BUCKET/PREFIX")
         self.name, self._is_unsigned, self._pays = name, no_sign_request, request_payer
         self._common = {"Bucket": name} | ({"RequestPayer": "requester"} if request_payer else {})
-        self._store: obstore.store.S3Store | None = None
         try:
             self._connect()
         except _FAULTS as error:
-            why = error if isinstance(error, _SAFE_TO_SHOW) else type(error).__name__
-            raise ScratchError(f"cannot use the AWS settings: {why}", _SETTINGS_HINT) from None
+            raise _unusable_settings(error) from None
 
     def _connect(self) -> None:
-        self._session = session = botocore.session.get_session()
+        session = botocore.session.get_session()
+        session.unregister("before-parameter-build.s3", botocore.handlers.validate_bucket_name)
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_time)
         attempts = session.get_config_variable("max_attempts")
         self._attempts, self._patience = (
@@ -110,14 +100,11 @@ class Bucket:
             retries={"total_max_attempts": 1},
             connect_timeout=_CONNECT_TIMEOUT,
             read_timeout=_READ_TIMEOUT,
+            max_pool_connections=MOST_CONNECTIONS,
         )
         # The AWS CLI reads AWS_REGION, and botocore only AWS_DEFAULT_REGION.
         self._client = session.create_client("s3", os.environ.get("AWS_REGION") or None, config=config)
-        self._client.meta.events.register("before-send.s3", self._note)
         self._host = urllib.parse.urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
-
-    def _note(self, request: Any, **_: object) -> None:
-        self._last_request = request
 
     def url(self, key: str) -> str:
         return f"s3://{self.name}/{key}".rstrip("/")
@@ -130,7 +117,6 @@ class Bucket:
 
         while True:
             answer = self._ask(page, prefix)
-            self._ask(lambda: self._open_store(""), prefix)
             for item in answer.get("Contents", ()):
                 yield _object(item["Key"], item["Size"], item)
             if not answer.get("IsTruncated"):
@@ -141,50 +127,7 @@ class Bucket:
 
     def find(self, key: str) -> Object:
         answer = self._ask(lambda: self._client.head_object(Key=key, **self._common), key)
-        self._ask(lambda: self._open_store(key), key)
         return _object(key, answer["ContentLength"], answer)
-
-    def _open_store(self, key: str) -> None:
-        """obstore goes where the request for `key` has just gone, after any redirect to another region."""
-        if self._store:
-            return
-        request = self._last_request
-        endpoint = request.url.partition("?")[0].removesuffix(urllib.parse.quote(key, "/~")).rstrip("/")
-        region = re.search(rb"/([^/]+)/s3/aws4_request", request.headers.get("Authorization", b""))
-        if self._credentials and not region:  # A directory bucket, which botocore alone can sign for.
-            return
-        options: Any = {
-            "allow_http": True,
-            "connect_timeout": f"{_CONNECT_TIMEOUT}s",
-            "read_timeout": f"{_READ_TIMEOUT}s",
-            "timeout": "1h",
-        }
-        if authorities := self._session.get_config_variable("ca_bundle"):
-            with open(authorities, "rb") as file:
-                options["root_certificate"] = file.read()
-        self._store = obstore.store.S3Store(
-            self.name,
-            endpoint=endpoint,
-            aws_endpoint_url_s3=endpoint,
-            virtual_hosted_style_request=True,  # That is, the endpoint names the bucket already.
-            region=region[1].decode() if region else "us-east-1",
-            skip_signature=not region,
-            request_payer=self._pays,
-            credential_provider=self._current_credentials if region else None,
-            client_options=options,
-            retry_config={"max_retries": 0},
-        )
-
-    def _current_credentials(self) -> Any:
-        current = self._credentials.get_frozen_credentials()
-        # botocore renews them 10 minutes before they expire, and obstore asks 5 minutes before this time.
-        expiry = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(minutes=6)
-        return {
-            "access_key_id": current.access_key,
-            "secret_access_key": current.secret_key,
-            "token": current.token,
-            "expires_at": expiry,
-        }
 
     def read(self, item: Object, start: int, end: int) -> Bytes:
         chunks = list(self.stream(item, start, end, end - start))
@@ -215,23 +158,20 @@ class Bucket:
             yield chunk
 
     def _get(self, item: Object, start: int, end: int, chunk_size: int) -> Iterator[Any]:
-        chunks: Iterator[Any]
-        if self._store and not _ODD.search(item.key):
-            options: Any = {"range": (start, end)} | ({"if_match": item.etag} if item.etag else {})
-            result = self._store.get(item.key, options=options)
-            etag, (first, last) = result.meta["e_tag"], result.range
-            length = last - first
-            chunks = iter([result.bytes()] if length <= chunk_size else result.stream(chunk_size))
-        else:
-            condition = {"IfMatch": item.etag} if item.etag else {}
-            answer = self._client.get_object(
-                Key=item.key, Range=f"bytes={start}-{end - 1}", **self._common, **condition
-            )
-            etag, length = answer.get("ETag"), answer.get("ContentLength", end - start)
-            chunks = answer["Body"].iter_chunks(chunk_size)
+        condition = {"IfMatch": item.etag} if item.etag else {}
+        answer = self._client.get_object(
+            Key=item.key, Range=f"bytes={start}-{end - 1}", **self._common, **condition
+        )
+        etag, length = answer.get("ETag"), answer.get("ContentLength", end - start)
         # Not every server honours If-Match.
-        if length != end - start or (etag and item.etag and etag.strip('"') != item.etag.strip('"')):
+        if etag and item.etag and etag.strip('"') != item.etag.strip('"'):
             raise self._changed(item.key)
+        if length == item.size != end - start:
+            message = f"{self._host} sent all of {self.url(item.key)} when it was asked for a range"
+            raise ScratchError(message, "fetch it to shared storage with another tool, and stage that")
+        if length != end - start:
+            raise self._changed(item.key)
+        chunks: Iterator[Any] = answer["Body"].iter_chunks(chunk_size)
         return chunks
 
     def _changed(self, key: str) -> ScratchError:
@@ -261,8 +201,8 @@ class Bucket:
 
     def _failure(self, error: Exception, key: str) -> ScratchError:
         url, (status, code) = self.url(key), _answer(error)
-        if isinstance(error, botocore.exceptions.ParamValidationError):
-            return UsageError(f"'{self.name}' is not a bucket's name", "write s3://BUCKET/PREFIX")
+        if not status:  # Credentials are fetched when they are first needed.
+            return _unusable_settings(error)
         if code == "NoSuchBucket":
             return ScratchError(f"{self._host} has no bucket {self.name}", "check its name and the endpoint")
         if code == "InvalidObjectState":
@@ -273,9 +213,9 @@ class Bucket:
             return Missing(f"there is nothing at {url}")
         if status in (412, 416):
             return self._changed(key)
-        why = error if isinstance(error, _SAFE_TO_SHOW) else type(error).__name__
-        why = f"{self._host} answered {status} {code}".strip() if status else why
-        return ScratchError(f"cannot read {url}: {why}", _SETTINGS_HINT)
+        return ScratchError(
+            f"cannot read {url}: {self._host} answered {status} {code}".strip(), _SETTINGS_HINT
+        )
 
     def _denial_hint(self, code: str) -> str:
         if self._is_unsigned:
@@ -291,13 +231,28 @@ def _answer(error: Exception) -> tuple[int, str]:
     if isinstance(error, botocore.exceptions.ClientError):
         code = re.fullmatch("[A-Za-z]+", error.response.get("Error", {}).get("Code") or "")
         return error.response["ResponseMetadata"]["HTTPStatusCode"], code[0] if code else ""
-    status, code = re.search(r"status code: (\d+)", str(error)), re.search("<Code>([A-Za-z]+)<", str(error))
-    return int(status[1]) if status else _STATUSES.get(type(error), 0), code[1] if code else ""
+    return 0, ""
+
+
+def _unusable_settings(error: Exception) -> ScratchError:
+    if isinstance(error, botocore.exceptions.TokenRetrievalError | botocore.exceptions.SSOError):
+        return ScratchError("your AWS SSO session has expired, or was never begun", "run: aws sso login")
+    if isinstance(error, botocore.exceptions.MissingDependencyException):
+        return ScratchError(
+            "this AWS profile needs awscrt, as those of `aws login` do, and it is not installed",
+            "use a profile with: credential_process = aws configure export-credentials --profile THIS_ONE",
+        )
+    if type(error).__name__.startswith("Login"):  # Older releases of botocore lack these classes.
+        return ScratchError("your AWS login session cannot be used", "run: aws login")
+    why = error if isinstance(error, _SAFE_TO_SHOW) else type(error).__name__
+    return ScratchError(f"cannot use the AWS settings: {why}", _SETTINGS_HINT)
 
 
 def _trouble(error: Exception) -> str:
-    if re.search("(?i)certificate.verify.failed|InvalidCertificate", str(error)):
+    if re.search("(?i)certificate.verify.failed", str(error)):
         return "its certificate is not trusted, and AWS_CA_BUNDLE names no authority for it"
+    if isinstance(error, botocore.exceptions.SSLError) and "No such file" in str(error):
+        return "there is no file of certificate authorities; AWS_CA_BUNDLE can name one"
     return (
         "it did not answer in time" if re.search("(?i)timed? ?out", str(error)) else "the connection failed"
     )

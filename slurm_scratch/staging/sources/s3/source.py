@@ -1,6 +1,7 @@
 """An S3 prefix or object as a source. The calling node reads it, in parallel ranges, for all the nodes."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 
 from slurm_scratch.errors import UsageError
@@ -11,7 +12,7 @@ from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources import blob
 from slurm_scratch.staging.sources.base import Listed, Source
 from slurm_scratch.staging.sources.members import Members
-from slurm_scratch.staging.sources.s3.bucket import Bucket, Denied, Missing, Object
+from slurm_scratch.staging.sources.s3.bucket import MOST_CONNECTIONS, Bucket, Denied, Missing, Object
 from slurm_scratch.staging.sources.s3.interleave import interleave
 from slurm_scratch.units import MiB
 
@@ -19,13 +20,12 @@ from slurm_scratch.units import MiB
 _SHORTEST_RANGE, _LONGEST_RANGE = 8 * MiB, 64 * MiB
 # The least that is taken from a range at a time. It stays in the processor's cache until it is written.
 _CHUNK = 3 * BLOCK // 4
-_SMALL_WORKERS = 64
 
 
 def open_url(url: str, extract: bool, no_sign_request: bool, request_payer: bool) -> Source:
     """What lies below PREFIX/ or, if nothing does, the object of that name."""
     name, _, key = url.removeprefix("s3://").rstrip("/").partition("/")
-    if "@" in name or ":" in name:
+    if "@" in name or re.search(r":\d+\Z", name):
         raise UsageError("an s3:// source cannot hold credentials or a host", "set the AWS_* variables")
     if not name or not _is_text(url):
         raise UsageError(f"'{url}' is not a place in S3", "write s3://BUCKET/PREFIX")
@@ -71,7 +71,7 @@ class _Objects(Listed):
 
     def read(self, files: Iterable[Entry], count: int, size: int) -> Iterator[Batch]:
         # S3 gives a connection about 100 MB/s, and a processor takes in several times that.
-        workers = min(32, max(8, 4 * parallel.cpus())) if size > count * BLOCK else _SMALL_WORKERS
+        workers = min(32, max(8, 4 * parallel.cpus())) if size > count * BLOCK else MOST_CONNECTIONS
         part = max(_SHORTEST_RANGE, min(_LONGEST_RANGE, size // (4 * workers * MiB) * MiB))
 
         def fetch(entry: Entry, at: int) -> Iterator[Batch]:
