@@ -1,8 +1,9 @@
 """`environment.py switch|remove`: keeps the private environment, for the Python that runs this file.
 
 wheels/python3.N.sha256                     the wheels for that Python; these belong to the package
-releases/NAME/                              those wheels, unpacked and compiled; never changed again
-lib/python3.N/site-packages/release.pth     one line, which names the release in use
+wheels-s3/python3.N.sha256                  the same, of the S3 package
+releases/NAME/                              one list's wheels, unpacked and compiled; never changed again
+lib/python3.N/site-packages/release.pth     a line for each release in use
 bin/python, pyvenv.cfg                      the system's Python, cut off from the system's libraries
 
 Python reads release.pth once, as it starts. An upgrade replaces that file by rename, so a hook gets
@@ -26,26 +27,24 @@ LINK = HOME / "bin/python"
 INTERPRETER = Path(sys.executable).resolve()
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 
+_S3 = "s3"
+
 _TRIAL = """
 import sys
 sys.path.append(sys.argv[1])
 import slurm_scratch.cli.main, slurm_scratch.jobs.hooks.hook, slurm_scratch.staging.run.caller
-import psutil, yaml, zstandard
+import msgspec, psutil, xxhash, yaml, zstandard
 """
 
 
 def switch() -> None:
-    listing = (HOME / f"wheels/{PYTHON}.sha256").read_text()
-    wheels = {HOME / "wheels" / name: digest for digest, name in map(str.split, listing.splitlines())}
-    version = next(iter(wheels)).name.split("-")[1]
-    # A job's agents look for their caller's release by its path, so it has one name on every node.
-    release = RELEASES / f"{version}-{PYTHON}-{hashlib.sha256(listing.encode()).hexdigest()[:8]}"
-    if not release.is_dir():
-        _unpack(wheels, release)
+    releases = [_release(HOME / f"wheels/{PYTHON}.sha256")]
+    if (s3 := HOME / f"wheels-s3/{PYTHON}.sha256").exists():
+        releases.append(_release(s3, _S3))
     pointers = list(HOME.glob("lib/*/site-packages/release.pth"))
-    replaced = {Path(pointer.read_text().strip()) for pointer in pointers} - {release}
+    before = {Path(line) for pointer in pointers for line in pointer.read_text().splitlines()}
     pointer = HOME / f"lib/{PYTHON}/site-packages/release.pth"
-    _write(pointer, f"{release}\n")
+    _write(pointer, "".join(f"{release}\n" for release in releases))
     _write(HOME / "pyvenv.cfg", f"home = {INTERPRETER.parent}\ninclude-system-site-packages = false\n")
     new_link = LINK.with_name(".python")
     new_link.unlink(missing_ok=True)
@@ -53,10 +52,30 @@ def switch() -> None:
     new_link.rename(LINK)
     for other in set(pointers) - {pointer}:
         shutil.rmtree(other.parents[1])
-    # The one just replaced stays for jobs that start on a node which is not yet upgraded.
-    if replaced and not _users():
-        for old in set(RELEASES.iterdir()) - replaced - {release}:
+    if _users():
+        return
+    # What has just been replaced stays, for jobs that start on a node which is not yet upgraded.
+    changed = {_is_s3(release) for release in releases if release not in before}
+    for old in set(RELEASES.iterdir()) - set(releases):
+        is_removed = _is_s3(old) and not s3.exists()
+        if is_removed or (_is_s3(old) in changed and old not in before):
             _delete(old)
+
+
+def _is_s3(release: Path) -> bool:
+    return release.name.startswith(f"{_S3}-")
+
+
+def _release(listing: Path, name: str = "") -> Path:
+    """Where the listed wheels are unpacked. With no `name`, the first is ours, and gives its version."""
+    text = listing.read_text()
+    wheels = {listing.with_name(file): digest for digest, file in map(str.split, text.splitlines())}
+    name = name or next(iter(wheels)).name.split("-")[1]
+    # A job's agents look for their caller's release by its path, so it has one name on every node.
+    release = RELEASES / f"{name}-{PYTHON}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    if not release.is_dir():
+        _unpack(wheels, release)
+    return release
 
 
 def remove() -> None:
@@ -83,7 +102,8 @@ def _unpack(wheels: dict[Path, str], release: Path) -> None:
         mode = py_compile.PycInvalidationMode.CHECKED_HASH
         if not compileall.compile_dir(new, ddir=release, quiet=1, invalidation_mode=mode):
             raise OSError(f"cannot compile {new}")
-        subprocess.run([INTERPRETER, "-IS", "-c", _TRIAL, new], check=True)
+        if not _is_s3(release):
+            subprocess.run([INTERPRETER, "-IS", "-c", _TRIAL, new], check=True)
         subprocess.run(["sync", "--file-system", new], check=True)
         new.rename(release)
     finally:

@@ -22,6 +22,7 @@ contents:
   - {dst: /opt/slurm-scratch/wheels/, src: "${WHEELS}/*", expand: true}
   - {dst: /opt/slurm-scratch/libexec/environment.py, src: environment.py, file_info: {mode: 0644}}
   - {dst: /opt/slurm-scratch/bin/scratch, src: scratch, file_info: {mode: 0755}}
+  - {dst: /usr/share/doc/slurm-scratch/alerts.yaml, src: alerts.yaml, file_info: {mode: 0644}}
   # Debian's /usr/bin/scratch is another program. after-install links that name in /usr/local/bin.
   - {dst: /usr/bin/slurm-scratch, src: /opt/slurm-scratch/bin/scratch, type: symlink}
   - {dst: /usr/share/doc/slurm-scratch, type: dir}
@@ -32,7 +33,7 @@ scripts:
   preremove: before-remove
 
 # mdadm is only suggested, since installing it scans the disks.
-suggests: [mdadm, xfsprogs, fio]
+suggests: [mdadm, xfsprogs, fio, slurm-scratch-s3]
 overrides:
   deb:
     depends: [python3 (>= 3.10), python3 (<< 3.15), libudev1]

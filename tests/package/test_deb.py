@@ -8,7 +8,7 @@ from slurm_scratch import __version__
 from slurm_scratch.admin.install import install
 from tests.rigs.packages import HOME, Image, built
 
-pytestmark = pytest.mark.needs("root", "unshare", "dpkg-deb", "mmdebstrap")
+pytestmark = pytest.mark.needs("root", "unshare", "dpkg-deb", "mmdebstrap", "systemctl")
 
 AS_NOBODY = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
 
@@ -40,6 +40,50 @@ def test_installing_provisions_nothing_now_or_at_boot(installed):
     assert not (installed.changes / "local").exists()
     enabled = installed.run("find /etc/systemd/system -type l -name 'slurm-scratch*' -printf '%f\n'")
     assert enabled == "slurm-scratch-sweep.timer\n"
+
+
+def megabytes(image):
+    return int(image.run(f"du -s --block-size=1 {HOME}").split()[0]) / 1e6
+
+
+def test_it_stays_under_40_mb_even_after_upgrades(image):
+    for version in "99.0", __version__:
+        image.run(f"dpkg --install {image.add(built(version).deb)}")
+    assert megabytes(image) < 40
+
+
+def test_s3_comes_and_goes_with_its_own_package(image):
+    load, before = f"{HOME}/bin/python -Ic 'import botocore'", megabytes(image)
+    image.run(load, status=1)
+    image.run(f"dpkg --install {image.add(built().s3_deb)}; {load}")
+    newer = built("99.0")
+    image.run(f"dpkg --install {image.add(newer.deb)} {image.add(newer.s3_deb)}; {load}")
+    image.run("dpkg --remove slurm-scratch-s3")
+    image.run(load, status=1)
+    assert [name.split("-")[0] for name in image.run(f"ls {HOME}/releases").split()] == [__version__, "99.0"]
+    assert megabytes(image) < 2 * before
+    image.run(f"dpkg --install /srv/{newer.s3_deb.name}; dpkg --remove slurm-scratch-s3 slurm-scratch")
+    image.run(f"test ! -e {HOME}")
+
+
+@pytest.mark.parametrize("default", ["enable", "disable"])
+def test_a_first_boots_presets_change_no_choice(image, default):
+    image.run(f"echo '{default} *' >/etc/systemd/system-preset/99-default.preset")
+    steps = [("", False), ("--provision-at-boot", True), ("", True)]
+    for option, is_wanted in steps:
+        image.run(f"scratch install {option}")
+        image.systemctl("preset-all")
+        enabled = image.run("find /etc/systemd/system -type l -name 'slurm-scratch*' -printf '%f '").split()
+        assert sorted(enabled) == [
+            *["slurm-scratch-provision.service"] * is_wanted,
+            "slurm-scratch-sweep.timer",
+        ]
+
+
+def test_removal_names_parked_results(image):
+    image.run("mkdir -p /local/.slurm-scratch/parked/12.0.1000.65534.65534/data/12")
+    image.run("touch /local/.slurm-scratch/parked/12.0.1000.65534.65534/record")
+    assert "unsaved results of job 12 of nobody in /local/" in image.run("dpkg --remove slurm-scratch")
 
 
 def test_all_can_read_the_environment_and_only_root_can_change_it(installed):

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import io
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import zstandard
 from packaging.requirements import Requirement
 
 from slurm_scratch import __version__
+from tests.rigs import s3
 from tests.rigs.installed import CHECKOUT
 from tests.rigs.packages import HOME, built
 
@@ -20,10 +22,11 @@ pytestmark = pytest.mark.needs("dpkg-deb")
 PYTHON = "python{}.{}".format(*sys.version_info)
 
 
-def switch(root, version):
+def switch(root, version, *others):
     """Returns the environment's Python."""
     home = root / HOME[1:]
-    subprocess.run(["dpkg-deb", "--extract", built(version).deb, root], check=True)
+    for deb in built(version).deb, *others:
+        subprocess.run(["dpkg-deb", "--extract", deb, root], check=True)
     if not (home / f"wheels/{PYTHON}.sha256").exists():
         pytest.skip(f"the packages are not built for {PYTHON}")
     subprocess.run([sys.executable, "-I", home / "libexec/environment.py", "switch"], check=True)
@@ -43,7 +46,17 @@ def test_the_compiled_libraries_fit_this_python(root, tmp_path):
     run = ["run", "--extract", "--in", "data.tar.zst", "--", "sh", "-c", 'cat "$SCRATCH_IN/LICENSE"']
     printed = subprocess.check_output([python, "-I", "-m", "slurm_scratch", *run], cwd=tmp_path)
     assert printed == (CHECKOUT / "LICENSE").read_bytes()
-    subprocess.run([python, "-I", "-c", "import botocore.session, inflate64, obstore, xxhash"], check=True)
+    subprocess.run([python, "-I", "-c", "import inflate64, msgspec, xxhash"], check=True)
+
+
+def test_the_s3_package_reads_a_bucket(tmp_path):
+    python = switch(tmp_path / "root", __version__, built().s3_deb)
+    with s3.Server() as server:
+        server.client.create_bucket(Bucket="data")
+        server.client.put_object(Bucket="data", Key="labels", Body=b"42")
+        run = ["run", "--in", "s3://data/labels", "--", "sh", "-c", 'cat "$SCRATCH_IN"']
+        env = {"PATH": os.defpath, "HOME": str(tmp_path), **s3.environment(server.url)}
+        assert subprocess.check_output([python, "-Im", "slurm_scratch", *run], env=env, cwd=tmp_path) == b"42"
 
 
 def test_a_release_outlives_upgrades_for_as_long_as_a_process_may_use_it(root):

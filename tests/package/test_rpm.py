@@ -25,6 +25,11 @@ def test_it_asks_for_the_pythons_that_it_has_wheels_for():
     assert f"({' or '.join(sorted(lists, reverse=True))})" in query("--requires")
 
 
+def test_the_s3_package_needs_this_very_version():
+    requires = subprocess.check_output(["rpm", "-qp", "--requires", built().s3_rpm], text=True)
+    assert f"slurm-scratch = {__version__}-1" in requires
+
+
 def test_its_files_are_roots_and_it_owns_no_directory_of_the_systems():
     for line in query("--queryformat=[%{FILEMODES:perms} %{FILEUSERNAME}:%{FILEGROUPNAME} %{FILENAMES}\n]"):
         mode, owner, path = line.split()

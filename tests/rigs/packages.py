@@ -32,6 +32,9 @@ class Built(NamedTuple):
     wheel: Path
     deb: Path
     rpm: Path
+    # The first release has none.
+    s3_deb: Path | None
+    s3_rpm: Path | None
 
 
 def copy_sources(directory, version=__version__):
@@ -51,7 +54,8 @@ def built(version=__version__):
     source = first_release.source() if is_first else copy_sources(directory / "source", version)
     script = source / "packaging/build.py"
     subprocess.run([sys.executable, script, "--output", directory, "--cache", CACHE / "wheels"], check=True)
-    return Built(*(next(directory.glob(f"*.{kind}")) for kind in ("whl", "deb", "rpm")))
+    patterns = ("*.whl", "slurm-scratch_*.deb", "slurm-scratch-[0-9]*.rpm", "*-s3_*.deb", "*-s3-*.rpm")
+    return Built(*(next(directory.glob(pattern), None) for pattern in patterns))
 
 
 class Image:
@@ -70,6 +74,10 @@ class Image:
         (self.changes / "srv").mkdir(exist_ok=True)
         shutil.copy(file, self.changes / "srv")
         return f"/srv/{file.name}"
+
+    def systemctl(self, command):
+        """The image has no systemd, so this is the machine's. It sees only what was installed."""
+        subprocess.run(["systemctl", "--quiet", f"--root={self.changes}", command], check=True)
 
     def run(self, script, status=0, read_only=""):
         mount = f"mount -t overlay overlay -o lowerdir={self.clean},upperdir=changes,workdir=work root"
