@@ -8,7 +8,6 @@ import msgspec
 from slurm_scratch import config
 from slurm_scratch.admin.fleet import nodes, usage, views
 from slurm_scratch.admin.fleet.directory import Directory
-from slurm_scratch.admin.fleet.schema import Usage
 from slurm_scratch.cli.common import need_root
 from slurm_scratch.text import counted, printable, say
 
@@ -64,14 +63,11 @@ def cache_entries(user: str | None) -> list[dict[str, Any]]:
 
 def use_by_user(since: float, until: float) -> tuple[list[dict[str, Any]], float, float]:
     """With the period that it really covers."""
-    reports, failures = _directory("report").read_all(Usage)
+    now = time.time()
+    days = usage.whole_days(since, until, now)
+    users, failures = usage.by_user(_directory("report"), days)
     for line in nodes.by_message(failures):
         say(line)
-    days = usage.whole_days(since, until, time.time())
     if days.start * usage.DAY > since:
         say(f"the reports go back only {usage.KEPT_DAYS} days; each node's own log has a year")
-    return (
-        usage.by_user(reports.values(), days),
-        days.start * usage.DAY,
-        min(days.stop * usage.DAY, time.time()),
-    )
+    return users, days.start * usage.DAY, min(days.stop * usage.DAY, now)

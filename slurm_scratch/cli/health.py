@@ -162,7 +162,7 @@ def report(
         print_json({**period, "users": users, "total": usage_report.total(users)})
         return
     when = f"from {format_date(start)} to {format_date(end)}"
-    say(f"{'jobs that' if users else 'no job'} ended on {'any' if fleet else 'this'} node {when}")
+    say(f"{'jobs that' if users else 'no job'} ended {'in the cluster' if fleet else 'on this node'} {when}")
     if users:
         print(usage_report.as_text(users))
 

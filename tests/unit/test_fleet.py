@@ -11,7 +11,7 @@ import pytest
 
 from slurm_scratch.admin.fleet import nodes, publish, usage, views
 from slurm_scratch.admin.fleet.directory import Directory
-from slurm_scratch.admin.fleet.schema import Fault, State, Usage
+from slurm_scratch.admin.fleet.schema import Fault, State
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import history
 from tests.rigs import reports
@@ -112,9 +112,7 @@ def test_use_adds_up_over_nodes_and_outlives_a_nodes_disk(fleet, scratch, tmp_pa
     def report(node, disk, job, size, days_ago=0):
         clock = mocker.patch("time.time", return_value=time.time() - days_ago * usage.DAY)
         history.add(str(tmp_path / disk), "deleted", history.Owner(job, 1, 5, "alice"), bytes=size)
-        before = publish._previous(fleet, node, Usage)
-        days = publish._days(str(tmp_path / disk), disk, before.days if before else [], time.time())
-        fleet.write(Usage(1, node, time.time(), days))
+        publish.write_logs(fleet, node, str(tmp_path / disk), disk)
         mocker.stop(clock)
 
     report("n1", "first", "1", 1000, days_ago=40)
@@ -126,8 +124,7 @@ def test_use_adds_up_over_nodes_and_outlives_a_nodes_disk(fleet, scratch, tmp_pa
     for since, expected in ("30d", (5, 31, 16)), ("60d", (6, 1031, 1000)):
         (user,) = json.loads(scratch("report", "--fleet", "--since", since, "--json").stdout)["users"]
         assert (user["jobs"], user["bytes"], user["largest_bytes"]) == expected
-    found = fleet.read_all(Usage)[0].values()
-    assert [usage.owner_of(job, found) for job in ("3", "33")] == ["alice", None]
+    assert [usage.owner_of(job, fleet) for job in ("3", "33")] == ["alice", None]
 
 
 def test_a_name_that_is_not_utf8_stops_no_report(fleet):

@@ -4,19 +4,21 @@ import contextlib
 import os
 import stat
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from slurm_scratch.admin.fleet.schema import FORMAT, Header, State, Usage
+from slurm_scratch.admin.fleet.schema import FORMAT, Header, Log, Owners, State, Usage
 from slurm_scratch.errors import ScratchError, explain
 
-Report = TypeVar("Report", State, Usage)
+Report = TypeVar("Report", bound=State | Log)
+T = TypeVar("T")
 
 LARGEST = 32 << 20
-_SUFFIXES = {State: ".state", Usage: ".usage"}
+_SUFFIXES: dict[type, str] = {State: ".state", Usage: ".usage", Owners: ".jobs"}
 # What root_squash makes of root, unless the export has an anonuid.
 _NOBODY = 65534
 # Each read from a file server is a round trip.
@@ -57,7 +59,7 @@ class Directory:
                 hint = "choose a directory that only root, or under root_squash nobody, can change or replace"
                 raise ScratchError(f"will not use fleet.directory, as a user can write to {step}", hint)
 
-    def write(self, report: State | Usage) -> None:
+    def write(self, report: State | Log) -> None:
         name = report.node + _SUFFIXES[type(report)]
         new = Path(self.path, f".{name}")
         new.unlink(missing_ok=True)
@@ -84,16 +86,20 @@ class Directory:
                 raise ScratchError("a later version of slurm-scratch wrote its report")
         raise ScratchError("its report is damaged")
 
-    def read_all(self, kind: type[Report]) -> tuple[dict[str, Report], dict[str, str]]:
-        """The reports by node, and why each of the others cannot be read."""
-        suffix, reports, failures = _SUFFIXES[kind], dict[str, Report](), dict[str, str]()
+    def read_all(
+        self, kind: type[Report], take: Callable[[Report], T]
+    ) -> tuple[dict[str, T], dict[str, str]]:
+        """What `take` makes of each node's report, and why each of the others cannot be read."""
+        suffix, reports, failures = _SUFFIXES[kind], dict[str, T](), dict[str, str]()
         names = [name for name in os.listdir(self.path) if name.endswith(suffix) and name[0] != "."]
         nodes = [name.removesuffix(suffix) for name in names]
 
         def read_some(first: int) -> None:
             for node in nodes[first::_READERS]:
                 try:
-                    reports[node] = self.read(node, kind)
+                    reports[node] = take(self.read(node, kind))
+                except ValueError:
+                    failures[node] = "its report is damaged"
                 except ScratchError as error:
                     failures[node] = str(error)
                 except OSError as error:
@@ -102,3 +108,6 @@ class Directory:
         with ThreadPoolExecutor(_READERS) as pool:
             list(pool.map(read_some, range(_READERS)))
         return reports, failures
+
+    def states(self) -> tuple[dict[str, State], dict[str, str]]:
+        return self.read_all(State, lambda state: state)

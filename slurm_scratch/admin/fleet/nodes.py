@@ -37,7 +37,7 @@ class Fleet(NamedTuple):
 def load(directory: Directory) -> Fleet:
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(_slurm_states)
-        reports, failures = directory.read_all(State)
+        reports, failures = directory.states()
     states, now = asked.result(), time.time()
     silent = {node: Silence(why, True) for node, why in failures.items()}
     for node in {*reports, *(states or ())} - failures.keys():

@@ -14,7 +14,7 @@ from slurm_scratch.admin import deadline
 from slurm_scratch.admin.check import backing, check
 from slurm_scratch.admin.fleet import schema
 from slurm_scratch.admin.fleet.directory import Directory, Report
-from slurm_scratch.admin.fleet.schema import Day, Parked, State, Usage
+from slurm_scratch.admin.fleet.schema import Day, Owners, Parked, State, Usage, UserDay
 from slurm_scratch.admin.fleet.usage import DAY, KEPT_DAYS
 from slurm_scratch.admin.report import usage_report
 from slurm_scratch.admin.status import status
@@ -92,9 +92,7 @@ def publish() -> None:
         state.parked += _stranded(before.parked, found.filesystem, now)
     directory.write(state)
     if found.filesystem:
-        usage = _previous(directory, node, Usage)
-        days = _days(config.root, found.filesystem, usage.days if usage else [], now)
-        directory.write(Usage(schema.FORMAT, node, now, days))
+        write_logs(directory, node, config.root, found.filesystem)
 
 
 def _node() -> str:
@@ -158,28 +156,34 @@ def _stranded(before: list[Parked], filesystem: str, now: float) -> list[Parked]
     ]
 
 
-def _days(root: str, filesystem: str, before: list[Day], now: float) -> list[Day]:
-    """Only the days since the last report are summed again."""
+def write_logs(directory: Directory, node: str, root: str, filesystem: str) -> None:
+    """Only the days since the last report are read again from the node's own log."""
+    now = time.time()
     today = int(now // DAY)
-    oldest = today - KEPT_DAYS
-    first = max(
-        (day.day for day in before if day.filesystem == filesystem and day.day <= today), default=oldest
-    )
-    days = [day for day in before if day.day >= oldest and (day.filesystem != filesystem or day.day < first)]
-    for day in range(max(first, oldest), today + 1):
-        events = list(history.read(root, day * DAY, (day + 1) * DAY))
-        if not events:
-            continue
-        users = [
-            (printable(use["user"]), use["uid"], [use[name] for name in usage_report.FIGURES])
-            for use in usage_report.by_user(root, day * DAY, (day + 1) * DAY)
-        ]
-        jobs: dict[str, list[str]] = {}
-        for user, job in dict.fromkeys((event["user"], event["job"]) for event in events):
-            jobs.setdefault(printable(user), []).append(job)
-        encoded = (msgspec.Raw(msgspec.json.encode(part)) for part in (users, jobs))
-        days.append(Day(day, filesystem, usage_report.FIGURES, *encoded))
-    return days
+    for kind, content_of in (Owners, _owners), (Usage, _use):
+        before = _previous(directory, node, kind)
+        days = [day for day in before.days if day.day >= today - KEPT_DAYS] if before else []
+        own = [day.day for day in days if day.filesystem == filesystem and day.day <= today]
+        first = max(own, default=today - KEPT_DAYS)
+        days = [day for day in days if day.filesystem != filesystem or day.day < first]
+        for day in range(first, today + 1):
+            if content := content_of(root, day * DAY, (day + 1) * DAY):
+                days.append(Day(day, filesystem, msgspec.Raw(msgspec.json.encode(content))))
+        directory.write(kind(schema.FORMAT, node, now, days))
+
+
+def _use(root: str, since: float, until: float) -> list[UserDay]:
+    return [
+        UserDay(printable(use["user"]), use["uid"], tuple(use[name] for name in schema.COLUMNS))
+        for use in usage_report.by_user(root, since, until)
+    ]
+
+
+def _owners(root: str, since: float, until: float) -> dict[str, list[str]]:
+    jobs: dict[str, set[str]] = {}
+    for event in history.read(root, since, until):
+        jobs.setdefault(printable(event["user"]), set()).add(event["job"])
+    return {user: sorted(ids) for user, ids in jobs.items()}
 
 
 if __name__ == "__main__":

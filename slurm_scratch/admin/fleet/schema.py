@@ -1,9 +1,11 @@
-"""The two files that each node keeps in fleet.directory. Both are JSON.
+"""The files that each node keeps in fleet.directory, apart so that a command reads only what it needs.
 
 NODE.state   its health and what it holds
-NODE.usage   its use, by day and user. It is apart because it is larger, and few commands need it.
+NODE.usage   its use, by day and user
+NODE.jobs    whose each job was, by day
 
-A later release may add fields that have defaults. Any other change raises FORMAT.
+All are JSON. A later release may add fields that have defaults, and COLUMNS at the end.
+Any other change raises FORMAT.
 """
 
 from typing import Annotated
@@ -87,22 +89,37 @@ class State(Header):
     cached: list[Cached]
 
 
-# A user's name and uid, and their figures in the order of the day's `columns`.
-UserDay = tuple[str, int, tuple[int, ...]]
+COLUMNS = (
+    *("jobs", "bytes", "files", "largest_bytes", "staged_bytes", "saved_bytes", "relay_bytes"),
+    *("cache_hits", "cache_bytes", "parked", "failed_tries", "rescued", "dropped", "dropped_bytes"),
+)
 
 
-class Day(Struct):
+class UserDay(Struct, array_like=True, gc=False):
+    user: str
+    uid: int
+    # In the order of COLUMNS.
+    figures: tuple[int, ...]
+
+
+class Day(Struct, array_like=True, gc=False):
     # Since 1970, in UTC.
     day: int
     # A node that comes back with blank disks starts a new log, so a day can have several entries.
     filesystem: str
-    columns: tuple[str, ...]
-    # These are decoded only when they are needed: a list[UserDay], and each user's job ids by name.
-    users: Raw
-    jobs: Raw
+    # Decoded only for the days that are asked about.
+    content: Raw
 
 
-class Usage(Header):
+class Log(Header):
     node: NodeName
     time: Moment
     days: list[Day]
+
+
+class Usage(Log):
+    """A day's content is a list[UserDay]."""
+
+
+class Owners(Log):
+    """A day's content maps each user's name to the ids of their jobs."""

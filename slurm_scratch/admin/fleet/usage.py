@@ -1,20 +1,21 @@
 """The fleet's use, from the nodes' sums for each day."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
-from slurm_scratch.admin.fleet.schema import Usage, UserDay
+from slurm_scratch.admin.fleet.directory import Directory
+from slurm_scratch.admin.fleet.schema import COLUMNS, Owners, Usage, UserDay
 from slurm_scratch.admin.report import usage_report
-from slurm_scratch.errors import ScratchError
 
 DAY = 86400
 KEPT_DAYS = 92
 
 _USERS = msgspec.json.Decoder(list[UserDay])
+_JOBS = msgspec.json.Decoder(dict[str, list[str]])
 
 
 def whole_days(since: float, until: float, now: float) -> range:
@@ -22,36 +23,42 @@ def whole_days(since: float, until: float, now: float) -> range:
     return range(int(max(since // DAY, now // DAY - KEPT_DAYS)), -int(-until // DAY))
 
 
-def by_user(reports: Iterable[Usage], days: range) -> list[dict[str, Any]]:
-    """As `usage_report.by_user`. A job counts once on each of its nodes."""
-    gc.disable()  # It would go through the rows again and again as they pile up, and find no cycle.
-    # By the names of the figures, since releases may differ in those.
-    rows: dict[tuple[str, ...], dict[tuple[str, int], list[tuple[int, ...]]]] = {}
-    for report in reports:
-        for day in report.days:
-            if day.day in days:
-                alike = rows.setdefault(day.columns, defaultdict(list))
-                try:
-                    for user, uid, figures in _USERS.decode(day.users):
-                        alike[user, uid].append(figures)
-                except ValueError:
-                    hint = f"delete {report.node}.usage in fleet.directory, and the node will write it again"
-                    raise ScratchError(f"the report of {report.node} is damaged", hint) from None
-    parts = defaultdict(list)
-    for columns, users in rows.items():
-        for who, own in users.items():
-            by_column = zip(columns, zip(*own, strict=False), strict=False)
-            parts[who].append({name: usage_report.combine(name, values) for name, values in by_column})
-    return usage_report.ranked(
-        {"user": user, "uid": uid, **usage_report.total(own)} for (user, uid), own in parts.items()
-    )
+def by_user(directory: Directory, days: range) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """As `usage_report.by_user`, with why any node is left out. A job counts once on each of its nodes."""
+
+    def of_node(report: Usage) -> list[UserDay]:
+        return _summed(row for day in report.days if day.day in days for row in _USERS.decode(day.content))
+
+    nodes, failures = directory.read_all(Usage, of_node)
+    users = [
+        {"user": row.user, "uid": row.uid, **dict(zip(COLUMNS, row.figures, strict=True))}
+        for row in _summed(row for rows in nodes.values() for row in rows)
+    ]
+    return usage_report.ranked(users), failures
 
 
-def owner_of(job: str, reports: Iterable[Usage]) -> str | None:
+def _summed(rows: Iterable[UserDay]) -> list[UserDay]:
+    """One for each user. Releases may differ in how many columns they write."""
+    figures = defaultdict(list)
+    for row in rows:
+        figures[row.user, row.uid].append(row.figures)
+    summed = []
+    for (user, uid), own in figures.items():
+        columns = zip_longest(*own, [0] * len(COLUMNS), fillvalue=0)
+        summed.append(UserDay(user, uid, tuple(map(usage_report.combine, COLUMNS, columns))))
+    return summed
+
+
+def owner_of(job: str, directory: Directory) -> str | None:
     """The user whose job of that id ended last."""
-    quoted, found = f'"{job}"'.encode(), []
-    for day in (day for report in reports for day in report.days):
-        if quoted in bytes(day.jobs):
-            users = msgspec.json.decode(day.jobs, type=dict[str, list[str]])
-            found += [(day.day, user) for user, jobs in users.items() if job in jobs]
-    return max(found)[1] if found else None
+    quoted = f'"{job}"'.encode()
+
+    def of_node(report: Owners) -> list[tuple[int, str]]:
+        days = [day for day in report.days if quoted in bytes(day.content)]
+        return [
+            (day.day, user) for day in days for user, ids in _JOBS.decode(day.content).items() if job in ids
+        ]
+
+    owners = [owner for found in directory.read_all(Owners, of_node)[0].values() for owner in found]
+    _, user = max(owners, default=(0, None))
+    return user

@@ -8,7 +8,6 @@ from slurm_scratch.admin import as_user
 from slurm_scratch.admin.fleet import usage, views
 from slurm_scratch.admin.fleet.directory import Directory
 from slurm_scratch.admin.fleet.nodes import Fleet
-from slurm_scratch.admin.fleet.schema import State, Usage
 from slurm_scratch.admin.status import job_status
 from slurm_scratch.admin.status.job_status import StatusAnswer
 from slurm_scratch.errors import ScratchError
@@ -25,14 +24,14 @@ def of_id(text: str, user: str | None) -> StatusAnswer:
     try:
         if path := config.load().fleet.directory:
             directory = Directory(path)
-            fleet = Fleet(list(directory.read_all(State)[0].values()), {})
+            fleet = Fleet(list(directory.states()[0].values()), {})
     except ScratchError as error:
         warnings.append(str(error))
     parked = views.rows(fleet, "parked")
     held = (row["user"] for row in parked + views.rows(fleet, "jobs") if row["job"] == job)
     user = user or _ask("squeue", "--states=all", f"--jobs={job}", "--format=%U") or next(held, None)
     if not user and directory:
-        user = usage.owner_of(job, directory.read_all(Usage)[0].values())
+        user = usage.owner_of(job, directory)
     user = user or _ask("sacct", "--allocations", "--parsable2", f"--jobs={job}", "--format=UID")
     try:
         answer = as_user.call_by_name(user or "0", partial(job_status.of_id, text))
