@@ -59,7 +59,7 @@ rescue:
   # How long the epilog waits for a rescue, on a node that Slurm may power off.
   #hold: 1h
   # The most space that such results may hold: a size, or a share of the disk. Below it, they go
-  # early only if running jobs need the space.
+  # early only for space that a job reserved.
   #max_size: 100%
   # The most rescues that run at once. One user gets at most half of them.
   #parallel: 4
