@@ -35,6 +35,13 @@ sys.path.append(sys.argv[1])
 import slurm_scratch.cli.main, slurm_scratch.jobs.hooks.hook, slurm_scratch.staging.run.caller
 import msgspec, psutil, xxhash, yaml, zstandard
 """
+_NEW_HOOKS = """
+import sys
+sys.path.append(sys.argv[1])
+sys.executable = sys.argv[2]
+from slurm_scratch.admin.install.install import replace_hooks
+replace_hooks()
+"""
 
 
 def switch() -> None:
@@ -43,6 +50,9 @@ def switch() -> None:
         releases.append(_release(s3, _S3))
     pointers = list(HOME.glob("lib/*/site-packages/release.pth"))
     before = {Path(line) for pointer in pointers for line in pointer.read_text().splitlines()}
+    if before and releases[0] not in before:
+        # An old hook may name a module that has since moved. A new one that is early tries again.
+        subprocess.run([INTERPRETER, "-IS", "-c", _NEW_HOOKS, releases[0], LINK], check=True)
     pointer = HOME / f"lib/{PYTHON}/site-packages/release.pth"
     _write(pointer, "".join(f"{release}\n" for release in releases))
     _write(HOME / "pyvenv.cfg", f"home = {INTERPRETER.parent}\ninclude-system-site-packages = false\n")

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,8 @@ _PRESETS = "/etc/systemd/system-preset"
 _TIMER = "slurm-scratch-sweep.timer"
 _TIMER_LINK = f"{_UNITS}/timers.target.wants/{_TIMER}"
 _DISK_TIMEOUT = 15
+# A hook that has begun starts its Python within this many seconds. The prolog goes on trying for six.
+_HOOK_START = 1.5
 _SHARE = "/usr/local/share"
 # Where enroot's packages look for its configuration, and where a build from source does.
 ENROOT = ("/etc/enroot", "/usr/local/etc/enroot")
@@ -123,6 +126,14 @@ def install(
         if changes:
             yield from _systemctl("daemon-reload")
         yield from _systemctl("start", _TIMER)
+
+
+def replace_hooks() -> None:
+    """For a package's upgrade, just before it puts this release in use."""
+    hooks = [file for file in files() if file.target.startswith(f"{HOOKS}/")]
+    ours = [file for file in hooks if sys.executable in (places.read(file.target) or "")]
+    if [file for file in ours if _put("", file.target, file.text)]:
+        time.sleep(_HOOK_START)
 
 
 def uninstall(root: str = "") -> Iterator[str]:
