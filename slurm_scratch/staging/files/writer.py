@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
 import xxhash
 
@@ -13,7 +14,7 @@ from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.files import descriptors, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import Piece
-from slurm_scratch.staging.files.manifest import HARDLINK, SYMLINK, Entry
+from slurm_scratch.staging.files.manifest import DIRECTORY, HARDLINK, SYMLINK, Entry
 from slurm_scratch.units import MiB
 
 TEMPORARY = b".scratch-tmp."
@@ -37,11 +38,20 @@ class _Unfinished:
         self.opened: tuple[Handle, Handle, bytes] | None = None
 
 
+class Watcher(Protocol):
+    def before_writing(self, length: int) -> None:
+        """May raise OSError."""
+
+    def after_writing(self, entry: Entry, copy: "Destination") -> None:
+        """The file is whole."""
+
+
 class Destination:
     """Entries go to `top`/PATH below `root`; `label` is that place as messages name it.
 
     durable      flush each file before it takes its name
     hidden       nobody looks here yet, so a small file needs no temporary name
+    for_group    the group may read all that the owner may, and nothing runs as the owner
     temporaries  where unfinished files are kept, if not beside their final names
     """
 
@@ -54,12 +64,15 @@ class Destination:
         durable: bool = False,
         hidden: bool = False,
         read_only: bool = False,
+        for_group: bool = False,
         temporaries: Handle | None = None,
     ) -> None:
         self.root, self.label = root, label
         self._top, self._durable, self._hidden, self._temporaries = top, durable, hidden, temporaries
         self._prefix = top + b"/" if top else b""
         self._mask = 0o7555 if read_only else 0o7777
+        self._for_group = for_group
+        self.watcher: Watcher | None = None
         self._token = os.urandom(6).hex().encode()
         self._directories: dict[bytes, Handle] = {}
         self._unfinished: dict[int, _Unfinished] = {}
@@ -77,6 +90,13 @@ class Destination:
         in_the_way = error.errno in (errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY)
         hint = "something of another kind has that name, or its directory's; move it away" * in_the_way
         return kind(f"cannot write {self.describe(entry.path)}: {explain(error)}", hint or None)
+
+    def _mode(self, entry: Entry) -> int:
+        mode = entry.mode & self._mask
+        if not self._for_group:
+            return mode
+        is_executable = entry.kind == DIRECTORY or mode & 0o111
+        return mode & 0o777 | (0o550 if is_executable else 0o440)
 
     def _directory(self, path: bytes, mode: int | None = 0o777) -> Handle:
         if not (directory := self._directories.get(path)):
@@ -121,8 +141,14 @@ class Destination:
                 raise
         except OSError as error:
             raise self.failure(entry, error) from None
+        self._count(entry)
+
+    def _count(self, entry: Entry) -> None:
         with self._lock:
+            self._unfinished.pop(entry.number, None)
             self.files += 1
+        if self.watcher:
+            self.watcher.after_writing(entry, self)
 
     def fill(
         self,
@@ -140,6 +166,8 @@ class Destination:
                 raise ScratchError("the copy was stopped")
             unfinished = self._unfinished.setdefault(entry.number, _Unfinished(entry.size))
         try:
+            if self.watcher:
+                self.watcher.before_writing(0 if sparse else length)
             file, directory, name = self._open(entry, unfinished)
             with unfinished.writing if alone else contextlib.nullcontext():
                 write(file.fd)
@@ -170,7 +198,7 @@ class Destination:
             return unfinished.opened
 
     def _create(self, directory: Handle, name: bytes, entry: Entry) -> int:
-        mode = entry.mode & self._mask & 0o777
+        mode = self._mode(entry) & 0o777
         try:
             return os.open(name, _CREATE, mode, dir_fd=directory.fd)
         except FileExistsError:
@@ -178,7 +206,7 @@ class Destination:
             return os.open(name, _CREATE, mode, dir_fd=directory.fd)
 
     def _stamp(self, fd: int, entry: Entry) -> None:
-        mode = entry.mode & self._mask
+        mode = self._mode(entry)
         try:
             os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
             if mode in self._granted:
@@ -199,9 +227,7 @@ class Destination:
         file.close()
         parent, name = self.place(entry.path)
         os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=parent.fd)
-        with self._lock:
-            self._unfinished.pop(entry.number, None)
-            self.files += 1
+        self._count(entry)
 
     def abandon(self, number: int) -> None:
         """Delete what there is of an unfinished file."""
@@ -274,7 +300,7 @@ class Destination:
                 # A project's directory hands down its group through this bit.
                 inherited = os.fstat(directory.fd).st_mode & stat.S_ISGID
                 with descriptors.if_supported():
-                    os.fchmod(directory.fd, entry.mode & self._mask | inherited)
+                    os.fchmod(directory.fd, self._mode(entry) | inherited)
                 with descriptors.if_supported():
                     os.utime(directory.fd, ns=(entry.mtime_ns, entry.mtime_ns))
             if self._durable:

@@ -15,6 +15,7 @@ from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm.job import current_job, node_name
 from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.stage_in.background import Background
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.text import say
 
@@ -31,16 +32,29 @@ class _Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    # Each --in, as it was typed.
+    # Each --in and --cache-in, as it was typed.
     texts: Sequence[str] = ()
     options: StageInOptions = dataclasses.field(default_factory=StageInOptions)
     env: str | None = None
     # Whether `--` stood before COMMAND's first word, which then cannot be a stray input.
     has_separator: bool = False
+    # Those of `texts` that are cached even if the others are not.
+    cached: Sequence[str] = ()
+    background: bool = False
 
     @functools.cached_property
     def parsed(self) -> list[_Input]:
         return [_parse(text) for text in self.texts]
+
+    def options_for(self, source: str) -> StageInOptions:
+        if self.options.cache or source in self._cached_sources:
+            return dataclasses.replace(self.options, cache=True)
+        return dataclasses.replace(self.options, writable=False, group=None)
+
+    @functools.cached_property
+    def _cached_sources(self) -> set[str]:
+        pairs = zip(self.texts, self.parsed, strict=True)
+        return {source for text, given in pairs if text in self.cached for source in given.sources}
 
 
 def sources(inputs: Inputs) -> list[str]:
@@ -48,9 +62,11 @@ def sources(inputs: Inputs) -> list[str]:
     return list(dict.fromkeys(source for given in inputs.parsed for source in given.sources))
 
 
-def check(inputs: Inputs, command: Sequence[str]) -> None:
+def check(inputs: Inputs, command: Sequence[str], here: bool = False) -> None:
     """Raises what can be known before anything is started or made."""
-    inputs.options.check()
+    dataclasses.replace(inputs.options, cache=inputs.options.cache or bool(inputs.cached)).check()
+    if inputs.background:
+        _check_background(inputs, here)
     if inputs.texts and not inputs.has_separator:
         _check_for_stray_inputs(inputs.texts[-1], command)
     variables = [given.variable for given in inputs.parsed if given.variable]
@@ -72,16 +88,20 @@ def stage(
     config: Config,
     inputs: Inputs,
     into: Callable[[str], str | None] = lambda _: None,
+    background: Background | None = None,
 ) -> dict[str, str]:
-    """`into` gives the directory for each source. Returns the variables to set for COMMAND."""
-    groups: dict[str | None, list[str]] = {}
+    """`into` gives the directory for each source. Returns the variables to set for COMMAND.
+
+    With `background`, the inputs are only linked, and it is left to that to copy them."""
+    groups: dict[StageInOptions, list[str]] = {}
     for source in sources(inputs):
-        groups.setdefault(into(source), []).append(source)
+        groups.setdefault(dataclasses.replace(inputs.options_for(source), to=into(source)), []).append(source)
     copies: dict[str, str] = {}
-    for directory, wanted in groups.items():
-        staged = StageIn(agents, scratch, config, dataclasses.replace(inputs.options, to=directory)).stage(
-            wanted
-        )
+    for options, wanted in groups.items():
+        if background:
+            staged = background.link(scratch, config, options, wanted)
+        else:
+            staged = StageIn(agents, scratch, config, options).stage(wanted)
         copies |= {source: copy.path for source, copy in zip(wanted, staged, strict=True)}
     variables = {"SCRATCH_IN": next(iter(copies.values()))} if copies else {}
     if inputs.env is not None:
@@ -89,6 +109,21 @@ def stage(
 
         variables |= environment.stage(agents, scratch, config, inputs.env, inputs.options.via)
     return variables | {name: copies[found[0]] for name, found in inputs.parsed if name}
+
+
+def _check_background(inputs: Inputs, here: bool) -> None:
+    if not inputs.texts:
+        raise UsageError("--background needs an --in", "an --env is always copied before COMMAND starts")
+    obstacles = {
+        "--here": here,
+        "--writable": inputs.options.writable,
+        "--extract": inputs.options.extract,
+        "an s3:// source": any(source.startswith("s3://") for source in sources(inputs)),
+    }
+    for name, is_given in obstacles.items():
+        if is_given:
+            hint = "it starts COMMAND on links to the originals, which must be files that it only reads"
+            raise UsageError(f"--background cannot be used with {name}", hint)
 
 
 def _parse(text: str) -> _Input:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pwd
 import stat
 from collections.abc import Mapping
 
@@ -13,7 +14,7 @@ from slurm_scratch.slurm.job import job_id
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.stage_in.target import Target
-from slurm_scratch.units import format_size, share_of
+from slurm_scratch.units import share_of
 
 # In an entry of several files from one directory: for each name, the key that it has when it is cached alone.
 _MEMBERS = "members.json"
@@ -24,41 +25,73 @@ class Unusable(Exception):
 
 
 class CacheSlot:
-    """One entry, whether or not it has been filled."""
+    """One entry, whether or not it has been filled. `key` is the name of its directory.
 
-    def __init__(self, root: str, user: str, key: str) -> None:
-        key = f"{key}-{boot_id()[:8]}"  # What an earlier boot left is not even resumed.
-        self._root, self._user, self._key = root, user, key
-        self.path = f"{cachedir.user_cache(root, user)}/{key}"
+    With a `group`, it is among the user's shared entries. It is made if it is missing, unless it is to be
+    only `looked_at`."""
+
+    def __init__(self, root: str, user: str, key: str, group: int | None, looked_at: bool = False) -> None:
+        self._root, self.user, self._key, self._group = root, user, key, group
+        self._is_shared = group is not None
+        cache = cachedir.user_cache(root, user, self._is_shared)
+        self.path = f"{cache}/{key}"
         try:
-            self._cache = Handle(os.open(os.path.dirname(self.path), descriptors.DIRECTORY_FLAGS))
-            self.directory = descriptors.below(self._cache, key, 0o700)
+            self._cache = Handle(os.open(cache, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW))
+            self.directory = descriptors.below(self._cache, key, None if looked_at else 0o700)
         except OSError as error:
-            raise Unusable(f"cannot use {os.path.dirname(self.path)}: {explain(error)}") from None
+            raise Unusable(f"cannot use {cache}: {explain(error)}") from None
 
     def try_lock(self) -> bool:
         return cachedir.try_lock(self._cache.fd, self._key, self.directory.fd)
 
     def is_whole(self, name: str) -> bool:
-        entry = cachedir.read_entry(self._root, self._user, self._key, self.directory.fd)
+        entry = cachedir.read_entry(self._root, self.user, self._key, self.directory.fd)
         if entry.newer:
             raise Unusable("a later version of slurm-scratch wrote its cache entry")
-        return entry.whole and bool(descriptors.lstat(self.directory, f"{cachedir.DATA}/{name}"))
+        is_sealed = not self._is_shared or os.fstat(self.directory.fd).st_mode & stat.S_IXGRP
+        return entry.whole and bool(
+            is_sealed and descriptors.lstat(self.directory, f"{cachedir.DATA}/{name}")
+        )
 
-    def prepare(self, name: str, size: int, max_size: int | float) -> Target:
+    def is_trusted(self) -> bool:
+        """Whether a member of the group made it for the group. Root made the directory that it is in. The
+        entry's own group proves nothing, as anyone can get that from a set-gid directory."""
+        if self._group is None:
+            return True
+        found = os.fstat(self.directory.fd)
+        if (found.st_uid, found.st_gid) != (os.fstat(self._cache.fd).st_uid, self._group):
+            return False
+        try:
+            maker = pwd.getpwuid(found.st_uid)
+        except KeyError:
+            return False
+        return found.st_uid == os.geteuid() or self._group in os.getgrouplist(maker.pw_name, maker.pw_gid)
+
+    def room(self, max_size: int | float, part_of_free: float, reusable: int) -> float:
         disk = os.statvfs(self.directory.fd)
-        room = min(disk.f_bavail * disk.f_frsize, share_of(max_size, disk.f_blocks * disk.f_frsize))
-        if size > room:
+        free = disk.f_bavail * disk.f_frsize * part_of_free
+        return min(free + reusable, share_of(max_size, disk.f_blocks * disk.f_frsize))
+
+    def give_up(self) -> None:
+        """A job under --background may be reading even an unfinished entry, which it has then pinned."""
+        if not descriptors.lstat(self.directory, cachedir.PINS):
             descriptors.remove(self._cache, self._key)
-            raise Unusable(f"it takes {format_size(size)}, more than the cache has room for")
+
+    def prepare(self, name: str) -> Target:
+        if self._group is not None:  # All that is made in it inherits the group, which cannot enter it yet.
+            os.fchown(self.directory.fd, -1, self._group)
+            os.fchmod(self.directory.fd, stat.S_ISGID | 0o700)
         descriptors.remove(self.directory, cachedir.DESCRIPTION)
         data = descriptors.below(self.directory, cachedir.DATA, 0o700)
-        return Target(self.directory, data, name, f"{self.path}/{cachedir.DATA}/{name}", read_only=True)
+        return Target(self.directory, data, name, self.copy(name), read_only=True, for_group=self._is_shared)
+
+    def copy(self, name: str) -> str:
+        return f"{self.path}/{cachedir.DATA}/{name}"
 
     def reuse(self, members: Mapping[str, str], into: Handle) -> int:
         """Link the files that other entries hold already, and count them. `members` has each one's key."""
         lacking = dict(members)
-        for entry in reversed(cachedir.entries(self._root, self._user)):
+        for entry in cachedir.entries_of(self._root, self.user, self._is_shared):
             with contextlib.suppress(OSError, ValueError, KeyError):
                 other = descriptors.below(self._cache, entry.key, None)
                 for name, path in _held(other, entry.key, lacking).items() if entry.whole else ():
@@ -77,11 +110,24 @@ class CacheSlot:
         description = {"format": cachedir.FORMAT, "boot": boot_id()}
         description |= {"source": source, "files": files, "bytes": size}
         descriptors.write_text(self.directory, cachedir.DESCRIPTION, json.dumps(description))
+        if self._is_shared:
+            self._open_to_group()
 
-    def pin(self, job: str) -> str:
-        """Keep the entry for as long as `job` runs. Returns the directory that holds the copy."""
-        descriptors.write_text(descriptors.below(self.directory, cachedir.PINS, 0o700), job, "")
-        return f"{self.path}/{cachedir.DATA}"
+    def _open_to_group(self) -> None:
+        """Whatever the umask was, members can write only among the pins, and remove none but their own."""
+        descriptors.below(self.directory, cachedir.PINS, 0o700)
+        directories = {cachedir.PINS: 0o3770, cachedir.DATA: 0o2750}
+        for name in os.listdir(self.directory.fd):
+            is_directory = stat.S_ISDIR(os.lstat(name, dir_fd=self.directory.fd).st_mode)
+            os.chmod(name, directories.get(name, 0o700 if is_directory else 0o640), dir_fd=self.directory.fd)
+        os.fchmod(self.directory.fd, 0o2750)
+
+    def pin(self, job: str) -> None:
+        """Keep the entry for as long as `job` runs, or is parked."""
+        pins = descriptors.below(self.directory, cachedir.PINS, 0o700)
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(job, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=pins.fd))
+        os.utime(pins.fd)
 
 
 def _held(entry: Handle, key: str, wanted: Mapping[str, str]) -> dict[str, str]:

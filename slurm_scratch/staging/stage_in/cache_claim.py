@@ -1,12 +1,26 @@
 """One transfer's dealings with a node's cache: find its entry, or get it ready to be filled, and seal it."""
 
+import contextlib
 import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
 
-from slurm_scratch import usage
+from slurm_scratch import cachedir, usage
+from slurm_scratch.boot import boot_id
+from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.stage_in.cache import CacheSlot
+from slurm_scratch.staging.files.manifest import FILE, Entry
+from slurm_scratch.staging.files.writer import Destination
+from slurm_scratch.staging.stage_in import reuse, swaps
+from slurm_scratch.staging.stage_in.cache import CacheSlot, Unusable
 from slurm_scratch.staging.stage_in.spec import CacheSpec, State, TransferSpec
 from slurm_scratch.staging.stage_in.target import Target, unlock
+from slurm_scratch.staging.stage_in.versions import EntryVersions
+from slurm_scratch.units import format_size
+
+# A whole entry is locked only for a moment. No job waits longer than these tries for another user's.
+_TRIES, _PAUSE = 100, 0.02
 
 
 class CacheClaim:
@@ -15,50 +29,140 @@ class CacheClaim:
     def __init__(self, transfer: TransferSpec, spec: CacheSpec, index: int) -> None:
         self._transfer, self._spec, self._name = transfer, spec, os.path.basename(transfer["target"])
         share = f"-{index}" if transfer["is_sharded"] else ""
-        self._slot = CacheSlot(transfer["root"], spec["user"], transfer["key"] + share)
+        self._key = _this_boots(transfer["key"] + share)
+        self._slot = self._own(self._key)
         self._keys = {} if share else {name: member.key for name, member in transfer["members"].items()}
+        # A tar's members have no ctime, so nothing shows that one is unchanged.
+        self._has_versions = not transfer["is_stream"]
         self._largest: CacheSlot | None = None
+        self._older: CacheSlot | None = None
         self._is_hit = False
         # What to fill, once it is claimed; and where the copy is, once it is whole.
         self.target: Target | None = None
         self.path = ""
 
-    def take(self) -> State:
-        slot, spec = self._slot, self._spec
-        if not slot.try_lock():
+    def _own(self, key: str) -> CacheSlot:
+        return CacheSlot(self._transfer["root"], self._spec["user"], key, self._spec["group"])
+
+    def find(self) -> State:
+        """Use a whole entry, if there is one. It is "claimed" if there is none, and ours to fill."""
+        if not self._slot.try_lock():
             return "busy"
-        if slot.is_whole(self._name):
-            self._is_hit = True
-            self._pin()
-            return "cached"
+        found = self._slot if self._slot.is_whole(self._name) else None
+        offers = (self._trusted(maker, self._key) for maker in self._makers() if maker != self._spec["user"])
+        if not (found := found or next(filter(self._pin_if_whole, filter(None, offers)), None)):
+            return "claimed"
+        self._is_hit = True
+        self._use(found)
+        return "cached"
+
+    def take(self) -> State:
+        """As `find`, and get `target` ready if it is "claimed"."""
+        if (state := self.find()) != "claimed":
+            return state
         if self._keys:
-            self._largest = CacheSlot(self._transfer["root"], spec["user"], spec["largest"])
+            self._largest = self._own(_this_boots(self._spec["largest"]))
             if not self._largest.try_lock():
                 self._largest = None
                 return "busy"
-        target = slot.prepare(self._name, spec["size"], spec["max_size"])
-        if self._keys and self._reuse(target) == len(self._keys):
+        self._check_room()
+        target = self._slot.prepare(self._name)
+        if (background := self._transfer["background"]) and background.is_tree:
+            # The job reads each file as it arrives, so the tree is built where it will stay.
+            self._slot.pin(self._spec["job"])
+            target.discard()
+            descriptors.below(self._slot.directory, f"{cachedir.DATA}/{self._name}", 0o700)
+        if self._keys and self._reuse_members(target) == len(self._keys):
             target.publish()
             target.close()
             os.chmod(target.label, 0o555)
             self._is_hit = True
-            self.seal(len(self._keys), spec["size"])
+            self._seal(len(self._keys), self._spec["size"])
             return "cached"
         self.target = target
         return "claimed"
 
-    def _reuse(self, target: Target) -> int:
+    def _makers(self) -> list[str]:
+        """Whose entries this transfer may use."""
+        if self._spec["group"] is None:
+            return [self._spec["user"]]
+        return cachedir.owners(self._transfer["root"], is_shared=True)
+
+    def _trusted(self, maker: str, key: str) -> CacheSlot | None:
+        with contextlib.suppress(Unusable):
+            slot = CacheSlot(self._transfer["root"], maker, key, self._spec["group"], looked_at=True)
+            return slot if slot.is_trusted() else None
+        return None
+
+    def _pin_if_whole(self, slot: CacheSlot) -> bool:
+        for _ in range(_TRIES):
+            if slot.try_lock():
+                break
+            time.sleep(_PAUSE)
+        else:
+            return False
+        try:
+            if is_whole := slot.is_whole(self._name):
+                slot.pin(self._spec["job"])
+        except (OSError, Unusable):
+            return False
+        finally:
+            unlock(slot.directory)
+        return is_whole
+
+    def _older_entries(self) -> Iterator[cachedir.CacheEntry]:
+        root, is_shared = self._transfer["root"], self._spec["group"] is not None
+        for maker in self._makers() if self._has_versions and not self._keys else ():
+            with contextlib.suppress(OSError):
+                found = cachedir.entries_of(root, maker, is_shared)
+                yield from (
+                    entry for entry in found if entry.whole and entry.source == self._transfer["origin"]
+                )
+
+    def _check_room(self) -> None:
+        """Choose an older entry to take files from. Those of the user's own take no more room."""
+        spec, reusable = self._spec, 0
+        for entry in sorted(
+            self._older_entries(), key=lambda entry: (entry.user != spec["user"], -entry.last_used)
+        ):
+            slot, is_own = self._trusted(entry.user, entry.key), entry.user == spec["user"]
+            if slot and (slot.is_whole(self._name) if is_own else self._pin_if_whole(slot)):
+                self._older, reusable = slot, entry.size if is_own else 0
+                break
+        part_of_free = 1 - swaps.LEFT_FREE if self._transfer["background"] else 1
+        if spec["size"] > self._slot.room(spec["max_size"], part_of_free, reusable):
+            self._slot.give_up()
+            raise Unusable(f"it takes {format_size(spec['size'])}, more than the cache has room for")
+
+    def take_over(self, entries: Iterable[Entry], into: Destination, meter: Meter) -> None:
+        """Get what has not changed from an older entry of the same source."""
+        if self._older:
+            is_own = self._older.user == self._spec["user"]
+            reuse.take_over(self._older.copy(self._name), is_own, entries, into, meter)
+
+    def _reuse_members(self, target: Target) -> int:
         destination, _ = target.open(self._transfer["origin"], self._transfer["key"])
         directory = descriptors.below(*destination.place(b""), 0o700)
-        os.fchmod(directory.fd, 0o700)
+        os.fchmod(directory.fd, os.fstat(directory.fd).st_mode & stat.S_ISGID | 0o700)
         return self._slot.reuse(self._keys, directory)
 
-    def seal(self, files: int, size: int) -> None:
-        self._slot.seal(self._transfer["origin"], files, size, self._name, self._keys)
-        self._pin()
+    def seal(self, entries: Iterable[Entry]) -> None:
+        versions, files, size = EntryVersions(self._slot.directory if self._has_versions else None), 0, 0
+        for entry in entries:
+            size += entry.footprint
+            if entry.kind == FILE:
+                files += 1
+                versions.note(entry)
+        versions.save()
+        self._seal(files, size)
 
-    def _pin(self) -> None:
-        self.path = f"{self._slot.pin(self._spec['job'])}/{self._name}"
+    def _seal(self, files: int, size: int) -> None:
+        self._slot.seal(self._transfer["origin"], files, size, self._name, self._keys)
+        self._use(self._slot)
+
+    def _use(self, slot: CacheSlot) -> None:
+        slot.pin(self._spec["job"])
+        self.path = slot.copy(self._name)
         self.close()
 
     def log_hit(self) -> None:
@@ -72,4 +176,11 @@ class CacheClaim:
             self._largest.remove_if_empty()
             unlock(self._largest.directory)
             self._largest = None
+        if self._slot.try_lock():
+            self._slot.remove_if_empty()
         unlock(self._slot.directory)
+
+
+def _this_boots(key: str) -> str:
+    """What an earlier boot left is not even resumed."""
+    return f"{key}-{boot_id()[:8]}"

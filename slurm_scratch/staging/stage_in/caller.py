@@ -25,7 +25,7 @@ from slurm_scratch.staging.sources.base import Listed, Source, Stream
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.open import open_source
 from slurm_scratch.staging.sources.subset import FromList, Siblings
-from slurm_scratch.staging.stage_in import claims
+from slurm_scratch.staging.stage_in import audience, claims
 from slurm_scratch.staging.stage_in.delivery import Delivery
 from slurm_scratch.staging.stage_in.node import Receiver, marked, union
 from slurm_scratch.staging.stage_in.plan import TransferPlan
@@ -52,6 +52,7 @@ class StageInOptions:
     request_payer: bool = False
     writable: bool = False
     files_from: str | None = None
+    group: str | None = None
 
     def check(self) -> None:
         if self.via not in TRANSPORTS:
@@ -60,6 +61,10 @@ class StageInOptions:
             raise UsageError(
                 "--writable needs --cache", "without either, the copy is the job's own to change"
             )
+        if self.group is not None:
+            if not self.cache:
+                raise UsageError("--group needs --cache", "only the cache is shared")
+            audience.find_group(self.group)
 
 
 @dataclass
@@ -172,6 +177,9 @@ class StageIn:
                 transfer = self._describe(source, listing)
                 transfer["lock"], transfer["overlays"] = lock, overlays
                 copied = self._transfer(source, transfer, claim, lambda: listing, staged)
+        return self._results(source, listing, staged, copied)
+
+    def _results(self, source: Source, listing: Manifest, staged: Staged, copied: bytes) -> dict[str, Staged]:
         if isinstance(source, Siblings):
             return self._each_result(source, listing, staged, copied)
         return {source.name: dataclasses.replace(staged, files=listing.files, bytes=listing.size)}
@@ -209,17 +217,24 @@ class StageIn:
         if states := claim.take(transfer, self._asked):
             staged.cached_nodes = sum(state == "cached" for state in states.values())
             if nodes := self._lacking(source, staged.path, states):
+                # A share, or an environment that is adapted to its place, is of no use to another node.
+                is_portable = not (transfer["is_sharded"] or transfer["adapter"])
+                holders = [node for node, state in states.items() if state == "cached" and is_portable]
                 with page_cache.bounded(transfer["memory"]):
-                    self._deliver(source, listed(), nodes, staged)
+                    if transfer["background"] and transfer["background"].is_linking:
+                        staged.via = self._delivery.links(listed(), nodes)
+                    else:
+                        self._deliver(source, listed(), nodes, holders, staged)
                 copied = union(agents.on(nodes).call(Receiver.finish).values())
             if transfer["cache"]:
                 agents.call(Receiver.use_cache)
             agents.call(Receiver.release, True)
             agents.meter.file = ""
         staged.seconds = round(time.monotonic() - self._start, 3)
+        is_quiet = transfer["overlays"] or transfer["background"] or (transfer["adapter"] and not staged.via)
         if staged.cached_nodes == staged.nodes:
             say(f"found {source.title} in the cache on {counted(staged.nodes, 'node')}")
-        elif states and not transfer["overlays"] and (staged.via or not transfer["adapter"]):
+        elif states and not is_quiet:
             say(_closing_line(source.title, listed(), staged))
         return copied
 
@@ -249,35 +264,56 @@ class StageIn:
         self._check_matched(source, listing)
 
     def _describe(self, source: Source, listing: Manifest) -> TransferSpec:
+        group = self._group_for(source, listing)
         if isinstance(source, Stream):
             version = repr((source.version, self._options.include, self._options.exclude))
-            return self._transfer_spec(source, version, source.least_size)
-        transfer = self._transfer_spec(source, listing.digest(), listing.footprint)
+            return self._transfer_spec(source, version, source.least_size, group)
+        transfer = self._transfer_spec(source, listing.digest(), listing.footprint, group)
         if isinstance(source, Siblings):
             tops = {os.fsdecode(entry.path): entry for entry in listing if b"/" not in entry.path}
             for name, label in source.labels.items():
                 alone = Manifest([tops[name]._replace(path=b"")]).digest()
-                transfer["members"][name] = Sibling(label, _key(label, name, alone, 0))
+                transfer["members"][name] = Sibling(label, _key(label, name, alone, 0, group))
             if transfer["cache"]:
                 largest = max(sorted(source.labels), key=lambda name: tops[name].size)
                 transfer["cache"]["largest"] = transfer["members"][largest].key
                 transfer["origin"] = os.path.join(source.label, source.title)
         return transfer
 
-    def _transfer_spec(self, source: Source, version: str, size: int) -> TransferSpec:
+    def _group_for(self, source: Source, listing: Manifest) -> int | None:
+        """The gid of the group that may share the source's entry."""
+        agents = self._agents
+        if self._options.group is None or not agents.job:
+            return None
+        group = audience.find_group(self._options.group)
+        step = f"checking who may read {source.label}"
+        if objection := agents.here(step, lambda: audience.objection(source, listing, group, agents.meter)):
+            say(f"{source.title} is cached for you alone: {objection}")
+            return None
+        return group.gid
+
+    def _transfer_spec(
+        self, source: Source, version: str, size: int, group: int | None = None
+    ) -> TransferSpec:
         agents, config, options = self._agents, self._config, self._options
         shares = len(agents.nodes) if options.shard else 0
-        key, cache = _key(source.label, source.name, version, shares), None
+        key, cache = _key(source.label, source.name, version, shares, group), None
         if options.cache and agents.job:
             size //= shares or 1
             cache = CacheSpec(
-                user=user_name(), job=agents.job.id, size=size, max_size=config.cache.max_size, largest=""
+                user=user_name(),
+                job=agents.job.id,
+                size=size,
+                max_size=config.cache.max_size,
+                largest="",
+                group=group,
             )
         elif options.cache:
             say(f"{source.title} is not cached: this is not a Slurm job")
         return {
             "id": "",
             "nodes": agents.nodes,
+            "caller": node_name(),
             "scratch": self._scratch,
             "target": os.path.join(self._directory, source.name),
             "members": {},
@@ -290,6 +326,7 @@ class StageIn:
             "is_sharded": options.shard,
             "is_writable": options.writable,
             "overlays": False,
+            "background": None,
             "adapter": None,
             "root": config.root,
             "gres": (config.quota.gres, config.quota.unit),
@@ -310,8 +347,12 @@ class StageIn:
             raise UsageError(f"{path} is in scratch already, and cannot be cached", "leave out --cache")
         return [node for node in nodes if not (is_in_place and node == node_name())]
 
-    def _deliver(self, source: Source, listing: Manifest, nodes: list[str], staged: Staged) -> None:
-        if isinstance(source, Stream):
+    def _deliver(
+        self, source: Source, listing: Manifest, nodes: list[str], holders: list[str], staged: Staged
+    ) -> None:
+        if holders and (copied := self._delivery.from_caches(source, listing, nodes, holders)):
+            staged.via, staged.copied_files, staged.copied_bytes = copied
+        elif isinstance(source, Stream):
             least = (
                 0
                 if self._options.shard or self._filter.include or self._filter.exclude
@@ -341,9 +382,10 @@ class StageIn:
         return listing
 
 
-def _key(label: str, name: str, version: str, shares: int) -> str:
+def _key(label: str, name: str, version: str, shares: int, group: int | None) -> str:
     """Names a cache entry. Entries that earlier releases made are found only while this stays as it is."""
-    return xxhash.xxh3_128_hexdigest(ascii((label, name, version, shares)).encode())
+    facts = (label, name, version, shares) if group is None else (label, name, version, shares, group)
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
 
 
 def _closing_line(name: str, listing: Manifest, staged: Staged) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from slurm_scratch import debug
 from slurm_scratch.config import Staging
@@ -13,7 +14,7 @@ from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
 from slurm_scratch.staging.files.manifest import Manifest
-from slurm_scratch.staging.sources.base import Listed
+from slurm_scratch.staging.sources.base import Listed, Source
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.stage_in import visibility
 from slurm_scratch.staging.stage_in.node import Reading, Receiver, marked, union
@@ -29,12 +30,23 @@ _CLEARLY = 2
 _ENTRY_SIZE = 32
 
 
+class _Lack(NamedTuple):
+    """The files that some node lacks: a bitmap, their number and their bytes."""
+
+    needed: bytes
+    files: int
+    size: int
+    # With each file counted for every node that lacks it.
+    on_all_nodes: int
+
+
 class Delivery:
     def __init__(self, agents: Agents, scratch: str, settings: Staging, via: str) -> None:
         self._agents, self._scratch, self._settings = agents, scratch, settings
         # What the user asks for is done or fails. The site's choice gives way where it cannot work.
         self._asked, self._via = via, settings.via if via == "auto" else via
         self._why = "staging.via says so" if via == "auto" else "--via says so"
+        self.shows_progress = True
         self._no_relay = "" if settings.relay else "this site has turned the relay off"
 
     def _transport(self, nodes: list[str], size: int, is_for_data: bool = True) -> Transport:
@@ -86,6 +98,63 @@ class Delivery:
             transport.send(frames.manifest_batches(listing), in_order=True)
         return transport.name
 
+    def links(self, listing: Manifest, nodes: list[str]) -> str:
+        """For --background, whose first transfer carries no data."""
+        with contextlib.closing(self._transport(nodes, listing.count * _ENTRY_SIZE, False)) as transport:
+            self._survey(transport, listing, nodes)
+        return transport.name
+
+    def _survey(self, transport: Transport, listing: Manifest, nodes: list[str]) -> _Lack:
+        transport.send(frames.manifest_batches(listing), in_order=True)
+        surveys = self._agents.on(nodes).call(Receiver.survey).values()
+        needed = union(bitmap for bitmap, _ in surveys)
+        files, size = int.from_bytes(needed, "little").bit_count(), listing.size
+        if files < listing.files:
+            size = sum(entry.size for entry in marked(listing, needed))
+        return _Lack(needed, files, size, sum(own for _, own in surveys))
+
+    def _progress(self, title: str, lack: _Lack) -> contextlib.AbstractContextManager[None]:
+        if not self.shows_progress:
+            return contextlib.nullcontext()
+        scale = lack.size / max(1, lack.on_all_nodes)
+        return progress.shown(title, lack.size, lambda: self._agents.bytes_done() * scale)
+
+    def from_caches(
+        self, source: Source, listing: Manifest, nodes: list[str], holders: list[str]
+    ) -> tuple[str, int, int] | None:
+        """As `listed`, but read from the entries that `holders` have. None if that needs a relay that
+        cannot be had, or another route was asked for. A stream's `listing` is filled in."""
+        if self._asked == "direct" or self._via == "sbcast" or self._no_relay:
+            return None
+        holders = self._spread(holders)
+        size = listing.footprint if isinstance(source, Listed) else GiB
+        with contextlib.closing(self._transport([*nodes, *holders], size)) as transport:
+            if transport.name != "relay":
+                return None
+            if not isinstance(source, Listed):
+                self._list_cached(holders[0], listing)
+            lack = self._survey(transport, listing, nodes)
+            self._chosen("relay", f"it is in the cache on {hostlist.fold(sorted(holders))}")
+            reading = Reading(
+                path="",
+                follow_symlinks=False,
+                readers=holders,
+                needed=lack.needed,
+                files=lack.files,
+                size=lack.size,
+            )
+            with self._progress(source.title, lack):
+                self._agents.on(transport.nodes).call(Receiver.read_for_all, reading)
+                transport.send(())
+        return "relay", lack.files, lack.size
+
+    def _list_cached(self, holder: str, listing: Manifest) -> None:
+        theirs = Manifest()
+        for chunk in self._agents.on([holder]).call(Receiver.list_cached)[holder]:
+            theirs.add_chunk(chunk)
+        for entry in theirs:
+            listing.add(entry)
+
     def listed(
         self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool
     ) -> tuple[str, int, int]:
@@ -94,18 +163,12 @@ class Delivery:
         is_direct = self._via == "direct" and readers == nodes and not agents.is_in_process
         load = listing.count * _ENTRY_SIZE + (0 if is_direct else listing.footprint)
         with contextlib.closing(self._transport(nodes, load, not is_direct)) as transport:
-            transport.send(frames.manifest_batches(listing), in_order=True)
-            surveys = agents.on(nodes).call(Receiver.survey).values()
-            needed = union(bitmap for bitmap, _ in surveys)
-            files = int.from_bytes(needed, "little").bit_count()
-            size = listing.size
-            if files < listing.files:
-                size = sum(entry.size for entry in marked(listing, needed))
-            scale = size / max(1, sum(own for _, own in surveys))
+            lack = self._survey(transport, listing, nodes)
+            needed, files, size, _ = lack
             name = "direct" if is_direct else transport.name
             if not files:
                 return self._chosen(name, "no file is lacking"), 0, 0
-            with progress.shown(source.title, size, lambda: agents.bytes_done() * scale):
+            with self._progress(source.title, lack):
                 if not readers or name == "sbcast":
                     self._chosen(name, "only the caller reads the source")
                     transport.send(source.read(marked(listing, needed), files, size))
@@ -158,7 +221,7 @@ class Delivery:
 
         assert isinstance(relay, Relay)
         nodes, readers = relay.nodes, reading["readers"]
-        self._agents.on(readers).call(Receiver.read_for_all, reading)
+        self._agents.on(nodes).call(Receiver.read_for_all, reading)
         if len(nodes) > self._settings.readers:
             why = f"{len(nodes)} nodes are more than may read at once (staging.readers)"
         elif len(readers) < len(nodes):

@@ -1,26 +1,39 @@
 """A node's side of stage-in: claim the target, say what is missing, take it in, and put it in place."""
 
 import contextlib
+import math
 import os
 import stat
+import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypedDict
 
 import xxhash
 
-from slurm_scratch import location
+from slurm_scratch import location, usage
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
 from slurm_scratch.staging.files import descriptors, origins, page_cache, reader
 from slurm_scratch.staging.files.copying import Copier, is_current
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
-from slurm_scratch.staging.files.manifest import CHUNK, DIRECTORY, EVERY_NODE, FILE, HARDLINK, Entry, Manifest
+from slurm_scratch.staging.files.manifest import (
+    CHUNK,
+    DIRECTORY,
+    EVERY_NODE,
+    FILE,
+    HARDLINK,
+    SYMLINK,
+    Entry,
+    Manifest,
+)
 from slurm_scratch.staging.files.reader import Tree
 from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.files.writer import Destination, NoSpace
 from slurm_scratch.staging.stage_in import space
+from slurm_scratch.staging.stage_in.reuse import CachedTree
 from slurm_scratch.staging.stage_in.spec import Answer, TransferSpec
+from slurm_scratch.staging.stage_in.swaps import ALL, Swapper, Swaps, link_to
 from slurm_scratch.staging.stage_in.target import (
     Target,
     has_receipt,
@@ -44,7 +57,7 @@ def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entr
 
 
 class Reading(TypedDict):
-    """The files that `readers` divide among themselves."""
+    """The files that `readers` divide among themselves. With no `path`, each has them in its cache."""
 
     path: str
     follow_symlinks: bool
@@ -54,18 +67,13 @@ class Reading(TypedDict):
     size: int
 
 
-class _CachedTree(Tree):
-    def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
-        """A file's ctime changes when another entry links to it."""
-        super().check(entry._replace(ctime_ns=os.fstat(file.fd).st_ctime_ns), file, complete)
-
-
 class Receiver(Sink):
     _transfer: TransferSpec
     _destination: Destination
 
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
+        self._counting = threading.Lock()
         self._reset()
 
     def _reset(self) -> None:
@@ -77,11 +85,19 @@ class Receiver(Sink):
         self._needed: bytearray | None = None
         self._share: Iterable[Batch] | None = None
         self._files = self._size = 0
-        self._cannot_resume = False
+        self._cannot_resume = self._is_streamed = False
         self._versions = Versions(None)
+        # The bytes that a transport brought, and how many of those this node had read itself.
+        self._brought = 0
+        self._read_here: int | None = None
+
+    @property
+    def _is_linking(self) -> bool:
+        return bool((background := self._transfer["background"]) and background.is_linking)
 
     def claim(self, transfer: TransferSpec, waited: float) -> Answer:
         self._transfer, self._index = transfer, transfer["nodes"].index(self.node.name)
+        self.node.meter.advance(0)
         location.refuse_shared(transfer["scratch"])
         self._work = work_directory(transfer["scratch"], transfer["lock"])
         if not hold(self._work, transfer["id"]):
@@ -132,13 +148,20 @@ class Receiver(Sink):
         from slurm_scratch.staging.stage_in import cache, cache_claim
 
         try:
-            for name in () if self._transfer["is_writable"] else self._origins():
+            for name in (
+                () if self._transfer["is_writable"] or self._transfer["background"] else self._origins()
+            ):
                 cache.check_free_for_link(self._parent, name)
             self._cache = cache_claim.CacheClaim(self._transfer, spec, self._index)
-            return Answer(self._cache.take())
+            if not self._is_linking:
+                return Answer(self._cache.take())
+            if self._cache.find() == "cached":
+                return Answer("cached")
+            notice = ""
         except cache.Unusable as reason:
-            self._leave_cache()
-            return Answer("claimed", str(reason))
+            notice = "" if self._is_linking else str(reason)
+        self._leave_cache()
+        return Answer("claimed", notice)
 
     def _leave_cache(self) -> None:
         if self._cache:
@@ -152,26 +175,52 @@ class Receiver(Sink):
             return
         from slurm_scratch.staging.stage_in.cache import link
 
-        path = self._cache.path
-        self._cache.log_hit()
+        path, background = self._cache.path, self._transfer["background"]
+        if not background or background.is_linking:
+            self._cache.log_hit()
         if self._transfer["is_writable"]:
-            self._copy_from_cache(_CachedTree(path))
+            self._copy_from_cache(CachedTree(path))
             return
         for name, origin in self._origins().items():
             copy = path if self._name else f"{path}/{name}"
-            if os.path.lexists(copy):  # Under --shard, it may be another node's.
-                set_origin(self._work_for(name), origin)
+            if not os.path.lexists(copy):  # Under --shard, it may be another node's.
+                continue
+            set_origin(self._work_for(name), origin)
+            if (found := descriptors.lstat(self._parent, name)) and stat.S_ISDIR(found.st_mode):
+                self._link_each(copy, name)
+            else:
                 link(copy, self._parent, name)
+        if background:
+            self.node.worker(Swapper).local[self._transfer["id"]] = ALL
+
+    def _link_each(self, copy: str, name: str) -> None:
+        """Under --background the job has a tree of links, and may be in any of its directories."""
+        view = Destination(self._parent, os.fsencode(name), name)
+        for entry in Walk(Tree(copy)):
+            self.node.meter.advance(0)
+            if entry.kind == DIRECTORY:
+                view.make_directory(entry)
+            else:
+                view.make_link(link_to(copy, entry) if entry.kind == FILE else entry)
+
+    def list_cached(self) -> list[bytes]:
+        """The chunks of a manifest of this node's entry."""
+        assert self._cache
+        listing = Manifest()
+        for entry in join_hard_links(Walk(Tree(self._cache.path))):
+            self.node.meter.advance(0)
+            listing.add(entry)
+        return list(listing.chunks())
 
     def _copy_from_cache(self, entry: Tree) -> None:
         if self._target:
             self._target.close()
         self._leave_cache()
-        self._transfer["is_stream"], self._target, self._files, self._size = False, self._own_target(), 0, 0
+        self._is_streamed, self._target, self._files, self._size = False, self._own_target(), 0, 0
         self.manifest = Manifest(join_hard_links(Walk(entry)))
         self.survey()
         self._fetch(entry)
-        self.finish()
+        self._finish()
 
     def _mine(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         return (entry for entry in entries if entry.owner in (EVERY_NODE, self._index))
@@ -186,50 +235,70 @@ class Receiver(Sink):
         assert self._target
         self._target.discard()
         self._destination, _ = self._target.open(self._transfer["origin"], self._transfer["key"], apart=True)
-        self._cannot_resume = True  # A stream cannot be resumed.
+        self._is_streamed = self._cannot_resume = True  # A stream cannot be resumed.
         self._require(least_size, 0)
         self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b""))
 
     def survey(self) -> tuple[bytes, int]:
-        """A bitmap of the files that this node lacks, and their bytes. It refuses what cannot fit."""
+        """A bitmap of the files that this node lacks, and their bytes. It refuses what cannot fit, but under
+        --background leaves that out."""
         assert self._target
-        destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
-        self._destination, needed = destination, bytearray()
-        self._versions = versions = Versions(None if self._cache else self._work)
-        sources = {} if self._cache or self._name else self._origins()
-        own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in sources.items()}
-        is_empty = not destination.stat(b"")
+        self._destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
+        self._versions = Versions(None if self._cache else self._work)
+        if self._cache:
+            self._cache.take_over(self._mine(self.manifest), self._destination, self.node.meter)
+        self._destination.watcher = swaps = self._swaps()
+        room = swaps.room() if swaps and not self._cache else math.inf
+        self._needed = needed = bytearray()
         growth = inodes = largest_replaced = 0
-        for entry in self.manifest:
-            if not entry.number & 7:
-                needed.append(0)
-                self.node.meter.advance(0)
+        for entry, found, is_held in self._compared(since):
+            needed += bytes((entry.number >> 3) + 1 - len(needed))
             if entry.owner not in (EVERY_NODE, self._index):
                 continue
-            found = None if is_empty else destination.stat(entry.path)
-            if not found:
-                growth, inodes = growth + entry.footprint, inodes + 1
-            if entry.kind != FILE or (
-                found
-                and found.st_ctime_ns >= own_since.get(entry.path.partition(b"/")[0], since)
-                and is_current(entry, found)
-                and versions.matches(entry)
-            ):
-                continue
-            versions.note(entry, is_known=not found)
-            needed[-1] |= 1 << (entry.number & 7)
-            self._files, self._size = self._files + 1, self._size + entry.size
-            if found:
-                replaced = min(entry.footprint, found.st_blocks * 512)
+            inodes += not found
+            if is_held and swaps:
+                swaps.after_writing(entry, self._destination)
+            replaced = min(entry.footprint, found.st_blocks * 512) if found else 0
+            if entry.kind != FILE:
+                growth += 0 if found else entry.footprint
+            elif not is_held and growth + entry.footprint <= room:
+                self._versions.note(entry, is_known=not found)
+                needed[-1] |= 1 << (entry.number & 7)
+                self._files, self._size = self._files + 1, self._size + entry.size
                 growth, largest_replaced = (
                     growth + entry.footprint - replaced,
                     max(largest_replaced, replaced),
                 )
-        self._needed = needed
-        self._require(growth + largest_replaced, inodes)
-        versions.save()
+        self._require(0 if self._transfer["background"] else growth + largest_replaced, inodes)
+        self._versions.save()
         self._make_directories()
         return bytes(needed), self._size
+
+    def _compared(self, since: int) -> Iterator[tuple[Entry, os.stat_result | None, bool]]:
+        """Each entry, what has its name here, and whether that is a copy of it."""
+        sources = {} if self._cache or self._name else self._origins()
+        own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in sources.items()}
+        is_empty = not self._destination.stat(b"")
+        for entry in self.manifest:
+            if not entry.number & 7:
+                self.node.meter.advance(0)
+            is_mine = entry.owner in (EVERY_NODE, self._index)
+            found = self._destination.stat(entry.path) if is_mine and not is_empty else None
+            is_held = (
+                entry.kind == FILE
+                and found
+                and found.st_ctime_ns >= own_since.get(entry.path.partition(b"/")[0], since)
+                and is_current(entry, found)
+                and self._versions.matches(entry)
+            )
+            yield entry, found, bool(is_held)
+
+    def _swaps(self) -> Swaps | None:
+        if not (background := self._transfer["background"]) or background.is_linking:
+            return None
+        view = Destination(self._parent, os.fsencode(self._name), self._name) if self._cache else None
+        swapper = self.node.worker(Swapper)
+        return Swaps(swapper, self._transfer["id"], background.source, self._destination.root, view)
 
     def _make_directories(self) -> None:
         for entry in self.manifest:
@@ -262,6 +331,8 @@ class Receiver(Sink):
                 if entry.kind == CHUNK:
                     self.manifest.add_chunk(bytes(piece.data))
                     continue
+                if not self._target:  # This node has it cached, and only passes it on.
+                    continue
                 if needed is not None:
                     if not needed[entry.number >> 3] >> (entry.number & 7) & 1:
                         continue
@@ -274,6 +345,8 @@ class Receiver(Sink):
                     continue
                 self._destination.write(piece)
                 done, last = done + piece.length, entry
+        with self._counting:
+            self._brought += done
         self.node.meter.advance(done, last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/"))
 
     def fetch(self, path: str, follow_symlinks: bool) -> None:
@@ -287,10 +360,18 @@ class Receiver(Sink):
             copier.copy(marked(self.manifest, self._needed), self._files, self._size)
 
     def read_for_all(self, reading: Reading) -> None:
+        self._read_here = 0
+        if self.node.name not in reading["readers"]:
+            return
         index, count = reading["readers"].index(self.node.name), len(reading["readers"])
         files = marked(self.manifest, reading["needed"])
         spans = reader.share(files, index, count, reading["size"] + reading["files"])
-        source = Tree(reading["path"], reading["follow_symlinks"])
+        self._read_here = reading["size"] // count
+        if reading["path"]:
+            source = Tree(reading["path"], reading["follow_symlinks"])
+        else:
+            assert self._cache
+            source = CachedTree(self._cache.path)
         self._share = source.read(spans, reading["files"] // count + 1, reading["size"] // count)
 
     def take_share(self) -> Iterable[Batch] | None:
@@ -299,20 +380,43 @@ class Receiver(Sink):
 
     def finish(self) -> bytes:
         """For sources that travel together, a bitmap of the files that were copied."""
+        if self._is_linking:
+            self._link_to_originals()
+            return b""
+        self._finish()
+        if self._read_here is None:  # The caller has read whatever was brought.
+            self._read_here = self._brought if self.node.name == self._transfer["caller"] else 0
+        usage.count(staged=max(self._size, self._brought), relayed=max(0, self._brought - self._read_here))
+        return b"" if self._name else bytes(self._needed or b"")
+
+    def _link_to_originals(self) -> None:
+        """Directories stay writable, for the copy that follows."""
+        background, destination = self._transfer["background"], self._destination
+        assert background and self._target and self._needed is not None
+        with self._watching_space():
+            for entry in self._mine(self.manifest):
+                self.node.meter.advance(0)
+                if entry.kind == SYMLINK:
+                    destination.make_link(entry)
+                elif entry.kind == HARDLINK or any(marked([entry], self._needed)):
+                    destination.make_link(link_to(background.source, entry))
+        self._target.publish()
+
+    def _finish(self) -> None:
         assert self._target
         destination, expected, title = self._destination, self._files, self._transfer["title"]
         with self._watching_space():
             directories = Manifest()
             for entry in self._mine(self.manifest):
                 if entry.kind == DIRECTORY:
-                    if self._transfer["is_stream"]:
+                    if self._is_streamed:
                         destination.make_directory(entry)
                         self.node.meter.advance(0)
                     directories.add(entry)
                 elif entry.kind == FILE:
-                    expected += self._transfer["is_stream"]
+                    expected += self._is_streamed
                     self._versions.note(entry)
-                elif entry.kind != HARDLINK or not self._transfer["is_stream"]:
+                elif entry.kind != HARDLINK or not self._is_streamed:
                     destination.make_link(entry)
                     self.node.meter.advance(0)
             if destination.files != expected:
@@ -322,7 +426,6 @@ class Receiver(Sink):
                 self.node.meter.advance(0)
         self._versions.save()
         self._publish(self._target)
-        return b"" if self._name else bytes(self._needed or b"")
 
     def _publish(self, target: Target) -> None:
         transfer = self._transfer
@@ -331,13 +434,11 @@ class Receiver(Sink):
         target.publish(self._mine(self.manifest))
         self._cannot_resume = False
         if self._cache:
-            files = size = 0
-            for entry in self._mine(self.manifest):
-                files, size = files + (entry.kind == FILE), size + entry.footprint
-            self._cache.seal(files, size)
+            self._cache.seal(self._mine(self.manifest))
         elif transfer["is_writable"]:
             target.make_writable(self._mine(self.manifest), self.node.meter)
-        if not (self._cache or adapter or transfer["is_stream"]) and os.path.isabs(transfer["origin"]):
+        is_plain_copy = not (self._cache or adapter or transfer["is_stream"] or transfer["background"])
+        if is_plain_copy and os.path.isabs(transfer["origin"]):
             copy = os.path.join(self._directory, self._name)
             name = xxhash.xxh3_64_hexdigest(os.fsencode(f"{copy} {transfer['receipt']} {self.node.name}"))
             origins.add(transfer["scratch"], name, copy, transfer["origin"], self._index, self.manifest)

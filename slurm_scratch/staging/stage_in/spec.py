@@ -17,6 +17,16 @@ class CacheSpec(TypedDict):
     max_size: int | float
     # Of several files, the key of the largest: the one that other jobs should not be copying as well.
     largest: str
+    # The gid of the group that shares the entry, if one does.
+    group: int | None
+
+
+class BackgroundSpec(NamedTuple):
+    """A source is staged in two transfers. The first makes links to `source`, and the second copies."""
+
+    source: str
+    is_tree: bool
+    is_linking: bool
 
 
 class Sibling(NamedTuple):
@@ -29,6 +39,7 @@ class Sibling(NamedTuple):
 class TransferSpec(TypedDict):
     id: str
     nodes: list[str]
+    caller: str
     scratch: str
     # Relative to `scratch`. With `members`, nothing takes this name, and they land beside it.
     target: str
@@ -46,6 +57,7 @@ class TransferSpec(TypedDict):
     is_writable: bool
     # Whether it may land on a name that another source made.
     overlays: bool
+    background: BackgroundSpec | None
     adapter: type[Adapter] | None
     root: str
     gres: tuple[str, int]

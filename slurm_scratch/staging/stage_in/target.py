@@ -102,9 +102,18 @@ class Target:
 
     With an empty `name`, files go straight into `parent`."""
 
-    def __init__(self, work: Handle, parent: Handle, name: str, label: str, read_only: bool = False) -> None:
+    def __init__(
+        self,
+        work: Handle,
+        parent: Handle,
+        name: str,
+        label: str,
+        *,
+        read_only: bool = False,
+        for_group: bool = False,
+    ) -> None:
         self._work, self._parent, self._name, self.label = work, parent, os.fsencode(name), label
-        self._read_only = read_only
+        self._read_only, self._for_group = read_only, for_group
         self.destination: Destination | None = None
         self._is_new, self._is_taken = True, False
 
@@ -125,7 +134,13 @@ class Target:
         root, top = (work, _TREE.encode()) if self._is_new else (self._parent, self._name)
         temporaries = descriptors.below(work, _TEMPORARIES, 0o700)
         self.destination = Destination(
-            root, top, self.label, hidden=self._is_new, read_only=self._read_only, temporaries=temporaries
+            root,
+            top,
+            self.label,
+            hidden=self._is_new,
+            read_only=self._read_only,
+            for_group=self._for_group,
+            temporaries=temporaries,
         )
         return self.destination, since
 

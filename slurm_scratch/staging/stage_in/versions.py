@@ -27,18 +27,21 @@ class Versions:
     def __init__(self, work: Handle | None) -> None:
         self._work, self._has_changed = work, False
 
+    def _version(self, entry: Entry) -> bytes | None:
+        return entry.detail if isinstance(entry.detail, _VERSIONED) else None
+
     def matches(self, entry: Entry) -> bool:
-        if not self._work or not isinstance(entry.detail, _VERSIONED):
+        if not self._work or not (version := self._version(entry)):
             return True
         key = xxhash.xxh3_64_digest(entry.path)
-        return key + xxhash.xxh3_64_digest(entry.detail) in self._records[key[:2]]
+        return key + xxhash.xxh3_64_digest(version) in self._records[key[:2]]
 
     def note(self, entry: Entry, is_known: bool = True) -> None:
         """Any file of this name is the entry's version, unless an older one may still be there."""
-        if not self._work or not isinstance(entry.detail, _VERSIONED):
+        if not self._work or not (version := self._version(entry)):
             return
         key = xxhash.xxh3_64_digest(entry.path)
-        record = key + (xxhash.xxh3_64_digest(entry.detail) if is_known else _UNKNOWN)
+        record = key + (xxhash.xxh3_64_digest(version) if is_known else _UNKNOWN)
         if record not in (records := self._records[key[:2]]):
             at = records.find(key) if key in records else len(records)
             records[at : at + len(record)], self._has_changed = record, True
@@ -64,3 +67,11 @@ class Versions:
         assert self._work
         fd = os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._work.fd)
         return open(fd, "wb") if flags & os.O_WRONLY else open(fd, "rb")
+
+
+class EntryVersions(Versions):
+    """Of every file in a cache entry, for a later entry of the same source to take over."""
+
+    def _version(self, entry: Entry) -> bytes:
+        facts = b"%o %d %d %d " % (entry.mode, entry.size, entry.mtime_ns, entry.ctime_ns)
+        return facts + (super()._version(entry) or b"")

@@ -1,0 +1,238 @@
+"""run --background, as its caller sees it: link each input at once, and copy it while COMMAND runs."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging import parallel, paths
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import as_failure
+from slurm_scratch.staging.files.manifest import FILE, Entry, Manifest
+from slurm_scratch.staging.files.reader import Changed, Tree, is_as_listed
+from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.files.writer import NoSpace
+from slurm_scratch.staging.sources.base import Source
+from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.sources.subset import Siblings
+from slurm_scratch.staging.stage_in import claims, visibility
+from slurm_scratch.staging.stage_in.caller import Staged, StageIn, StageInOptions
+from slurm_scratch.staging.stage_in.node import Receiver
+from slurm_scratch.staging.stage_in.spec import BackgroundSpec, TransferSpec
+from slurm_scratch.staging.stage_in.swaps import Swapper
+from slurm_scratch.staging.transports.ring import Ring
+from slurm_scratch.text import counted, say
+from slurm_scratch.units import format_duration, format_size
+
+_LEAVE_OUT = "leave out --background, or stage that input first with `scratch stage-in`"
+# The seconds for which a copy that was told to stop may hold up the save.
+_PATIENCE = 2
+
+
+class Output(NamedTuple):
+    """An --out: the full path of its PATH, and the directory that holds its DEST on every node."""
+
+    path: str
+    dest: str
+
+
+class _Linked(NamedTuple):
+    """A source whose copy is still to be made."""
+
+    staging: "_Linking"
+    source: OnDisk
+    listing: Manifest
+    transfer: TransferSpec
+
+
+class _Linking(StageIn):
+    """A stage-in that makes only links, and adds to `linked` what `copy` is to be given later."""
+
+    outputs: Sequence[Output]
+    linked: list[_Linked]
+
+    def _stage(self, source: Source, overlays: bool = False) -> dict[str, Staged]:
+        assert isinstance(source, OnDisk)
+        self._check(source)
+        staged, listing = self._result(source.label, source.name), self._list(source)
+        transfer = self._describe(source, listing)
+        spec = BackgroundSpec(source.label, is_tree=os.path.isdir(source.label), is_linking=True)
+        linking = transfer.copy()
+        linking["background"], linking["receipt"] = spec, f"{transfer['receipt']} links"
+        self._run(source, listing, linking, staged)
+        if staged.via:
+            transfer["background"] = spec._replace(is_linking=False)
+            transfer["receipt"] += " what fits"
+            self.linked.append(_Linked(self, source, listing, transfer))
+        return self._results(source, listing, staged, b"")
+
+    def _check(self, source: OnDisk) -> None:
+        labels = source.labels if isinstance(source, Siblings) else {source.name: source.label}
+        for output in self.outputs:
+            dest = os.path.realpath(output.dest)
+            for name, label in labels.items():
+                if _overlap(label, dest) or _overlap(self._result(label, name).path, output.path):
+                    message = (
+                        f"--background is for inputs that stay as they are, and {label} is part of an --out"
+                    )
+                    raise UsageError(message, _LEAVE_OUT)
+        nodes = self._agents.nodes
+        seeing = (
+            nodes if self._agents.is_in_process else visibility.seeing(self._agents, nodes, source.tree, True)
+        )
+        if blind := [node for node in nodes if node not in seeing]:
+            message = (
+                f"--background needs shared storage, and {hostlist.fold(blind)} cannot see {source.label}"
+            )
+            raise UsageError(message, _LEAVE_OUT)
+
+    def _run(self, source: OnDisk, listing: Manifest, transfer: TransferSpec, staged: Staged) -> None:
+        with contextlib.closing(claims.Claim(self._agents, self._scratch, transfer["lock"])) as claim:
+            self._transfer(source, transfer, claim, lambda: listing, staged)
+
+    def copy(self, linked: _Linked) -> None:
+        self._asked, self._delivery.shows_progress = time.monotonic(), False
+        source = linked.source
+        self._run(source, linked.listing, linked.transfer, self._result(source.label, source.name))
+
+
+def _overlap(one: str, other: str) -> bool:
+    return paths.is_within(one, other) or paths.is_within(other, one)
+
+
+class Background:
+    """Call `link` for the inputs, `start` just before COMMAND, and `close` when that has ended."""
+
+    def __init__(self, agents: Agents, outputs: Sequence[Output]) -> None:
+        self._agents, self._copying, self._outputs = agents, agents.channel(), outputs
+        self._token, self._linked = os.urandom(8).hex(), list[_Linked]()
+        self._thread: threading.Thread | None = None
+        self._reporting = threading.Lock()
+        self._has_reported = self._is_closing = self._is_settled = False
+        self._failure: ScratchError | None = None
+
+    def link(
+        self, scratch: str, config: Config, options: StageInOptions, given: Sequence[str]
+    ) -> list[Staged]:
+        staging = _Linking(self._copying, scratch, config, options)
+        staging.outputs, staging.linked = self._outputs, self._linked
+        return staging.stage(given)
+
+    def start(self) -> None:
+        if not self._linked:
+            return
+        self._copying.call(Swapper.begin, self._token)
+        say(f"copying {self._title} in the background, so `find -type f` and `tar` may see links")
+        self._start = time.monotonic()
+        self._thread = parallel.spawn(self._copy)
+
+    def close(self, has_succeeded: bool) -> ScratchError | None:
+        """Stops the copy. Returns why the run must fail, if it must.
+
+        Unless COMMAND `has_succeeded`, no time is spent on looking at the sources again."""
+        if not self._thread:
+            return None
+        self._is_closing, agents = True, self._agents.channel()
+        self._report("COMMAND ended first")
+        self._thread.join(_PATIENCE)
+        held, _ = agents.on().attempt(Swapper.end, self._token)
+        files = Tally()
+        for path in sorted({path for found in held.values() for path in found}):
+            files.add(path)
+        if files:
+            hint = "COMMAND opened it before the copy came; stage it first, without --background"
+            say(
+                f"held open on shared storage throughout, so its copy was of no use: {files}",
+                hint,
+            )
+        if has_succeeded and not (self._is_settled or self._failure):
+            self._check_sources(agents)
+        return self._failure
+
+    @property
+    def _title(self) -> str:
+        return ", ".join(linked.source.title for linked in self._linked)
+
+    def _copy(self) -> None:
+        why = "what room is left is for results"
+        try:
+            for linked in self._linked:
+                linked.staging.copy(linked)
+        except NoSpace:
+            pass
+        except Changed as error:
+            why, self._failure = "a source has changed", _mixed(error)
+        except (ScratchError, OSError) as error:
+            why = f"the copy failed: {as_failure(error)}"
+        is_whole = self._report(why)
+        for release in (Ring.close, Receiver.close):
+            self._copying.on().attempt(release)
+        if is_whole and not self._is_closing:
+            self._check_sources(self._agents.channel())
+            self._is_settled = True
+
+    def _report(self, why_not_all: str) -> bool:
+        """Stop the copy and say how far it got, once. True if that is all the way."""
+        with self._reporting:
+            if self._has_reported:
+                return False
+            self._has_reported = True
+            by_node, _ = self._agents.channel().on().attempt(Swapper.stop, self._token)
+        local = total = 0
+        for linked in self._linked:
+            sizes = [by_node.get(node, {}).get(linked.transfer["id"], 0) for node in self._agents.nodes]
+            local += _local(linked, sizes)
+            total += linked.listing.size
+        where = f"on {counted(len(self._agents.nodes), 'node')}"
+        if local == total:
+            seconds = format_duration(time.monotonic() - self._start)
+            say(f"all of {self._title} ({format_size(total)}) is local {where} after {seconds}")
+        else:
+            amount = f"{format_size(local)} of {self._title} ({format_size(total)})"
+            say(f"{amount} is local {where}, and the rest is read in place: {why_not_all}")
+        return local == total
+
+    def _check_sources(self, agents: Agents) -> None:
+        """The copy itself notices a change only in a file that it has yet to read."""
+
+        def check(tree: Tree, entries: list[Entry]) -> None:
+            agents.meter.advance(0)
+            for entry in entries:
+                try:
+                    if not is_as_listed(entry, tree.stat(entry.path, tree.follow)):
+                        raise tree.changed(entry)
+                except OSError as error:
+                    raise tree.failure(entry, error) from None
+
+        def check_all() -> None:
+            for linked in self._linked:
+                tree = linked.source.tree
+                batches = parallel.batched((entry for entry in linked.listing if entry.kind == FILE), 16)
+                parallel.for_each(functools.partial(check, tree), batches, tree.workers)
+
+        try:
+            agents.here("checking the inputs for changes", check_all)
+        except Changed as error:
+            self._failure = _mixed(error)
+        except ScratchError as error:
+            say(f"cannot tell whether the inputs have changed: {error}")
+
+
+def _local(linked: _Linked, sizes: list[int]) -> int:
+    """The bytes that every node which is to have them has, given each node's count."""
+    if not linked.transfer["is_sharded"]:
+        return min(*sizes, linked.listing.size)
+    shares = [0] * len(sizes)
+    for entry in linked.listing:
+        shares[entry.owner] += entry.size
+    return sum(map(min, shares, sizes))
+
+
+def _mixed(error: Changed) -> ScratchError:
+    return ScratchError(f"{error}, so COMMAND may have read two versions of its input", _LEAVE_OUT)
