@@ -1,0 +1,123 @@
+"""What a new cache entry takes from an older one, what keeps an entry, and who may share one."""
+
+import json
+import os
+import shutil
+import struct
+import subprocess
+
+import pytest
+
+from slurm_scratch.staging.stage_in import audience
+from tests.rigs import trees
+
+FILES = {"a": "a", "train/b": "bb", "train/c": "ccc"}
+LAB = audience.Group("lab", 4242)
+
+
+@pytest.fixture
+def data(job):
+    return trees.write(job.home / "data", FILES)
+
+
+def cached(job, *options):
+    """In a new job: the files that were read, and the copy."""
+    job.next()
+    (row,) = json.loads(job("stage-in", "--cache", "--json", "data", *options).stdout)
+    return row["copied_files"], (job.dir / "data").resolve()
+
+
+@pytest.mark.parametrize(
+    ("change", "read"),
+    [
+        ("echo more >>a", 1),
+        ("cp -p a ../old; printf A >a; touch -r ../old a", 1),
+        ("chmod +x a", 1),
+        ("echo >train/new", 1),
+        ("rm train/b", 0),
+        ("rm -r train; echo >train", 1),
+        ("mv a x; mv train/b a; mv x train/b", 2),
+    ],
+)
+def test_only_what_changed_is_read_and_the_older_entry_stays_whole(job, data, change, read):
+    _, older = cached(job)
+    before = trees.describe(older)
+    subprocess.run(["sh", "-ec", change], cwd=data, check=True)
+    count, newer = cached(job)
+    assert (count, trees.read(newer)) == (read, trees.read(data))
+    assert trees.describe(older) == before
+
+
+def test_a_file_that_was_edited_in_the_cache_is_not_passed_on(job, data):
+    _, older = cached(job)
+    (older / "a").chmod(0o644)
+    (older / "a").write_text("A")
+    (data / "new").touch()
+    assert trees.read(cached(job)[1]) == FILES | {"new": ""}
+
+
+def test_a_tar_with_members_of_the_same_size_and_time_is_unpacked_again(job, data):
+    for text in "12":
+        (data / "a").write_text(text)
+        subprocess.run(["tar", "-cf", "../set.tar", "--mtime=@1", "a"], cwd=data, check=True)
+        job.next()
+        job("stage-in", "--cache", "--extract", "set.tar")
+        assert (job.dir / "set/a").read_text() == text
+
+
+def test_a_parked_jobs_entry_stays(job, data):
+    _, copy = cached(job)
+    name, state = f"{job.dir.name}.0.1.{os.getuid()}.0", job.cache.parents[1] / ".slurm-scratch"
+    trees.write(state, {f"parked/{name}/record": "", f"users/{os.getuid()}/{name}": ""})
+    shutil.rmtree(job.dir)
+    job.next()
+    job("cache", "clear")
+    assert trees.read(copy) == FILES
+    shutil.rmtree(state)
+    job("cache", "clear")
+    assert not copy.exists()
+
+
+@pytest.mark.needs("root", "setfacl")
+@pytest.mark.parametrize(
+    ("gid", "mode", "rules", "is_granted"),
+    [
+        (4242, 0o640, "", True),
+        (4242, 0o604, "", False),
+        (1, 0o644, "", True),
+        (1, 0o640, "", False),
+        (1, 0o604, "", False),
+        (1, 0o600, "g:4242:r", True),
+        (1, 0o600, "g:4242:r,m::-", False),
+        (1, 0o644, "g:4242:-", False),
+        (1, 0o644, "g:7:-", False),
+        (4242, 0o640, "g:7:-", True),
+        (4242, 0o640, "u:7:-", False),
+        (4242, 0o600, "u:7:r", False),
+    ],
+)
+def test_a_group_can_read_only_what_each_possible_member_can(tmp_path, gid, mode, rules, is_granted):
+    (path := tmp_path / "file").touch()
+    os.chown(path, -1, gid)
+    path.chmod(mode)
+    if rules:
+        subprocess.run(["setfacl", "-m", rules, path], check=True)
+    assert audience.grants(str(path), LAB, os.R_OK) == is_granted
+
+
+@pytest.mark.parametrize(
+    ("entries", "is_granted"),
+    [
+        ([(0, 0, "OWNER@"), (0, 0x40, "GROUP@")], True),
+        ([(0, 0x40, "lab@example.org")], True),
+        ([(0, 0, "lab@example.org")], False),
+        ([(1, 0, "bob@example.org"), (0, 0, "EVERYONE@")], False),
+        ([(0, 0x8, "EVERYONE@")], False),
+        ([(0, 0, "OWNER@")], False),
+    ],
+)
+def test_an_nfs4_acl_is_read_in_order(entries, is_granted):
+    packed = struct.pack(">I", len(entries))
+    for kind, flags, who in entries:
+        packed += struct.pack(">IIII", kind, flags, 1, len(who)) + who.encode() + bytes(-len(who) % 4)
+    assert audience.nfs4_grants(packed, LAB.gid, LAB, os.R_OK) == is_granted
