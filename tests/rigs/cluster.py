@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.rigs import slowfs
 from tests.rigs.installed import environment, public_directory
 
 SCRIPT = Path(__file__).with_name("cluster")
@@ -28,7 +29,8 @@ def wait_until(condition, what, timeout=90):
 class Cluster:
     """Use as a context manager. `config` is config.yaml, `conf` is extra slurm.conf lines, and `setup` is
     shell that runs as root after `scratch install`. `bin` is where `scratch` is, if not in a new install
-    of the wheel. See the script for `local`, `rate`, `fast`, `flow` and `node`."""
+    of the wheel. With `caching`, each node sees /home through a mount of its own, which caches as an NFS
+    client does. See the script for `local`, `rate`, `fast`, `flow` and `node`."""
 
     def __init__(
         self,
@@ -44,9 +46,10 @@ class Cluster:
         flow="",
         node="",
         bin=None,
+        caching=False,
     ):
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
-        self.bin = bin or environment() / "bin"
+        self.bin = bin or Path(os.environ.get("SCRATCH_TEST_BIN") or environment() / "bin")
         self.dir = public_directory("cluster")
         self._scripts = itertools.count()
         include = "Include /etc/slurm-scratch/slurm.conf\n" if hooks else ""
@@ -68,6 +71,13 @@ class Cluster:
             "CLUSTER_FLOW": flow,
             "CLUSTER_NODE": node,
         }
+        if caching:
+            # A crash kills the node's daemon, and leaves its mount behind.
+            client = "grep -q ' /home fuse' /proc/mounts && umount --lazy /home\n"
+            client += f"{slowfs.program()} /home /home 0 nfs"
+            (self.dir / "mount-home").write_text(f"#!/bin/bash\n{client}\n")
+            (self.dir / "mount-home").chmod(0o755)
+            self._env["CLUSTER_CLIENT"] = str(self.dir / "mount-home")
 
     def __enter__(self):
         try:

@@ -26,5 +26,11 @@ def mount(name, microseconds=1000, uncached=False):
     return f"mkdir /{name}; {program()} /home/alice /{name} {microseconds} {'uncached' * uncached}\n"
 
 
+def at_dest(*traits):
+    """Shell for the `as_root` of a `Site`'s script. It shows ~/server at ~/d."""
+    made = "mkdir -p /mnt/home/{server,d}; chown 65534 /mnt/home/server"
+    return f"{made}; {program()} /mnt/home/server /mnt/home/d 0 {' '.join(traits)}\n"
+
+
 def bytes_read(cluster, name):
     return int(cluster.on("n1", f"getfattr --only-values -n user.bytes_read /{name}").stdout)

@@ -96,3 +96,27 @@ def results(root):
         for path in (Path(directory, name) for name in files):
             found[str(path.relative_to(root))] = path.read_text()
     return found
+
+
+def state(root):
+    """What must be the same as in place: kinds, modes, contents, and which names are one file."""
+    found, first_names = {}, {}
+    for directory, directories, files in os.walk(root):
+        directories[:] = sorted(name for name in directories if not name.startswith(".scratch-saves"))
+        for path in (Path(directory, name) for name in sorted([*directories, *files])):
+            name, info = str(path.relative_to(root)), path.lstat()
+            found[name] = stat.filemode(info.st_mode)
+            if stat.S_ISLNK(info.st_mode):
+                found[name] += f" to {os.readlink(path)}"
+            elif stat.S_ISREG(info.st_mode):
+                data = path.read_bytes()
+                found[name] += f" {len(data)} B {data if len(data) < 40 else hashlib.sha1(data).hexdigest()}"
+                if (first_name := first_names.setdefault(info.st_ino, name)) != name:
+                    found[name] += f", a link to {first_name}"
+    return found
+
+
+def texts(root):
+    """The contents of every file, hidden ones too: where to look for what must not be lost."""
+    files = (path for path in root.rglob("*") if path.is_file() and not path.is_symlink())
+    return [path.read_text(errors="replace") for path in files]
