@@ -9,6 +9,7 @@ from slurm_scratch import config
 from slurm_scratch.admin.fleet import nodes, usage, views
 from slurm_scratch.admin.fleet.directory import Directory
 from slurm_scratch.cli.common import need_root
+from slurm_scratch.errors import ScratchError
 from slurm_scratch.text import counted, printable, say
 
 
@@ -39,8 +40,12 @@ def check(*, critical: bool, as_json: bool) -> bool:
     for line in views.backing_lines(fleet):
         say(line)
     known = {report.node for report in fleet.reports} | fleet.silent.keys()
+    if not known:
+        raise ScratchError(
+            "no node has reported", "set fleet.directory on the nodes, and run `scratch sweep`"
+        )
     say(f"{len(faults):,} of {counted(len(known), 'node')} with a fault")
-    return bool(faults) or not known
+    return bool(faults)
 
 
 def status(user: str | None, *, as_json: bool) -> None:

@@ -93,6 +93,16 @@ def test_a_lost_member_is_named_and_jobs_are_refused(node):
     node.run("systemctl stop slurmctld")  # It saves its state.
 
 
+def test_a_blank_disk_in_the_lost_members_bay_rebuilds_the_stripe(node):
+    node.set(wait="2s")
+    node.reboot(A, NEW, C)
+    assert outcome(node) == "active"
+    assert node.members() == ["AAA", "CCC", "NEW"]
+    assert "its data is lost" in node.run(LOG).stdout
+    node.wait_for_slurm()
+    node.run("systemctl stop slurmctld")
+
+
 def test_from_blank_disks_at_boot_to_a_job_and_its_cleanup(node):
     node.set(expect=3, wait="5m")
     node.reboot(*(Disk(f"FRESH{n}") for n in range(3)))  # As after a cloud's stop and start.

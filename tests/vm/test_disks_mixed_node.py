@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 
 import pytest
@@ -13,9 +14,13 @@ BLANK = [Disk("BLANK1"), Disk("BLANK2"), Disk("PATHS", kind="mpath"), Disk("TWO"
 SECOND_NAMESPACE = Disk("TWO", kind="ns", nsid=2)
 SECTOR_4K = Disk("FOURK", properties="logical_block_size=4096,physical_block_size=4096")
 LARGER = Disk("LARGER", 640)
-SATA_BLANK, SATA_PARTITIONED = Disk("SATA1", kind="sata"), Disk("SATA2", kind="sata")
+SATA_BLANK, SATA_PARTITIONED = (
+    Disk("SATA1", kind="sata", properties="rotation_rate=1"),
+    Disk("SATA2", kind="sata"),
+)
 SYSTEM, XFS, LVM, LUKS, MD, OLD = map(Disk, ["SYSTEM", "XFS", "LVM", "LUKS", "MD", "OLD"])
 FOREIGN = [SATA_BLANK, SATA_PARTITIONED, XFS, LVM, LUKS, MD]
+UNLIKE = "left out, as unlike the others; disks.use: all would take it"
 
 _FILL = f"""
 udevadm settle
@@ -73,8 +78,8 @@ def test_devices_gives_each_disk_once_with_its_reason(node):
     assert sorted((row["serial"], row["state"], row["reason"]) for row in whole) == [
         ("BLANK1", "eligible", ""),
         ("BLANK2", "eligible", ""),
-        ("FOURK", "eligible", "left out, as unlike the others"),
-        ("LARGER", "eligible", "left out, as unlike the others"),
+        ("FOURK", "eligible", UNLIKE),
+        ("LARGER", "eligible", UNLIKE),
         ("LUKS", "rejected", "holds crypto_LUKS"),
         ("LVM", "rejected", "holds LVM2_member"),
         ("MD", "rejected", "holds linux_raid_member"),
@@ -122,6 +127,31 @@ def test_a_named_partition_is_striped_with_a_whole_disk(node):
     assert size == 780 << 20
     assert_others_untouched(node)
     node.run("umount /local; udevadm settle; mdadm --stop --scan; wipefs -a /dev/disk/by-partlabel/spare")
+
+
+def test_a_node_that_uses_half_of_its_space_gets_the_rest_by_following_check(node):
+    node.set(include=[name(BLANK[0])])
+    node.run("""mkfs.xfs -qf /dev/disk/by-partlabel/spare; udevadm settle
+        mkdir /local; mount /dev/disk/by-partlabel/spare /local""")
+    told = node.run("scratch check --timeout=60", check=False).stdout
+    assert f"/local uses 410 MiB of 922 MiB (44%): {name(BLANK[0])} is blank" in told
+    unmount, setting, provision = re.findall("`(.*?)`", told[told.index("/local uses") :])[:3]
+    node.configure(f"disks:\n  wait: 0\n  include: [{name(BLANK[0])}]\n  {setting.removeprefix('disks.')}")
+    node.run(f"{unmount}; {provision}")
+    assert node.members() == ["BLANK1", "SYSTEM"]
+    assert "blank" not in node.run("scratch check --timeout=60", check=False).stdout
+    assert_others_untouched(node)
+    node.run("umount /local; udevadm settle; mdadm --stop --scan; wipefs -a /dev/disk/by-partlabel/spare")
+
+
+def test_a_sata_ssd_is_taken_only_where_there_is_no_nvme(node):
+    def planned(**more):
+        node.set(kinds=["nvme", "sata-ssd"], **more)
+        (plan,) = json.loads(node.provision("--dry-run --json").stdout)["plans"]
+        return {member["serial"] for member in plan["members"]}
+
+    assert planned() == {"BLANK1", "BLANK2", "PATHS", "TWO"}
+    assert planned(exclude=["*NVMe*"]) == {"SATA1"}
 
 
 def test_all_takes_unlike_disks_but_not_mixed_sector_sizes(node):

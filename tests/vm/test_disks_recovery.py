@@ -140,6 +140,36 @@ def test_a_blank_replacement_rebuilds_the_stripe_without_its_old_files(node):
     assert node.run("ls /local/home").stdout == ""
 
 
+def test_a_member_that_outstays_the_wait_costs_no_data_though_a_spare_is_there(node):
+    node.set(include=TWO)
+    node.provision()
+    node.run(WRITE)
+    node.release()
+    node.set()
+    node.unplug(B)
+    try:
+        assert "lacks member 2 of 2" in node.refused()
+    finally:
+        node.plug_in(B)
+    node.provision()
+    assert node.run(READ).stdout == "kept\n"
+
+
+def test_a_node_whose_only_disk_has_gone_refuses_jobs_until_it_is_told_to_forget_it(node):
+    node.set(include=ONE)
+    node.provision()
+    node.run("umount /local; rm /run/slurm-scratch/provision")
+    node.unplug(A)
+    try:
+        told = node.refused()
+        assert "dead or missing: QEMU NVMe Ctrl, serial AAA" in node.refusal()
+        node.run("rm " + re.search(r"delete (\S+)", told)[1])
+        assert "plain directory" in node.provision().stdout
+        assert "/local is on the system disk" in node.run("scratch check --timeout=60", check=False).stderr
+    finally:
+        node.plug_in(A)
+
+
 @pytest.mark.parametrize(("level", "disks", "filesystem"), [(1, DISKS[:2], "ext4"), (10, DISKS, "xfs")])
 def test_a_mirror_keeps_its_data_and_takes_a_blank_replacement(node, level, disks, filesystem):
     node.set(level=level, filesystem=filesystem, include=[name(disk) for disk in disks])

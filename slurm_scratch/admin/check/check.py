@@ -73,8 +73,9 @@ def _idle_faults(config: Config) -> Iterator[Fault]:
     # pyudev is slow to import, and here the other parts need not wait for it.
     from slurm_scratch.disks import idle
 
-    if found := idle.advice(config):
-        yield Fault("idle", *found, critical=False)
+    with contextlib.suppress(ScratchError):  # A node that builds no array need not have udev.
+        if found := idle.advice(config):
+            yield Fault("idle", *found, critical=False)
 
 
 def _report_faults(config: Config) -> Iterator[Fault]:

@@ -89,7 +89,9 @@ def publish() -> None:
     }
     state = msgspec.convert(_as_text(fields), State)
     if before := _previous(directory, node, State):
-        state.parked += _stranded(before.parked, found.filesystem, now)
+        held = {item.directory for item in state.parked}
+        gone = [item for item in before.parked if item.directory not in held]
+        state.parked += _stranded(gone, found.filesystem, now)
     directory.write(state)
     if found.filesystem:
         write_logs(directory, node, config.root, found.filesystem)

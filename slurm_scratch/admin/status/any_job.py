@@ -2,9 +2,10 @@
 
 import contextlib
 from functools import partial
+from typing import Any
 
 from slurm_scratch import config, process
-from slurm_scratch.admin import as_user
+from slurm_scratch.admin import as_user, deadline
 from slurm_scratch.admin.fleet import usage, views
 from slurm_scratch.admin.fleet.directory import Directory
 from slurm_scratch.admin.fleet.nodes import Fleet
@@ -14,30 +15,25 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import ids
 from slurm_scratch.slurm.job import client_env
 
-_SLURM_TIMEOUT = 15
+_TIMEOUT = 15
 
 
 def of_id(text: str, user: str | None) -> StatusAnswer:
     """With what the nodes report that they hold of it, even if the user's home has no record."""
     job, warnings = str(ids.parse(text).number), []
-    directory, fleet = None, Fleet([], {})
-    try:
-        if path := config.load().fleet.directory:
-            directory = Directory(path)
-            fleet = Fleet(list(directory.states()[0].values()), {})
-    except ScratchError as error:
-        warnings.append(str(error))
-    parked = views.rows(fleet, "parked")
-    held = (row["user"] for row in parked + views.rows(fleet, "jobs") if row["job"] == job)
-    user = user or _ask("squeue", "--states=all", f"--jobs={job}", "--format=%U") or next(held, None)
-    if not user and directory:
-        user = usage.owner_of(job, directory)
+    user = user or _ask("squeue", "--states=all", f"--jobs={job}", "--format=%U")
+    reported = deadline.gather({"reports": partial(_from_reports, job, user)}, _TIMEOUT)["reports"]
+    if isinstance(reported, ScratchError):
+        warnings.append(f"cannot read the fleet's reports: {reported}")
+        reported = user, []
+    user, parked = reported
     user = user or _ask("sacct", "--allocations", "--parsable2", f"--jobs={job}", "--format=UID")
     try:
         answer = as_user.call_by_name(user or "0", partial(job_status.of_id, text))
     except ScratchError as error:
         if not user:
-            raise ScratchError(f"cannot tell whose job {job} is", "name them with --user") from None
+            message = "; ".join([f"cannot tell whose job {job} is", *warnings])
+            raise ScratchError(message, "name them with --user") from None
         if not any(row["job"] == job for row in parked):
             raise type(error)(f"as {user}: {error}", error.hint) from None
         answer = StatusAnswer(jobs=[], warnings=[f"as {user}: {error}"])
@@ -47,10 +43,21 @@ def of_id(text: str, user: str | None) -> StatusAnswer:
     return answer
 
 
+def _from_reports(job: str, user: str | None) -> tuple[str | None, list[dict[str, Any]]]:
+    """The job's owner, unless that is known already, and everyone's parked results."""
+    if not (path := config.load().fleet.directory):
+        return user, []
+    directory = Directory(path)
+    fleet = Fleet(list(directory.states()[0].values()), {})
+    parked = views.rows(fleet, "parked")
+    holders = (row["user"] for row in parked + views.rows(fleet, "jobs") if row["job"] == job)
+    return user or next(holders, None) or usage.owner_of(job, directory), parked
+
+
 def _ask(program: str, *options: str) -> str | None:
     """The job's uid. The controller forgets a job within minutes, and not every cluster has accounting."""
     with contextlib.suppress(ScratchError):
         command = [program, "--noheader", "--local", *options]
-        said = process.run(command, timeout=_SLURM_TIMEOUT, env=client_env()).stdout
+        said = process.run(command, timeout=_TIMEOUT, env=client_env()).stdout
         return next(filter(str.isdecimal, said.split()), None)
     return None
