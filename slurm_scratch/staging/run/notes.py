@@ -95,7 +95,12 @@ def read(job_dir: str, name: str) -> Note:
         is_sound = all(os.path.isabs(dest) and "\0" not in path for path, dest in outputs)
         if is_sound and token.isalnum() and run.isalnum():
             return Note(
-                outputs, token, fields["log"] + "", run, was_at, codec.decode(PendingSave, fields.get("save"))
+                outputs,
+                token,
+                fields["log"] + "",
+                run,
+                was_at,
+                codec.decode(PendingSave | None, fields.get("save")),
             )
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, zlib.error):
         pass
