@@ -27,8 +27,13 @@ def _image(root: str, command: str) -> str:
 def install(
     root: _Root = "/",
     provision_at_boot: Annotated[
-        bool, typer.Option("--provision-at-boot", help="Build and mount the array at every boot.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--provision-at-boot/--no-provision-at-boot",
+            help="Build and mount the array at every boot, or stop that. Later installs keep the choice.",
+            show_default=False,
+        ),
+    ] = None,
     task_prolog: Annotated[
         bool | None,
         typer.Option(

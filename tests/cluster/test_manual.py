@@ -226,7 +226,7 @@ def test_rolling_out_node_by_node():
     setup = "scratch install\n" + manual.example("docs/admins.md", "for hook in")
     with Cluster(1, hooks=False, conf=conf + "PrologFlags=Alloc,DeferBatch", setup=setup) as cluster:
         running = cluster.submit('echo "[$LOCAL_SCRATCH]"; until [[ -e go ]]; do sleep 0.1; done')
-        running.wait_for("[]")
+        running.wait_for("[/nonexistent]")
         cluster.on("n1", "set -e\n" + manual.example("docs/admins.md", "touch /etc/slurm"))
         assert cluster.run("touch go; echo $LOCAL_SCRATCH").startswith("/local/scratch/alice/")
         assert (running.wait(), cluster.drained()) == ("COMPLETED", "")

@@ -118,8 +118,8 @@ def install(
         elif _put(root, file.target, file.text):
             changes.append(f"wrote {file.target}")
     changes += _enable(root, _TIMER_LINK)
-    if provision_at_boot:
-        changes += _enable(root, readiness.BOOT_UNIT_LINK)
+    if provision_at_boot is not None:
+        changes += (_enable if provision_at_boot else _remove)(root, readiness.BOOT_UNIT_LINK)
     yield from changes
     if not root:
         exports.publish_site_task_prolog(settings.load())
