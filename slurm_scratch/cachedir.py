@@ -32,7 +32,6 @@ GROUPS, KERNELS = ".groups", "kernels-"
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OUR_NAMES = r"[0-9a-f]{32}(-[0-9]+)?-[0-9a-f]{8}|removing-[0-9a-f]{12}"
-_PARKED = r"(?P<job>\d+)\.\d+\.\d+\.(?P<uid>\d+)\.\d+"
 
 
 class CacheEntry(NamedTuple):
@@ -122,23 +121,18 @@ def running_jobs(root: str, user: str) -> list[str]:
 
 
 def _pinning(root: str, user: str, pins: int, is_shared: bool) -> Iterator[str]:
-    """A pin counts only if the job's own user made it, so no one can hold an entry in another's name."""
-    yield from (job for job in running_jobs(root, user) if _owner(job, pins) is not None)
-    state = layout.state_dir(root)
-    for name in _names(f"{state}/parked") if os.geteuid() == 0 else _names(f"{state}/users/{os.geteuid()}"):
-        if (parked := re.fullmatch(_PARKED, name)) and _owner(parked["job"], pins) == int(parked["uid"]):
-            yield parked["job"]
+    """The jobs that have a pin, and are running or parked."""
+    for job in (*running_jobs(root, user), *_names(f"{layout.state_dir(root)}/parked-jobs")):
+        if _owner(job, pins) is not None:
+            yield job
     if not is_shared:
         return
     # Only root can list other users' jobs, or read whose they are. Anyone can ask whether one exists.
     for job in filter(str.isdecimal, _names(layout.EXPORTS) if os.geteuid() == 0 else os.listdir(pins)):
-        if (uid := _owner(job, pins)) is None:
-            continue
-        directory, _ = jobdir.published(job)
-        is_theirs = not directory or uid == _owner(os.path.dirname(directory))
-        is_running = is_theirs and os.path.exists(f"{layout.EXPORTS}/{job}")
-        if is_running or os.path.exists(f"{state}/parked/.of.{job}.{uid}"):
-            yield job
+        if (uid := _owner(job, pins)) is not None and os.path.exists(f"{layout.EXPORTS}/{job}"):
+            directory, _ = jobdir.published(job)
+            if not directory or uid == _owner(os.path.dirname(directory)):
+                yield job
 
 
 def read_entry(root: str, user: str, key: str, directory: int, is_shared: bool = False) -> CacheEntry:

@@ -67,8 +67,7 @@ def test_a_tar_with_members_of_the_same_size_and_time_is_unpacked_again(job, dat
 
 def test_a_parked_jobs_entry_stays(job, data):
     _, copy = cached(job)
-    name, state = f"{job.dir.name}.0.1.{os.getuid()}.0", job.cache.parents[1] / ".slurm-scratch"
-    trees.write(state, {f"parked/{name}/record": "", f"users/{os.getuid()}/{name}": ""})
+    state = trees.write(job.cache.parents[1] / ".slurm-scratch", {f"parked-jobs/{job.dir.name}": ""})
     shutil.rmtree(job.dir)
     job.next()
     job("cache", "clear")
