@@ -37,8 +37,19 @@ PROGRESS = ".scratch-progress"
 SAVES = ".scratch-saves"
 
 _STATE = ".slurm-scratch"
-# Users pass through the state directory to reach their own parked results, but cannot list it.
-MODES = {"scratch": 0o755, "home": 0o755, "cache": 0o755, _STATE: 0o711, f"{_STATE}/tmp": 0o1733}
+# It has a directory for each user, with the cache entries that they share with a group.
+SHARED_CACHE = "cache/.groups"
+MODES = {
+    "scratch": 0o755,
+    "home": 0o755,
+    "cache": 0o755,
+    SHARED_CACHE: 0o755,
+    # Users pass through it to reach their own parked results, but cannot list it.
+    _STATE: 0o711,
+    f"{_STATE}/tmp": 0o1733,
+}
+# Ray binds a socket 68 bytes below TMPDIR, and a socket's path ends at 107.
+_LONGEST_TMPDIR = 31
 
 
 def scratch_dir(root: str) -> str:
@@ -51,6 +62,12 @@ def user_dir(root: str, user: str) -> str:
 
 def job_dir(root: str, user: str, job_id: str) -> str:
     return f"{root}/scratch/{user}/{job_id}"
+
+
+def short_dir(root: str, job_id: str) -> str:
+    """Root's link to a job's directory, for TMPDIR. Below the root, a container that is given that has it."""
+    link = f"{root}/.job/{job_id}"
+    return link if len(os.fsencode(f"{link}/{TMP}")) <= _LONGEST_TMPDIR else f"/run/scratch/{job_id}"
 
 
 def cache_dir(root: str) -> str:
@@ -77,10 +94,13 @@ def lay_out(root: str) -> None:
             if name == "home":  # The site's to arrange; we never look inside.
                 continue
             raise ScratchError(f"{path} is not a directory", "move it away")
-        if (found.st_uid, stat.S_IMODE(found.st_mode)) != (os.geteuid(), mode):
+        # Jobs that have never heard of us may write here. The sticky bit guards users' directories from them.
+        is_open = name in ("scratch", "home") and found.st_mode & 0o022
+        wanted = stat.S_IMODE(found.st_mode) | mode | stat.S_ISVTX if is_open else mode
+        if (found.st_uid, stat.S_IMODE(found.st_mode)) != (os.geteuid(), wanted):
             directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
-                os.fchown(directory, os.geteuid(), os.getegid())
-                os.fchmod(directory, mode)
+                os.fchown(directory, os.geteuid(), -1 if is_open else os.getegid())
+                os.fchmod(directory, wanted)
             finally:
                 os.close(directory)

@@ -11,6 +11,8 @@ from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, suppress
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+_IN_MEMORY = ("tmpfs", "ramfs", "rootfs")
+
 
 class Mount(NamedTuple):
     device: int
@@ -30,8 +32,7 @@ def read_all() -> Iterator[Mount]:
 def points() -> Iterator[str]:
     """Faster than `read_all`, for the prolog."""
     with open("/proc/self/mountinfo", "rb") as lines:
-        for line in lines:
-            yield _unescaped(line.split(b" ", 5)[4])
+        yield from map(_point, lines)
 
 
 def on_device(device: int) -> list[Mount]:
@@ -64,17 +65,25 @@ def at_boot(fstab: str) -> Iterator[str]:
 
 def is_in_memory(path: str) -> bool:
     """Whether files there take RAM. An overlay keeps them in its upper directory."""
-    point = holding(path)
-    mount = {mount.point: mount for mount in read_all()}.get(point)  # The last one hides the others.
-    if not mount:
-        return False
-    for option in mount.options:
-        upper = option.removeprefix("upperdir=")
-        if mount.filesystem == "overlay" and upper != option and holding(upper) != point:
-            return any(other.filesystem == "tmpfs" for other in read_all() if other.point == holding(upper))
-    return mount.filesystem in ("tmpfs", "ramfs", "rootfs") or mount.source.startswith(
-        ("/dev/zram", "/dev/ram")
-    )
+    mount = _mount_of(path)
+    for option in mount.options if mount.filesystem == "overlay" else ():
+        if option.startswith("upperdir="):
+            mount = _mount_of(option.removeprefix("upperdir="))
+    return mount.filesystem in _IN_MEMORY or mount.source.startswith(("/dev/zram", "/dev/ram"))
+
+
+def _mount_of(path: str) -> Mount:
+    """The last at its point, which hides any others. The top of a chroot need not be a mount."""
+    point, found = holding(path), Mount(0, "/", "", "", frozenset())
+    with open("/proc/self/mountinfo", "rb") as lines:
+        for line in lines:
+            if _point(line) == point:
+                found = parse(line)
+    return found
+
+
+def _point(line: bytes) -> str:
+    return _unescaped(line.split(b" ", 5)[4])
 
 
 def open_below(name: str, parent: int, *, regular_file: bool = False) -> int:

@@ -106,6 +106,6 @@ def _missing_mount(root: str) -> str | None:
     parent = os.path.dirname(real)
     if os.path.exists(real) or parent == holder:
         return None
-    if not os.path.isdir(parent):
+    if not os.path.isdir(parent) or not os.listdir(parent):
         return f"{parent} is not mounted (it is missing or empty; if it needs no mount, make {real})"
     return None

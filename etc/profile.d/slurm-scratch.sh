@@ -13,19 +13,19 @@ slurm_scratch_variables() {
     scratch_file=$scratch_job scratch_directory=$scratch_value
   done
   # A login shell inside the job keeps what the job has set.
-  [ -n "$scratch_file" ] && [ "${SLURM_TMPDIR-}" != "$scratch_directory" ] || return 0
+  # shellcheck disable=SC3013
+  [ -n "$scratch_file" ] && [ ! "${SLURM_TMPDIR-}" -ef "$scratch_directory" ] || return 0
   while IFS='=' read -r scratch_job scratch_value; do
     case $scratch_job in
-    'export SLURM_TMPDIR') export SLURM_TMPDIR="$scratch_value" ;;
-    'export LOCAL_SCRATCH') export LOCAL_SCRATCH="$scratch_value" ;;
+    'export SLURM_TMPDIR' | 'export LOCAL_SCRATCH') export "${scratch_job#* }=$scratch_value" ;;
     # A session that is not part of the job may outlive its directory.
-    'export TMPDIR') [ -z "${SLURM_JOB_ID-}" ] || export TMPDIR="$scratch_value" ;;
-    'export APPTAINER_ENV_FILE')
-      [ -z "${SLURM_JOB_ID-}" ] || [ -n "${APPTAINER_ENV_FILE+set}${SINGULARITY_ENV_FILE+set}" ] ||
-        export APPTAINER_ENV_FILE="$scratch_value" SINGULARITY_ENV_FILE="$scratch_value"
-      ;;
+    'export '*) [ -z "${SLURM_JOB_ID-}" ] || export "${scratch_job#* }=$scratch_value" ;;
     esac
-  done <"$scratch_file"
+  done <<END
+$(SLURM_JOB_ID=${scratch_file##*/} SLURM_RESTART_COUNT='' /etc/slurm-scratch/hooks/task-prolog --alone 2>/dev/null)
+END
+  # slurmd reads the profile for `sbatch --export=NONE` or `--export=ALL,X=1`. This tells the task prolog.
+  export SLURM_SCRATCH_PROFILE=1
 }
 slurm_scratch_variables
 unset -f slurm_scratch_variables

@@ -1,6 +1,8 @@
 """The commands that install and run the hooks."""
 
 import os
+import sys
+import time
 from typing import Annotated
 
 import typer
@@ -8,6 +10,7 @@ import typer
 from slurm_scratch.cli.common import Json, need_root, print_json
 from slurm_scratch.errors import UsageError
 from slurm_scratch.text import printable, say
+from slurm_scratch.units import parse_duration
 
 app = typer.Typer()
 
@@ -76,14 +79,30 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would be done, and do nothing.")
     ] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Then retry rescues until no results are parked; for reboots.")
+    ] = False,
+    timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="The longest to wait. The default is rescue.hold.")
+    ] = "",
     as_json: Json = False,
 ) -> None:
     """Clean up after ended jobs, and start rescues."""
     from slurm_scratch.jobs import settings
+    from slurm_scratch.jobs.outcome import Outcome
+    from slurm_scratch.jobs.rescue import hold
     from slurm_scratch.jobs.sweep import sweep as sweeper
 
     need_root("sweep")
-    outcomes = sweeper.run(settings.load(), "admin", dry_run=dry_run)
+    if (wait and dry_run) or (timeout and not wait):
+        raise UsageError("--wait does not go with --dry-run" if wait else "--timeout needs --wait")
+    config = settings.load()
+    deadline = time.time() + (parse_duration(timeout) if timeout else config.rescue.hold)
+    outcomes = sweeper.run(config, "admin", dry_run=dry_run)
+    for each in settings.each_root(config) if wait else ():
+        for item in hold.wait(each, deadline):
+            why = f"the results of {item.whose} are still unsaved: {item.reason or 'their rescue goes on'}"
+            outcomes.append(Outcome("rescue", item.directory, "", why))
     if as_json:
         print_json([outcome._asdict() for outcome in outcomes])
     else:
@@ -105,10 +124,15 @@ def prolog() -> None:
 @app.command()
 def epilog() -> None:
     """Take a job's directory away; for a site's own Epilog."""
+    from slurm_scratch.jobs import parked
     from slurm_scratch.jobs.hooks import hook
 
     need_root("epilog")
     hook.run("epilog", os.environ)
+    job = os.environ["SLURM_JOB_ID"]
+    if os.path.exists(f"{parked.HOLDS}/{job}"):
+        hold = [sys.executable, "-I", "-m", "slurm_scratch.jobs.rescue.hold", job]
+        os.spawnv(os.P_WAIT, sys.executable, hold)
 
 
 @app.command("task-prolog")

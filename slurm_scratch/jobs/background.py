@@ -1,8 +1,15 @@
 """Starts work that must outlive the hook or the sweep that asks for it."""
 
+from __future__ import annotations
+
 import os
 import sys
 import time
+
+from slurm_scratch.lean import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slurm_scratch.config import Config
 
 _NO_STDIO = [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in (0, 1, 2)]
 _ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
@@ -11,11 +18,17 @@ _SYSTEMD_PATIENCE = 3
 
 def start(module: str, *arguments: str) -> None:
     """Run a module of this package as root, in a unit of its own or else in a session of its own."""
-    command = [sys.executable, "-I", "-m", f"slurm_scratch.jobs.{module}", *arguments]
+    command = [sys.executable, "-I", "-m", f"slurm_scratch.{module}", *arguments]
     if not (os.path.isdir("/run/systemd/system") and _start_unit(module, command)):
         # Slurm waits for a hook's output to close, then kills its process group. This call returns
         # only when the child has left both.
         os.posix_spawn(command[0], command, _ENV, file_actions=_NO_STDIO, setsid=True)
+
+
+def report_to_fleet(config: Config) -> None:
+    """The report has a process of its own, so that a hung mount holds up nothing else."""
+    if config.fleet.directory:
+        start("admin.fleet.publish")
 
 
 def _start_unit(module: str, command: list[str]) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from slurm_scratch import layout
+from slurm_scratch import jobdir, layout
 from slurm_scratch.jobs import places
-from slurm_scratch.lean import TYPE_CHECKING
+from slurm_scratch.lean import TYPE_CHECKING, suppress
 from slurm_scratch.text import printable
 
 if TYPE_CHECKING:
@@ -20,26 +20,55 @@ _ATTEMPT = "\n# attempt "
 
 
 def publish(config: Config, record: Record, warning: str = "") -> None:
-    text = "\n".join(lines_for(config, record, warning)) + f"{_ATTEMPT}{record.attempt}\n"
+    lines = lines_for(config, record, warning)
+    if record.inode:
+        lines.append(f"{jobdir.IDENTITY}{record.inode} {record.generation}")
+    text = "\n".join(lines) + f"{_ATTEMPT}{record.attempt}\n"
+    # Without the link, the task prolog gives TMPDIR its long name.
+    with suppress(OSError):
+        _link(layout.short_dir(config.root, record.job), record.directory(config.root))
     # Tasks of a heterogeneous job see the leader's id, but an adopted ssh session sees the component's.
-    for job in {record.job, *record.components}:
-        places.write(f"{places.RUN}/jobs/{job}", text)
+    for job in record.ids:
+        places.write(f"{layout.EXPORTS}/{job}", text, reader=record)
+
+
+def _link(link: str, target: str) -> None:
+    places.make_directory(parent := os.path.dirname(link), 0o711)
+    if not _is_ours(parent):
+        raise PermissionError
+    os.symlink(target, new := f"{parent}/.{os.urandom(4).hex()}")
+    os.rename(new, link)
+
+
+def _is_ours(directory: str) -> bool:
+    """Where the root is open to all, a user may have made it."""
+    return os.lstat(directory).st_uid == os.geteuid()
 
 
 def lines_for(config: Config, record: Record, warning: str = "") -> list[str]:
     """`warning` appears at the top of the batch script's output."""
-    directory = record.directory(config.root)
+    lines = [f"export {name}={layout.NOWHERE}" for name in ("SLURM_TMPDIR", "LOCAL_SCRATCH")]
+    # A path that is not below a directory of the user's own could be made by anyone.
+    with suppress(OSError):
+        if os.lstat(layout.user_dir(config.root, record.user)).st_uid == record.uid:
+            lines = _variables(config, record)
+    return [*lines, f"print scratch: {record.node}: {printable(warning)}"] if warning else lines
+
+
+def _variables(config: Config, record: Record) -> list[str]:
+    directory, short = record.directory(config.root), layout.short_dir(config.root, record.job)
     named = directory if config.jobs.local_scratch == "job" else os.path.dirname(directory)
     lines = [f"export SLURM_TMPDIR={directory}", f"export LOCAL_SCRATCH={named}"]
     if config.jobs.tmpdir:
-        lines.append(f"export TMPDIR={directory}/{layout.TMP}")
+        lines.append(f"export TMPDIR={short}/{layout.TMP}")
+        # PyTorch would keep its compiled kernels below TMPDIR, and so compile them again in each job.
+        kernels = f"{layout.cache_dir(config.root)}/{record.user}/kernels-inductor"
+        lines.append(f"export TORCHINDUCTOR_CACHE_DIR={kernels}")
         # A container fails to start if the file is missing, as after an upgrade with no `scratch install`.
-        if os.path.exists(APPTAINER_ENV) and not _is_bound_by_site(config.root):
+        if os.path.exists(APPTAINER_ENV) and not _is_bound_by_site(os.path.commonpath([directory, short])):
             lines += [
                 f"export {runtime}_ENV_FILE={APPTAINER_ENV}" for runtime in ("APPTAINER", "SINGULARITY")
             ]
-    if warning:
-        lines.append(f"print scratch: {record.node}: {printable(warning)}")
     return lines
 
 
@@ -54,18 +83,21 @@ def _is_bound_by_site(root: str) -> bool:
 
 def is_published(job: str) -> bool:
     """Whether a prolog has run for the job since boot, even one that failed, and no epilog yet."""
-    return os.path.exists(f"{places.RUN}/jobs/{job}")
+    return os.path.exists(f"{layout.EXPORTS}/{job}")
 
 
 def lines_of(job: str, attempt: int) -> list[str]:
     """What is published, unless that was for an earlier attempt."""
-    text, _, published_for = (places.read(f"{places.RUN}/jobs/{job}") or "").partition(_ATTEMPT)
+    text, _, published_for = (places.read(f"{layout.EXPORTS}/{job}") or "").partition(_ATTEMPT)
     return [] if published_for and int(published_for) < attempt else text.splitlines()
 
 
-def withdraw(*jobs: str) -> None:
+def withdraw(root: str, *jobs: str) -> None:
     for job in jobs:
-        places.remove(f"{places.RUN}/jobs/{job}")
+        places.remove(f"{layout.EXPORTS}/{job}")
+        with suppress(OSError):
+            if _is_ours(os.path.dirname(link := layout.short_dir(root, job))):
+                os.unlink(link)
 
 
 def site_task_prolog(config: Config) -> str:

@@ -2,21 +2,25 @@
 
 parked/NAME/record       the job's record; it arrives last, and its mtime is the time of parking
 parked/NAME/data/JOBID   the job's directory, below one that only its user can enter
+parked/NAME/data/.retry  the user's request for a try now
+parked/NAME/data/.to     the user's choice of another DEST
 parked/NAME/tries        how often a rescue has started, when it last did or ended, and the size
 parked/NAME/reason       why the last one failed; the user's file, since it may name their paths
 parked/NAME/logs         the text with which the user can be told something; see `notices`
+parked-jobs/JOBID        shows any user that the job's pins in the cache still count, but not whose it is
 
 NAME is JOBID.ATTEMPT.START.UID.GID. No hook waits for the disk, so a power cut can leave the record
 empty; the filesystem's journal keeps the name, and that is enough for a rescue.
 
-What the disk will not take goes to parked/NAME under /run. If the disk is read-only, that includes the
-record, and the job's directory is rescued where it is.
+What the disk will not take goes to parked/NAME under /run. If the disk is read-only, a mark there says that
+the job's directory is rescued where it is.
 """
 
 from __future__ import annotations
 
 import os
 import pwd
+import stat
 
 from slurm_scratch.jobs import history, places, records, reserve, site, trash
 from slurm_scratch.jobs.records import Record
@@ -27,6 +31,9 @@ REASON_LENGTH = 500
 # A file for each process that is working as a user, named for its id, so that a site's clean-up can
 # spare it. That of a copy holds the NAME.
 RESCUERS = f"{places.RUN}/rescuers"
+# An epilog's request for `rescue.hold`, named for its job. It holds NAME and the root.
+HOLDS = f"{places.RUN}/holds"
+_RETRY, _TO, _LONGEST_DEST = ".retry", ".to", 4096
 _TRIES = ("tries", "tried", "size", "trimmed", "killed", "saved")
 
 
@@ -64,12 +71,16 @@ class Parked(NamedTuple):
 
 
 def path(root: str, record: Record) -> str:
-    name = f"{record.job}.{record.attempt}.{int(record.started * 1000)}.{record.uid}.{record.gid}"
-    return places.state(root, f"parked/{name}")
+    return places.state(root, f"parked/{record.name}")
 
 
-def in_memory(name: str) -> str:
-    return f"{places.RUN}/parked/{name}"
+def in_memory(name: str, file: str = "") -> str:
+    return f"{places.IN_MEMORY}/{name}/{file}"
+
+
+def add_to_index(root: str, record: Record) -> None:
+    places.write(f"{records.index_for(root, record)}/{record.name}", "")
+    places.write(places.state(root, f"parked-jobs/{record.job}"), "")
 
 
 def _record_from(directory: str) -> Record | None:
@@ -94,6 +105,8 @@ def commit(root: str, record: Record) -> None:
     """Hand the job's record over. Until then a crash leaves it to be retired again."""
     with Directory(f"{path(root, record)}/data") as data:
         data.give(record.uid, record.gid, 0o700)
+    with suppress(OSError):  # The rescue can do without it.
+        reserve.with_room(root, lambda: add_to_index(root, record))
     os.utime(records.path(root, record.job))
     os.rename(records.path(root, record.job), f"{path(root, record)}/record")
     history.add(root, "parked", history.owner_of(record))
@@ -101,8 +114,8 @@ def commit(root: str, record: Record) -> None:
 
 def leave_in_place(root: str, record: Record) -> None:
     """For a job that has ended on a read-only disk."""
-    if not os.path.exists(file := f"{in_memory(os.path.basename(path(root, record)))}/record"):
-        records.write(file, record)
+    if not os.path.exists(mark := in_memory(record.name, "in-place")):
+        places.write(mark, "")
 
 
 def finish_interrupted(root: str) -> None:
@@ -117,30 +130,28 @@ def finish_interrupted(root: str) -> None:
         with suppress(OSError), Directory(f"{directory}/data") as data:
             if record := _record_from(directory):
                 data.give(record.uid, record.gid, 0o700)
+                add_to_index(root, record)
                 places.write(f"{directory}/record", "")
 
 
 def find(root: str, name: str) -> Parked | None:
     """None if it is gone, not yet complete, or from a newer version."""
-    if found := _load(places.state(root, f"parked/{name}")):
-        return _with_tries(found)
-    if found := _load(in_memory(name)):
-        with suppress(records.NewerFormatError):
-            if records.load(records.path(root, found.record.job)) == found.record:
-                return _with_tries(found._replace(in_place=found.record.directory(root)))
-    return None
-
-
-def _load(directory: str) -> Parked | None:
-    with suppress(records.NewerFormatError, FileNotFoundError, NotADirectoryError):
+    directory = places.state(root, f"parked/{name}")
+    with suppress(records.NewerFormatError, FileNotFoundError, NotADirectoryError, PermissionError):
         since = os.stat(f"{directory}/record").st_mtime
         if record := records.load(f"{directory}/record") or _record_from(directory):
-            return Parked(directory, record, since)
+            return _with_tries(Parked(directory, record, since))
+    with suppress(records.NewerFormatError, FileNotFoundError):
+        since = os.stat(in_memory(name, "in-place")).st_mtime
+        if (record := records.running(root, name.partition(".")[0])) and record.name == name:
+            return _with_tries(
+                Parked(f"{places.IN_MEMORY}/{name}", record, since, in_place=record.find(root))
+            )
     return None
 
 
 def _with_tries(item: Parked) -> Parked:
-    directory = in_memory(item.name) if os.path.exists(f"{in_memory(item.name)}/tries") else item.path
+    directory = in_memory(item.name) if os.path.exists(in_memory(item.name, "tries")) else item.path
     with suppress(ValueError, TypeError, OSError):
         tries = loads(places.read(f"{directory}/tries") or "{}")
         item = item._replace(**{name: tries[name] for name in _TRIES if name in tries})
@@ -170,13 +181,43 @@ def save_anywhere(root: str, item: Parked) -> None:
             save(item, in_memory(item.name))
         else:
             if not item.in_place:
-                places.remove(f"{in_memory(item.name)}/tries")
+                places.remove(in_memory(item.name, "tries"))
+
+
+def names(root: str) -> set[str]:
+    """Those that may be parked. A user gets their own."""
+    try:
+        return {*places.names(places.state(root, "parked")), *places.names(places.IN_MEMORY)}
+    except PermissionError:
+        return {*map(os.path.basename, records.indexed(root)), *(job.name for job in records.read_all(root))}
 
 
 def read_all(root: str) -> list[Parked]:
     """Oldest first."""
-    names = {*places.names(places.state(root, "parked")), *places.names(in_memory(""))}
-    return sorted(filter(None, (find(root, name) for name in sorted(names))), key=lambda item: item.since)
+    found = filter(None, (find(root, name) for name in sorted(names(root))))
+    return sorted(found, key=lambda item: item.since)
+
+
+def ask_for_retry(item: Parked, dest: str = "") -> None:
+    """As its user: have the next sweep try the rescue at once, and from now on to `dest` if one is given."""
+    if dest:
+        places.write(f"{item.path}/data/{_TO}", dest, 0o600)
+    places.write(f"{item.path}/data/{_RETRY}", "", 0o600)
+
+
+def is_retry_wanted(root: str, name: str) -> bool:
+    with suppress(OSError):
+        return not stat.S_ISDIR(os.lstat(places.state(root, f"parked/{name}/data/{_RETRY}")).st_mode)
+    return False
+
+
+def take_request(item: Parked) -> str:
+    """As a try begins. Returns the user's text for another DEST, which root only hands back to them."""
+    with suppress(OSError), Directory(f"{item.path}/data") as data:
+        with suppress(OSError):
+            os.unlink(_RETRY, dir_fd=data.fd)
+        return os.fsdecode(data.read(_TO, _LONGEST_DEST)[0]).partition("\0")[0]
+    return ""
 
 
 def being_copied() -> set[str]:
@@ -191,7 +232,8 @@ def being_copied() -> set[str]:
             continue
         except PermissionError:
             pass
-        found.add(places.read(f"{RESCUERS}/{pid}") or "")
+        with suppress(PermissionError):
+            found.add(places.read(f"{RESCUERS}/{pid}") or "")
     return found
 
 
@@ -221,6 +263,10 @@ def discard(root: str, item: Parked) -> bool:
             os.unlink(f"{memory}/{name}")
         os.rmdir(memory)
     places.remove(f"{places.RUN}/locks/parked-{item.name}")
+    with suppress(OSError):
+        os.unlink(places.state(root, f"users/{item.record.uid}/{item.name}"))
+        if not any(name.startswith(f"{item.record.job}.") for name in names(root)):
+            os.unlink(places.state(root, f"parked-jobs/{item.record.job}"))
     return moved
 
 

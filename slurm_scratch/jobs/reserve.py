@@ -35,6 +35,11 @@ def fill(root: str) -> None:
             return
 
 
+def release(root: str) -> None:
+    for name in places.names(directory := places.state(root, "reserve")):
+        places.remove(f"{directory}/{name}")
+
+
 def with_room(root: str, action: Callable[[], T]) -> T:
     """Do `action`, which must be safe to repeat, spending the reserve piece by piece if the disk is full."""
     directory = places.state(root, "reserve")

@@ -12,12 +12,15 @@ from slurm_scratch.lean import TYPE_CHECKING, dumps, loads, suppress
 from slurm_scratch.log import log
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
     from slurm_scratch.config import Config
 
 # config.SAVED_PATH, which a hook cannot afford to import. "whole" there has every setting, defaults included.
 _SAVED = "/var/lib/slurm-scratch/config.json"
+# A line for each root that the config has named before.
+_FORMER_ROOTS = "/var/lib/slurm-scratch/former-roots"
 
 
 def for_hook() -> Config:
@@ -29,6 +32,19 @@ def for_hook() -> Config:
             settings: Config = _as_attributes(kept["whole"])
             return settings
     return load()
+
+
+def each_root(config: Config) -> Iterator[Config]:
+    """`config`, and then one for each former root that is still there, since jobs stay where they began."""
+    yield config
+    for root in _former_roots():
+        if root != config.root and places.is_laid_out(root):
+            # A hook's copy has only the fields.
+            yield (config if hasattr(config, "_replace") else load())._replace(root=root)
+
+
+def _former_roots() -> list[str]:
+    return (places.read(_FORMER_ROOTS) or "").splitlines()
 
 
 def _code() -> str:
@@ -69,6 +85,8 @@ def load() -> Config:
         return last_valid or config.Config()
     whole = config.from_settings(settings)
     try:
+        if last_valid and last_valid.root not in (whole.root, *_former_roots()):
+            places.write(_FORMER_ROOTS, "\n".join([*_former_roots(), last_valid.root, ""]))
         kept = {"version": __version__, "text": text, "settings": settings}
         kept |= {"code": _code(), "path": config.DEFAULT_PATH, "whole": _as_dict(whole)}
         places.write(config.SAVED_PATH, dumps(kept))

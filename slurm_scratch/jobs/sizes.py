@@ -18,23 +18,21 @@ _FEWEST_INODES = 1000
 _LARGEST = 1 << 60
 
 
-def limit_for(settings: Quota, job: str) -> tuple[int, str]:
-    """The job's limit, or 0 for none, and a warning if that is not what it asked for."""
+def with_limit(settings: Quota, record: Record) -> tuple[Record, str]:
+    """The record with its limit, which is 0 for none, and a warning if that is not what the job asked for."""
     from slurm_scratch.slurm import queue
 
-    most = settings.max or _LARGEST
+    most, job, warning = settings.max or _LARGEST, record.components[0], ""
     try:
         asked = queue.requested(job, settings.gres, site.client_env(), settings.timeout) * settings.unit
     except ScratchError as error:
         limit = min(settings.fallback or settings.max, most)
         given = f"a limit of {format_size(limit)}" if limit else "no limit"
-        return limit, f"cannot learn how much scratch this job asked for ({error}), so it has {given}"
+        warning = f"cannot learn how much scratch this job asked for ({error}), so it has {given}"
+        return record._replace(limit=limit), warning
     if asked > most:
-        return (
-            most,
-            f"this job asked for {format_size(asked)} of scratch, but the most is {format_size(most)}",
-        )
-    return asked or min(settings.default, most), ""
+        warning = f"this job asked for {format_size(asked)} of scratch, but the most is {format_size(most)}"
+    return record._replace(limit=min(asked or settings.default, most), reserved=min(asked, most)), warning
 
 
 def free_project(root: str) -> int:

@@ -9,6 +9,8 @@ from slurm_scratch.lean import TYPE_CHECKING, suppress
 from slurm_scratch.units import share_of
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from slurm_scratch.config import Config
 
 
@@ -17,22 +19,32 @@ def share(root: str, amount: int | float) -> int:
     return share_of(amount, disk.f_blocks * disk.f_frsize)
 
 
-def shortfall(config: Config, *, asked_for: bool = False) -> int:
-    """The bytes to free, so that jobs can reach their limits and health.min_free holds.
+def shortfall(config: Config) -> int:
+    """The bytes to free, so that jobs can reach their limits and health.min_free holds."""
+    needed = max(_unused(config, lambda job: job.limit), share(config.root, config.health.min_free))
+    return max(needed - free(config.root), 0)
 
-    `asked_for` leaves out default limits, which Slurm does not count and most jobs never approach.
-    """
-    promised = 0
+
+def reserved_shortfall(config: Config) -> int:
+    """The bytes to free, so that jobs get what they asked Slurm for."""
+    return max(_unused(config, lambda job: job.reserved) - free(config.root), 0)
+
+
+def free(root: str) -> int:
+    disk = os.statvfs(root)
+    return disk.f_bavail * disk.f_frsize
+
+
+def _unused(config: Config, allowance: Callable[[records.Record], int]) -> int:
+    unused = 0
     if config.quota.enabled:
         from slurm_scratch.jobs import quota
 
         for record in records.read_all(config.root):
             with suppress(OSError):
-                if record.project and not (asked_for and record.limit == config.quota.default):
-                    promised += max(record.limit - quota.usage(config.root, record.project).size, 0)
-    disk = os.statvfs(config.root)
-    needed = max(promised, share(config.root, config.health.min_free))
-    return max(needed - disk.f_bavail * disk.f_frsize, 0)
+                if record.project:
+                    unused += max(allowance(record) - quota.usage(config.root, record.project).size, 0)
+    return unused
 
 
 def lacks_inodes(root: str) -> bool:

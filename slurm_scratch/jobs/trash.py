@@ -6,7 +6,7 @@ import os
 import time
 
 from slurm_scratch.jobs import history, places, tree
-from slurm_scratch.lean import TYPE_CHECKING, NamedTuple
+from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, suppress
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -29,6 +29,17 @@ def put(root: str, name: str, parent: int | None, label: str) -> bool:
             raise
         return False
     return True
+
+
+def put_each(root: str, names: list[str], parent: int, label: str) -> None:
+    """As one item. It is filled out of sight, since a sweep may be emptying the trash."""
+    places.make_directory(filling := places.state(root, "filling"), 0o700)
+    try:
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.rename(name, f"{filling}/{os.urandom(8).hex()}", src_dir_fd=parent)
+    finally:
+        put(root, filling, None, label)
 
 
 def read_all(root: str) -> list[Item]:

@@ -21,6 +21,7 @@ printf '%s\\n' '#!/bin/bash' 'echo export SITE=yes' >/etc/slurm/task-prolog; chm
 ENTER = f"""
 cp -a /opt/box "$1"; root=$1; shift
 grep -hv '^#' /etc/enroot/mounts.d/*.fstab | grep -v "${{HIDE:-^$}}" | while read -r source target _; do
+  [[ -e $source ]] || continue
   mkdir -p "$root$target"; mount --rbind "$source" "$root$target"
 done
 lines=$(PATH=/nowhere /usr/sbin/chroot "$root" {HOOKS}/task-prolog)
@@ -42,10 +43,10 @@ def test_the_task_prolog_works_in_a_root_that_has_only_busybox_and_our_mounts(cl
         enter() { srun env -u LOCAL_SCRATCH -u SLURM_TMPDIR -u SITE unshare -Urm bash -e enter "$@"; }
         enter /tmp/one 'cat $LOCAL_SCRATCH/file; made=$(mktemp); echo ${made%/*} ${SITE-no}'
         HIDE=^/local enter /tmp/two 'made=$(mktemp); echo ${made%/*}'
-        echo $SLURM_TMPDIR
+        echo $TMPDIR
     """
-    staged, seen, hidden, directory = cluster.run(script).splitlines()
-    assert (staged, seen, hidden) == ("staged", f"{directory}/.tmp no", "/tmp")
+    staged, seen, hidden, tmp = cluster.run(script).splitlines()
+    assert (staged, seen, hidden) == ("staged", f"{tmp} no", "/tmp")
 
 
 @pytest.mark.skipif(not APPTAINER.exists(), reason="needs Apptainer, which `sudo make test` installs")
@@ -58,10 +59,12 @@ def test_apptainer_has_a_usable_tmpdir_and_still_builds(cluster):
         APPTAINER_BIND=/opt:/mnt,/local where apptainer exec
         TMPDIR=~/own where apptainer exec
         APPTAINERENV_TMPDIR=~/own where apptainer exec
+        apptainer exec /opt/box sh -c 'echo $TORCHINDUCTOR_CACHE_DIR'
         printf '%s\\n' 'Bootstrap: localimage' 'From: /opt/box' %post mktemp >def
         apptainer build --ignore-fakeroot-command --sandbox built def &>log || cat log
     """
-    ours, *found = cluster.run(script).splitlines()
+    ours, *found, kernels = cluster.run(script).splitlines()
+    assert kernels == "/tmp/torchinductor_alice"
     assert found == ["/tmp", "/tmp", ours, "/home/alice/own", "/home/alice/own"]
 
 
@@ -89,7 +92,7 @@ def test_a_step_keeps_the_scripts_values_but_a_job_does_not_keep_its_submitters(
     )
     assert job.wait() == "COMPLETED"
     first, own, *others = job.output.splitlines()
-    assert first.startswith("/local/scratch/alice/") and "999" not in first
+    assert first == f"/local/.job/{job.id}/.tmp /local/scratch/alice/{job.id} yes"
     assert (own, others) == ("/home/alice/tmp /home/alice/mine yes", [first, first])
 
 
@@ -99,3 +102,55 @@ def test_the_batch_and_interactive_steps_of_slurm_26_05_are_not_taken_for_srun(c
         printed = cluster.on("n1", f"SLURM_JOB_ID=999 SLURM_STEP_ID={step} {task_prolog}").stdout
         assert ("LOCAL_SCRATCH=/nonexistent" in printed) == is_told
         assert ("SITE=yes" in printed) == (task_prolog != "scratch task-prolog")
+
+
+@pytest.mark.parametrize("export", ["ALL,X=1", "NONE"])
+def test_a_job_has_its_own_directory_though_slurmd_has_read_the_profile(cluster, export):
+    """Ours sets the variables first. Then come the site's profile, and the submitter's values."""
+    cluster.on("n1", "echo 'export LOCAL_SCRATCH=/scratch/site' >/etc/profile.d/zz-site.sh")
+    script = "#!/bin/bash\necho $LOCAL_SCRATCH; /usr/bin/srun --export=ALL printenv LOCAL_SCRATCH\n"
+    script += "LOCAL_SCRATCH=/mine /usr/bin/srun --export=ALL printenv LOCAL_SCRATCH"
+    # The step's id is what a job inherits if it is submitted from `srun --pty`.
+    submit = f"SLURM_STEP_ID=0 LOCAL_SCRATCH=/scratch/local sbatch --parsable --export={export}"
+    try:
+        job = Job(cluster, cluster.shell(submit, stdin=script).stdout.strip(), "alice")
+        assert job.wait() == "COMPLETED"
+    finally:
+        cluster.on("n1", "rm /etc/profile.d/zz-site.sh")
+    assert job.output.split() == [f"/local/scratch/alice/{job.id}"] * 2 + ["/mine"]
+
+
+def test_a_submitted_tmpdir_is_kept_only_if_it_is_the_users_own_and_elsewhere(cluster):
+    script = f"""
+        mkdir -p ~/tmp /tmp/mine $SLURM_TMPDIR/../beside ~/old/5/.tmp; ln -sfn /tmp/mine ~/link
+        for given in ~/tmp ~/missing /var/tmp /tmp/mine ~/link $SLURM_TMPDIR/../beside ~/old/5/.tmp; do
+            TMPDIR=$given {HOOKS}/task-prolog | grep -c '^export TMPDIR=' || :
+        done
+    """
+    assert "".join(cluster.run(script).split()) == "0111111"
+    kept = cluster.run("echo $TMPDIR; srun printenv TMPDIR", "--export=ALL,TMPDIR=/home/alice/tmp")
+    assert kept == "/home/alice/tmp\n" * 2
+
+
+@pytest.mark.parametrize("root", ["/local", "/local/a/rather/long/root"])
+def test_tmpdir_is_short_enough_for_rays_sockets_whoever_the_user(cluster, root):
+    user, config = "first.last@corp.example", "/etc/slurm-scratch/config.yaml"
+    cluster.on("n1", f"mkdir -p {root}; echo 'root: {root}' >>{config}")
+    script = """
+        python -c 'import os, socket
+socket.socket(socket.AF_UNIX).bind(os.environ["TMPDIR"] + "/" + "s" * 75)'
+        echo $TMPDIR; realpath $TMPDIR; stat -c '%a %U' $TMPDIR; rm -r $TMPDIR
+    """
+    try:
+        tmp, real, mode = cluster.run(script, user=user).splitlines()
+    finally:
+        cluster.on("n1", f"sed -i /^root:/d {config}")
+    job = tmp.split("/")[-2]
+    assert (len(tmp) <= 31, real, mode) == (True, f"{root}/scratch/{user}/{job}/.tmp", f"700 {user}")
+    assert cluster.on("n1", f"test -L {tmp.removesuffix('/.tmp')}", check=False).returncode == 1
+
+
+def test_inductor_keeps_its_kernels_in_the_users_cache_unless_told_otherwise(cluster):
+    show = "printenv TORCHINDUCTOR_CACHE_DIR"
+    shown = cluster.run(f"{show}; TORCHINDUCTOR_CACHE_DIR=/mine srun {show}")
+    assert shown == "/local/cache/alice/kernels-inductor\n/mine\n"

@@ -1,11 +1,12 @@
 """The hooks against what users leave on the disk, and against being run in the wrong order."""
 
+import json
 import re
 import shlex
 
 import pytest
 
-from tests.rigs.cluster import Cluster
+from tests.rigs.cluster import Cluster, wait_until
 from tests.rigs.node import HOOKS, STATE, Node
 
 VICTIM = "mkdir -p /local/home/victim; echo precious >/local/home/victim/file"
@@ -72,6 +73,11 @@ def test_the_prolog_clears_what_is_planted_at_its_name(node, plant):
         "rm -r 7; ln -s /local/home/victim 7",
         "rm -r 7; mkfifo 7",
         "mv 7 renamed",
+        "mv 7 at-x",
+        "mv 7 at-x; ln -s at-x 7",
+        "mv 7 at-x; ln -s /local/home/victim 7",
+        "mv 7 at-x; mkdir 7",
+        "ln -s at-x at-x",
         "mkdir -p 7/a/b; touch 7/a/b/$'\\n\\xff' 7/-rf; chmod 0 7/a/b 7/a 7 .",
         "cd 7; python -c \"import os\nfor _ in range(5000): os.mkdir('deep'); os.chdir('deep')\"",
     ],
@@ -82,7 +88,10 @@ def test_the_epilog_removes_whatever_is_left_and_follows_no_link(node, leave):
     node.as_user(f"cd /local/scratch/alice; {leave}")
     node.epilog(7)
     node.settle()
-    assert node.run(f"find /local/scratch/*/ {STATE}/{{jobs,trash}} -mindepth 1", check=False).stdout == ""
+    assert (
+        node.run(f"find /local/scratch/*/ {STATE}/{{jobs,leases,trash}} -mindepth 1", check=False).stdout
+        == ""
+    )
     assert node.run(LOOK).stdout == UNTOUCHED
 
 
@@ -325,3 +334,90 @@ def test_a_full_run_directory_leaves_no_script_without_its_variables(node):
         assert "LOCAL_SCRATCH=/nonexistent" in node.as_user(f"SLURM_JOB_ID=7 {HOOKS}/task-prolog").stdout
     finally:
         node.run("umount /run/slurm-scratch/jobs")
+
+
+def test_an_epilog_takes_its_own_directory_and_not_the_one_that_its_link_names(node):
+    node.prolog(7), node.prolog(8)
+    node.as_user("cd /local/scratch/alice; mv 7 at-a; mv 8 at-b; ln -s at-b 7; ln -s at-a 8; touch at-b/file")
+    node.prolog(8)
+    node.epilog(7)
+    node.settle()
+    assert node.run("cd /local/scratch/alice; echo * at-b/*").stdout == "8 at-b at-b/file\n"
+
+
+def test_a_reused_inode_is_not_taken_for_a_deleted_directory(node):
+    node.as_user(f"rm -r {node.prolog(7)}; mkdir /local/scratch/alice/at-new")
+    node.prolog(8)
+    inode = node.run("stat -c %i /local/scratch/alice/at-new").stdout.strip()
+    node.run(f"""sed -i 's/"inode": [0-9]*/"inode": {inode}/' {STATE}/jobs/7""")
+    node.epilog(7)
+    node.settle()
+    assert node.names("/local/scratch/alice") == ["8", "at-new"]
+
+
+def test_only_a_job_whose_inode_is_recorded_may_rename_and_it_is_found_afterwards(node):
+    directory = node.prolog(7)
+    code = "import sys; from slurm_scratch import location as l; "
+    code += "print(l.may_rename(sys.argv[1]), l.real_dir('7'), l.path())"
+
+    def ask(given):
+        return node.as_user(f'SLURM_JOB_ID=7 LOCAL_SCRATCH={given} python -c "{code}" {given}').stdout.split()
+
+    assert ask(directory) == ["True", directory, directory]
+    assert ask("/local/scratch/alice")[0] == "False"
+    renamed = "/local/scratch/alice/at-x"
+    node.as_user(f"mv {directory} {renamed}; ln -s at-x {directory}")
+    assert (ask(directory), ask(renamed)) == (["False", renamed, directory], ["False", renamed, renamed])
+    assert ask("/local/scratch/alice/at-another-jobs")[2] == directory
+    node.as_user(f"rm {directory}; mv {renamed} {directory}")
+    node.run("sed -i '/^# inode/d' /run/slurm-scratch/jobs/7")
+    assert ask(directory)[0] == "False"
+
+
+def test_a_scratch_directory_that_is_open_to_all_stays_open_and_users_directories_are_their_own(node):
+    node.run("install -d -m 777 /local/scratch")
+    node.as_user("cd /local/scratch; mkdir 41 alice; touch 41/file alice/bobs", "bob")
+    assert is_fresh(node, node.prolog(7))
+    node.as_user("cd /local/scratch; mkdir 42; rm -r 41; ls alice.*/bobs", "bob")
+    node.epilog(7)
+    node.sweep()
+    assert node.run("stat -c %a /local/scratch{,/alice,/42}").stdout.split()[:2] == ["1777", "700"]
+
+
+@pytest.mark.parametrize("sign", ["fstab", "an earlier job", "no parent", "an empty parent"])
+def test_a_root_whose_mount_is_missing_refuses_jobs(node, sign):
+    node.configure("root: /local/disk/root\n")
+    node.run("cp /etc/fstab /tmp/fstab || touch /tmp/fstab")
+    if sign != "no parent":
+        node.run("mkdir /local/disk" + "; mkdir /local/disk/root" * (sign != "an empty parent"))
+    if sign == "fstab":
+        node.run("printf '# a\\r\\n\\r\\nLABEL=x  /local/disk/ xfs nofail 0 0\\r\\n' >>/etc/fstab")
+    if sign == "an earlier job":
+        node.run("mount -t tmpfs -o mode=755 tmpfs /local/disk")
+        node.prolog(6), node.epilog(6), node.settle()
+        node.run("umount --lazy /local/disk")
+    try:
+        refused = node.run(node.command("prolog", 7), check=False)
+        assert (refused.returncode, "/local/disk is not mounted" in refused.stderr) == (1, True)
+        node.run("mkdir -p /local/disk; mount -t tmpfs -o mode=755 tmpfs /local/disk")
+        node.prolog(7), node.epilog(7), node.settle()
+    finally:
+        node.run("cp /tmp/fstab /etc/fstab; umount --lazy /local/disk; rm -r /var/lib/slurm-scratch/mounts")
+
+
+def test_a_job_that_writes_and_removes_a_file_has_that_as_its_peak(node):
+    def logged():
+        events = map(json.loads, node.run(f"cat {STATE}/usage/*").stdout.splitlines())
+        return {event["event"]: event for event in events}
+
+    directory = node.prolog(7)
+    count = "from slurm_scratch.usage import count; count(staged=5, relayed=3); count(staged=4, saved=2)"
+    node.as_user(f"cd {directory}; SLURM_JOB_ID=7 python -c '{count}'; head -c 100M /dev/zero >file")
+    seen = "grep -qE '^[0-9]{9}' /run/slurm-scratch/peaks/7.*"
+    wait_until(lambda: not node.run(seen, check=False).returncode, "a sample", 20)
+    node.as_user(f"rm {directory}/file")
+    node.epilog(7)
+    node.settle()
+    assert 100_000_000 <= logged()["peak"]["bytes"] < 200 << 20
+    assert [logged()["deleted"][f"{name}_bytes"] for name in ("staged", "relay", "saved")] == [9, 3, 2]
+    wait_until(lambda: not node.cluster.pids("n1", "jobs[.]peaks", "root"), "the watcher to end", 20)

@@ -44,7 +44,7 @@ def leaves_nothing(cluster):
 
 def shown(node, job, user="alice"):
     directory = f"/local/scratch/{user}/{job}"
-    return f"{node} {directory} {user}:{user} 700 {directory} {directory}/.tmp"
+    return f"{node} {directory} {user}:{user} 700 {directory} /local/.job/{job}/.tmp"
 
 
 def finished(job):
@@ -152,7 +152,7 @@ def test_a_login_shell_finds_its_users_job(cluster):
     second = cluster.submit("echo started; sleep 300", "-wn1")
     second.wait_for("started")
     assert login("alice") == []
-    assert login("alice", f"SLURM_JOB_ID={first.id}") == [directory, f"{directory}/.tmp"]
+    assert login("alice", f"SLURM_JOB_ID={first.id}") == [directory, f"/local/.job/{first.id}/.tmp"]
     cluster.shell(f"scancel {first.id} {second.id}")
 
 

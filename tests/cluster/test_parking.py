@@ -4,6 +4,7 @@ The rescue is the real one. It fails where DEST's parent is missing, and hangs w
 file server that the tests stop.
 """
 
+import itertools
 import json
 import re
 
@@ -278,23 +279,65 @@ def test_with_space_to_spare_nobodys_results_go_and_only_results_stay(node):
     assert sizes == [30, 30]
 
 
-def test_results_go_when_a_running_job_needs_the_space_and_after_the_cache(node):
-    end(node, 6, user="bob", mib=10)
+def test_a_job_that_fills_the_disk_and_has_reserved_nothing_costs_nobody_their_results(node):
     end(node, 7, mib=20)
-    node.configure("health:\n  min_free: 70M\n")
+    job = node.cluster.submit("cat /dev/zero >$TMPDIR/hog; echo full; sleep 300", user="bob")
+    job.wait_for("full")
     node.sweep()
-    assert parked(node) == ["6", "7"]
-    entry = "cd /local/cache/bob; mkdir -p a/{data,pins}; head -c 20M /dev/zero >a/data/x"
-    node.as_user(entry, "bob")
-    node.configure("health:\n  min_free: 50M\n")
-    node.prolog(8, "bob")
+    assert (parked(node), node.cluster.drained()) == (["7"], "")
+    node.cluster.shell(f"scancel {job.id}", "bob")
+    job.wait()
+
+
+def test_nothing_but_unsaved_results_outlives_a_job_in_ram(node):
+    end(node, 7, mib=5, more="head -c 20M /dev/zero >input")
+    node.as_user("head -c 20M /dev/zero >/home/bob/data", "bob")
+    node.cluster.run("copy=$(scratch stage-in --cache data); sleep 1; cmp data $copy", user="bob")
     node.settle()
-    assert (parked(node), node.names("/local/cache/bob")) == (["6", "7"], [])
-    node.configure("health:\n  min_free: 70M\n")
-    node.prolog(9, "bob")
-    node.settle()
-    assert parked(node) == ["6"]
-    assert "running jobs needed" in told(node, 7)
+    assert int(node.run("df --output=used -BM /local | tr -dc 0-9").stdout) == 6
+
+
+def test_other_users_cannot_see_who_ran_what(node):
+    end(node, 7), node.prolog(8), node.epilog(8), node.prolog(9)
+    places = f"/local/.job {STATE}/{{jobs,users,users/61001,parked,leases,notices,usage}} /run/slurm-scratch"
+    look = f"set +e; ls -lnR {places}; grep -r '' {places} {STATE}/users/61001/8"
+    assert not re.search("alice|61001", node.as_user(look + "; :", "bob").stdout.replace("users/61001", ""))
+    for user, expected in ("alice", (["9"], ["7"])), ("bob", ([], [])):
+        (seen,) = json.loads(node.as_user("scratch status --json", user).stdout)["nodes"]
+        assert tuple([item["job"] for item in seen[kind]] for kind in ("jobs", "parked")) == expected
+    node.as_user(f"test ! -O {STATE}/jobs/9; test ! -w {STATE}/jobs/9")
+
+
+def test_a_user_can_have_their_results_tried_again_now(node):
+    end(node, 7)
+    ask = "from slurm_scratch.jobs import parked; parked.ask_for_retry(*parked.read_all('/local'))"
+    node.as_user(f'python -c "{ask}"')
+    for job in 8, 9:
+        node.prolog(job), node.epilog(job), node.settle()
+        assert tries(node, 7) == 2
+
+
+def test_a_reboot_can_wait_for_the_rescue(node):
+    node.configure("rescue:\n  retry: 1s\n")
+    end(node, 7)
+    late = node.run("scratch sweep --wait --timeout 2s", check=False)
+    assert (late.returncode, "job 7 of alice are still unsaved" in late.stdout) == (1, True)
+    node.run("(sleep 2; install -d -o alice /home/alice/later) & scratch sweep --wait --timeout 1m")
+    assert rescued(node, 7) == SAVED
+
+
+@pytest.mark.parametrize("how", ["epilog", "no epilog"])
+def test_results_are_rescued_though_root_has_changed_under_their_job(node, how):
+    work(node, 900)
+    node.configure("root: /local/other\n")
+    node.prolog(901, "bob")
+    if how == "epilog":
+        node.epilog(900)
+        node.settle()
+        assert (parked(node), tries(node, 900)) == (["900"], 1)
+    node.as_user("mkdir /home/alice/later")
+    node.sweep()
+    assert (rescued(node, 900), parked(node)) == (SAVED, [])
 
 
 def test_a_size_limit_that_the_site_sets_costs_the_user_who_holds_the_most(node):
@@ -306,8 +349,10 @@ def test_a_size_limit_that_the_site_sets_costs_the_user_who_holds_the_most(node)
     assert "rescue.max_size is 25 MiB, and the results of job 7 of alice" in node.log()
     assert "rescue.max_size is 25 MiB" in told(node, 7)
     users = json.loads(node.run("scratch report --json").stdout)["users"]
-    counts = {user["user"]: (user["bytes"] >> 20, user["parked"], user["dropped"]) for user in users}
-    assert counts == {"alice": (10, 2, 1), "bob": (30, 1, 0)}
+    counts = {user["user"]: (user["parked"], user["dropped"], user["dropped_bytes"] >> 20) for user in users}
+    assert counts == {"alice": (2, 1, 10), "bob": (1, 0, 0)}
+    # Bob's peak is his inputs, or his results too if a sample caught both.
+    assert 30 <= next(user["bytes"] >> 20 for user in users if user["user"] == "bob") <= 38
 
 
 def test_strays_stay_while_their_user_has_a_parked_job(node):
@@ -317,13 +362,26 @@ def test_strays_stay_while_their_user_has_a_parked_job(node):
     node.as_user("mkdir /home/alice/later")
     node.sweep()
     node.sweep()
-    assert (rescued(node, 7), node.names("/local/scratch")) == (SAVED, [])
+    assert (rescued(node, 7), node.names("/local/scratch/alice")) == (SAVED, [])
 
 
-@pytest.mark.parametrize("how", ["next attempt", "no epilog", "record lost"])
-def test_results_are_rescued_without_an_epilog_too(node, how):
-    work(node, 900, "saved")
-    if how == "next attempt":
+RENAMES = {"own": ":", "renamed": "cd ..; mv 900 at-x; ln -s at-x 900", "no link yet": "mv ../900 ../at-x"}
+
+
+@pytest.mark.parametrize(
+    ("how", "name"),
+    [
+        *itertools.product(["next attempt", "no epilog", "record lost"], ["own", "renamed"]),
+        *itertools.product(["epilog"], ["renamed", "no link yet"]),
+    ],
+)
+def test_results_are_rescued_however_their_job_ends_and_whatever_their_directory_is_called(node, how, name):
+    work(node, 900, "saved", more=RENAMES[name])
+    if how == "epilog":
+        node.epilog(900)
+        node.settle()
+        assert node.names("/local/scratch/alice") == []
+    elif how == "next attempt":
         node.prolog(900, SLURM_JOB_RESTART_COUNT=1)
         node.settle()
     else:
@@ -341,7 +399,7 @@ def test_a_newer_versions_parked_job_is_left_alone(node):
 def test_what_the_first_release_parked_is_trimmed_before_its_size_counts(node):
     end(node, 7, mib=1)
     node.run(
-        f"""cd {STATE}/parked/*; rm logs; sed -i 's/"format": 2/"format": 1/; s/, "groups": null//' record
+        f"""cd {STATE}/parked/*; rm logs; sed -i 's/"format": 3/"format": 1/; s/, "groups": .*/}}/' record
         echo '{{"tries": 3, "tried": 1.5, "size": 32000000}}' >tries
         head -c 30M /dev/zero >data/7/input; chown alice data/7/input"""
     )

@@ -33,7 +33,7 @@ def test_beside_a_sites_own_hooks_and_uninstalled_under_a_running_job():
         assert "hooks that do nothing" in cluster.on("n1", "scratch uninstall").stdout
         (cluster.home() / "go").touch()
         assert (job.wait(), job.output) == ("COMPLETED", "started\nprecious\n")
-        assert cluster.run(show) == "yes []\n"
+        assert cluster.run(show) == "yes [/nonexistent]\n"
         assert not cluster.drained()
 
 
@@ -169,3 +169,63 @@ def test_tasks_keep_the_variables_of_run_under_any_export(cluster):
         run env DATA=changed srun {show}
     """
     assert cluster.run(script, "--export=NONE") == "a, b /env:/usr/bin\n" * 2 + "changed /env:/usr/bin\n"
+
+
+def test_a_job_that_renames_its_directory_keeps_it_on_every_node_and_loses_it_at_the_end(cluster):
+    script = """
+        own=$SLURM_TMPDIR real=${SLURM_TMPDIR%/*}/at-runs-5f2c; echo data >in
+        srun sh -c "mv $own $real; ln -s ${real##*/} $own"
+        scratch stage-in in 2>/dev/null; srun cat $real/in
+        show='echo $SLURM_TMPDIR $(scratch path) $(realpath $TMPDIR)'
+        SLURM_TMPDIR=$real LOCAL_SCRATCH=$real srun sh -c "$show"
+        echo started; until [[ -e ~/end ]]; do sleep 0.1; done; srun cat $real/in
+    """
+    job = cluster.submit(f"set -e{script}", "--nodes=2")
+    job.wait_for("started", 30)
+    cluster.on("n2", "scratch sweep")
+    cluster.shell("touch end")
+    assert job.wait() == "COMPLETED", job.output
+    real = "/local/disk/scratch/alice/at-runs-5f2c"
+    expected = ["data"] * 2 + [f"{real} {real} {real}/.tmp"] * 2 + ["started"] + ["data"] * 2
+    assert job.output.splitlines()[1:] == expected
+    for node in cluster.nodes:
+        assert list((cluster.local(node) / "disk/scratch/alice").iterdir()) == []
+
+
+def test_nodes_that_share_a_root_run_jobs_but_refuse_to_stage():
+    with Cluster(2, local="none") as cluster:
+        for _ in range(3):
+            assert cluster.run("srun touch $TMPDIR/file", "--nodes=2") == ""
+        commands = "scratch stage-in in", "scratch run --out out:r/%N true"
+        output = cluster.run("echo a >in" + "".join(f"; {line} || echo refused" for line in commands), "-N2")
+        assert (output.count("n1 shares /local with n2"), output.count("refused\n")) == (2, 2), output
+        assert (cluster.drained(), (cluster.home() / "r").exists()) == ("", False)
+
+
+SUSPENDS = """
+SuspendProgram=/etc/slurm/suspend
+ResumeProgram=/bin/true
+SuspendTime=600
+SuspendExcNodes=n2
+PrologEpilogTimeout=24
+"""
+SUSPEND = "printf '#!/bin/sh\\necho $1 >>/home/suspended' >/etc/slurm/suspend; chmod +x /etc/slurm/suspend"
+UNSAVED = "scratch run --out out:~/{0}/r -- sh -c 'echo 42 >$LOCAL_SCRATCH/out/answer; chmod -R a-w ~/{0}'"
+
+
+def test_the_epilog_holds_only_a_node_that_slurm_may_power_off_and_not_until_it_drains():
+    with Cluster(2, conf=SUSPENDS, setup=SUSPEND, config="rescue:\n  retry: 2s\n") as cluster:
+        cluster.shell("mkdir stays-on mended lost")
+        places = {"stays-on": "n2", "mended": "n1", "lost": "n1"}
+        stays_on, mended, lost = (cluster.submit(UNSAVED.format(d), f"-w{n}") for d, n in places.items())
+        for job in mended, lost:
+            job.wait_for("Slurm may power n1 off, so it is kept on until", 40)
+        assert [job.field("JobState") for job in (stays_on, lost)] == ["FAILED", "COMPLETING"]
+        cluster.on("login", "scontrol update node=n1 state=power_down")
+        cluster.shell("chmod -R u+w mended")
+        mended.wait()
+        assert [path.read_text() for path in (cluster.home() / "mended").rglob("answer")] == ["42\n"]
+        assert (lost.field("JobState"), (cluster.dir / "home/suspended").exists()) == ("COMPLETING", False)
+        lost.wait()
+        wait_until((cluster.dir / "home/suspended").exists, "Slurm to power n1 off", 40)
+        assert "pilog" not in cluster.drained() and "may power" not in stays_on.output

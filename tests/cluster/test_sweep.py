@@ -8,6 +8,8 @@ import pytest
 from tests.rigs.cluster import USERS, Cluster, wait_until
 from tests.rigs.node import HOOKS, STATE, Node
 
+pytestmark = pytest.mark.needs("mkfs.xfs")
+
 
 @pytest.fixture(scope="module")
 def running():
@@ -72,13 +74,13 @@ def test_a_running_job_with_no_record_is_kept(node):
     node.cluster.shell(f"scancel {job.id}")
     job.wait()
     node.settle()
-    assert node.names("/local/scratch") == []
+    assert node.names("/local/scratch/alice") == []
 
 
 def test_a_job_that_starts_while_slurm_is_asked_is_kept(node):
     again = node.prolog(900)
     node.prolog(901, "bob")
-    node.run("touch /local/scratch/bob/stray; mv /local/.slurm-scratch/jobs/901 /tmp/")
+    node.run("install -o bob /dev/null /local/scratch/bob/stray; mv /local/.slurm-scratch/jobs/901 /tmp/")
     starts = f"{node.command('prolog', 900)}; {node.command('prolog', 902, 'bob')}"
     node.run("cat >/tmp/squeue; chmod +x /tmp/squeue", stdin=f'#!/bin/sh\n/usr/bin/squeue "$@"; {starts}\n')
     assert node.run("rm /run/slurm-scratch/site; PATH=/tmp:$PATH scratch sweep").stdout == ""
@@ -147,15 +149,21 @@ def test_a_newer_versions_record_and_directory_are_left_alone(node):
     assert "is from a newer version" in node.log()
 
 
-def test_what_was_there_before_the_hooks_stays_until_the_admin_says(node):
-    node.run("install -d -o alice /local/scratch/alice; touch /local/scratch/alice/thesis")
-    assert node.sweep() == []
-    node.prolog(900)
+@pytest.mark.parametrize("when", ["before the hooks", "between jobs"])
+@pytest.mark.parametrize("owner", ["root", "alice"])
+def test_what_root_made_for_a_user_stays_and_what_their_jobs_add_goes(node, when, owner):
+    if when == "between jobs":
+        node.prolog(899), node.epilog(899), node.settle()
+    made = "/local/scratch/{alice,alice/data,alice/900,alice-data,alice-data/x}"
+    node.run(f"install -d -o {owner} {made}; touch /local/scratch/alice/900/file")
+    assert {action for action, _ in actions(node.sweep())} <= {"keep"}
+    node.as_user(f"cd {node.prolog(900)}; touch ../stray{{1..450}}")
+    node.run("mkdir /local/scratch/alice/meanwhile")
     node.epilog(900)
-    assert actions(node.sweep()) == [("keep", "/local/scratch/alice")]
-    assert node.names("/local/scratch/alice") == ["thesis"]
-    node.run(f"rm {STATE}/inherited/scratch/alice")
-    assert actions(node.sweep()) == [("trash", "/local/scratch/alice")]
+    assert actions(node.sweep()) == [("keep", "/local/scratch/alice"), ("keep", "/local/scratch/alice-data")]
+    aside, *others = node.names("/local/scratch/alice")
+    assert (node.names(f"/local/scratch/alice/{aside}"), others) == (["file"], ["data", "meanwhile"])
+    assert node.names("/local/scratch/alice-data") == ["x"]
 
 
 def test_an_older_cache_and_a_directory_with_the_wrong_owner_are_kept_too(node):
@@ -193,6 +201,7 @@ def test_a_crashed_nodes_jobs_go_after_its_boot(node):
 COMES_BACK = """
     cd /local/scratch/alice/$SLURM_JOB_ID
     if [[ ! $SLURM_RESTART_COUNT ]]; then
+        if [[ $RENAME ]]; then mv $PWD ../at-$SLURM_JOB_ID; ln -s at-$SLURM_JOB_ID $PWD; fi
         mkdir out .scratch-notes; echo precious >out/result; cp ~/note .scratch-notes/a1.json
         echo first; sleep 300
     fi
@@ -203,10 +212,10 @@ COMES_BACK = """
 """
 
 
-def crash_and_requeue(cluster, dest, reboots=True):
+def crash_and_requeue(cluster, dest, reboots=True, renames=False):
     note = {"format": 1, "outputs": [["out", f"/home/alice/{dest}"]], "token": "a1", "log": ""}
     cluster.shell("cat >note", stdin=json.dumps(note))
-    job = cluster.submit(COMES_BACK, "-wn2", "--requeue")
+    job = cluster.submit(f"RENAME={'yes' * renames}{COMES_BACK}", "-wn2", "--requeue")
     job.wait_for("first")
     # slurmd saves its list of jobs only when one ends.
     cluster.run("true", "-wn2", user="bob")
@@ -236,10 +245,10 @@ def test_a_job_that_is_requeued_onto_its_failed_node_starts_empty_and_keeps_its_
 ):
     """slurmd 22.05 remembers the job, and runs no prolog. The node has run no epilog either."""
     cluster, dest = node.cluster, f"{sweeps.replace(' ', '-')}-{reboots}"
-    job = crash_and_requeue(cluster, dest, reboots)
+    job = crash_and_requeue(cluster, dest, reboots, renames=sweeps != "after")
     directory = f"/local/scratch/alice/{job.id}"
     if "before" in sweeps:
-        cluster.on("n2", "scratch sweep; touch /local/scratch/alice/stray; scratch sweep")
+        cluster.on("n2", "install -o alice /dev/null /local/scratch/alice/x; scratch sweep; scratch sweep")
     cluster.on("login", f"scontrol update job={job.id} StartTime=now")
     job.wait_for("step finds")
     if " 22." in cluster.on("login", "sinfo --version").stdout:
@@ -252,7 +261,7 @@ def test_a_job_that_is_requeued_onto_its_failed_node_starts_empty_and_keeps_its_
     assert job.output.endswith(f"finds [] in {directory}\nstep finds [new]\n{directory}/new\n")
     rescued = cluster.home() / f"{dest}/rescued-{job.id}.0/n2/result"
     wait_until(lambda: rescued.exists() and rescued.read_text() == "precious\n", "the first attempt's rescue")
-    left = f"find /local/scratch/*/ {STATE}/{{jobs,parked,requeued}} -mindepth 1 -name '*{job.id}*'"
+    left = f"find /local/scratch/*/ {STATE}/{{jobs,parked}} -mindepth 1 -name '*{job.id}*'"
     wait_until(lambda: not cluster.on("n2", left, check=False).stdout, "the job's files to go")
 
 
@@ -367,8 +376,8 @@ def test_a_task_makes_the_directory_of_a_job_that_comes_back_at_once_with_no_pro
     together = node.as_user(f"for _ in 1 2 3; do ({task}; mktemp -p {directory}) & done; wait").stdout
     assert (together.count(f"LOCAL_SCRATCH={directory}\n"), len(node.names(directory))) == (3, 4)
     node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
-    assert node.run(f"find /local/scratch/alice {STATE}/requeued -mindepth 1", check=False).stdout == ""
-    node.run(f"touch -d '1 hour ago' {STATE}/ended/900; scratch sweep")
+    assert node.run("find /local/scratch/alice -mindepth 1", check=False).stdout == ""
+    node.run(f"touch -d '1 hour ago' {STATE}/users/*/900; scratch sweep")
     assert "/nonexistent" in node.as_user(task.replace("COUNT=1", "COUNT=2")).stdout
 
 
@@ -411,8 +420,15 @@ def test_so_it_does_for_a_job_that_had_only_an_epilog_here(node):
     assert node.names("/local/scratch/alice") == []
 
 
+@pytest.fixture(scope="module")
+def on_disk():
+    with Cluster(1, local="xfs:320M") as cluster:
+        yield Node(cluster)
+
+
 @pytest.fixture
-def cache(node):
+def cache(on_disk):
+    (node := on_disk).reset()
     for user in ("alice", "bob"):
         node.prolog(900, user)
         node.epilog(900, user)
@@ -497,9 +513,10 @@ for number in range(6000):
 
 
 def test_a_new_job_on_a_full_disk_takes_space_from_the_trash_and_then_the_cache(cache):
-    cache.configure("health:\n  min_free: 60M\n")
     cached(cache, "a", 20, "1 hour ago")
     cached(cache, "b", 20)
+    free = int(cache.run("df --output=avail -BM /local | tr -dc 0-9").stdout)
+    cache.configure(f"health:\n  min_free: {free + 10}M\n")
     cache.run(f"head -c 40M /dev/zero >{STATE}/trash/1.0.left")
     cache.prolog(901)
     cache.settle()

@@ -77,7 +77,7 @@ class Node:
         return outcomes
 
     def settle(self):
-        working = "pgrep --ns $$ --nslist uts -f 'slurm_scratch[.]jobs[.]'"
+        working = "pgrep --ns $$ --nslist uts -af 'slurm_scratch[.]jobs[.]' | grep -v 'jobs[.]peaks'"
         wait_until(lambda: self.run(working, check=False).returncode == 1, "sweeps and rescues to end")
 
     def log(self):
@@ -87,5 +87,5 @@ class Node:
         """As on a new node, with the default config and an empty log."""
         self.settle()
         self.configure("")
-        memory = "/run/slurm-scratch/{jobs,parked,swept,rescuing-since}"
-        self.run(f"rm -rf --one-file-system /local/{{*,.slurm-scratch}} {memory}; : >/run/syslog")
+        memory = "/run/slurm-scratch/{jobs,parked,peaks,holds,swept,rescuing-since}"
+        self.run(f"rm -rf --one-file-system /local/{{*,.slurm-scratch,.job}} {memory}; : >/run/syslog")

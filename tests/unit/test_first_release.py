@@ -13,7 +13,6 @@ import time
 
 import pytest
 
-from slurm_scratch import __version__
 from tests.fixtures import record
 from tests.rigs import installed, trees
 
@@ -92,7 +91,10 @@ class OldNode:
 
     def hook(self, name, job):
         job = f"SLURM_JOB_ID={job} SLURM_JOB_USER=alice SLURM_JOB_UID={ALICE} SLURM_JOB_GID={ALICE}"
-        return self.as_root(f"env -i SLURMD_NODENAME=n1 {job} /etc/slurm-scratch/hooks/{name}").stdout
+        # With this lock taken, a prolog starts no watcher for us to wait for.
+        unwatched = "mkdir -p /run/slurm-scratch/locks; flock --close /run/slurm-scratch/locks/peaks"
+        hook = f"env -i SLURMD_NODENAME=n1 {job} /etc/slurm-scratch/hooks/{name}"
+        return self.as_root(f"{unwatched} {hook}").stdout
 
     def status(self):
         return json.loads(self.as_alice("scratch status --this-node --json").stdout)["nodes"][0]
@@ -147,9 +149,17 @@ def test_a_sweep_takes_nothing_that_is_still_wanted(node):
     assert trees.read(cached) == record.DATASET
 
 
-@pytest.mark.parametrize("start", ["scratch sweep", "python -I -m slurm_scratch.jobs.rescue.rescue 2.*"])
-def test_the_parked_results_are_rescued_once_dest_can_be_written(node, start):
-    node.as_root(f"chmod 755 /home/alice/runs/parked; cd /local/.slurm-scratch/parked; {start}")
+def test_the_first_sweep_closes_the_records_to_other_users_and_not_to_their_own(node):
+    before = node.status()
+    node.as_root("scratch sweep")
+    look = "setpriv --reuid=61002 --regid=61002 --clear-groups grep -rls alice /run /local/.*/{jobs,parked}"
+    assert node.as_root(f"{look} || :").stdout == ""
+    for kind in "jobs", "parked":
+        assert [item["directory"] for item in node.status()[kind]] == [before[kind][0]["directory"]]
+
+
+def test_the_parked_results_are_rescued_once_dest_can_be_written(node):
+    node.as_root("chmod 755 /home/alice/runs/parked; scratch sweep")
     assert record.results(node.runs / "parked") == {"rescued-2.0/n1/from-n1": "n1\n"}
     assert node.status()["parked"] == []
 
@@ -168,12 +178,6 @@ def test_the_hooks_give_a_new_job_its_directory(node):
     assert (node.root / "local/scratch/alice/4/.tmp").stat().st_uid == ALICE
     for job in 3, 4:
         assert f"export LOCAL_SCRATCH=/local/scratch/alice/{job}\n" in node.hook("task-prolog", job)
-
-
-def test_the_command_starts_as_the_older_launcher_and_units_start_it(node):
-    launcher = "python -I -c 'from slurm_scratch.cli.main import main; main()'"
-    printed = node.as_root(f"{launcher} --version; python -I -m slurm_scratch --version").stdout
-    assert printed == f"slurm-scratch {__version__}\n" * 2
 
 
 def test_the_config_holds_and_so_does_the_last_valid_one_after_a_typo(node):

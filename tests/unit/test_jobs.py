@@ -4,18 +4,19 @@ import json
 import os
 import random
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import places, records, requeued, sizes, tree
+from slurm_scratch.jobs import legacy, places, records, sizes, tree
 from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.rescue import retention
 from slurm_scratch.jobs.sweep import tmp_fs
-from slurm_scratch.slurm import queue
+from slurm_scratch.slurm import power, queue
 from slurm_scratch.staging.run import notes
 
 RECORD = records.Record("7", "alice", 1000, 1000, 0, "n1", "n1", "boot", 1.5, ["7"])
@@ -168,10 +169,9 @@ def test_a_long_run_of_charged_project_ids_is_not_searched_to_its_end(tmp_path, 
 
 
 def test_every_component_of_a_requeued_job_is_expected_back(tmp_path):
-    os.makedirs(places.state(root := str(tmp_path), "requeued"))
     for still_running in ["7", "8"], ["8"]:
-        requeued.expect(root, RECORD._replace(components=still_running))
-    assert [record.components for record in requeued.expected(root)] == [["7", "8"]]
+        records.remember(str(tmp_path), RECORD._replace(components=still_running))
+    assert [record.components for record in records.all_ended(str(tmp_path))] == [["7", "8"]]
 
 
 def test_tmp_fs_is_left_alone_while_a_job_with_no_record_runs(tmp_path, mocker):
@@ -182,3 +182,46 @@ def test_tmp_fs_is_left_alone_while_a_job_with_no_record_runs(tmp_path, mocker):
         mocker.patch.object(tmp_fs.steps, "jobs", return_value=running)
         tmp_fs.clear(str(tmp_path), Report())
         assert put.called == (not running)
+
+
+def test_a_record_is_stored_in_format_3(tmp_path):
+    records.write(str(tmp_path / "7"), RECORD)
+    assert (tmp_path / "7").read_text() == (
+        '{"format": 3, "job": "7", "user": "alice", "uid": 1000, "gid": 1000, "attempt": 0, "node": "n1", '
+        '"host": "n1", "boot": "boot", "started": 1.5, "components": ["7"], "limit": 0, "project": 0, '
+        '"groups": null, "reserved": 0, "inode": 0, "generation": 0, "requeued": false}\n'
+    )
+
+
+def test_ended_records_of_format_2_are_moved_out_of_sight_and_kept_as_long_as_before(tmp_path):
+    places.lay_out(root := str(tmp_path))
+    for place, job, age in ("ended", "7", 60), ("ended", "8", 3600), ("requeued", "9", 3600):
+        fields = dict(list(RECORD._replace(job=job)._asdict().items())[:13])
+        places.write(path := places.state(root, f"{place}/{job}"), json.dumps({"format": 2, **fields}))
+        os.utime(path, (time.time() - age,) * 2)
+    legacy.migrate(root)
+    records.prune(root)
+    assert records.all_ended(root) == [RECORD, RECORD._replace(job="9", requeued=True)]
+    assert not {"ended", "requeued"} & set(os.listdir(layout.state_dir(root)))
+
+
+@pytest.mark.parametrize(
+    ("own", "partitions", "config", "expected"),
+    [
+        ("", ["GLOBAL"], "SuspendTime = 300 sec", True),
+        ("", ["GLOBAL"], "SuspendTime = INFINITE", False),
+        ("", ["GLOBAL", "60"], "SuspendTime = NONE", True),
+        ("", ["INFINITE", "60"], "SuspendTime = 300 sec", False),
+        ("SuspendTime=60", ["INFINITE"], "SuspendTime = INFINITE", True),
+        ("", ["60"], "SuspendExcNodes = gpu1,n[1-2]", False),
+        ("", ["60"], "SuspendExcNodes = n[1-4]:2", True),
+        ("", ["60"], "SuspendExcNodes = gpu[1-4]:2,n1", False),
+        ("", ["60"], "SuspendExcNodes = (null)\nSuspendExcParts = p0,other", False),
+        ("State=MIXED+POWER_DOWN", ["INFINITE"], "SuspendExcNodes = n1", True),
+    ],
+)
+def test_which_nodes_slurm_may_power_off(own, partitions, config, expected):
+    lines = [f"PartitionName=p{n} SuspendTimeout=9 SuspendTime={time}" for n, time in enumerate(partitions)]
+    own = f"NodeName=n1 {own} Partitions={','.join(f'p{n}' for n in range(len(lines)))}"
+    lines.append("PartitionName=elsewhere SuspendTime=5")
+    assert power.is_suspendable("n1", own, "\n".join(lines), config) == expected

@@ -28,8 +28,8 @@ echo project $(lsattr -pd . | awk '{print $1}') uses $(df -BM --output=used . | 
 [[ ! $SLURM_RESTART_COUNT ]] || exit 0
 for ((n = 0; n < 3000; n++)); do : >$n || break; done 2>/dev/null; echo made $n files; rm [0-9]*
 head -c 30M /dev/zero >file; echo kept $(($(stat -c %s file) >> 20))M
-# A file outside the directory stays charged to this attempt.
-mv file ..; touch ~/full; sleep 600
+# A file outside the directory stays charged to this attempt. The limit is cleared under any name.
+mv file ..; mv $PWD ../at-x; ln -s at-x $PWD; touch ~/full; sleep 600
 """
 STAGER = """
 fallocate -l 300M ~/large; fallocate -l 200M ~/medium
@@ -106,7 +106,7 @@ def test_one_job_hits_its_limit_and_its_neighbour_goes_on_writing(guest, filesys
 
     guest.run("scancel --user=alice")
     guest.wait_for_slurm()
-    guest.wait_until("[[ -z $(find /local/scratch /local/.slurm-scratch/trash -mindepth 1) ]]")
+    guest.wait_until("[[ -z $(find /local/scratch/* /local/.slurm-scratch/trash -mindepth 1) ]]")
     assert limits(guest) == [0, 0, 0, 0]
     shown = guest.as_user(
         "srun bash -c 'cd $LOCAL_SCRATCH; df -BM --output=size .; lsattr -pd .'"
@@ -121,6 +121,22 @@ def test_a_job_gets_the_space_that_the_trash_holds_and_a_refusal_names_what_is_s
     told = guest.as_user("srun --gres=scratch:250 bash /var/tmp/stager", check=False).stderr
     assert "large needs 300 MiB, but this job has 250 MiB left of its limit of 250 MiB" in told
     assert "medium needs 200 MiB, but the disk has" in told
+
+
+PARKS = "cd $LOCAL_SCRATCH; mkdir .scratch-notes; touch .scratch-notes/unreadable; fallocate -l 240M results"
+
+
+def test_parked_results_give_way_to_reserved_space_and_to_nothing_else(guest, filesystem):
+    parked = "ls /local/.slurm-scratch/parked"
+    guest.as_user(f"srun --gres=scratch:250 bash -c '{PARKS}'")
+    settle(guest)
+    guest.as_user("srun bash -c 'cat /dev/zero >$LOCAL_SCRATCH/../hog'", check=False)
+    settle(guest)
+    assert guest.run(parked).stdout
+    guest.as_user("sbatch --gres=scratch:300 --wrap 'sleep 600'")
+    guest.wait_until(f"[[ -z $({parked}) ]]")
+    guest.wait_until("journalctl -qt slurm-scratch | grep 'running jobs had reserved'")
+    guest.run("scancel --user=alice")
 
 
 def test_systemd_runs_the_sweeps(guest, filesystem):

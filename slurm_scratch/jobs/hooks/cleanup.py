@@ -6,7 +6,8 @@ import os
 import select
 import time
 
-from slurm_scratch.jobs import background, history, places, records, requeued, space, trash, tree
+from slurm_scratch import mounts
+from slurm_scratch.jobs import background, history, parked, places, space, trash, tree
 from slurm_scratch.lean import TYPE_CHECKING, suppress
 
 if TYPE_CHECKING:
@@ -22,19 +23,21 @@ _SWEEP_EVERY = 60
 
 def after(config: Config, trashed: Record | None) -> None:
     """`trashed` is the job, if all that its epilog did was to put its directory in the trash."""
-    stamp = f"{places.RUN}/swept"
+    root, stamp = config.root, f"{places.RUN}/swept"
     with suppress(OSError):
         if (
             trashed
-            and (_delete_if_small(config.root, trashed) or _is_being_emptied())
-            and not _has_strays(config.root, trashed.user)
+            # Whoever holds the trash's lock looks at it once more after releasing that.
+            and (_delete_if_small(root, trashed) or places.is_locked("trash"))
+            and not any(parked.is_retry_wanted(root, name) for name in parked.names(root))
+            and not mounts.is_in_memory(root)
             and not space.shortfall(config)
             and 0 <= time.time() - os.stat(stamp).st_mtime < _SWEEP_EVERY
         ):
             return
     with suppress(OSError):
         places.write(stamp, "")
-    background.start("sweep", "hook")
+    background.start("jobs.sweep", "hook")
 
 
 def _delete_if_small(root: str, record: Record) -> bool:
@@ -45,9 +48,10 @@ def _delete_if_small(root: str, record: Record) -> bool:
             # Slurm waits for a hook's output to close.
             os.closerange(0, 3)
             label = history.owner_of(record).label
-            (item,) = (item for item in trash.read_all(root) if item.label == label)
-            if _is_small(item.path):
-                trash.delete(root, item)
+            items = [item for item in trash.read_all(root) if item.label == label]
+            if all(_is_small(item.path) for item in items):
+                for item in items:
+                    trash.delete(root, item)
                 os.write(writer, b"gone")
         finally:
             os._exit(0)
@@ -70,21 +74,3 @@ def _is_small(path: str) -> bool:
 
     tree.stat_each(path, count)
     return files <= _MOST_FILES and size <= _MOST_BYTES
-
-
-def _is_being_emptied() -> bool:
-    """Whoever holds this lock looks at the trash once more after releasing it."""
-    try:
-        with places.Lock("trash", 0):
-            return False
-    except TimeoutError:
-        return True
-
-
-def _has_strays(root: str, user: str) -> bool:
-    """Whether the user has files beside their jobs' directories, and no job left."""
-    with requeued.user_directory(root, user) as directory, os.scandir(directory.fd) as entries:
-        first = next(entries, None)
-    if not first or os.path.exists(records.path(root, first.name)):
-        return False
-    return all(record.user != user for record in records.read_all(root))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import time
 
 from slurm_scratch.errors import explain
-from slurm_scratch.jobs import exports, places, records, requeued, reserve, retire
+from slurm_scratch.jobs import exports, legacy, parked, places, records, requeued, retire, settings, user_dirs
 from slurm_scratch.jobs.hooks import cleanup
-from slurm_scratch.lean import TYPE_CHECKING
+from slurm_scratch.lean import TYPE_CHECKING, suppress
 
 if TYPE_CHECKING:
     from slurm_scratch.config import Config
@@ -23,49 +22,56 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
 
     `described` is the job as Slurm's variables have it, if they are whole.
     """
-    comes_back, trashed = False, None
+    comes_back, record, trashed = False, None, None
     try:
         # The node takes no new job while an epilog runs.
         with places.Lock(patience=5):
-            record, is_adopted = _find(config, job)
+            config, record, is_adopted = _find(config, job)
             # The Epilog of a requeued job already sees the next attempt's count.
             comes_back = restarts not in ("", str(record.attempt if record else 0))
             if record:
-                requeued.expect(config.root, record, is_told=comes_back)
+                records.remember(config.root, record, requeued=comes_back)
             elif described:
                 requeued.expect_unstarted(config.root, described)
             done = _end(config, job, record)
-            trashed = record if done.endswith(retire.TRASHED) and not is_adopted else None
+            is_clean = record and user_dirs.end_lease(config.root, record.user)
+            trashed = record if is_clean and done.endswith(retire.TRASHED) and not is_adopted else None
             outcome = done + ("; the job is requeued" if comes_back else ""), ""
     except (OSError, records.NewerFormatError) as error:
         outcome = "has ended", f"its directory stays for now: {explain(error)}"
-    if os.path.isdir(places.state(config.root, "jobs")):
+    with suppress(OSError):
+        if record and not trashed and parked.find(config.root, record.name):
+            places.make_directory(parked.HOLDS, 0o700)
+            places.write(f"{parked.HOLDS}/{job}", f"{record.name} {config.root}")
+    if places.is_laid_out(config.root):
         cleanup.after(config, trashed)
     if comes_back:
         time.sleep(_REQUEUE_PAUSE)
     return outcome
 
 
-def _find(config: Config, job: str) -> tuple[records.Record | None, bool]:
-    """The job's record, and whether an earlier attempt had to be retired first."""
-    root = config.root
-    record = records.load(records.path(root, job))
-    # For a job that the controller has forgotten, Slurm gives the wrong user and no leader.
-    for found in [record] if record else [*records.read_all(root), *requeued.expected(root)]:
-        if job in (found.job, *found.components):
-            is_adopted = requeued.adopt(config, found.job)
-            return records.load(records.path(root, found.job)), is_adopted
-    return None, False
+def _find(current: Config, job: str) -> tuple[Config, records.Record | None, bool]:
+    """The config with the job's root, its record, and whether an earlier attempt had to be retired first."""
+    for config in settings.each_root(current):
+        legacy.migrate(root := config.root)
+        record = records.running(root, job)
+        # For a job that the controller has forgotten, Slurm gives the wrong user and no leader.
+        for found in [record] if record else [*records.read_all(root), *records.all_ended(root)]:
+            if job in found.ids:
+                is_adopted = requeued.adopt(config, found.job)
+                if record := records.running(root, found.job):
+                    return config, record, is_adopted
+    return current, None, False
 
 
 def _end(config: Config, job: str, record: records.Record | None) -> str:
     root = config.root
     if not record:
-        exports.withdraw(job)
+        exports.withdraw(root, job)
         return "has no record here"
     if others := [component for component in record.components if component != job]:
-        reserve.with_room(root, lambda: records.save(root, record._replace(components=others)))
+        records.save(root, record._replace(components=others))
         if job != record.job:
-            exports.withdraw(job)
+            exports.withdraw(root, job)
         return f"has ended; {record.directory(root)} stays for {', '.join(others)}"
     return f"has ended; {record.directory(root)} {retire.retire(config, record)}"

@@ -1,4 +1,4 @@
-"""`python -I -m slurm_scratch.jobs.hooks.groups JOBID`: notes a job's groups, for its rescue.
+"""`python -I -m slurm_scratch.jobs.hooks.groups ROOT JOBID`: notes a job's groups, for its rescue.
 
 Under nss_slurm they can be looked up only inside a step, and no hook is told them. Nothing that the user
 writes could be trusted, so they are read from the kernel, off the job's first process on this node. Only
@@ -9,7 +9,7 @@ import contextlib
 import sys
 import time
 
-from slurm_scratch.jobs import places, records, reserve, settings, steps
+from slurm_scratch.jobs import places, records, steps
 from slurm_scratch.jobs.records import Record
 
 _LONGEST_PAUSE = 2
@@ -22,18 +22,14 @@ def watch(root: str, job: str) -> None:
         if (groups := _of_a_task(record)) is not None:
             with places.Lock():
                 if records.load(path) == record:
-                    _save(root, record._replace(groups=groups))
+                    records.save(root, record._replace(groups=groups))
                     return
         time.sleep(pause)
         pause = min(pause * 1.2, _LONGEST_PAUSE)
 
 
-def _save(root: str, record: Record) -> None:
-    reserve.with_room(root, lambda: records.save(root, record))
-
-
 def _of_a_task(record: Record) -> list[int] | None:
-    daemons = {pid for pid, job in steps.daemons().items() if job in (record.job, *record.components)}
+    daemons = {pid for pid, job in steps.daemons().items() if job in record.ids}
     for pid in steps.processes() if daemons else ():
         with contextlib.suppress(OSError, KeyError):
             lines = (places.read(f"/proc/{pid}/status") or "").split("\n")
@@ -44,4 +40,4 @@ def _of_a_task(record: Record) -> list[int] | None:
 
 
 if __name__ == "__main__":
-    watch(settings.load().root, sys.argv[1])
+    watch(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""`python -I -m slurm_scratch.jobs.hooks.hook prolog|epilog`: from Slurm's variables to one line in the log.
+"""A prolog or an epilog, from Slurm's variables to one line in the log.
 
 This runs for every job, so on its usual path it imports only the standard modules that Python has loaded
 anyway or that are written in C. See `lean`. The installed hooks call `main`, as -m would import more.
@@ -91,7 +91,3 @@ def main() -> None:
     waiting.serve(sys.argv[1], run, deadline)
     # Nothing is left to write, and Python would spend a tenth of our time on its own end.
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

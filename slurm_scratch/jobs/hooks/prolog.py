@@ -5,11 +5,13 @@ from __future__ import annotations
 import errno
 import os
 
-from slurm_scratch import layout, readiness
+from slurm_scratch import layout, readiness, sharing
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.jobs import (
     background,
     exports,
+    legacy,
+    peaks,
     places,
     records,
     requeued,
@@ -18,9 +20,10 @@ from slurm_scratch.jobs import (
     site,
     space,
     trash,
+    user_dirs,
 )
 from slurm_scratch.jobs.tree import Directory
-from slurm_scratch.lean import TYPE_CHECKING
+from slurm_scratch.lean import TYPE_CHECKING, suppress
 from slurm_scratch.units import format_size
 
 if TYPE_CHECKING:
@@ -39,14 +42,16 @@ def run(config: Config, record: Record) -> tuple[str, str]:
     if config.quota.enabled:
         from slurm_scratch.jobs import sizes
 
-        limit, warning = sizes.limit_for(config.quota, record.components[0])
-        record = record._replace(limit=limit)
+        record, warning = sizes.with_limit(config.quota, record)
     try:
         with places.Lock():
             reserve.with_room(root, lambda: places.lay_out(root))
+            legacy.migrate(root)
+            sharing.announce(root, record.node)
+            readiness.remember_mount(root)
             reserve.fill(root)
-            record, displaced = _admit(config, record)
-            unlimited = reserve.with_room(root, lambda: _furnish(config, record))
+            with _among_nodes(root):
+                record, displaced, unlimited = _provide(config, record)
             warning = "; ".join(filter(None, [warning, unlimited]))
             exports.publish(config, record, warning)
     except (OSError, records.NewerFormatError) as error:
@@ -55,22 +60,53 @@ def run(config: Config, record: Record) -> tuple[str, str]:
         # The variables are set all the same: a script's "$LOCAL_SCRATCH/"* must never mean /*.
         warning = f"cannot make {record.directory(root)}: {explain(error)}"
         exports.publish(config, record, warning)
-        background.start("sweep", "hook")
+        background.start("jobs.sweep", "hook")
         return "has no directory", warning
     if displaced or space.shortfall(config):
-        background.start("sweep", "hook")
+        background.start("jobs.sweep", "hook")
     if config.rescue.enabled and site.has_nss_slurm():
-        background.start("hooks.groups", record.job)
+        background.start("jobs.hooks.groups", root, record.job)
+    peaks.start_watching(root)
     limited = f", limited to {format_size(record.limit)}" if record.limit and not unlimited else ""
     return f"has {record.directory(root)}{limited}{displaced}", warning
 
 
-def _admit(config: Config, new: Record) -> tuple[Record, str]:
+def _among_nodes(root: str) -> places.Lock | suppress:
+    """Nodes that share a root by mistake take turns, where its filesystem has locks."""
+    with suppress(OSError):
+        return places.Lock("prologs", 5, layout.state_dir(root))
+    return suppress()
+
+
+def _provide(config: Config, record: Record) -> tuple[Record, str, str]:
+    """The job's record, what became of any earlier attempt's directory, and why its limit is not in force."""
+    root = config.root
+    with user_dirs.make(root, layout.scratch_dir(root), record) as user_directory:
+        reserve.with_room(root, lambda: user_dirs.begin_lease(root, record.user, user_directory))
+        admitted, displaced = _admit(config, record, user_directory)
+        name = admitted.name_in(root, user_directory)
+        if existing := user_directory.child(name):
+            with existing:
+                unlimited = _limit(config, admitted, existing) if admitted.limit or admitted.project else ""
+        else:
+            unlimited = reserve.with_room(root, lambda: _build(config, admitted, user_directory))
+        if (identified := admitted.identified(name, user_directory)) != admitted:
+            records.save(root, identified)
+    try:
+        user_dirs.make(root, layout.cache_dir(root), record).close()
+        user_dirs.make(root, f"{root}/{layout.SHARED_CACHE}", record, 0o755).close()
+    except OSError as error:
+        if error.errno in _SICK_DISK:
+            raise
+    return identified, displaced, unlimited
+
+
+def _admit(config: Config, new: Record, user_directory: Directory) -> tuple[Record, str]:
     """Save the job's record. Returns it, and what became of any earlier attempt's directory."""
     root, displaced = config.root, ""
     requeued.adopt(config, new.job)
-    requeued.forget(root, new.job)
-    old = records.load(records.path(root, new.job))
+    records.forget(root, new)
+    old = records.running(root, new.job)
     if old and _is_same_attempt(old, new):
         if new.components[0] in old.components:
             # Tells a sweep that has just judged this record that the job is here after all.
@@ -79,46 +115,28 @@ def _admit(config: Config, new: Record) -> tuple[Record, str]:
         limit = old.limit + new.limit if old.limit and new.limit else 0
         if config.quota.max:
             limit = min(limit, config.quota.max)
-        new = old._replace(components=old.components + new.components, limit=limit)
+        reserved = min(old.reserved + new.reserved, limit)
+        new = old._replace(components=old.components + new.components, limit=limit, reserved=reserved)
     else:
-        if not old and _is_taken(root, new):
-            old = new._replace(attempt=max(new.attempt - 1, 0), started=new.started - 1, limit=0)
-            reserve.with_room(root, lambda: records.save(root, old))
+        if not old and user_directory.has(new.job):
+            if user_dirs.is_kept(root, new.user, new.job):
+                user_dirs.keep_aside(root, new.user, user_directory, new.job)
+            else:
+                old = new._replace(attempt=max(new.attempt - 1, 0), started=new.started - 1, limit=0)
+                records.save(root, old)
         if old:
             displaced = f"; what was there before {retire.retire(config, old)}"
         if new.limit:
             from slurm_scratch.jobs import sizes
 
             new = new._replace(project=sizes.free_project(root))
-    reserve.with_room(root, lambda: records.save(root, new))
+    records.save(root, new)
     return new, displaced
 
 
 def _is_same_attempt(old: Record, new: Record) -> bool:
     same_user = (old.user, old.uid) == (new.user, new.uid)
     return same_user and old.attempt >= new.attempt and not records.is_from_earlier_boot(old)
-
-
-def _is_taken(root: str, record: Record) -> bool:
-    with _own_directory(root, layout.scratch_dir(root), record) as user_directory:
-        return user_directory.has(record.job)
-
-
-def _furnish(config: Config, record: Record) -> str:
-    """Make whatever is missing. Returns why the job's limit is not in force, if it is not."""
-    root = config.root
-    with _own_directory(root, layout.scratch_dir(root), record) as user_directory:
-        if existing := user_directory.child(record.job):
-            with existing:
-                unlimited = _limit(config, record, existing) if record.limit or record.project else ""
-        else:
-            unlimited = _build(config, record, user_directory)
-    try:
-        _own_directory(root, layout.cache_dir(root), record).close()
-    except OSError as error:
-        if error.errno in _SICK_DISK:
-            raise
-    return unlimited
 
 
 def _build(config: Config, record: Record, user_directory: Directory) -> str:
@@ -150,31 +168,3 @@ def _limit(config: Config, record: Record, directory: Directory) -> str:
     from slurm_scratch.jobs import sizes
 
     return sizes.enforce(config, record, directory)
-
-
-def _own_directory(root: str, parent_path: str, record: Record) -> Directory:
-    """The user's directory below `parent_path`, private to them."""
-
-    def make() -> Directory:
-        if directory := parent.child(record.user):
-            if os.fstat(directory.fd).st_uid in (record.uid, os.geteuid()):
-                return directory
-            directory.close()
-            if any(other.user == record.user and other.uid != record.uid for other in records.read_all(root)):
-                raise OSError(errno.EEXIST, "A job of another user of that name is running")
-        path = f"{parent_path}/{record.user}"
-        if os.path.exists(places.inherited(root, path)) and parent.has(record.user):
-            places.write(places.inherited(root, aside := f"{path}.{os.urandom(4).hex()}"), "")
-            os.rename(path, aside)
-        trash.put(root, record.user, parent.fd, "obstacle")
-        os.mkdir(record.user, 0o700, dir_fd=parent.fd)
-        return Directory(record.user, parent)
-
-    with Directory(parent_path) as parent:
-        directory = reserve.with_room(root, make)
-    try:
-        directory.give(record.uid, record.gid, 0o700)
-    except OSError:
-        directory.close()
-        raise
-    return directory

@@ -13,7 +13,7 @@ from slurm_scratch import layout
 from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import exports, records, requeued, site
+from slurm_scratch.jobs import exports, places, records, requeued, site, user_dirs
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
 from slurm_scratch.slurm import queue
@@ -26,13 +26,11 @@ def lines(config: Config, job: str, attempt: int) -> list[str]:
     earlier = requeued.earlier_attempt(root, job)
     if earlier and attempt <= earlier.attempt and earlier.boot == boot_id():
         earlier = None  # It has only ended.
-    while earlier and earlier.uid == os.getuid() and time.monotonic() < deadline:
-        # A sweep that clears the user's stray files puts a new directory in the place of this one.
-        with contextlib.suppress(FileNotFoundError), requeued.user_directory(root, earlier.user) as directory:
-            path = layout.user_dir(root, earlier.user)
-            if requeued.try_lock(directory) and os.path.samestat(os.fstat(directory.fd), os.lstat(path)):
-                if exports.lines_of(job, attempt) or not _may_start(root, earlier, directory):
-                    break
+    if earlier and earlier.uid == os.getuid() and (directory := user_dirs.open_for(root, earlier.user)):
+        with directory:
+            while not (is_locked := places.try_lock(directory.fd)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            if is_locked and not exports.lines_of(job, attempt) and _may_start(root, earlier, directory):
                 try:
                     _start(root, earlier, attempt, directory)
                 except OSError:
@@ -40,7 +38,6 @@ def lines(config: Config, job: str, attempt: int) -> list[str]:
                     raise
                 unlimited = "Slurm ran no prolog for this attempt, so it has no limit of its own"
                 return exports.lines_for(config, earlier, unlimited if earlier.limit else "")
-        time.sleep(0.02)
     # A sweep may have adopted the job meanwhile.
     return exports.lines_of(job, attempt)
 
@@ -58,14 +55,14 @@ def _may_start(root: str, earlier: Record, directory: Directory) -> bool:
             return False
     with contextlib.suppress(ScratchError):
         restarts, started = queue.attempt_of(job, site.client_env(), _PATIENCE / 2)
-        if restarts > earlier.attempt and _last_change(directory, job) < started:
+        if restarts > earlier.attempt and _last_change(directory, earlier.name_in(root, directory)) < started:
             return True
     os.close(os.open(in_use, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
     return False
 
 
-def _last_change(directory: Directory, job: str) -> float:
-    if not (own := directory.child(job)):
+def _last_change(directory: Directory, name: str) -> float:
+    if not (own := directory.child(name)):
         return 0
     with own, os.scandir(own.fd) as entries:
         newest = max((entry.stat(follow_symlinks=False).st_ctime for entry in entries), default=0)
@@ -77,10 +74,14 @@ def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> No
     job, parent = earlier.job, directory.fd
     ended, mark = requeued.ENDED.format(job), requeued.STARTED.format(job)
     if not (started := requeued.successor(root, earlier)) or started.boot != boot_id():
-        if directory.has(job) and not directory.has(f"{job}/{layout.USED_BY.format(attempt)}"):
+        old = earlier.name_in(root, directory)
+        if directory.has(old) and not directory.has(f"{old}/{layout.USED_BY.format(attempt)}"):
             if directory.has(ended):
                 raise ScratchError("two earlier attempts await the sweep")
-            os.rename(job, ended, src_dir_fd=parent, dst_dir_fd=parent)
+            if old != job:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(job, dir_fd=parent)
+            os.rename(old, ended, src_dir_fd=parent, dst_dir_fd=parent)
         if directory.has(mark):
             os.unlink(mark, dir_fd=parent)
         os.symlink(f"{boot_id()} {attempt}", mark, dir_fd=parent)

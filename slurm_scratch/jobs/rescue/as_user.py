@@ -60,7 +60,7 @@ def run(
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         return Exit(f"cannot start {sys.executable} as {record.user}: {explain(error)}")
     with contextlib.suppress(OSError):
-        places.write(f"{parked.RESCUERS}/{child.pid}", name)
+        places.write(f"{parked.RESCUERS}/{child.pid}", name, reader=record)
     with child:
         try:
             return _await(child, timeout)

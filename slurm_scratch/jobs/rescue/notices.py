@@ -1,4 +1,4 @@
-"""`python -I -m slurm_scratch.jobs.rescue.notices UID`: tells a user that results of theirs were dropped.
+"""`python -I -m slurm_scratch.jobs.rescue.notices ROOT UID`: tells a user what threatens their results.
 
 What kept the results from their DEST often keeps a line from the job's output too. So a notice waits
 in notices/NAME, and the timer's sweep tries it again. It is the job's record, with a message and the
@@ -12,33 +12,46 @@ import sys
 import time
 
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import background, places, records, reserve, settings
+from slurm_scratch.jobs import background, parked, places, records, reserve, settings
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs.rescue import as_user
 from slurm_scratch.log import log
 
-MODULE = "staging.run.parked"
+_MODULE = "staging.run.parked"
 _KEEP, _TIMEOUT = 30 * 86400, 60
 
 
 def tell(config: Config, record: Record, logs: str, message: str, *, is_drop: bool = False) -> str:
     """Why the user could not be told, or nothing."""
-    from slurm_scratch.jobs.rescue import as_user
-
     arguments = ["tell", logs, f"{record.job}.{record.node}", message.replace("\0", "")]
     arguments += [str(record.attempt)] * is_drop
-    return as_user.run(record, MODULE, arguments, config.rescue.memory, _TIMEOUT).failure
+    return as_user.run(record, _MODULE, arguments, config.rescue.memory, _TIMEOUT).failure
 
 
-def leave(root: str, item: Parked, message: str) -> None:
-    path = places.state(root, f"notices/{item.name}")
+def find_logs(config: Config, item: Parked, action: str = "logs") -> str:
+    """Do `action`, which also names the job's output files. Root only hands that text back, in a notice."""
+    arguments = [action, item.directory, item.record.directory(config.root)]
+    # Deleting many inputs takes time, however short the site has made a try.
+    timeout = max(config.rescue.timeout, 600)
+    done = as_user.run(item.record, _MODULE, arguments, config.rescue.memory, timeout)
+    if done.failure:
+        log(f"rescue: all of the directory of {item.whose} stays: {done.failure}")
+    return next((line for line in done.said.split("\n") if line.startswith("[") and line.isprintable()), "")
+
+
+def leave(root: str, item: Parked, message: str, *, dropped: bool = True) -> None:
+    path, notice = places.state(root, f"notices/{item.name}"), {"message": message, "logs": item.logs}
+
+    def write() -> None:
+        places.make_directory(os.path.dirname(path), 0o700)
+        records.write(path, item.record, **notice, still_parked=not dropped)
+
     try:
-        reserve.with_room(
-            root, lambda: records.write(path, item.record, 0o600, message=message, logs=item.logs)
-        )
+        reserve.with_room(root, write)
     except OSError:
         log(f"cannot keep a notice for {item.whose}", warning=True)
-    background.start("rescue.notices", str(item.record.uid))
+    background.start("jobs.rescue.notices", root, str(item.record.uid))
 
 
 def _waiting(root: str) -> dict[str, Record]:
@@ -55,21 +68,27 @@ def _waiting(root: str) -> dict[str, Record]:
 def retry(root: str) -> None:
     """Each user gets a process, since their home may never answer."""
     for uid in {record.uid for record in _waiting(root).values()}:
-        background.start("rescue.notices", str(uid))
+        background.start("jobs.rescue.notices", root, str(uid))
 
 
 def deliver(config: Config, uid: int) -> None:
     with contextlib.suppress(TimeoutError), places.Lock(f"notices-{uid}", _TIMEOUT):
         for path, record in _waiting(config.root).items():
             if record.uid == uid:
-                notice = json.loads(places.read(path) or "")
-                failure = tell(config, record, notice["logs"], notice["message"], is_drop=True)
+                notice = json.loads(text := places.read(path) or "")
+                if not notice.get("still_parked"):
+                    failure = tell(config, record, notice["logs"], notice["message"], is_drop=True)
+                elif item := parked.find(config.root, os.path.basename(path)):
+                    failure = tell(config, record, item.logs or find_logs(config, item), notice["message"])
+                else:
+                    failure = ""
                 if failure and time.time() - os.stat(path).st_mtime < _KEEP:
                     continue
                 if failure:
                     log(f"gave up telling {record.user} of job {record.job}: {failure}", warning=True)
-                places.remove(path)
+                if places.read(path) == text:  # A later notice takes the place of an earlier one.
+                    places.remove(path)
 
 
 if __name__ == "__main__":
-    deliver(settings.load(), int(sys.argv[1]))
+    deliver(settings.load()._replace(root=sys.argv[1]), int(sys.argv[2]))

@@ -1,21 +1,24 @@
-"""`python -I -m slurm_scratch.jobs.rescue.rescue NAME [queued]`: one try at saving a parked job's results.
+"""`python -I -m slurm_scratch.jobs.rescue.rescue ROOT NAME`: one try at saving a parked job's results.
 
 Root reads no note. The copy is a process of the user's, and so is the trimming after a failure.
 """
 
+import math
+import os
 import sys
 import time
 
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import history, parked, settings, tree
+from slurm_scratch.jobs import background, history, parked, places, settings, tree
 from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.rescue import as_user, notices, rescue_queue, retention
-from slurm_scratch.jobs.sweep import emptying
+from slurm_scratch.jobs.sweep import sweep
 from slurm_scratch.log import log
 
 # A site's own epilog may kill all of a user's processes just as ours has started a rescue.
 _PAUSE_AFTER_KILL = 3
+_WAIT_FOR_HOLD = 3
 
 
 def run(config: Config, name: str) -> None:
@@ -26,7 +29,8 @@ def run(config: Config, name: str) -> None:
         _try(config, item, report)
     rescue_queue.start(config)
     retention.hold_to_size(config, report)
-    emptying.empty(config, report, then=lambda pace: emptying.make_room(config, report, pace))
+    sweep.tidy(config, report)
+    background.report_to_fleet(config)
 
 
 def _try(config: Config, item: Parked, report: Report) -> None:
@@ -35,7 +39,7 @@ def _try(config: Config, item: Parked, report: Report) -> None:
     item = _copy(config, item)
     if item.killed and not was_killed:
         time.sleep(_PAUSE_AFTER_KILL)
-        notices.tell(config, item.record, _logs(config, item, "logs"), _killed(item))
+        notices.tell(config, item.record, notices.find_logs(config, item), _killed(item))
         item = _copy(config, item)
     if item.saved:
         log(f"rescue: saved the results of {item.whose}")
@@ -43,7 +47,7 @@ def _try(config: Config, item: Parked, report: Report) -> None:
         parked.discard_saved(root, item)
         return
     before = before or tree.measure(item.directory)
-    logs = _logs(config, item, "logs" if item.in_place else "trim")
+    logs = notices.find_logs(config, item, "logs" if item.in_place else "trim")
     item = item._replace(size=tree.measure(item.directory), trimmed=True, logs=logs or item.logs)
     parked.save_anywhere(root, item)
     if before > item.size:
@@ -57,7 +61,9 @@ def _copy(config: Config, item: Parked) -> Parked:
     item = item._replace(tries=item.tries + 1, tried=time.time())
     parked.save_anywhere(config.root, item)
     arguments = ["--job", record.job, "--attempt", str(record.attempt), "--node", record.node]
-    arguments += ["--keep-until", str(int(item.since + limits.keep)), item.directory]
+    if dest := parked.take_request(item):
+        arguments.append(f"--to={dest}")
+    arguments += ["--keep-until", str(int(_kept_until(config, item))), item.directory]
     failure, _, killed = as_user.run(
         record, "staging.rescue", arguments, limits.memory, limits.timeout, item.name
     )
@@ -69,15 +75,13 @@ def _copy(config: Config, item: Parked) -> Parked:
     return item
 
 
-def _logs(config: Config, item: Parked, action: str) -> str:
-    """Do `action`, which also names the job's output files. Root only hands that text back, in a notice."""
-    arguments = [action, item.directory, item.record.directory(config.root)]
-    # Deleting many inputs takes time, however short the site has made a try.
-    timeout = max(config.rescue.timeout, 600)
-    done = as_user.run(item.record, notices.MODULE, arguments, config.rescue.memory, timeout)
-    if done.failure:
-        log(f"rescue: all of the directory of {item.whose} stays: {done.failure}")
-    return next((line for line in done.said.split("\n") if line.startswith("[") and line.isprintable()), "")
+def _kept_until(config: Config, item: Parked) -> float:
+    """On a node that an epilog holds, nothing is promised beyond that."""
+    # The epilog may still be deciding.
+    while time.time() - item.since < _WAIT_FOR_HOLD and os.path.exists(f"{parked.HOLDS}/{item.record.job}"):
+        time.sleep(0.02)
+    held = float(places.read(parked.in_memory(item.name, "held")) or 0)
+    return min(held if held > time.time() else math.inf, item.since + config.rescue.keep)
 
 
 def _killed(item: Parked) -> str:
@@ -89,7 +93,4 @@ def _killed(item: Parked) -> str:
 
 
 if __name__ == "__main__":
-    site = settings.load()
-    if sys.argv[2:] != ["queued"]:
-        rescue_queue.add(sys.argv[1])
-    run(site, sys.argv[1])
+    run(settings.load()._replace(root=sys.argv[1]), sys.argv[2])

@@ -15,7 +15,7 @@ from slurm_scratch.jobs.parked import Parked
 
 
 def _mark(name: str) -> str:
-    return f"{parked.in_memory(name)}/queued"
+    return parked.in_memory(name, "queued")
 
 
 def add(name: str) -> None:
@@ -46,7 +46,7 @@ def start(config: Config) -> set[str]:
     for item in sorted(items, key=lambda item: item.tried):
         has_room = held.total() < config.rescue.parallel and held[item.record.uid] < _share(config)
         if has_room and item not in running and is_queued(item):
-            background.start("rescue.rescue", item.name, "queued")
+            background.start("jobs.rescue.rescue", config.root, item.name)
             held[item.record.uid] += 1
             started.add(item.name)
     return started

@@ -7,7 +7,7 @@ from functools import partial
 
 from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import history, parked, places, space
+from slurm_scratch.jobs import history, parked, places, records, space
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.rescue import notices, rescue_queue
@@ -52,6 +52,7 @@ def _is_due(config: Config, item: Parked) -> bool:
     now = time.time()
     return (
         rescue_queue.is_queued(item)
+        or parked.is_retry_wanted(config.root, item.name)
         or not 0 <= now - item.tried < config.rescue.retry
         or item.tried < _expiry(config, item) <= now
         or was_last_try(config, item, now)
@@ -86,10 +87,23 @@ def hold_to_size(config: Config, report: Report) -> None:
         _drop_if_idle(config, item, f"rescue.max_size is {format_size(limit)}", report)
 
 
-def give_way(config: Config, report: Report, needed: int) -> None:
-    """Running jobs lack `needed` bytes, and the trash and the cache have no more to give."""
-    for item in to_free(_droppable(config, report), needed):
-        _drop_if_idle(config, item, f"running jobs needed {format_size(needed)} more", report)
+def give_way(config: Config, report: Report, needed: int) -> bool:
+    """Drop one job's results, if any can go: running jobs lack `needed` bytes that they reserved."""
+    why = f"running jobs had reserved {format_size(needed)} more than was free"
+    chosen = to_free(_droppable(config, report), needed)
+    return any(_drop_if_idle(config, item, why, report) for item in chosen)
+
+
+def crowding(config: Config) -> str:
+    """Why the node should take no jobs, if it is parked results that leave less than health.min_free."""
+    root = config.root
+    held = sum(item.size for item in parked.read_all(root))
+    least, free = space.share(root, config.health.min_free), space.free(root)
+    # What running jobs hold will come back, so until they end the results must fill the disk on their own.
+    is_filled = held > space.share(root, 1.0) - least if records.read_all(root) else free + held >= least
+    if not (held and free < least and is_filled):
+        return ""
+    return f"unsaved results fill {root}: they hold {format_size(held)}, and {format_size(free)} is free"
 
 
 def _droppable(config: Config, report: Report) -> list[Parked]:
@@ -111,7 +125,7 @@ def over_limit(items: list[Parked], limit: int) -> list[Parked]:
 
 
 def to_free(items: list[Parked], needed: int) -> list[Parked]:
-    """As many as it takes. A job that fills the disk gains nothing from results that are a sliver of it."""
+    """As many as it takes. Jobs gain nothing from results that are a sliver of what they lack."""
     held: Counter[int] = Counter()
     for item in items:
         held[item.record.uid] += item.size
@@ -134,7 +148,7 @@ def _oldest_of_the_largest(items: list[Parked], amount: int) -> list[Parked]:
     return chosen
 
 
-def _drop_if_idle(config: Config, item: Parked, why: str, report: Report) -> None:
+def _drop_if_idle(config: Config, item: Parked, why: str, report: Report) -> bool:
     def drop() -> bool:
         try:
             with parked.lock(item.name):
@@ -142,7 +156,7 @@ def _drop_if_idle(config: Config, item: Parked, why: str, report: Report) -> Non
         except TimeoutError:  # It may yet be saved.
             return False
 
-    report.attempt(_dropped(item, why), drop)
+    return report.attempt(_dropped(item, why), drop)
 
 
 def _drop(config: Config, item: Parked, why: str) -> bool:

@@ -29,16 +29,7 @@ class Controller:
     def lacks(self, record: Record) -> bool:
         """Whether Slurm answers that the job is not on its node."""
         jobs = self.jobs_on(record.node)
-        return jobs is not None and jobs.keys().isdisjoint({record.job, *record.components})
-
-    def may_return(self, record: Record) -> bool:
-        """False only if Slurm answers that the job's user has nothing in the queue."""
-        from slurm_scratch.slurm import queue
-
-        try:
-            return queue.has_jobs(record.uid, site.client_env(), _SQUEUE_TIMEOUT)
-        except ScratchError:
-            return True
+        return jobs is not None and jobs.keys().isdisjoint(record.ids)
 
     def has_restarted(self, record: Record) -> bool:
         """Whether Slurm answers that a later attempt is running on the same node."""
@@ -52,4 +43,4 @@ class Controller:
             except ScratchError:
                 self._restarts[record.node] = {}
         restarts = self._restarts[record.node]
-        return any(restarts.get(job, 0) > record.attempt for job in (record.job, *record.components))
+        return any(restarts.get(job, 0) > record.attempt for job in record.ids)

@@ -8,8 +8,9 @@ from functools import partial
 
 import psutil
 
+from slurm_scratch import mounts
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import parked, places, records, reserve, space, trash
+from slurm_scratch.jobs import places, records, reserve, space, trash
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.rescue import retention
 
@@ -58,7 +59,7 @@ def empty(
             lock = places.Lock("trash", 0 if report.dry_run else patience)
         except TimeoutError:
             with contextlib.suppress(OSError):
-                if is_due and not report.dry_run and space.shortfall(config):
+                if is_due and not report.dry_run:
                     places.write(wanted, "")
             return
         with lock, Pace(config) as pace:
@@ -73,23 +74,25 @@ def empty(
                 then(pace)
         is_due = bool(then) and not report.dry_run and os.path.exists(wanted)
     if not report.dry_run:
-        reserve.fill(config.root)
+        is_idle_ram = mounts.is_in_memory(config.root) and not records.read_all(config.root)
+        (reserve.release if is_idle_ram else reserve.fill)(config.root)
 
 
 def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool = False) -> None:
     """For `empty` to call: after the trash, jobs get space from the cache, and last from parked results."""
-    if not (thorough or space.shortfall(config)):
+    if not (thorough or space.shortfall(config) or mounts.is_in_memory(config.root)):
         return
     from slurm_scratch.jobs.sweep import evict
 
-    unmet = evict.trim(config, report, pace)
-    if unmet <= 0 or not parked.read_all(config.root) or not records.read_all(config.root):
-        return
-    if not report.dry_run:
+    # One job's results go at a time, since the cache entries that they link into can then go too.
+    while (unmet := evict.trim(config, report, pace)) > 0 and space.reserved_shortfall(config):
+        if report.dry_run:
+            retention.give_way(config, report, min(unmet, space.reserved_shortfall(config)))
+            return
         _await_freed_space(config, pace)
-    # With no job left, nothing needs the space.
-    if records.read_all(config.root):
-        retention.give_way(config, report, min(unmet, space.shortfall(config, asked_for=True)))
+        if not retention.give_way(config, report, space.reserved_shortfall(config)):
+            return
+        _await_freed_space(config, pace)
 
 
 def _await_freed_space(config: Config, pace: Pace) -> None:

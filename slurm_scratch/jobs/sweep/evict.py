@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 
-from slurm_scratch import cachedir, layout
+from slurm_scratch import cachedir, mounts
 from slurm_scratch.cachedir import CacheEntry
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import places, requeued, reserve, site, space, steps, trash, tree
+from slurm_scratch.jobs import places, records, reserve, site, space, steps, trash, tree, user_dirs
 from slurm_scratch.jobs.outcome import Outcome, Report
-from slurm_scratch.jobs.sweep import orphans
 from slurm_scratch.jobs.sweep.controller import Controller
 from slurm_scratch.units import format_duration, format_size
 
@@ -30,16 +29,19 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> int:
         # Users set these times. One in the future must not keep an entry for ever.
         entry._replace(last_used=0) if entry.last_used > now + _HOUR else entry
         for entry in cachedir.entries(root, others=True)
-        if entry.whole or not places.why_foreign(root, cachedir.user_cache(root, entry.user))
+        if entry.whole or not places.why_foreign(root, entry.parent(root))
     ]
     limit, needed = space.share(root, config.cache.max_size), space.shortfall(config)
     disk = os.statvfs(root)
     might_be_over = (disk.f_blocks - disk.f_bfree) * disk.f_frsize > limit
     sizes = _sizes(root, entries, tick) if needed or might_be_over else {}
     held, is_away = sum(sizes.values()), cache(partial(_is_away, root, controller))
+    is_ram = mounts.is_in_memory(root)
     for entry in sorted(entries, key=lambda entry: entry.last_used):
         is_known = entry.ours and not entry.newer
-        if now - entry.last_used > config.cache.max_age:
+        if is_ram:
+            reason = f"{root} is in RAM, and no job is using it"
+        elif now - entry.last_used > config.cache.max_age:
             reason = f"no job has used it for {format_duration(config.cache.max_age)}"
         elif is_known and not entry.whole and now - entry.last_used > _HOUR:
             reason = "its copy was never finished, or is from an earlier boot"
@@ -64,14 +66,14 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> int:
 def _is_away(root: str, controller: Controller, user: str) -> bool:
     """Whether the user has no job here, on our records and on Slurm's word, and nothing parked."""
     with contextlib.suppress(OSError), tree.Directory(cachedir.user_cache(root, user)) as directory:
-        if not orphans.is_in_use(root, user, directory):
+        if not user_dirs.is_in_use(root, user, directory):
             jobs = controller.jobs_on(site.node())
             return jobs is not None and os.fstat(directory.fd).st_uid not in jobs.values()
     return False
 
 
 def _path(root: str, entry: CacheEntry) -> str:
-    return f"{cachedir.user_cache(root, entry.user)}/{entry.key}"
+    return f"{entry.parent(root)}/{entry.key}"
 
 
 def _evict(root: str, entry: CacheEntry) -> bool:
@@ -84,12 +86,12 @@ def _evict(root: str, entry: CacheEntry) -> bool:
 def _evict_other(root: str, entry: CacheEntry) -> bool:
     with (
         places.Lock(),
-        tree.Directory(layout.cache_dir(root)) as caches,
+        tree.Directory(cachedir.area(root, entry.is_shared)) as caches,
         tree.Directory(entry.user, caches) as directory,
     ):
         # A job that has started since has a record, or else a step.
-        returning = {record.job for record in requeued.expected(root) if record.user == entry.user}
-        if orphans.is_in_use(root, entry.user, directory) or (returning and returning & steps.jobs()):
+        returning = {record.job for record in records.all_ended(root) if record.user == entry.user}
+        if user_dirs.is_in_use(root, entry.user, directory) or (returning and returning & steps.jobs()):
             return False
         return reserve.with_room(root, lambda: trash.put(root, entry.key, directory.fd, "cache"))
 

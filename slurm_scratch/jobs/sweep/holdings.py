@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from slurm_scratch import readiness, roster
+from slurm_scratch import jobdir, layout, readiness, roster
 from slurm_scratch.errors import explain
 from slurm_scratch.jobs import parked, places, records
 from slurm_scratch.log import log
@@ -32,9 +32,8 @@ def update(root: str) -> None:
 def last_known() -> tuple[list[Holder], float | None]:
     """The list and its time, with any job that has started since. This reads nothing from the root."""
     jobs, listed = roster.load_jobs()
-    for job in places.names(f"{places.RUN}/jobs"):
-        for line in (places.read(f"{places.RUN}/jobs/{job}") or "").splitlines():
-            if line.startswith("export SLURM_TMPDIR="):
-                user_directory, leader = os.path.split(line)
-                jobs.append(Holder("running", leader, os.path.basename(user_directory)))
+    for job in places.names(layout.EXPORTS):
+        user_directory, leader = os.path.split(jobdir.published(job)[0])
+        if leader:
+            jobs.append(Holder("running", leader, os.path.basename(user_directory)))
     return sorted(set(jobs), key=lambda job: (job.state, len(job.job), job.job)), listed

@@ -5,43 +5,57 @@ between is then either not on the list, or has changed its record.
 """
 
 import contextlib
+import itertools
 import os
 import pwd
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-from slurm_scratch import layout
+from slurm_scratch import jobdir, layout
 from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import exports, parked, places, records, requeued, reserve, retire, site, steps, trash
+from slurm_scratch.jobs import (
+    exports,
+    parked,
+    places,
+    records,
+    requeued,
+    reserve,
+    retire,
+    site,
+    steps,
+    trash,
+    user_dirs,
+)
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.sweep.controller import Controller
 from slurm_scratch.jobs.tree import Directory
 
+# Strays go so many at a time, since hooks wait for the lock.
+_BATCH, _PAUSE = 200, 0.02
+
 
 def collect(config: Config, report: Report, *, thorough: bool) -> None:
     """Unless `thorough`, a job that has a record from this boot is taken to be running."""
     root, controller = config.root, Controller(report)
-    for earlier in [*records.read_all(root), *requeued.expected(root)]:
+    for earlier in [*records.read_all(root), *records.all_ended(root)]:
         if requeued.successor(root, earlier):
             reason = f"job {earlier.job} has come back with no prolog"
             report.attempt(Outcome("keep", earlier.directory(root), reason), partial(_adopt, config, earlier))
     if not report.dry_run:
-        requeued.prune(root)
+        records.prune(root)
     listed = [(record, _stamp(root, record)) for record in records.read_all(root)]
     users = places.names(layout.scratch_dir(root))
     emptied = {job for job in records.damaged(root) if not exports.is_published(job)}
-    lost = [record for user in users if emptied for record in _lost_records(config, user, emptied)]
+    lost = [job for user in users if emptied for job in _lost_records(config, user) if job.job in emptied]
     strays = [user for user in users if _has_strays(root, user, report)]
     # So that a busy node need not ask the controller.
     with_steps = steps.jobs() if thorough and listed else set()
     for record, stamp in listed:
-        if with_steps.isdisjoint({record.job, *record.components}) and (
-            reason := _why_ended(root, record, controller, thorough)
-        ):
+        if with_steps.isdisjoint(record.ids) and (reason := _why_ended(root, record, controller, thorough)):
             if not (report.dry_run or records.is_from_earlier_boot(record)):
                 site.note_missed_epilog(record.job, record.started)
             retiring = partial(_retire, config, record, stamp)
@@ -71,8 +85,8 @@ def _why_ended(root: str, record: Record, controller: Controller, thorough: bool
 @contextlib.contextmanager
 def _locked(root: str, user: str) -> Iterator[bool]:
     """Shuts out the hooks, and tasks that have had no prolog. False if one of those is at work."""
-    with places.Lock(), _open(root, user) or contextlib.nullcontext() as directory:
-        yield not directory or requeued.try_lock(directory)
+    with places.Lock(), user_dirs.open_for(root, user) or contextlib.nullcontext() as directory:
+        yield not directory or places.try_lock(directory.fd)
 
 
 def _adopt(config: Config, earlier: Record) -> bool:
@@ -94,82 +108,63 @@ def _retire(config: Config, record: Record, stamp: int) -> bool:
     with _locked(root, record.user) as is_locked:
         if (
             not is_locked
-            or (records.load(records.path(root, record.job)), _stamp(root, record)) != (record, stamp)
+            or (records.running(root, record.job), _stamp(root, record)) != (record, stamp)
             or requeued.successor(root, record)
-            or not steps.jobs().isdisjoint({record.job, *record.components})
+            or not steps.jobs().isdisjoint(record.ids)
         ):
             return False
-        requeued.expect(root, record)
+        records.remember(root, record)
         retire.retire(config, record)
         return True
 
 
-def is_in_use(root: str, user: str, directory: Directory) -> bool:
-    """A parked job's results may lie beside its directory, where LOCAL_SCRATCH names the user's."""
-    known, newer = records.survey(root)
-    if any(record.user == user for record in known) or any(map(directory.has, newer)):
-        return True
-    return os.fstat(directory.fd).st_uid in parked.owners(root)
-
-
-def _open(root: str, user: str) -> Directory | None:
-    try:
-        with Directory(layout.scratch_dir(root)) as scratch:
-            return scratch.child(user)
-    except OSError:  # What the site has mounted there is the site's.
-        return None
-
-
 def _has_strays(root: str, user: str, report: Report) -> bool:
-    if not (directory := _open(root, user)):
+    if not (directory := user_dirs.open_for(root, user)):
         return False
     with directory, os.scandir(directory.fd) as entries:
-        empty, in_use = next(entries, None) is None, is_in_use(root, user, directory)
-    if reason := places.why_foreign(root, path := layout.user_dir(root, user)):
-        if not empty:
-            report.add(Outcome("keep", path, reason))
-        elif not report.dry_run:
-            with contextlib.suppress(OSError):
-                os.unlink(places.inherited(root, path))
-        return False
-    return not empty and not in_use
+        if reason := places.why_foreign(root, path := layout.user_dir(root, user)):
+            if any(entries):
+                report.add(Outcome("keep", path, reason))
+            return False
+        if not report.dry_run:
+            with places.Lock(), contextlib.suppress(OSError):  # The disk may be read-only.
+                user_dirs.end_lease(root, user)
+        return not user_dirs.is_in_use(root, user, directory) and any(user_dirs.strays(root, user, directory))
 
 
 def _clear(config: Config, user: str, controller: Controller, report: Report) -> None:
     root = config.root
-    if (jobs := controller.jobs_on(site.node())) is None or not (directory := _open(root, user)):
+    if (jobs := controller.jobs_on(site.node())) is None or not (directory := user_dirs.open_for(root, user)):
         return
-
-    def ended_here() -> list[Record]:
-        return [record for record in requeued.expected(root) if record.user == user]
-
-    def discard() -> bool:
-        # Asked before the lock is taken, as hooks wait for that.
-        asked = ended_here()
-        may_return = bool(asked) and controller.may_return(asked[0])
-        with places.Lock(), Directory(layout.scratch_dir(root)) as scratch:
-            expected = ended_here()
-            if (
-                not requeued.try_lock(directory)
-                or is_in_use(root, user, directory)
-                or not scratch.holds(user, directory)
-                or any(requeued.successor(root, record) for record in expected)
-                or not steps.jobs().isdisjoint(record.job for record in expected)
-            ):
-                return False
-            moved = reserve.with_room(root, lambda: trash.put(root, user, scratch.fd, "stray"))
-            if expected and (may_return or expected != asked):
-                requeued.make_user_directory(root, expected[0])
-            return moved
-
     with directory:
         if os.fstat(directory.fd).st_uid in jobs.values() or any(map(directory.has, jobs)):
             return
-        unsaved = _lost_records(config, user, os.listdir(directory.fd))
+        unsaved = [job for job in _lost_records(config, user) if not _is_kept(root, job, directory)]
         for record in unsaved:
             _park(config, record, report)
         if not unsaved:
-            report.attempt(Outcome("trash", layout.user_dir(root, user), f"{user} has no job here"), discard)
+            outcome = Outcome("trash", layout.user_dir(root, user), f"{user} has no job here")
+            report.attempt(outcome, partial(_discard_strays, root, user, directory))
+
+
+def _is_kept(root: str, record: Record, directory: Directory) -> bool:
+    return user_dirs.is_kept(root, record.user, record.name_in(root, directory))
+
+
+def _discard_strays(root: str, user: str, directory: Directory) -> bool:
+    """False if a job of the user's has come meanwhile."""
+    while True:
+        with _locked(root, user) as is_locked:
+            if not is_locked or user_dirs.is_in_use(root, user, directory):
+                return False
+            if not (names := list(itertools.islice(user_dirs.strays(root, user, directory), _BATCH))):
+                return user_dirs.end_lease(root, user)
+            ended = [job for job in records.all_ended(root) if job.user == user]
+            has_step = not steps.jobs().isdisjoint(job.job for job in ended)
+            if has_step or any(requeued.successor(root, job) for job in ended):
+                return False
+            reserve.with_room(root, partial(trash.put_each, root, names, directory.fd, "stray"))
+        time.sleep(_PAUSE)
 
 
 def _park(config: Config, record: Record, report: Report) -> None:
@@ -177,10 +172,10 @@ def _park(config: Config, record: Record, report: Report) -> None:
 
     def park() -> bool:
         with _locked(root, record.user) as is_locked:
-            if not is_locked or records.load(records.path(root, record.job)) or record.job in steps.jobs():
+            if not is_locked or records.running(root, record.job) or record.job in steps.jobs():
                 return False
-            reserve.with_room(root, lambda: records.save(root, record))
-            requeued.expect(root, record)
+            records.save(root, record)
+            records.remember(root, record)
             retire.retire(config, record)
             return True
 
@@ -188,9 +183,9 @@ def _park(config: Config, record: Record, report: Report) -> None:
     report.attempt(Outcome("park", record.directory(root), reason), park)
 
 
-def _lost_records(config: Config, user: str, names: Collection[str]) -> list[Record]:
-    """New records for those of `names` that are job directories of the user's with unsaved results."""
-    if not config.rescue.enabled or not (directory := _open(config.root, user)):
+def _lost_records(config: Config, user: str) -> list[Record]:
+    """New records for the user's job directories that hold unsaved results, and that no record describes."""
+    if not config.rescue.enabled or not (directory := user_dirs.open_for(config.root, user)):
         return []
     with directory:
         try:
@@ -198,9 +193,25 @@ def _lost_records(config: Config, user: str, names: Collection[str]) -> list[Rec
         except KeyError:
             found = os.fstat(directory.fd)
             uid, gid = found.st_uid, found.st_gid
-        host, boot = os.uname().nodename, boot_id()
-        return [
-            Record(job, user, uid, gid, 0, site.node(), host, boot, time.time(), [job])
-            for job in names
-            if re.fullmatch("[0-9]{1,10}", job) and retire.has_notes(directory, job, uid)
-        ]
+        known = {record.identity for record in records.read_all(config.root)}
+        lost: list[Record] = []
+        host = os.uname().nodename
+        for name, job in _job_ids(directory).items():
+            # Two may have one id, so each gets a start of its own.
+            started = time.time() - len(lost)
+            record = Record(job, user, uid, gid, 0, site.node(), host, boot_id(), started, [job])
+            if retire.has_notes(directory, name, uid):
+                lost.append(record.identified(name, directory))
+        return [record for record in lost if record.identity not in known]
+
+
+def _job_ids(directory: Directory) -> dict[str, str]:
+    """For each name that a job's directory can have. A link's text is only a label for a renamed one."""
+    names = os.listdir(directory.fd)
+    jobs = {name: "0" for name in names if name.startswith(jobdir.RENAMED)}
+    for name in filter(re.compile("[0-9]{1,10}").fullmatch, names):
+        jobs[name] = name
+        with contextlib.suppress(OSError):
+            if (text := os.path.basename(os.readlink(name, dir_fd=directory.fd))).startswith(jobdir.RENAMED):
+                jobs[text] = name
+    return jobs

@@ -4,14 +4,16 @@ Any number may run at once, and any may be killed: each step is one rename, and 
 """
 
 import contextlib
+import math
 import os
+import sys
 from functools import partial
 from typing import Literal
 
-from slurm_scratch import readiness
+from slurm_scratch import process, readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import history, places
+from slurm_scratch.jobs import background, history, legacy, peaks, places, records, reserve, settings
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.rescue import notices, retention
 from slurm_scratch.jobs.sweep import emptying, holdings, orphans, tmp_fs
@@ -22,28 +24,67 @@ Caller = Literal["hook", "timer", "admin"]
 
 
 def run(config: Config, caller: Caller, *, dry_run: bool = False) -> list[Outcome]:
-    if not dry_run:
-        holdings.update(config.root)
-    if refusal := readiness.refusal(config):
-        raise ScratchError(refusal, "run `scratch check`, then `scratch provision`")
-    # Until a prolog has run, whatever is below the root is someone else's.
-    if not os.path.isdir(places.state(config.root, "jobs")):
-        return []
-    report, thorough = Report(dry_run=dry_run), caller != "hook"
-    patience = float("inf") if caller == "admin" else 0
-
+    report = Report(dry_run=dry_run)
     try:
-        with places.Lock("orphans", patience):
-            orphans.collect(config, report, thorough=thorough)
-    except TimeoutError:  # Another sweep is waiting for the controller.
-        pass
-    tmp_fs.clear(config.root, report)
-    if thorough and not dry_run:
-        with contextlib.suppress(OSError):  # The disk may be read-only.
-            notices.retry(config.root)
-            history.prune(config.root)
-    retention.tend(config, report, at_once=caller == "admin")
-    emptying.empty(
-        config, report, patience=patience, then=partial(emptying.make_room, config, report, thorough=thorough)
-    )
+        if not dry_run:
+            holdings.update(config.root)
+        refusal = readiness.refusal(config)
+        for each in settings.each_root(config):
+            if not (refusal and each is config) and places.is_laid_out(each.root):
+                _sweep(each, caller, report)
+        if refusal:
+            raise ScratchError(refusal, "run `scratch check`, then `scratch provision`")
+    finally:
+        if not dry_run:
+            background.report_to_fleet(config)
     return report.outcomes
+
+
+def _sweep(config: Config, caller: Caller, report: Report) -> None:
+    root, thorough = config.root, caller != "hook"
+    if not report.dry_run:
+        with places.Lock():
+            legacy.migrate(root)
+    # Another sweep may be waiting for the controller.
+    with contextlib.suppress(TimeoutError), places.Lock("orphans", _patience(caller)):
+        orphans.collect(config, report, thorough=thorough)
+    tmp_fs.clear(root, report)
+    if thorough and not report.dry_run:
+        with contextlib.suppress(OSError):  # The disk may be read-only.
+            notices.retry(root)
+            history.prune(root)
+            peaks.sample(root, records.read_all(root))
+    retention.tend(config, report, at_once=caller == "admin")
+    tidy(config, report, caller)
+
+
+def _patience(caller: Caller) -> float:
+    return math.inf if caller == "admin" else 0
+
+
+def tidy(config: Config, report: Report, caller: Caller = "hook") -> None:
+    """Free what may be freed, and drain the node if parked results fill it even so."""
+    make_room = partial(emptying.make_room, config, report, thorough=caller != "hook")
+    emptying.empty(config, report, patience=_patience(caller), then=make_room)
+    if report.dry_run or config.root != settings.load().root:
+        return
+    # A site need not have our health check, so the sweep runs it: while the disk is full, and then until the
+    # node has been resumed.
+    mark, is_crowded = places.state(config.root, "crowded"), retention.crowding(config)
+    if is_crowded or os.path.exists(mark):
+        with contextlib.suppress(OSError):
+            reserve.with_room(config.root, lambda: places.write(mark, ""))
+        check = [
+            sys.executable,
+            "-I",
+            "-m",
+            "slurm_scratch",
+            "check",
+            "--critical",
+            "--drain",
+            "--timeout=15",
+        ]
+        with contextlib.suppress(OSError, ScratchError):
+            process.run(check, timeout=60)
+            if not is_crowded:
+                places.remove(mark)

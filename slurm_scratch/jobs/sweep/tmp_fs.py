@@ -20,7 +20,7 @@ def clear(root: str, report: Report) -> None:
         return
     known, newer = records.survey(root)
     # A job may have no record, as one does that is older than the install. PMIx keeps its files here.
-    if newer or steps.jobs().difference(*((record.job, *record.components) for record in known)):
+    if newer or steps.jobs().difference(*(record.ids for record in known)):
         return
     real, mounted = os.path.realpath(directory), set(mounts.points())
     running = {0, *(record.uid for record in known)}

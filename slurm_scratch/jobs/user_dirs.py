@@ -1,0 +1,129 @@
+"""Users' directories in scratch/ and cache/, and which files beside a job's directory are ours to clean.
+
+A user's directory in scratch/ is leased from the first prolog until their last job has gone. Only what the
+user adds in that time is cleaned, so never what an admin has put there. The lease is the directory
+leases/USER. It has an empty file for each name that was there before, since a power cut can empty a list.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from slurm_scratch import layout
+from slurm_scratch.jobs import parked, places, records, reserve, trash
+from slurm_scratch.jobs.tree import Directory
+from slurm_scratch.lean import TYPE_CHECKING, suppress
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from slurm_scratch.jobs.records import Record
+
+# A directory that already has more names than this is not leased.
+_MOST_KEPT = 1000
+# Where the site has left scratch/ open to all, another user may take the name again and again.
+_TRIES = 5
+
+
+def open_for(root: str, user: str) -> Directory | None:
+    """None if it is missing, or if the site has mounted something there."""
+    with suppress(OSError), Directory(layout.scratch_dir(root)) as scratch:
+        return Directory(user, scratch)
+    return None
+
+
+def make(root: str, area: str, record: Record, mode: int = 0o700) -> Directory:
+    """Under the jobs' lock: the user's directory in `area`."""
+    with Directory(area) as parent:
+        for _ in range(_TRIES):
+            if directory := parent.child(record.user):
+                if os.fstat(directory.fd).st_uid in (record.uid, os.geteuid()):
+                    directory.give(record.uid, record.gid, mode)
+                    return directory
+                directory.close()
+                if any(job.user == record.user and job.uid != record.uid for job in records.read_all(root)):
+                    raise OSError(errno.EEXIST, "A job of another user of that name is running")
+            if parent.has(record.user):
+                places.mark_inherited(root, f"{area}/{_set_aside(parent, record.user)}")
+            with suppress(FileExistsError):
+                reserve.with_room(root, lambda: os.mkdir(record.user, 0o700, dir_fd=parent.fd))
+    raise OSError(errno.EEXIST, "Another user keeps taking its name")
+
+
+def _set_aside(parent: Directory, name: str) -> str:
+    """For what is in the way, and is not ours to delete."""
+    aside = f"{name[:200]}.{os.urandom(4).hex()}"
+    os.rename(name, aside, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
+    return aside
+
+
+def lease(root: str, user: str) -> str:
+    return places.state(root, f"leases/{user}")
+
+
+def begin_lease(root: str, user: str, directory: Directory) -> None:
+    if os.path.isdir(lease(root, user)):
+        return
+    with os.scandir(directory.fd) as entries:
+        names = [entry.name for _, entry in zip(range(_MOST_KEPT + 1), entries, strict=False)]
+    if len(names) <= _MOST_KEPT:
+        trash.put(root, new := places.state(root, "new-lease"), None, "unfinished")
+        os.mkdir(new, 0o700)
+        for name in names:
+            os.mknod(f"{new}/{name}")
+        places.make_directory(places.state(root, "leases"), 0o700)
+        os.rename(new, lease(root, user))
+
+
+def is_kept(root: str, user: str, name: str) -> bool:
+    return not os.path.isdir(lease(root, user)) or os.path.exists(f"{lease(root, user)}/{name}")
+
+
+def keep_aside(root: str, user: str, directory: Directory, name: str) -> None:
+    """Free a name that `is_kept`, for a job of that id."""
+    aside = _set_aside(directory, name)
+    with suppress(FileNotFoundError):
+        os.rename(f"{lease(root, user)}/{name}", f"{lease(root, user)}/{aside}")
+
+
+def strays(root: str, user: str, directory: Directory) -> Iterator[str]:
+    """What may be cleaned once the user has no job here."""
+    if os.path.isdir(lease(root, user)):
+        owner = os.fstat(directory.fd).st_uid
+        with os.scandir(directory.fd) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    is_theirs = entry.stat(follow_symlinks=False).st_uid == owner
+                    if is_theirs and not is_kept(root, user, entry.name):
+                        yield entry.name
+
+
+def is_in_use(root: str, user: str, directory: Directory) -> bool:
+    """A parked job's results may lie beside its directory, where LOCAL_SCRATCH names the user's."""
+    return _has_job(root, user, directory) or os.fstat(directory.fd).st_uid in parked.owners(root)
+
+
+def _has_job(root: str, user: str, directory: Directory) -> bool:
+    # This spares a busy node the reading of all its records.
+    with os.scandir(directory.fd) as entries, suppress(records.NewerFormatError):
+        if (first := next(entries, None)) and (job := records.running(root, first.name)) and job.user == user:
+            return True
+    known, newer = records.survey(root)
+    return any(record.user == user for record in known) or any(map(directory.has, newer))
+
+
+def end_lease(root: str, user: str) -> bool:
+    """Under the jobs' lock: end it, unless the user has a job here. False if strays must go first."""
+    if not (directory := open_for(root, user)):
+        return True
+    with directory:
+        if _has_job(root, user, directory):
+            return True
+        if any(strays(root, user, directory)):
+            return False
+    try:
+        os.rmdir(lease(root, user))
+    except OSError:
+        trash.put(root, lease(root, user), None, "lease")
+    return True
