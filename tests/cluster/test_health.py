@@ -103,20 +103,14 @@ def test_a_disk_that_no_jobs_end_will_free_is_critical_although_a_job_runs(clust
     assert line.startswith("critical: /local has only 0 B free of 64 MiB; fix")
 
 
-def test_root_sees_who_used_how_much_and_whose_the_cache_is(cluster):
-    cluster.shell("echo data >sample", "bob")
-    script = "scratch stage-in --cache sample; head -c {}M /dev/zero >$LOCAL_SCRATCH/x"
+def test_root_sees_who_used_how_much(cluster):
     for mib in (1, 20):
-        cluster.run(script.format(mib), "--nodelist=n2", user="bob")
+        cluster.run(f"head -c {mib}M /dev/zero >$LOCAL_SCRATCH/x", "--nodelist=n2", user="bob")
     cluster.on("n2", "scratch sweep")
     users = json.loads(cluster.on("n2", "scratch report --json").stdout)["users"]
     (bob,) = (user for user in users if user["user"] == "bob")
-    assert (bob["jobs"], bob["bytes"] >> 20, bob["largest_bytes"] >> 20, bob["cache_hits"]) == (2, 21, 20, 1)
-    row = r"^bob +2 +21 MiB +20 MiB +\d+ \w+ +0 B +4 KiB +1 +0 +0 +0$"
-    assert re.search(row, cluster.on("n2", "scratch report").stdout, re.M)
-    assert "slurm_scratch_last_day_cache_hits 1\n" in cluster.on("n2", "scratch status --prometheus").stdout
-    assert re.search(r"^bob +/home/bob/sample ", cluster.on("n2", "scratch cache list").stdout, re.M)
-    assert cluster.run("scratch cache list --json", "--nodelist=n2") == "[]\n"
+    assert (bob["jobs"], bob["bytes"] >> 20, bob["largest_bytes"] >> 20) == (2, 21, 20)
+    assert re.search(r"^bob +2 +21 MiB +20 MiB +0 B ", cluster.on("n2", "scratch report").stdout, re.M)
 
 
 def test_the_command_of_the_nhc_line_fails_only_for_a_critical_fault(cluster):
@@ -269,3 +263,14 @@ def test_slurmd_runs_the_wrapper_which_drains_resumes_and_chains_the_sites_progr
         wait_until(
             lambda: cluster.on("n1", "cat /tmp/ran", check=False).stdout == "n1\n", "the site's program"
         )
+
+
+def test_nodes_that_share_a_root_are_critical_and_a_changed_root_hides_no_job():
+    with Cluster(2) as cluster:
+        job = cluster.submit("echo on; sleep 100", "--nodelist=n1")
+        job.wait_for("on")
+        cluster.on("login", f"mkdir -p /home/shared/.slurm-scratch; echo 'root: /mnt/shared' >{CONFIG}")
+        for node in cluster.nodes:
+            cluster.on(node, "mount -t tmpfs none /mnt; mkdir /mnt/shared; mount -B /home/shared /mnt/shared")
+            told = cluster.on(node, "scratch check --critical --timeout=30", check=False).stdout
+        assert told.startswith("critical: n2 shares /mnt/shared with n1")

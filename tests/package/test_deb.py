@@ -69,7 +69,7 @@ def test_s3_comes_and_goes_with_its_own_package(image):
 @pytest.mark.parametrize("default", ["enable", "disable"])
 def test_a_first_boots_presets_change_no_choice(image, default):
     image.run(f"echo '{default} *' >/etc/systemd/system-preset/99-default.preset")
-    steps = [("", False), ("--provision-at-boot", True), ("", True)]
+    steps = [("", False), ("--provision-at-boot", True), ("", True), ("--no-provision-at-boot", False)]
     for option, is_wanted in steps:
         image.run(f"scratch install {option}")
         image.systemctl("preset-all")

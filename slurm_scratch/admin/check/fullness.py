@@ -87,7 +87,7 @@ def _of_job(root: str, record: Record, patience: float) -> Count:
             return Count(Size(*quota.usage(root, record.project)), True)
     except OSError:  # Only root may ask.
         pass
-    return count([record.directory(root)], patience)
+    return count([record.find(root)], patience)
 
 
 def count(paths: Iterable[str], patience: float) -> Count:

@@ -14,6 +14,7 @@ from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config
 from slurm_scratch.errors import explain
 from slurm_scratch.jobs import site
+from slurm_scratch.jobs.rescue import retention
 
 _REMOUNT = "see dmesg, then repair or replace the disk and reboot"
 
@@ -34,6 +35,8 @@ def faults(config: Config) -> Iterator[Fault]:
             sharing.announce(root, site.node())
         if shared := sharing.fault(root):
             yield Fault("mount", str(shared), shared.hint or "")
+        if os.geteuid() == 0 and (crowded := retention.crowding(config)):
+            yield Fault("space", crowded, "see why their rescue fails with `scratch status`")
         yield from fullness.faults(config, disk)
         yield from _mode_faults(root)
     except OSError as error:

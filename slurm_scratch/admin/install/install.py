@@ -140,7 +140,8 @@ def uninstall(root: str = "") -> Iterator[str]:
     """Yield each change. Jobs' data, parked results and an edited config stay."""
     still_called = _why_still_called(root)
     chained = _chained_programs(root)
-    yield from _parked_results(root + _site_config(root).root)
+    if not root:
+        yield from _parked_results(_site_config(root))
     if not root and os.path.exists(f"{_UNITS}/{_TIMER}"):
         yield from _systemctl("stop", _TIMER)
     yield from _remove(root, _TIMER_LINK)
@@ -158,18 +159,22 @@ def uninstall(root: str = "") -> Iterator[str]:
         # and running jobs name Apptainer's file.
         elif not (still_called and file.target.startswith((INCLUDE, exports.APPTAINER_ENV, *ENROOT))):
             yield from _remove(root, file.target)
-    yield from _remove(root, config.SAVED_PATH)
-    for host in places.names(root + readiness.MOUNT_LINKS):
-        yield from _remove(root, f"{readiness.MOUNT_LINKS}/{host}")
-    for directory in _OUR_DIRECTORIES:
-        with contextlib.suppress(OSError):
-            os.rmdir(_below(root, directory))
+    yield from _remove_state(root)
     if not root:
         yield from _systemctl("daemon-reload")
     if still_called and os.path.isdir(_below(root, HOOKS)):
         yield f"kept {INCLUDE} and hooks that do nothing, because {still_called}"
         left = f"{ETC} and {ENROOT[0]}/{_MOUNTS}"
         yield f"delete {left} once slurm.conf no longer names the hooks and `scontrol reconfigure` has run"
+
+
+def _remove_state(root: str) -> Iterator[str]:
+    yield from _remove(root, config.SAVED_PATH)
+    for host in places.names(root + readiness.MOUNT_LINKS):
+        yield from _remove(root, f"{readiness.MOUNT_LINKS}/{host}")
+    for directory in _OUR_DIRECTORIES:
+        with contextlib.suppress(OSError):
+            os.rmdir(_below(root, directory))
 
 
 def _below(root: str, path: str) -> str:
@@ -210,10 +215,13 @@ def _enable(root: str, link: str) -> Iterator[str]:
         yield f"linked {link}"
 
 
-def _parked_results(scratch_root: str) -> Iterator[str]:
-    found = deadline.gather({"parked": lambda: parked.read_all(scratch_root)}, _DISK_TIMEOUT)["parked"]
+def _parked_results(site: config.Config) -> Iterator[str]:
+    def read() -> list[parked.Parked]:
+        return [item for own in settings.each_root(site) for item in parked.read_all(own.root)]
+
+    found = deadline.gather({"parked": read}, _DISK_TIMEOUT)["parked"]
     if isinstance(found, ScratchError):
-        yield f"cannot tell whether {scratch_root} holds unsaved results: {found}"
+        yield f"cannot tell whether {site.root} holds unsaved results: {found}"
         return
     for item in found:
         if not item.saved:

@@ -13,7 +13,7 @@ from slurm_scratch.admin import deadline
 from slurm_scratch.admin.check import fullness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import parked, records, site, trash, tree
+from slurm_scratch.jobs import parked, records, settings, site, trash, tree
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.rescue import rescue_queue
 from slurm_scratch.slurm.job import Job, client_env, node_name, user_name
@@ -94,14 +94,14 @@ def of_job(config: Config, job: Job) -> list[NodeStatus]:
     from slurm_scratch.staging.agents.client import Agents
 
     with Agents(job, 4 * _TIMEOUT) as agents:
-        settings = config.root, config.rescue.keep, config.disks.expect
-        return list(agents.call(Surveyor.survey, job.id, *settings).values())
+        given = config.root, config.rescue.keep, config.disks.expect
+        return list(agents.call(Surveyor.survey, job.id, *given).values())
 
 
 class Surveyor(Worker):
     def survey(self, job: str, root: str, keep: float, expect: int) -> NodeStatus:
-        settings = {"root": root, "rescue": {"keep": keep}, "disks": {"expect": expect}}
-        return of_this_node(configuration.from_settings(settings), job)
+        given = {"root": root, "rescue": {"keep": keep}, "disks": {"expect": expect}}
+        return of_this_node(configuration.from_settings(given), job)
 
 
 def unready(config: Config, problem: str | None) -> NodeStatus:
@@ -129,13 +129,10 @@ def survey(config: Config, job: str | None = None, patience: float = PATIENCE) -
         return status
     disk = os.statvfs(root)
     status["size"], status["free"] = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
-    jobs = [record for record in records.read_all(root) if uid in (0, record.uid)]
-    jobs = [record for record in jobs if job in (None, record.job, *record.components)]
-    jobs.sort(key=lambda record: int(record.job))
-    status["jobs"] = [_job(root, record, patience / len(jobs)) for record in jobs]
-    items = [item for item in parked.read_all(root) if uid in (0, item.record.uid)]
-    copying = parked.being_copied() if items else set()
-    status["parked"] = [_parked(config, item, item.name in copying, patience / len(items)) for item in items]
+    # Jobs stay where they began if `root` is changed.
+    for own in settings.each_root(config):
+        status["jobs"] += _jobs(own.root, job, patience)
+        status["parked"] += _all_parked(own, patience)
     entries = cachedir.entries(root, user_name() if uid else None)
     status["cache_entries"], status["cache_bytes"] = len(entries), sum(entry.size for entry in entries)
     if uid == 0:
@@ -145,8 +142,21 @@ def survey(config: Config, job: str | None = None, patience: float = PATIENCE) -
     return status
 
 
+def _jobs(root: str, job: str | None, patience: float) -> list[JobStatus]:
+    jobs = [record for record in records.read_all(root) if os.geteuid() in (0, record.uid)]
+    jobs = [record for record in jobs if job in (None, record.job, *record.components)]
+    jobs.sort(key=lambda record: int(record.job))
+    return [_job(root, record, patience / len(jobs)) for record in jobs]
+
+
+def _all_parked(config: Config, patience: float) -> list[ParkedStatus]:
+    items = [item for item in parked.read_all(config.root) if os.geteuid() in (0, item.record.uid)]
+    copying = parked.being_copied() if items else set()
+    return [_parked(config, item, item.name in copying, patience / len(items)) for item in items]
+
+
 def _job(root: str, record: Record, patience: float) -> JobStatus:
-    directory = record.directory(root)
+    directory = record.find(root)
     return {
         "job": record.job,
         "name": None,
@@ -162,7 +172,7 @@ def _charged(record: Record, directory: str) -> Use | None:
     """Inside a directory with a project quota, statvfs describes the quota."""
     if record.project:
         with contextlib.suppress(OSError), tree.Directory(os.path.dirname(directory)) as parent:
-            with tree.Directory(record.job, parent) as own:
+            with tree.Directory(os.path.basename(directory), parent) as own:
                 quota = os.statvfs(own.fd)
             if abs(quota.f_blocks * quota.f_frsize - record.limit) < quota.f_frsize:
                 return Use(bytes=(quota.f_blocks - quota.f_bfree) * quota.f_frsize, exact=True)
