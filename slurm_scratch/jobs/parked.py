@@ -264,10 +264,17 @@ def discard(root: str, item: Parked) -> bool:
         os.rmdir(memory)
     places.remove(f"{places.RUN}/locks/parked-{item.name}")
     with suppress(OSError):
-        os.unlink(places.state(root, f"users/{item.record.uid}/{item.name}"))
-        if not any(name.startswith(f"{item.record.job}.") for name in names(root)):
-            os.unlink(places.state(root, f"parked-jobs/{item.record.job}"))
+        places.remove(places.state(root, f"users/{item.record.uid}/{item.name}"))
+        with places.Lock():
+            prune_pins(root)
     return moved
+
+
+def prune_pins(root: str) -> None:
+    """Under the jobs' lock."""
+    jobs = {name.partition(".")[0] for name in names(root)}
+    for job in set(places.names(places.state(root, "parked-jobs"))) - jobs:
+        places.remove(places.state(root, f"parked-jobs/{job}"))
 
 
 def discard_saved(root: str, item: Parked) -> None:

@@ -29,10 +29,10 @@ def sample(root: str, jobs: list[Record]) -> None:
     places.make_directory(_PEAKS, 0o700)
     for record in jobs:
         with suppress(OSError):
-            size = _size(root, record, time.monotonic() + _PATIENCE / len(jobs))
-            with places.Lock():
-                if size > _peak(record) and os.path.exists(records.path(root, record.job)):
-                    places.write(f"{_PEAKS}/{record.name}", str(size))
+            if (size := _size(root, record, time.monotonic() + _PATIENCE / len(jobs))) > _peak(record):
+                with places.Lock():
+                    if os.path.exists(records.path(root, record.job)):
+                        places.write(f"{_PEAKS}/{record.name}", str(max(size, _peak(record))))
 
 
 def log(root: str, record: Record) -> None:

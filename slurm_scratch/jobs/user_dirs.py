@@ -115,15 +115,20 @@ def _has_job(root: str, user: str, directory: Directory) -> bool:
 
 def end_lease(root: str, user: str) -> bool:
     """Under the jobs' lock: end it, unless the user has a job here. False if strays must go first."""
-    if not (directory := open_for(root, user)):
-        return True
-    with directory:
-        if _has_job(root, user, directory):
-            return True
-        if any(strays(root, user, directory)):
-            return False
+    if directory := open_for(root, user):
+        with directory:
+            if _has_job(root, user, directory):
+                return True
+            if any(strays(root, user, directory)):
+                return False
     try:
         os.rmdir(lease(root, user))
     except OSError:
         trash.put(root, lease(root, user), None, "lease")
     return True
+
+
+def end_leases(root: str) -> None:
+    for user in places.names(places.state(root, "leases")):
+        with places.Lock(), suppress(OSError):  # The disk may be read-only.
+            end_lease(root, user)

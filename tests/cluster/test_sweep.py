@@ -166,6 +166,15 @@ def test_what_root_made_for_a_user_stays_and_what_their_jobs_add_goes(node, when
     assert node.names("/local/scratch/alice-data") == ["x"]
 
 
+def test_a_directory_that_root_makes_anew_is_not_taken_for_the_one_that_a_prolog_made(node):
+    node.prolog(900)
+    node.run("rm -r /local/scratch/alice")
+    node.sweep()
+    node.sweep()
+    node.run("install -d -o alice /local/scratch/alice{,/data}")
+    assert actions(node.sweep()) == [("keep", "/local/scratch/alice")]
+
+
 def test_an_older_cache_and_a_directory_with_the_wrong_owner_are_kept_too(node):
     node.run("install -d -o bob /local/scratch/alice; touch /local/scratch/alice/thesis")
     node.run("mkdir -p /local/cache/images/layers; touch -d '1 year ago' /local/cache/images/layers")

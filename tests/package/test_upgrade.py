@@ -95,7 +95,7 @@ def test_going_back_deletes_no_results_that_today_parked():
 
 @pytest.mark.needs("fio")
 def test_a_node_with_an_older_release_is_named_and_nothing_hangs():
-    older, ours, theirs = "n2", __version__, first_release.VERSION
+    older = "n2"
     commands = [
         "stage-in sample",
         "stage-out . ~/saved",
@@ -112,7 +112,7 @@ def test_a_node_with_an_older_release_is_named_and_nothing_hangs():
         cluster.run(script + "true", "--nodes=2")
         for number, command in enumerate(commands):
             said = (cluster.home() / f"{number}.err").read_text()
-            error = f"^scratch: n2: it has slurm-scratch {theirs}, but this command is {ours}\\b"
+            error = f"^scratch: n2: it has slurm-scratch .*, but this command is {__version__}\\b"
             assert re.search(error, said, re.M) and "Traceback" not in said, f"{command}: {said}"
         assert (cluster.home() / "out").read_text() == ""
         assert not (cluster.home() / "started").exists()

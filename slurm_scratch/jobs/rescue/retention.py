@@ -7,7 +7,7 @@ from functools import partial
 
 from slurm_scratch.boot import boot_id
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import history, parked, places, records, space
+from slurm_scratch.jobs import history, parked, places, space, trash
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.rescue import notices, rescue_queue
@@ -99,8 +99,9 @@ def crowding(config: Config) -> str:
     root = config.root
     held = sum(item.size for item in parked.read_all(root))
     least, free = space.share(root, config.health.min_free), space.free(root)
-    # What running jobs hold will come back, so until they end the results must fill the disk on their own.
-    is_filled = held > space.share(root, 1.0) - least if records.read_all(root) else free + held >= least
+    # What jobs and the trash hold will come back. Until it has, the results must fill the disk on their own.
+    is_busy = places.names(places.state(root, "jobs")) or (os.geteuid() == 0 and trash.read_all(root))
+    is_filled = held > space.share(root, 1.0) - least if is_busy else free + held >= least
     if not (held and free < least and is_filled):
         return ""
     return f"unsaved results fill {root}: they hold {format_size(held)}, and {format_size(free)} is free"

@@ -93,6 +93,8 @@ def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool = Fa
         if not retention.give_way(config, report, space.reserved_shortfall(config)):
             return
         _await_freed_space(config, pace)
+    if not report.dry_run and retention.crowding(config):
+        _await_freed_space(config, pace)
 
 
 def _await_freed_space(config: Config, pace: Pace) -> None:

@@ -47,6 +47,7 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
             report.attempt(Outcome("keep", earlier.directory(root), reason), partial(_adopt, config, earlier))
     if not report.dry_run:
         records.prune(root)
+        user_dirs.end_leases(root)
     listed = [(record, _stamp(root, record)) for record in records.read_all(root)]
     users = places.names(layout.scratch_dir(root))
     emptied = {job for job in records.damaged(root) if not exports.is_published(job)}
@@ -71,6 +72,7 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
             for name in records.damaged(root).difference(record.job for record in lost):
                 places.remove(records.path(root, name))
             parked.finish_interrupted(root)
+            parked.prune_pins(root)
 
 
 def _why_ended(root: str, record: Record, controller: Controller, thorough: bool) -> str:
@@ -126,9 +128,6 @@ def _has_strays(root: str, user: str, report: Report) -> bool:
             if any(entries):
                 report.add(Outcome("keep", path, reason))
             return False
-        if not report.dry_run:
-            with places.Lock(), contextlib.suppress(OSError):  # The disk may be read-only.
-                user_dirs.end_lease(root, user)
         return not user_dirs.is_in_use(root, user, directory) and any(user_dirs.strays(root, user, directory))
 
 
