@@ -128,11 +128,13 @@ PARKS = "cd $LOCAL_SCRATCH; mkdir .scratch-notes; touch .scratch-notes/unreadabl
 
 def test_parked_results_give_way_to_reserved_space_and_to_nothing_else(guest, filesystem):
     parked = "ls /local/.slurm-scratch/parked"
+    guest.wait_for_slurm()
+    guest.wait_until("scratch sweep; (($(df -BM --output=avail /local | tr -dc 0-9) > 300))")
     guest.as_user(f"srun --gres=scratch:250 bash -c '{PARKS}'")
-    settle(guest)
-    guest.as_user("srun bash -c 'cat /dev/zero >$LOCAL_SCRATCH/../hog'", check=False)
-    settle(guest)
-    assert guest.run(parked).stdout
+    guest.as_user("rm -f full; sbatch --wrap 'cat /dev/zero >$LOCAL_SCRATCH/../hog; touch full; sleep 600'")
+    guest.wait_until("test -e /home/alice/full && journalctl -qt slurm-scratch | grep 'not a note'")
+    guest.run("scratch sweep")
+    assert guest.run(f"rm /local/scratch/alice/hog; {parked}").stdout
     guest.as_user("sbatch --gres=scratch:300 --wrap 'sleep 600'")
     guest.wait_until(f"[[ -z $({parked}) ]]")
     guest.wait_until("journalctl -qt slurm-scratch | grep 'running jobs had reserved'")

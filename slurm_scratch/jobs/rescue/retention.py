@@ -1,5 +1,6 @@
 """When parked results are tried again, and when they are given up."""
 
+import contextlib
 import os
 import time
 from collections import Counter
@@ -96,11 +97,14 @@ def give_way(config: Config, report: Report, needed: int) -> bool:
 
 def crowding(config: Config) -> str:
     """Why the node should take no jobs, if it is parked results that leave less than health.min_free."""
-    root = config.root
-    held = sum(item.size for item in parked.read_all(root))
+    root, items = config.root, parked.read_all(config.root)
+    held = sum(item.size for item in items)
     least, free = space.share(root, config.health.min_free), space.free(root)
-    # What jobs and the trash hold will come back. Until it has, the results must fill the disk on their own.
-    is_busy = places.names(places.state(root, "jobs")) or (os.geteuid() == 0 and trash.read_all(root))
+    # What jobs hold and have left will come back. Until it has, the results must fill the disk on their own.
+    is_busy = bool(places.names(places.state(root, "jobs")))
+    with contextlib.suppress(PermissionError):
+        leased = set(places.names(places.state(root, "leases"))) - {item.record.user for item in items}
+        is_busy = is_busy or bool(leased or trash.read_all(root))
     is_filled = held > space.share(root, 1.0) - least if is_busy else free + held >= least
     if not (held and free < least and is_filled):
         return ""
