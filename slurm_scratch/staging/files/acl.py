@@ -18,12 +18,17 @@ class Rule(NamedTuple):
     id: int
 
 
-def read(path: str | bytes) -> list[Rule]:
-    """Empty for a file that has only a mode."""
+def read(path: str | bytes, must_know: bool = False) -> list[Rule]:
+    """Empty for a file that has only a mode.
+
+    Some filesystems with no ACLs, such as `rclone mount`, answer with errors that could also be real
+    faults. Those are raised only if the caller `must_know`."""
     try:
         packed = os.getxattr(path, "system.posix_acl_access")
     except OSError as error:
         if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
+            return []
+        if error.errno in (errno.EIO, errno.EINVAL) and not must_know:
             return []
         raise
     return [Rule(*fields) for fields in _RULE.iter_unpack(packed[_HEADER_SIZE:])]

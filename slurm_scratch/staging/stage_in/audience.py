@@ -88,7 +88,7 @@ def grants(path: str, group: Group, access: int) -> bool:
         if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
             raise
     mask = (found.st_mode & stat.S_IRWXG) >> 3
-    rules = acl.read(path) or [acl.Rule(acl.OWN_GROUP, mask, 0)]
+    rules = acl.read(path, must_know=True) or [acl.Rule(acl.OWN_GROUP, mask, 0)]
     of_groups: dict[int, bool] = {}
     for rule in rules:
         is_enough = rule.access & mask & access == access
