@@ -131,6 +131,9 @@ class Tree:
 
     def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
         """Call this after every read, so that a copy never mixes two versions of a file."""
+        # Opening a file asks the server too, and a small one is read at once.
+        if complete and entry.size <= _SMALL_BATCH and is_as_listed(entry, os.fstat(file.fd)):
+            return
         if self.is_on_server:
             fresh.refresh(b"", file.fd)
         if not complete or not is_as_listed(entry, os.fstat(file.fd)):

@@ -292,6 +292,16 @@ class Destination:
         except OSError as error:
             raise self.failure(entry, error) from None
 
+    def make_new_symlink(self, entry: Entry) -> None:
+        """As `make_link`, in one call where the name is free, and with no time."""
+        try:
+            parent, name = self.place(entry.path)
+            os.symlink(entry.link_text, name, dir_fd=parent.fd)
+        except FileExistsError:
+            self.make_link(entry)
+        except OSError as error:
+            raise self.failure(entry, error) from None
+
     def finish_directory(self, entry: Entry) -> None:
         """Set its mode and time, once nothing more will be written in it."""
         try:

@@ -399,7 +399,7 @@ class Receiver(Sink):
                 if entry.kind == SYMLINK:
                     destination.make_link(entry)
                 elif entry.kind == HARDLINK or any(marked([entry], self._needed)):
-                    destination.make_link(link_to(background.source, entry))
+                    destination.make_new_symlink(link_to(background.source, entry))
         self._target.publish()
 
     def _finish(self) -> None:
