@@ -6,6 +6,7 @@
       entry.json         format, boot, source, files and bytes; written last, so it marks a whole entry
       versions           a hash of each file's name and version, so that a later entry can take it over
     cache/$USER/kernels-NAME/   what a compiler keeps for all of the user's jobs; no entry
+    cache/$USER/env-VERSION-NAME   a link to an environment's entry, whose own name differs between nodes
     cache/.groups/$USER/KEY/    an entry that its directory's group may read and pin
 
 An entry is good for one boot. A flush would make the first read slower than an uncached one, and without
@@ -28,7 +29,7 @@ from slurm_scratch.boot import boot_id
 
 FORMAT = 1
 DATA, PINS, DESCRIPTION = "data", "pins", "entry.json"
-GROUPS, KERNELS = ".groups", "kernels-"
+GROUPS, KERNELS, ENVIRONMENT = ".groups", "kernels-", "env-"
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OUR_NAMES = r"[0-9a-f]{32}(-[0-9]+)?-[0-9a-f]{8}|removing-[0-9a-f]{12}"

@@ -73,6 +73,13 @@ def test_an_install_or_an_edit_is_noticed_but_use_is_not(job, env):
         assert inside(job, f"cat $VIRTUAL_ENV/{SITE}/mod/include/a.h").stdout == text
 
 
+def test_the_copy_has_one_path_in_every_job(job, env):
+    script = "python -c 'import mod; print(mod.__file__)'"
+    first = inside(job, script).stdout
+    job.next()
+    assert inside(job, script).stdout == first
+
+
 def test_a_process_that_outlives_the_copy_finds_the_original(scratch, env):
     path = inside(scratch, "echo $PATH").stdout.strip()
     subprocess.run(["rm", "-r", scratch.dir / ".scratch-env"], check=True)
@@ -102,7 +109,7 @@ def test_bytecode_stays_valid_and_what_is_missing_can_be_added(job, env):
     subprocess.run([env / "bin/tool"], env={}, check=True)
     trees.write(env / SITE, {"fresh/__init__.py": ""})
     done = inside(job, f"python -v -c 'import mod'; stat -c %a $VIRTUAL_ENV/{SITE}/fresh/__pycache__")
-    assert (f"matches {job.dir}" in done.stderr, "stale" in done.stderr) == (True, False)
+    assert (f"matches {job.cache}" in done.stderr, "stale" in done.stderr) == (True, False)
     assert done.stdout == "700\n"
     assert inside(job, f"stat -c %a $VIRTUAL_ENV/{SITE} $VIRTUAL_ENV/bin/tool").stdout == "555\n555\n"
 

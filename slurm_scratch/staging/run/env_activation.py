@@ -8,7 +8,9 @@ import subprocess
 from pathlib import Path
 
 from slurm_scratch.staging.agents.protocol import Worker
+from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.run import env_relocation
+from slurm_scratch.staging.stage_in import cache
 
 # As conda does, it lets the scripts print, and goes on past one that fails.
 _SOURCE_ALL = 'for script; do . "$script"; done >/dev/null </dev/null; exec /usr/bin/env -0'
@@ -17,6 +19,13 @@ _TIMEOUT = 60
 
 
 class Activation(Worker):
+    def link_in_cache(self, copy: str, path: str) -> bool:
+        """False on a node whose copy is the job's own."""
+        if os.path.islink(copy):
+            directory, name = os.path.split(path)
+            cache.link(os.readlink(copy), descriptors.open_directory(directory), name)
+        return os.path.islink(copy)
+
     def make_caches(self, directories: list[str]) -> bool:
         """False on a node that has no cache."""
         try:

@@ -64,6 +64,11 @@ def stage(agents: Agents, scratch: str, config: Config, given: str, via: str) ->
     copy = StageIn(agents, scratch, config, options).stage_adapted(
         source, source.version, source.footprint, Relocation
     )
+    # Compilers key their caches on the paths of its headers, so those must be the same in every job.
+    cache = cachedir.user_cache(config.root, user_name())
+    link = f"{cache}/{cachedir.ENVIRONMENT}{source.version[:12]}-{source.name}"
+    if agents.job and all(agents.call(Activation.link_in_cache, copy, link).values()):
+        copy = link
     first = agents.on(agents.nodes[:1])
     inherited = {name: _moved(name, value, (path, source.label), copy) for name, value in os.environ.items()}
     variables, warnings = first.call(Activation.activate, copy, path, inherited)[agents.nodes[0]]

@@ -1,6 +1,7 @@
 """A user's side of the cache: filling an entry, using it, and clearing it. `cachedir` has the format."""
 
 import contextlib
+import glob
 import json
 import os
 import pwd
@@ -160,6 +161,9 @@ def clear(root: str, user: str) -> tuple[list[cachedir.CacheEntry], list[cachedi
         if entry.ours or entry.key.startswith(cachedir.KERNELS):
             is_gone = _remove_entry(root, entry) if entry.ours else _remove_kernels(root, entry)
             (removed if is_gone else kept).append(entry)
+    for path in glob.glob(f"{glob.escape(cachedir.user_cache(root, user))}/{cachedir.ENVIRONMENT}*"):
+        if os.path.islink(path) and not os.path.exists(path):
+            os.unlink(path)
     return removed, kept
 
 
