@@ -37,7 +37,11 @@ def for_hook() -> Config:
 def each_root(config: Config) -> Iterator[Config]:
     """`config`, and then one for each former root that is still there, since jobs stay where they began."""
     yield config
-    for root in _former_roots():
+    roots = _former_roots()
+    # Until a hook or sweep has loaded a changed config, the old root is only in the saved one.
+    with suppress(ValueError, LookupError, TypeError):
+        roots.append(loads(places.read(_SAVED) or "{}")["whole"]["root"])
+    for root in dict.fromkeys(roots):
         if root != config.root and places.is_laid_out(root):
             # A hook's copy has only the fields.
             yield (config if hasattr(config, "_replace") else load())._replace(root=root)

@@ -289,6 +289,16 @@ def test_a_job_that_fills_the_disk_and_has_reserved_nothing_costs_nobody_their_r
     job.wait()
 
 
+def test_a_node_that_results_fill_is_drained_until_they_are_saved(node):
+    node.configure("health:\n  min_free: 40M\n")
+    end(node, 7, mib=70)
+    assert parked(node) == ["7"]
+    assert "unsaved results fill /local: they hold 70 MiB" in node.cluster.drained()
+    node.as_user("mkdir /home/alice/later")
+    node.sweep()
+    assert (rescued(node, 7), node.cluster.drained()) == (SAVED, "")
+
+
 def test_nothing_but_unsaved_results_outlives_a_job_in_ram(node):
     end(node, 7, mib=5, more="head -c 20M /dev/zero >input")
     node.as_user("head -c 20M /dev/zero >/home/bob/data", "bob")
@@ -330,6 +340,8 @@ def test_a_reboot_can_wait_for_the_rescue(node):
 def test_results_are_rescued_though_root_has_changed_under_their_job(node, how):
     work(node, 900)
     node.configure("root: /local/other\n")
+    node.run("mkdir /local/other")
+    assert "/local/scratch/alice/900" in node.run("scratch status --json").stdout
     node.prolog(901, "bob")
     if how == "epilog":
         node.epilog(900)
