@@ -274,3 +274,5 @@ def test_nodes_that_share_a_root_are_critical_and_a_changed_root_hides_no_job():
             cluster.on(node, "mount -t tmpfs none /mnt; mkdir /mnt/shared; mount -B /home/shared /mnt/shared")
             told = cluster.on(node, "scratch check --critical --timeout=30", check=False).stdout
         assert told.startswith("critical: n2 shares /mnt/shared with n1")
+        (found,) = json.loads(cluster.on("n1", "scratch status --json").stdout)["nodes"][0]["jobs"]
+        assert found["directory"] == f"/local/scratch/alice/{job.id}"
