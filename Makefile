@@ -6,7 +6,7 @@ PYTHONS ?= 3.10 3.15
 SHELL_SCRIPTS = $(shell grep -rIlE '^\#!/bin/(ba)?sh|^\# shellcheck shell=' --exclude='*.py' --exclude='*.md' \
 	.ci etc tests benchmarks $(wildcard packaging))
 
-.PHONY: demo test test-crashes test-environments test-programs lint bench package soak test-pythons test-slurm-24.11
+.PHONY: demo test test-crashes test-environments test-in-place test-programs lint bench package soak test-pythons test-slurm-24.11
 
 demo:
 	@tests/rigs/setup demo
@@ -21,6 +21,11 @@ test:
 test-environments:
 	@tests/rigs/setup test-environments
 	$(BIN)/pytest tests/environments
+
+# git, DuckDB, zarr, Parquet, HDF5, make and TensorBoard leave what they would have in place.
+test-in-place:
+	@tests/rigs/setup test-in-place
+	$(BIN)/pytest tests/in_place
 
 # torch.distributed.checkpoint and Snakemake, each killed 50 times.
 test-programs:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, overload
 from slurm_scratch import config, location
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import as_failure
+from slurm_scratch.staging.save import stage_out as stage_out_caller
 from slurm_scratch.staging.stage_in import caller as stage_in_caller
-from slurm_scratch.staging.stage_out import caller as stage_out_caller
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,6 +41,7 @@ class _StageInKeywords(TypedDict, total=False):
     via: str
     shard: bool
     cache: bool
+    group: str | None
     writable: bool
     extract: bool
     include: str | Sequence[str]
@@ -64,6 +65,7 @@ def stage_in(
     via: str = "auto",
     shard: bool = False,
     cache: bool = False,
+    group: str | None = None,
     writable: bool = False,
     extract: bool = False,
     include: str | Sequence[str] = (),
@@ -90,6 +92,7 @@ def stage_in(
         no_sign_request=no_sign_request,
         request_payer=request_payer,
         writable=writable,
+        group=group,
         files_from=None if files_from is None else os.fspath(files_from),
     )
     given = [source] if isinstance(source, str | os.PathLike) else source

@@ -42,6 +42,10 @@ Via = Annotated[InRoute, typer.Option(help="How data goes between nodes.")]
 Shard = Annotated[bool, typer.Option("--shard", help="Give each node its own share of the files.")]
 Cache = Annotated[bool, typer.Option("--cache", help="Keep a read-only copy on each node for later jobs.")]
 Writable = Annotated[bool, typer.Option("--writable", help="With --cache: let the job write in its view.")]
+Group = Annotated[
+    str | None,
+    typer.Option("--group", metavar="GROUP", help="With --cache: share entries among this group's members."),
+]
 Extract = Annotated[bool, typer.Option("--extract", help="Unpack tar and zip archives.")]
 Follow = Annotated[bool, typer.Option("--follow-symlinks", help="Copy what symlinks lead to.")]
 
@@ -87,6 +91,7 @@ def stage_in(
     via: Via = InRoute.auto,
     shard: Shard = False,
     cache: Cache = False,
+    group: Group = None,
     writable: Writable = False,
     extract: Extract = False,
     include: Include = None,
@@ -119,6 +124,7 @@ def stage_in(
         request_payer=request_payer,
         writable=writable,
         files_from=files_from,
+        group=group,
     )
     results = caller.stage_in(sources, options, config.load())
     if as_json:
@@ -145,7 +151,7 @@ def stage_out(
 ) -> None:
     """Copy PATH, or what is in it, from every node into DEST."""
     from slurm_scratch import config
-    from slurm_scratch.staging.stage_out import caller
+    from slurm_scratch.staging.save import stage_out as caller
 
     _tidy_up_on_signals()
     options = caller.StageOutOptions(remove, via.value, include or (), exclude or (), dry_run)
@@ -168,6 +174,15 @@ def run(
             help="Stage this in first, and set $NAME to its path. $SCRATCH_IN is the first one's.",
         ),
     ] = None,
+    cache_in: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--cache-in", metavar="[NAME=]SOURCE", help="As --in, with --cache for this input alone."
+        ),
+    ] = None,
+    background: Annotated[
+        bool, typer.Option("--background", help="Start COMMAND at once, and stage what fits behind it.")
+    ] = False,
     env: Annotated[
         str | None, typer.Option(metavar="DIR", help="Run in a local copy of this venv or conda environment.")
     ] = None,
@@ -180,8 +195,19 @@ def run(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="First bring each DEST back to its PATH.")] = False,
     mirror: Annotated[
+        bool | None,
+        typer.Option(
+            "--mirror/--no-mirror",
+            show_default=False,
+            help="What COMMAND removes leaves DEST, or with --no-mirror moves to DEST/removed-*.",
+        ),
+    ] = None,
+    on_success: Annotated[
+        bool, typer.Option("--on-success", help="Unless COMMAND exits with 0, save to DEST/failed-* instead.")
+    ] = False,
+    per_node: Annotated[
         bool,
-        typer.Option("--mirror", help="Remove from DEST what was saved there and COMMAND has since removed."),
+        typer.Option("--per-node", help="Let --here run a script on several nodes, each in its own copy."),
     ] = False,
     here: Annotated[
         bool,
@@ -200,6 +226,7 @@ def run(
     via: Via = InRoute.auto,
     shard: Shard = False,
     cache: Cache = False,
+    group: Group = None,
     writable: Writable = False,
     extract: Extract = False,
     follow_symlinks: Follow = False,
@@ -226,10 +253,23 @@ def run(
         no_sign_request=no_sign_request,
         request_payer=request_payer,
         writable=writable,
+        group=group,
     )
-    given = Inputs(inputs or (), staging, env, sys.argv[-len(command) - 1 :] == ["--", *command])
+    has_separator = sys.argv[-len(command) - 1 :] == ["--", *command]
+    texts = [*(inputs or ()), *(cache_in or ())]
+    given = Inputs(texts, staging, env, has_separator, cache_in or (), background)
     request = caller.Request(
-        command, given, outputs or (), seconds, resume, mirror, here, include or (), exclude or ()
+        command,
+        given,
+        outputs or (),
+        seconds,
+        resume,
+        mirror,
+        here,
+        include or (),
+        exclude or (),
+        per_node,
+        on_success,
     )
     raise typer.Exit(caller.run(request, config.load()))
 

@@ -78,11 +78,6 @@ def down_nodes(nodes: str, env: Mapping[str, str], timeout: float) -> set[str]:
     return {node for node, _, state in states if state.startswith("down") or state.endswith(("*", "~"))}
 
 
-def has_jobs(uid: int, env: Mapping[str, str], timeout: float) -> bool:
-    """Whether any job of a user's is pending or has yet to end."""
-    return bool(process.run([*_SQUEUE, f"--user={uid}", "--format=%A"], timeout=timeout, env=env).stdout)
-
-
 def requested(job: str, gres: str, env: Mapping[str, str], timeout: float) -> int:
     """How many of a GRES the job asked for on each node."""
     command = [*_SQUEUE, f"--jobs={job}", "--Format=JobID:12,tres-per-node:2000"]

@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from slurm_scratch import debug, mounts
@@ -113,6 +113,19 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
         deadline = time.monotonic() + 2
         for thread in threads if pending else ():
             thread.join(max(0, deadline - time.monotonic()))
+
+
+def unordered(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
+    """`map` on threads, of which one that hangs keeps no other from the rest of the items."""
+    results: dict[int, R] = {}
+    todo = iter(enumerate(items))
+
+    def work() -> None:
+        for number, item in todo:
+            results[number] = function(item)
+
+    together(*[work] * min(workers, len(items)))
+    return [results[number] for number in range(len(items))]
 
 
 def ahead(items: Iterable[T]) -> Iterator[T]:

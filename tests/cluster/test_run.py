@@ -102,10 +102,6 @@ def of_node(files, node):
     return {name: text for name, text in files.items() if name.startswith(node)} | {"log": node}
 
 
-def all_rescued(files):
-    return {}, {node: of_node(files, node) for node in ("n1", "n2")}
-
-
 @pytest.mark.parametrize("status", [0, 3])
 def test_an_ordinary_end(cluster, status):
     job = start(cluster, before=f"STATUS={status}")
@@ -182,7 +178,7 @@ def test_resuming_loses_no_nodes_file_of_a_shared_name(cluster):
     for attempt in range(3):
         cluster.run(f"{line} {attempt}", "--nodes=2")
     lines = "".join(trees.results(cluster.home() / "r").values()).split()
-    assert set(lines) == {f"{node}-{attempt}" for node in cluster.nodes for attempt in range(3)}
+    assert sorted(lines) == [f"{node}-{attempt}" for node in cluster.nodes for attempt in range(3)]
 
 
 def test_a_second_run_in_a_job_does_not_prefer_another_nodes_unchanged_copy(cluster):
@@ -217,15 +213,12 @@ def test_an_agent_that_was_stuck_for_a_while_saves_again(cluster):
     assert job.wait() == "COMPLETED"
 
 
-def test_a_rescue_clears_what_agents_left_as_they_waited_for_one_another(cluster):
+def test_a_rescue_joins_what_the_other_nodes_agent_saved_alone(cluster):
     job = start(cluster)
     cluster.kill("KILL", cluster.pids("n2", "staging.agent") + cluster.pids("n1", "bin/scratch run"))
     job.wait()
-    saved, rescued = outcome(cluster)
-    assert not saved and all(
-        rescued[node].items() >= of_node(STARTED, node).items() for node in cluster.nodes
-    )
-    assert os.listdir(cluster.home() / "r") == [f"rescued-{job.id}.0"]
+    assert results(cluster).items() >= STARTED.items()
+    assert not list((cluster.home() / "r").glob("[.r]*"))
 
 
 def test_a_rescue_follows_a_path_that_became_a_link_within_scratch(cluster):
@@ -237,7 +230,7 @@ def test_a_rescue_follows_a_path_that_became_a_link_within_scratch(cluster):
     cluster.kill("STOP", everything)
     cluster.kill("KILL", everything)
     job.wait()
-    assert outcome(cluster) == ({}, {"n1": {"x": "1\n"}})
+    assert results(cluster) == {"x": "1\n"}
 
 
 def test_sigkill_of_everything(cluster):
@@ -246,11 +239,9 @@ def test_sigkill_of_everything(cluster):
     cluster.kill("STOP", everything)
     cluster.kill("KILL", everything)
     assert job.wait() == "FAILED"
-    assert outcome(cluster) == all_rescued(STARTED)
+    assert results(cluster) == STARTED
     for node in cluster.nodes:
-        place = f"rescued-{job.id}.0/{node}"
-        assert f"/home/alice/r/{place}" in (cluster.home() / f"r/{place}.txt").read_text()
-        assert f"{node} rescued the rest (2 files, 3 B) to /home/alice/r/{place}" in job.output
+        assert f"{node} rescued the rest (2 files, 3 B) to /home/alice/r" in job.output
 
 
 def test_a_copy_that_takes_longer_than_killwait(cluster):
@@ -258,7 +249,7 @@ def test_a_copy_that_takes_longer_than_killwait(cluster):
     cluster.shell(f"scancel {job.id}")
     job.wait()
     many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(60)}
-    assert outcome(cluster) == all_rescued(TERMINATED | many)
+    assert results(cluster) == TERMINATED | many
     assert "rescued the rest" in job.output
 
 
@@ -274,7 +265,7 @@ def test_a_dest_that_is_full_and_later_freed(cluster):
         cluster.on(node, "while pgrep -f 'jobs[.]rescue'; do sleep 0.1; done; scratch sweep")
     settle(cluster)
     cluster.shell("mv /small/r r")
-    assert outcome(cluster) == all_rescued(STARTED)
+    assert results(cluster) == STARTED
 
 
 def test_a_node_that_comes_back_never_replaces_a_later_attempts_file(cluster):
@@ -300,7 +291,6 @@ def test_a_killed_job_resumes_from_its_rescues_and_leaves_a_plain_tree(cluster):
     cluster.kill("STOP", everything)
     cluster.kill("KILL", everything)
     job.wait()
-    assert outcome(cluster) == ({}, {node: {f"{node}-state": "0"} for node in cluster.nodes})
     said = cluster.run(
         "scratch run --out ckpt:r --resume -- srun bash -c 'cat $LOCAL_SCRATCH/ckpt/*'", "--nodes=2"
     )

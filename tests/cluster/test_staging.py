@@ -8,7 +8,6 @@ import pytest
 from tests.rigs import dataset, slowfs, trees
 from tests.rigs.cluster import Cluster
 from tests.rigs.installed import CACHE
-from tests.rigs.node import Node
 
 pytestmark = pytest.mark.needs(*slowfs.NEEDS, "scp")
 
@@ -234,15 +233,6 @@ def test_a_dest_that_is_not_shared_is_refused_or_reached_through_sgather(cluster
     )
     assert "n2: /tmp/dest is not the directory that it is here" in output
     assert trees.read(home / "r") == {"n1": "n1\n", "n2": "n2\n"}
-
-
-def test_nodes_that_share_their_scratch_get_one_copy():
-    with Cluster(2, local="none") as cluster:
-        # The hooks' lock is each node's own, so two prologs must not both make the directory.
-        Node(cluster).prolog(1)
-        trees.write(cluster.home() / "data", {"a": "1"})
-        cluster.run("scratch stage-in data; scratch run --out data:r true", "--nodes=2")
-        assert trees.read(cluster.home() / "r") == {"a": "1"}
 
 
 def test_a_dest_that_would_be_swept_and_a_path_that_cannot_be_seen_are_failures(cluster, home):

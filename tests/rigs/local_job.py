@@ -8,21 +8,19 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 
+from slurm_scratch import location
+from slurm_scratch.config import Config
 from slurm_scratch.slurm import queue
-from slurm_scratch.staging.agents import mailbox
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.files import open_files
-from slurm_scratch.staging.run import rescue
-from slurm_scratch.staging.run.node import Registration
+from slurm_scratch.staging.run import caller, rescue, signals
+from slurm_scratch.staging.run.inputs import Inputs
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.stage_out import save
-from slurm_scratch.staging.stage_out.attempt import Policy
-from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.save import passes, waiting
 from tests.rigs import trees
 
 SCRATCH = f"{LocalProcesses.ROOT}/job"
@@ -47,9 +45,10 @@ def in_child(work):
 
 class LocalJob:
     """`fault` is (who, step, what): the caller or a node; how many steps it takes first; and "kill", "kill
-    all" or "freeze". `running` has the restart count of each other job that is running."""
+    all" or "freeze". `running` has the restart count of each other job that is running. `outputs`
+    are more of them, as for --out."""
 
-    def __init__(self, top, *, job=7, attempt=0, nodes=2, fault=None, running=(), dest="dest", **policy):
+    def __init__(self, top, *, job=7, attempt=0, nodes=2, fault=None, running=(), dest="dest", **options):
         self.top, self.dest, self.job, self.attempt = top, top / dest, job, attempt
         self.dir = top / f"{job}.{attempt}"
         self.roots = {f"n{number}": self.dir / f"n{number}" for number in range(1, nodes + 1)}
@@ -57,7 +56,7 @@ class LocalJob:
         for root in self.roots.values():
             (root / "job").mkdir(parents=True)
         self._fault, self._running = fault, dict(running)
-        self._policy = Policy(**{"is_run": True, "is_whole": True, "resumes": True} | policy)
+        self._options = {"is_whole": True, "resumes": True, "mirror": True, "outputs": ()} | options
 
     def start(self, command):
         """`command` is called with this object in the caller's process, and may call `save`."""
@@ -100,7 +99,7 @@ class LocalJob:
 
     def save(self):
         """One pass of --every."""
-        return self.output.save.interim(0.001, threading.Event())
+        return self._passes.save()
 
     def rescue(self, node, has_crashed=False):
         """As the sweep would. False if it failed."""
@@ -117,23 +116,40 @@ class LocalJob:
 
     def _run(self, command):
         sys.stderr = open(self.dir / "said", "a", buffering=1)  # noqa: SIM115
-        save._QUIET, mailbox.PATIENCE, mailbox._POLL, os.fsync = 0, 0.3, 0.002, lambda _: None
+        passes._QUIET, waiting.TO_BEGIN, os.fsync = 0, self._options.get("patience", 0), lambda _: None
         open_files.own_processes = lambda: ()  # Reading /proc is slow.
         running = {job: queue.Started(restarts, 0, False) for job, restarts in self._running.items()}
-        queue.active_jobs = lambda *_, **__: running
+        queue.active_jobs, queue.down_nodes = lambda *_, **__: running, lambda *_, **__: set()
         launcher = LocalProcesses(self.roots, self._prepare)
         self._prepare(CALLER)
-        env = {"SLURM_JOB_ID": str(self.job), "SLURM_RESTART_COUNT": str(self.attempt)}
-        with Agents(None, 60, launcher=launcher) as agents:
-            self.output = Output(agents, OutputSpec(SCRATCH, "out", str(self.dest)), self._policy)
-            self.output.claim(env)
-            self.output.prepare()
-            self.output.register(Registration("run", SCRATCH, str(self.dir / "said")), 60)
+        os.environ |= {"SLURM_JOB_ID": str(self.job), "SLURM_RESTART_COUNT": str(self.attempt)}
+        location.own_dir, caller._job_outputs = lambda _: SCRATCH, lambda: [str(self.dir / "said")]
+        options, finish, failures = self._options, Output.finish, []
+
+        def make_passes(agents, saves, every):
+            self._passes = passes.Passes(agents, saves, 0.001)
+            return self._passes
+
+        def play(*_):
             self.log(resumed=self.held())
-            ending = command(self) or "succeeded"
-            self.log(
-                failure=str(self.output.finish(ending, keeps_notes=False, can_rescue=True).failure or "")
-            )
+            return int(command(self) == "failed")
+
+        def finish_and_note(*arguments):
+            failures.append(str((result := finish(*arguments)).failure or ""))
+            return result
+
+        caller.Passes, signals.run, Output.finish = make_passes, play, finish_and_note
+        request = caller.Request(
+            ["true"],
+            Inputs(),
+            [f"out:{str(self.dest).replace(chr(0), '%N')}", *options["outputs"]],
+            every=3600 if options["is_whole"] else None,
+            resume=options["resumes"],
+            mirror=options["mirror"],
+            on_success=options.get("on_success", False),
+        )
+        status = caller.Run(request, Config(), Agents(None, 60, launcher=launcher), SCRATCH).run()
+        self.log(failure="; ".join(filter(None, failures)), status=status)
 
     def _prepare(self, who):
         if not self._fault or self._fault[0] != who:
@@ -147,7 +163,7 @@ class LocalJob:
                 return False
             where = options.get("dir_fd") or arguments[name == "symlink"]
             path = os.readlink(f"/proc/self/fd/{where}") if isinstance(where, int) else where
-            return os.fsencode(path).startswith(top) and b"/mail/" not in os.fsencode(path)
+            return os.fsencode(path).startswith(top) and b"/busy-" not in os.fsencode(path)
 
         def counted(name, real):
             def call(*arguments, **options):

@@ -57,17 +57,18 @@ def test_a_link_out_of_the_directory_works_in_the_copy_and_is_not_replaced(work)
 
 
 @pytest.mark.parametrize("inputs", [[], ["--in", "job.com"]])
-@pytest.mark.parametrize("mirror", [[], ["--mirror"]])
+@pytest.mark.parametrize("mirror", [[], ["--no-mirror"]])
 def test_it_resumes_without_what_command_removed(work, inputs, mirror):
     options = "--resume", *inputs, *mirror
     here(work, *options, script="touch lock step-1")
     here(work, *options, script="rm lock step-1; touch step-2")
     listed = here(work, *options, script="ls").stdout.split()
-    assert listed == (["job.com", "step-2"] if inputs else ["job.com", "notes", "step-2", "sub"])
-    assert set(trees.results(work.home)) == {*FILES, "step-2", *([] if mirror else ["lock", "step-1"])}
+    assert listed == (["job.com", "step-2", "sub"] if inputs else ["job.com", "notes", "step-2", "sub"])
+    removed = ["removed-local.0/lock", "removed-local.0/step-1"] if mirror else []
+    assert set(trees.results(work.home)) == {*FILES, "step-2", *removed}
 
 
-def test_mirror_never_removes_what_the_user_put_there(work):
+def test_a_copy_that_is_emptied_was_only_tidied_up(work):
     here(work, "--mirror", script="rm -r *")
     assert trees.results(work.home) == FILES
 
@@ -104,11 +105,11 @@ def test_a_directory_that_will_not_fit_is_refused_with_a_hint_that_suits_here(wo
     assert trees.read(work.home) == FILES
 
 
-def test_what_command_writes_in_the_parent_directory_is_not_called_saved_if_it_is_left_out(work):
-    said = here(work, "--include", "*.log", script="touch ../result").stderr
-    assert "unless --include or --exclude leaves it out" in said and trees.read(work.home) == FILES
+def test_what_command_writes_in_the_parent_directory_is_saved_whatever_the_patterns(work):
+    here(work, "--include", "*.log", script="echo -n r >../result")
+    assert [path.read_text() for path in work.home.glob("rescued-*/*/parent/result")] == ["r"]
 
 
-def test_what_cannot_be_taken_from_the_parent_directory_is_reported(work):
-    said = here(work, script="touch ../result rescued-local.0").stderr
-    assert "what COMMAND wrote in .. is not saved" in said
+def test_what_cannot_be_taken_from_the_parent_directory_fails_the_run(work):
+    said = here(work, script=f"touch ../result '{work.home}/rescued-local.0'", status=74).stderr
+    assert "what COMMAND wrote in .. is not saved" in said and list(work.dir.glob("here*/result"))

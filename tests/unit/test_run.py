@@ -10,9 +10,9 @@ import sys
 import psutil
 import pytest
 
-from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.run import resume
-from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.save import migrate
+from slurm_scratch.staging.save.attempt import Attempt
+from slurm_scratch.staging.save.formats import Terms
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 
@@ -180,5 +180,6 @@ def test_a_rescued_file_takes_its_name_on_a_dest_with_no_hard_links(tmp_path, mo
     dest = trees.write(tmp_path / "r", {"a": "old", "rescued-7.0/n1/a": "new", "rescued-7.0/n1.txt": ""})
     os.utime(dest / "a", (1, 1))
     mocker.patch("os.link", side_effect=PermissionError)
-    resume.promote(OutputSpec(str(tmp_path), "ckpt", str(dest)), "n1", (), tmp_path, Meter())
+    terms = Terms(name="8.0.0.0", dest=str(dest), nodes=("n1",), labels=("n1",))
+    migrate.loose_rescues(Attempt(terms, f"{dest}/.scratch-saves"))
     assert [(dest / name).read_text() for name in ("a", "rescued-7.0/n1.replaced/a")] == ["new", "old"]

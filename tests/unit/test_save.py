@@ -107,19 +107,20 @@ def test_a_busy_sqlite_database_resumes_whole_from_any_pass(laptop, journal):
     assert counts[0] < counts[1] < counts[2] < last == rows_in(laptop.dest)
 
 
-@pytest.mark.parametrize("mirror", [[], ["--mirror"]])
-def test_what_command_removed_is_not_resumed_and_leaves_dest_only_with_mirror(laptop, mirror):
-    trees.write(laptop.dest, {"theirs": "t", "also/theirs": "t"})
-    script = "mkdir old; echo 1 >old/a; touch lock; read _; rm -r old lock theirs; echo 2 >new"
+@pytest.mark.parametrize("mirror", [[], ["--mirror"], ["--no-mirror"]])
+def test_what_command_removed_leaves_dest_and_is_kept_only_with_no_mirror(laptop, mirror):
+    trees.write(laptop.dest, {"resumed": "t", "also/resumed": "t"})
+    script = "mkdir old; echo 1 >old/a; touch lock; read _; rm -r old lock resumed; echo 2 >new"
     with running(laptop, *OUT, *EVERY, "--resume", *mirror, *shell(script)) as (go_on, _):
         wait_until((laptop.dest / "lock").exists, "a pass")
         go_on()
-    at_dest = {"theirs", "also/theirs", "new", *([] if mirror else ["old/a", "lock"])}
-    assert set(trees.results(laptop.dest)) == at_dest and (laptop.dest / "old").exists() != bool(mirror)
-    assert resumed(laptop, *mirror) == ["./also/theirs", "./new"]
+    removed = ["resumed", "old/a", "lock"] if mirror == ["--no-mirror"] else []
+    at_dest = {"also/resumed", "new", *(f"removed-local.0/{name}" for name in removed)}
+    assert set(trees.results(laptop.dest)) == at_dest and not (laptop.dest / "old").exists()
+    assert resumed(laptop, *mirror) == ["./also/resumed", "./new"]
 
 
-def test_what_is_really_at_dest_outranks_the_record(laptop):
+def test_a_resume_takes_what_is_really_at_dest(laptop):
     laptop("run", *OUT, "--resume", *shell("echo 1 >a; echo 1 >b; echo 1 >bad"))
     laptop("run", *OUT, "--resume", *shell("rm a b"))
     (laptop.dest / "bad").unlink()
@@ -186,11 +187,11 @@ def test_what_was_staged_in_does_not_revert_an_edit(scratch, how):
     work = """echo -n edit | tee ~/c/theirs >~/c/both; rm ~/c/gone
         cd $LOCAL_SCRATCH/c; echo -n job | tee both new >ours"""
     if how == "run":
-        said = scratch("run", "--in", "c", "--out", "c:c", "sh", "-c", work).stderr
+        said = scratch("run", "--in", "c", "--out", "c:c", "sh", "-c", work, status=74).stderr
     else:
         scratch("stage-in", "c")
         subprocess.run(["sh", "-c", work], env=scratch.env, check=True)
-        said = scratch("stage-out", "c", "c").stderr
+        said = scratch("stage-out", "c", "c", status=74).stderr
     found = trees.read(source)
     (aside,) = [name for name in found if name.startswith("rescued-")]
     assert found == {"theirs": "edit", "both": "edit", "ours": "job", "new": "job", aside: "job"}
@@ -203,6 +204,7 @@ def test_a_result_does_not_replace_what_someone_wrote_at_dest_meanwhile(laptop):
         "run",
         *OUT,
         *shell("echo -n job | tee before same >new; echo -n user >~/r/new; echo -n job >~/r/same"),
+        status=74,
     )
     found = trees.read(laptop.dest)
     assert [found.pop(name) for name in ("before", "same", "new")] == ["job", "job", "user"]
@@ -353,7 +355,7 @@ def test_mirror_does_not_take_what_was_removed_between_runs(scratch):
 
 def test_each_runs_version_of_a_file_in_conflict_is_kept(laptop):
     for number in "12":
-        laptop("run", *OUT, *shell(f"echo job{number} >f; echo user{number} >~/r/f"))
+        laptop("run", *OUT, *shell(f"echo job{number} >f; echo user{number} >~/r/f"), status=74)
     assert sorted(trees.read(laptop.dest).values()) == ["job1\n", "job2\n", "user2\n"]
 
 
@@ -361,7 +363,7 @@ def test_a_file_that_was_replaced_by_hand_and_then_removed_is_not_resumed(laptop
     laptop("run", *OUT, "--resume", *shell("echo 1 >f; touch g; exit 1"), status=1)
     (laptop.dest / "f").write_text("mine")
     laptop("run", *OUT, "--resume", "--mirror", *shell("rm f"))
-    assert resumed(laptop) == ["./g"] and (laptop.dest / "f").read_text() == "mine"
+    assert resumed(laptop) == ["./g"] == [f"./{name}" for name in trees.results(laptop.dest)]
 
 
 def test_directories_that_change_places_are_noticed(laptop):
@@ -379,7 +381,7 @@ def test_a_long_stage_out_publishes_in_rounds(scratch):
     files = {f"{number % 7}/{number}": str(number) for number in range(200)}
     trees.write(scratch.dir / "out", files)
     code = (
-        "from slurm_scratch.staging.stage_out import save; save._ROUND = 0.005; import slurm_scratch.__main__"
+        "from slurm_scratch.staging.save import caller; caller._ROUND = 0.005; import slurm_scratch.__main__"
     )
     command = [sys.executable, "-c", code, "stage-out", "out", "r"]
     done = subprocess.run(

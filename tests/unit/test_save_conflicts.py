@@ -50,13 +50,13 @@ def die():
 
 
 @pytest.mark.parametrize("mode", ["wal", "delete"])
-@pytest.mark.parametrize("ending", ["final save", "passes", "rescue", "rescue with no list"])
+@pytest.mark.parametrize("ending", ["final save", "passes", "rescue", "rescue of a plain run"])
 def test_a_journal_is_not_put_beside_a_database_that_someone_else_has_changed(tmp_path, mode, ending):
     dest = tmp_path / "dest"
     execute(dest / "db", f"pragma journal_mode={mode}; create table t (who); insert into t values ('old')")
 
     def command(job):
-        if ending == "rescue with no list":
+        if ending == "rescue of a plain run":
             shutil.copy2(dest / "db", job.paths["n1"])
         insert_and_die(job.paths["n1"] / "db", "job")
         if ending.startswith("rescue"):
@@ -68,12 +68,13 @@ def test_a_journal_is_not_put_beside_a_database_that_someone_else_has_changed(tm
             job.save()
         return "failed"
 
-    has_record = ending != "rescue with no list"
-    first = DatabaseJob(tmp_path, nodes=1, resumes=has_record, is_whole=has_record)
-    assert not first.start(command).wait().get("failure"), first.said
+    resumes = ending != "rescue of a plain run"
+    first = DatabaseJob(tmp_path, nodes=1, resumes=resumes, is_whole=resumes)
+    events = first.start(command).wait()
+    assert ending.startswith("rescue") or "someone else has changed" in events["failure"], first.said
     if ending.startswith("rescue"):
-        assert first.rescue("n1")
         execute(dest / "db", "insert into t values ('user')")
+        assert first.rescue("n1")
         second = DatabaseJob(tmp_path, nodes=1, job=8)
         assert second.start(lambda _: None).wait()["failure"] == ""
         assert os.listdir(second.paths["n1"]) == ["db"]
@@ -94,7 +95,7 @@ def test_a_write_that_is_still_in_someone_elses_wal_counts_as_one_to_their_datab
         insert_and_die(dest / "db", "user")
 
     job = DatabaseJob(tmp_path, nodes=1)
-    assert not job.start(command).wait().get("failure"), job.said
+    assert job.start(command).wait()["status"] == 74, job.said
     assert writers(dest, tmp_path) == ["old", "user"]
     assert writers(dest / "rescued-7.0/n1", tmp_path) == ["old", "job"]
 
@@ -109,7 +110,7 @@ def test_a_database_that_is_set_aside_again_loses_its_older_journal(tmp_path):
         job.save()
         execute(job.paths["n1"] / "db", "insert into t values ('later')")
 
-    assert DatabaseJob(tmp_path, nodes=1).start(command).wait()["failure"] == ""
+    assert DatabaseJob(tmp_path, nodes=1).start(command).wait()["status"] == 74
     assert os.listdir(dest / "rescued-7.0/n1") == ["db"]
     assert writers(dest / "rescued-7.0/n1", tmp_path) == ["job", "later"]
 
@@ -130,7 +131,8 @@ def test_the_last_good_copy_of_a_file_in_conflict_is_kept(tmp_path, ending):
     notes = job.roots["n1"] / "job/.scratch-notes"
     assert notes.exists() == (ending != "fails") and job.rescue("n1") and job.rescue("n1")
     assert (job.dest / "f").read_text() == "the user's"
-    assert (job.dest / "rescued-7.0/n1/f").read_text() == "ha"
+    aside = job.dest / "rescued-7.0/n1/f"
+    assert (job.dest / os.readlink(aside) if aside.is_symlink() else aside).read_text() == "ha"
     kept = [*job.dest.glob("rescued-7.0/n1.replaced/*/*"), *job.dest.glob(".scratch-saves/replaced-*/*")]
     assert [path.read_text() for path in kept] == ["good"]
 
@@ -145,11 +147,11 @@ def test_a_rescue_keeps_what_an_earlier_run_of_the_job_set_aside(tmp_path):
         die()
 
     first = LocalJob(tmp_path, nodes=1, resumes=False)
-    assert first.start(conflicts).wait()["failure"] == ""
+    assert first.start(conflicts).wait()["status"] == 74
     shutil.rmtree(first.dir)
     (second := LocalJob(tmp_path, nodes=1, resumes=False)).start(dies).wait()
     assert second.rescue("n1")
-    assert {"the user's", "first run", "second run"} <= set(trees.results(second.dest).values())
+    assert {"the user's", "first run", "second run"} <= set(trees.texts(second.dest))
 
 
 @pytest.mark.parametrize("passes", [0, 1])

@@ -12,10 +12,10 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.stage_out import apply
-from slurm_scratch.staging.stage_out.contents import Contents
-from slurm_scratch.staging.stage_out.cut import TICK, Cut
-from slurm_scratch.staging.stage_out.upload import Upload
+from slurm_scratch.staging.save import commit
+from slurm_scratch.staging.save.contents import Contents
+from slurm_scratch.staging.save.cut import TICK, Cut
+from slurm_scratch.staging.save.upload import Upload
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 from tests.rigs.local_job import CALLER, LocalJob
@@ -205,7 +205,7 @@ def test_a_late_rescue_still_counts_after_an_attempt_that_saved_nothing(tmp_path
     assert resumed_step(LocalJob(tmp_path, attempt=2)) == 2
 
 
-def test_jobs_that_share_a_dest_leave_one_anothers_files_alone(tmp_path):
+def test_jobs_that_share_a_dest_leave_alone_the_files_that_they_did_not_hold(tmp_path):
     def waits(job):
         trees.write(job.paths["n1"], {"from-7": "1"})
         job.save()
@@ -213,13 +213,16 @@ def test_jobs_that_share_a_dest_leave_one_anothers_files_alone(tmp_path):
         trees.write(job.paths["n1"], {"from-7": "22"})
 
     def tidies(job):
-        (job.paths["n1"] / "from-7").unlink()
-        trees.write(job.paths["n1"], {"from-8": "1"})
+        trees.write(job.paths["n1"], {"from-8": "1", "tmp": "1"})
+        job.save()
+        (job.paths["n1"] / "tmp").unlink()
 
     first = LocalJob(tmp_path, mirror=True).start(waits)
     assert first.wait_until_frozen()
     try:
-        assert LocalJob(tmp_path, job=8, mirror=True, running={"7": 0}).start(tidies).wait()["failure"] == ""
+        assert (
+            LocalJob(tmp_path, job=8, resumes=False, running={"7": 0}).start(tidies).wait()["failure"] == ""
+        )
         assert trees.results(tmp_path / "dest") == {"from-7": "1", "from-8": "1"}
     finally:
         first.thaw()
@@ -227,25 +230,25 @@ def test_jobs_that_share_a_dest_leave_one_anothers_files_alone(tmp_path):
     assert trees.results(tmp_path / "dest") == {"from-7": "22", "from-8": "1"}
 
 
-def test_a_file_that_never_rests_is_left_out_and_named_then_and_at_resume(tmp_path, mocker):
-    confirm = Cut.confirm
+def test_with_no_cut_to_be_had_nothing_is_committed_and_the_file_is_named(tmp_path, mocker):
+    """The writer is not COMMAND's, so a pause does not stop it."""
+    copy_to = Contents.copy_to
 
-    def disturbed(cut, *arguments):
-        with open(f"{cut.spec.full_path}/restless", "r+b") as file:
-            file.write(os.urandom(4).hex().encode())
-        return confirm(cut, *arguments)
+    def disturbed(contents, *arguments):
+        if contents.entry.path == b"restless":
+            Path("job/out/restless").write_text(os.urandom(4).hex())
+        return copy_to(contents, *arguments)
 
     def command(job):
         trees.write(job.paths["n1"], {"restless": "12345678", "result": "1"})
-        job.save()
+        with pytest.raises(ScratchError, match=r"nothing was saved.*restless changed"):
+            job.save()
+        job.log(at_dest=trees.results(job.dest))
         os.killpg(0, 9)
 
-    mocker.patch.object(Cut, "confirm", disturbed)
-    mocker.patch("slurm_scratch.staging.stage_out.save.probation", return_value=-0.8)
-    (first := LocalJob(tmp_path, nodes=1)).start(command).wait()
-    second = LocalJob(tmp_path, nodes=1, attempt=1)
-    assert second.start(lambda _: None).wait()["resumed"] == {"n1": {"result": "1"}}
-    assert "restless keeps changing" in first.said and "restless, which kept changing" in second.said
+    mocker.patch.object(Contents, "copy_to", disturbed)
+    mocker.patch.object(Contents, "clone", return_value=False)
+    assert LocalJob(tmp_path, nodes=1).start(command).wait()["at_dest"] == {}
 
 
 def pass_that_no_node_hears_of(job, cause):
@@ -257,7 +260,7 @@ def pass_that_no_node_hears_of(job, cause):
         raise ScratchError("stalled")
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ScratchError):
-        patch.setattr(apply, "remove_generation", fails)
+        patch.setattr(commit, "remove_generation", fails)
         job.save()
 
 
@@ -275,38 +278,27 @@ def test_a_file_that_keeps_its_size_and_time_outlives_a_pass_that_was_cut_short(
             trees.write(job.paths["n1"], {"latest": step})
             job.save()
 
+    trees.write(tmp_path / "dest", {"other": ""})
     LocalJob(tmp_path, job=6, mirror=mirror).start(lambda job: write(job, "1")).wait()
     LocalJob(tmp_path, mirror=mirror).start(command).wait()
     removes = LocalJob(tmp_path, job=8, mirror=mirror).start(lambda job: (job.paths["n2"] / "best").unlink())
     assert removes.wait()["resumed"]["n1"].get("best") == "2"
     assert "best" not in LocalJob(tmp_path, job=9).start(lambda _: None).wait()["resumed"]["n1"]
-    assert (tmp_path / "dest/best").exists() != mirror
+    assert not (tmp_path / "dest/best").exists() and (tmp_path / "dest/removed-8.0/best").exists() != mirror
 
 
-@pytest.mark.parametrize("mirror", [True, False])
-def test_a_file_that_is_left_out_after_a_pass_that_was_cut_short_is_not_taken_for_removed(
-    tmp_path, mocker, mirror
-):
-    confirm = Cut.confirm
-
-    def disturbed(cut, *arguments):
-        if (path := Path(cut.spec.full_path)).joinpath("result").exists():
-            (path / "state").write_text(os.urandom(4).hex())
-        return confirm(cut, *arguments)
-
+def test_what_a_pass_that_was_cut_short_has_added_can_still_be_removed(tmp_path):
     def command(job):
-        trees.write(job.paths["n1"], {"state": "22"})
+        trees.write(job.paths["n1"], {"state": "22", "new": "1"})
         pass_that_no_node_hears_of(job, "stalled")
-        trees.write(job.paths["n1"], {"result": "1", "state": "333"})
+        (job.paths["n1"] / "new").unlink()
         job.save()
         os.killpg(0, 9)
 
-    mocker.patch.object(Cut, "confirm", disturbed)
-    mocker.patch("slurm_scratch.staging.stage_out.save.probation", return_value=-0.8)
     trees.write(tmp_path / "dest", {"state": "1"})
-    LocalJob(tmp_path, nodes=1, mirror=mirror).start(command).wait()
+    LocalJob(tmp_path, nodes=1).start(command).wait()
     resumed = LocalJob(tmp_path, nodes=1, attempt=1).start(lambda _: None).wait()["resumed"]
-    assert resumed == {"n1": {"result": "1", "state": "22"}}
+    assert resumed == {"n1": {"state": "22"}}
 
 
 @pytest.mark.parametrize("is_resumed", [True, False])
@@ -400,12 +392,18 @@ def test_a_rescue_reaches_a_dest_with_directories_below_the_nodes_name(tmp_path)
 
 
 @pytest.mark.parametrize("later", [{"attempt": 1}, {"job": 8}])
-def test_a_rescue_does_not_count_once_a_later_run_has_saved_without_resuming(tmp_path, later):
+def test_a_late_rescue_replaces_nothing_of_a_later_run_that_saved_without_resuming(tmp_path, later):
     first = LocalJob(tmp_path, resumes=False)
     first.start(dies_after(1)).wait()
-    assert first.rescue("n1") and first.rescue("n2")
     LocalJob(tmp_path, resumes=False, **later).start(lambda job: trains(2)(job) or "failed").wait()
-    assert [resumed_step(LocalJob(tmp_path, job=job), lambda _: "failed") for job in (9, 10)] == [2, 2]
+    assert first.rescue("n1") and first.rescue("n2")
+    # In place, another job would have left its step beside the later one.
+    left = {"step-1/a": "a1", "step-1/b": "b1"} if "job" in later else {}
+    for job in 9, 10:
+        assert (
+            LocalJob(tmp_path, job=job).start(lambda _: "failed").wait()["resumed"]["n1"] == whole(2) | left
+        )
+    assert (tmp_path / "dest/rescued-7.0/n1/latest").read_text() == "step-1"
 
 
 def test_a_save_over_older_files_is_finished_by_the_agents_or_the_next_job(tmp_path):
@@ -429,9 +427,9 @@ def test_a_save_over_older_files_is_finished_by_the_agents_or_the_next_job(tmp_p
 
 
 def test_a_rescue_that_ends_while_the_next_attempt_starts_is_not_taken_alone(tmp_path, mocker):
-    first, prepare = LocalJob(tmp_path), Output.prepare
+    first, prepare = LocalJob(tmp_path), Output.open
     first.start(dies_after(1, 2)).wait()
-    mocker.patch.object(Output, "prepare", lambda output: first.rescue("n1") and prepare(output))
+    mocker.patch.object(Output, "open", lambda output: first.rescue("n1") and prepare(output))
     assert resumed_step(LocalJob(tmp_path, attempt=1)) == 1
     assert (tmp_path / "dest/rescued-7.0/n1.txt").exists()
 
@@ -445,17 +443,17 @@ def test_a_large_hole_is_not_read_or_written_by_a_rescue(tmp_path):
 
     (job := LocalJob(tmp_path, nodes=1)).start(command).wait()
     assert job.rescue("n1")
-    with open(job.dest / "rescued-7.0/n1/f", "rb") as file:
+    with open(job.dest / "f", "rb") as file:
         file.seek((1 << 40) - 1)
         assert file.read() == b"\0end" and os.fstat(file.fileno()).st_blocks < 10_000
 
 
 def test_a_pass_does_not_read_again_the_files_that_nodes_hold_under_one_name(tmp_path, mocker):
-    read, log = Contents._read, tmp_path / "read"
+    read, log = Contents.read, tmp_path / "read"
 
-    def logged(contents, start):
+    def logged(contents, start=0):
         with open(log, "ab") as file:
-            file.write(contents.row.path + b"\n")
+            file.write(contents.entry.path + b"\n")
         return read(contents, start)
 
     def command(job):
@@ -467,7 +465,7 @@ def test_a_pass_does_not_read_again_the_files_that_nodes_hold_under_one_name(tmp
         trees.write(job.paths["n2"], {"new": "1"})
         job.save()
 
-    mocker.patch.object(Contents, "_read", logged)
+    mocker.patch.object(Contents, "read", logged)
     assert LocalJob(tmp_path).start(command).wait()["failure"] == ""
     assert set(log.read_text().split()) == {"new"}
     assert trees.results(tmp_path / "dest") == {"same": "s", "differs": "n1", "differs.n2": "n2", "new": "1"}

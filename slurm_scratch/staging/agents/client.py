@@ -105,6 +105,11 @@ class Agents:
         return bool(self._connection.lost)
 
     @property
+    def is_stalled(self) -> bool:
+        """Whether some node's work was given up as stalled."""
+        return bool(self._stuck)
+
+    @property
     def is_stuck_here(self) -> bool:
         """Whether the caller's own work was given up as stalled."""
         return _CALLER in self._stuck

@@ -89,22 +89,27 @@ def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
 
 def remove(parent: Handle, name: str | bytes) -> None:
     """Delete a file or a tree of the user's own, read-only or not. No symlink or mount is followed."""
-    device = os.fstat(parent.fd).st_dev
-    stack: list[tuple[Handle, str | bytes, bool]] = [(parent, name, False)]
-    while stack:
-        parent, name, emptied = stack.pop()
-        if emptied:
-            os.rmdir(name, dir_fd=parent.fd)
-        elif not (found := lstat(parent, name)):
-            continue
+    directory, top = parent, os.fstat(parent.fd)
+    # For each level: what it is, and the names that are left in it. Only the deepest is kept open.
+    levels: list[tuple[os.stat_result, list[str | bytes]]] = [(top, [name])]
+    while levels[-1][1] or len(levels) > 1:
+        if not (names := levels[-1][1]):
+            levels.pop()
+            directory = below(directory, "..", None) if len(levels) > 1 else parent
+            if not os.path.samestat(os.fstat(directory.fd), levels[-1][0]):
+                raise OSError(errno.ESTALE, "It was moved while it was being deleted", name)
+            os.rmdir(levels[-1][1].pop(), dir_fd=directory.fd)
+        elif not (found := lstat(directory, names[-1])):
+            names.pop()
         elif not stat.S_ISDIR(found.st_mode):
-            os.unlink(name, dir_fd=parent.fd)
+            os.unlink(names.pop(), dir_fd=directory.fd)
+        elif found.st_dev != top.st_dev:
+            os.rmdir(names.pop(), dir_fd=directory.fd)
         else:
-            stack.append((parent, name, True))
-            if found.st_dev == device:
-                os.chmod(name, 0o700, dir_fd=parent.fd)
-                directory = below(parent, name, None)
-                stack += [(directory, child, False) for child in os.listdir(directory.fd)]
+            if found.st_mode & 0o700 != 0o700:
+                os.chmod(names[-1], 0o700, dir_fd=directory.fd)
+            directory = below(directory, names[-1], None)
+            levels.append((os.fstat(directory.fd), list(os.listdir(directory.fd))))
 
 
 @contextlib.contextmanager

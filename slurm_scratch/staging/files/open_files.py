@@ -51,9 +51,20 @@ class Writers:
     def _add(self, path: bytes, file: bytes | int) -> None:
         self._names.setdefault(os.path.basename(path), set()).add(file)
 
+    def has_name(self, path: bytes) -> bool:
+        """A quick first test, which looks at no file."""
+        return path.rpartition(b"/")[2] in self._names
+
     def __contains__(self, path: bytes) -> bool:
         files = self._names.get(path.rpartition(b"/")[2])
         return bool(files and self._is_among(path, files))
+
+    def only_appends(self, path: bytes) -> bool:
+        """Whether all who write to it have opened it with O_APPEND."""
+        for file in self._names.get(path.rpartition(b"/")[2], ()):
+            if self._is_among(path, {file}) and (isinstance(file, int) or not _flags(file) & os.O_APPEND):
+                return False
+        return True
 
     def has_mapped(self, path: bytes) -> bool:
         files = self._names.get(path.rpartition(b"/")[2], ())
@@ -66,6 +77,12 @@ class Writers:
                 if found.st_ino == file if isinstance(file, int) else os.path.samestat(found, os.stat(file)):
                     return True
         return False
+
+
+def _flags(link: bytes) -> int:
+    with contextlib.suppress(OSError), open(link.replace(b"/fd/", b"/fdinfo/"), "rb") as file:
+        return int(file.read().partition(b"flags:")[2].split()[0], 8)
+    return 0
 
 
 def job_is_working() -> bool:

@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import time
+from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from slurm_scratch import layout
 from slurm_scratch.staging.files import chunks
-from slurm_scratch.staging.files.manifest import EVERY_NODE, Entry, Manifest
+from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, Entry, Manifest
 
 
 class Origin(NamedTuple):
@@ -22,20 +23,37 @@ class Origin(NamedTuple):
     share: int
     file: str
 
-    def entries(self) -> Iterator[Entry]:
-        manifest = Manifest()
+    def entries(self) -> Iterator[tuple[Entry, int]]:
+        """Each with its copy's inode if it is a directory, since a rename moves no time of what is in one."""
+        manifest, inodes = Manifest(), array("Q")
         with contextlib.suppress(OSError, ValueError), open(self.file, "rb") as file:
             file.readline()
             for chunk in chunks.read(file):
                 manifest.add_chunk(chunk)
-        return (entry for entry in manifest if entry.owner in (EVERY_NODE, self.share))
+            inodes.frombytes(file.read())
+        left = iter(inodes)
+        for entry in manifest:
+            inode = next(left, 0) if entry.kind == DIRECTORY else 0
+            if entry.owner in (EVERY_NODE, self.share):
+                yield entry, inode
+
+
+def inode_of(found: os.stat_result) -> int:
+    return found.st_ino ^ (found.st_dev & 0xFFFFFF) << 40
 
 
 def add(scratch: str, key: str, copy: str, source: str, share: int, manifest: Manifest) -> None:
+    def inode(entry: Entry) -> int:
+        with contextlib.suppress(OSError):
+            return inode_of(os.lstat(os.path.join(top, entry.path)))
+        return 0
+
+    top = os.fsencode(os.path.join(scratch, copy))
     os.makedirs(directory := f"{scratch}/{layout.LEDGERS}", 0o700, exist_ok=True)
     with open(f"{directory}/in-{key}", "wb") as file:
         file.write(json.dumps([copy, source, time.time_ns(), share]).encode() + b"\n")
         chunks.write(file, manifest.chunks())
+        file.write(array("Q", (inode(entry) for entry in manifest if entry.kind == DIRECTORY)))
 
 
 def read_all(scratch: str) -> Iterator[Origin]:

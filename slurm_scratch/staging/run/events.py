@@ -10,8 +10,9 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import Job
 from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.run import journal
-from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.save import NoSuchPath, Save, SetAside
+from slurm_scratch.staging.save.caller import NoSuchPath, Save, SetAside
+from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.rescue import Rescued
 
 # Seconds between a rescue's reports.
 PULSE = 5
@@ -31,7 +32,7 @@ def started(
         cluster=env.get("SLURM_CLUSTER_NAME", ""),
         task=env.get("SLURM_ARRAY_TASK_ID", ""),
         components=" ".join(env.get(f"SLURM_JOB_ID_HET_GROUP_{group}", "0") for group in groups),
-        nodes=hostlist.fold(save.attempt.nodes),
+        nodes=hostlist.fold(save.attempt.terms.nodes),
         unrescuable=hostlist.fold(unrescuable),
     )
 
@@ -66,17 +67,9 @@ def ended(save: Save, failure: ScratchError | None, unsaved: Sequence[str]) -> N
     )
 
 
-def rescued(saver: Saver, entry: str = "") -> None:
-    """After `saver.rescue`. A node that held nothing new has made no directory."""
-    directory = saver.attempt.rescue_directory(saver.node.name)
-    is_made = os.path.isdir(directory)
-    journal.update(
-        entry or f"{saver.attempt.name}@{saver.node.name}",
-        state="rescued",
-        reason="",
-        directory=directory if is_made else "",
-        bytes=saver.bytes_to_save if is_made else 0,
-    )
+def rescued(saver: Saver, outcome: Rescued, entry: str = "") -> None:
+    name = entry or f"{saver.attempt.name}@{saver.node.name}"
+    journal.update(name, state="rescued", reason="", directory=outcome.directory, bytes=outcome.bytes)
 
 
 class Try:
@@ -93,14 +86,14 @@ class Try:
         saver, before = self._saver, 0
         while not self._ended.wait(PULSE):
             done = saver.node.meter.bytes
-            total = saver.bytes_to_save if hasattr(saver, "attempt") else 0  # It may not be open yet.
+            total = saver.cut.changed_bytes if hasattr(saver, "cut") else 0  # It may not be open yet.
             moved, before = {"moved": time.time()} if done != before else {}, done
             journal.update(self._name, bytes=done, total=max(done, total), **moved)
 
-    def end(self, failure: ScratchError | None) -> None:
+    def end(self, outcome: Rescued, failure: ScratchError | None) -> None:
         self._ended.set()
         self._reporter.join()
         if failure:
             journal.update(self._name, state="parked", reason=_reason(failure))
         else:
-            rescued(self._saver, self._name)
+            rescued(self._saver, outcome, self._name)

@@ -1,34 +1,38 @@
 """run --here: a copy of the current directory is COMMAND's, and is saved back to where it came from."""
 
 import contextlib
-import dataclasses
 import glob
 import os
-import re
-import time
-from collections.abc import Iterable, Sequence
+import stat
+from collections.abc import Sequence
 
-from slurm_scratch.config import Config
-from slurm_scratch.errors import ScratchError, UsageError
+from msgspec.structs import replace
+
+from slurm_scratch.errors import UsageError
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.protocol import Meter, Worker
+from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files.manifest import SYMLINK
 from slurm_scratch.staging.run import inputs
-from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
-from slurm_scratch.staging.stage_out.apply import remove_tree
-from slurm_scratch.staging.stage_out.attempt import Attempt
-from slurm_scratch.staging.stage_out.cut import TICK
-from slurm_scratch.staging.stage_out.ledger import Ledger
-from slurm_scratch.staging.stage_out.listing import Listing
-from slurm_scratch.staging.stage_out.rows import INHERITED
-from slurm_scratch.staging.stage_out.spec import OutputSpec, output_spec
-from slurm_scratch.text import say
+from slurm_scratch.staging.save.attempt import SET_APART, remove_tree
+from slurm_scratch.staging.save.formats import Action, Change
+from slurm_scratch.staging.save.listing import Listing
+from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.spec import OutputSpec, output_spec
 
 _SAVED = ".scratch-saved"
-_NARROW = "work in a smaller directory, or name the files that COMMAND needs with --in"
-_RESTLESS = re.compile(r"(?:\S+: )?(/.*) (?:changed|vanished) while it was being copied", re.DOTALL)
-_TRIES = 10
+NARROW = "work in a smaller directory, or name the files that COMMAND needs with --in"
+_LAUNCHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "ibrun")
+# Below the first level, a level is left out if it would bring the subdirectories past this number.
+_MOST_DIRECTORIES = 2000
+
+
+def check(command: Sequence[str], nodes: int, per_node: bool) -> None:
+    """Each node has a copy of its own, so a script would not find what another node's ranks have written."""
+    if nodes > 1 and not per_node and os.path.basename(command[0]) not in _LAUNCHERS:
+        raise UsageError(
+            f"--here gives each of {nodes} nodes its own copy, so {command[0]} would miss the others' files",
+            "make COMMAND the srun or mpirun itself; or add --per-node if no node reads what another writes",
+        )
 
 
 def output(
@@ -36,67 +40,65 @@ def output(
 ) -> OutputSpec:
     directory = os.getcwd()
     if not given.texts and paths.is_within(os.path.realpath(os.path.expanduser("~")), directory):
-        raise UsageError(f"--here would copy all of {directory}, which holds your whole home", _NARROW)
+        raise UsageError(f"--here would copy all of {directory}, which holds your whole home", NARROW)
     path = f"here.{os.urandom(3).hex()}/{os.path.basename(directory) or 'root'}"
     return output_spec(root, scratch, path, directory.replace("%", "%%"), include, exclude)
 
 
-def stage(
-    agents: Agents, config: Config, spec: OutputSpec, given: inputs.Inputs, logs: Iterable[str]
-) -> dict[str, str]:
-    """Returns the variables to set for COMMAND."""
-
-    def place(source: str) -> str:
-        """An input keeps its place below the current directory."""
-        path = os.path.abspath(os.path.expanduser(source))
-        if path == spec.dest:
-            return os.path.dirname(spec.path)
-        if "://" in source or not paths.is_within(parent := os.path.dirname(path), spec.dest):
-            return spec.path
-        return os.path.normpath(os.path.join(spec.path, os.path.relpath(parent, spec.dest)))
-
-    agents.call(Clearer.clear, spec.scratch)
-    if not given.texts:
-        left_out = [*logs, *([os.path.realpath(os.path.expanduser(given.env))] if given.env else [])]
-        _stage_directory(agents, config, spec, given.options, left_out)
-    variables = inputs.stage(agents, spec.scratch, config, given, place)
-    # From a salloc shell on a login host, only srun's tasks can be in the copy.
-    return variables | {"PWD" if os.path.isdir(spec.full_path) else "SLURM_REMOTE_CWD": spec.full_path}
+def place_of(source: str, spec: OutputSpec) -> str:
+    """The directory for an input, which keeps its place below the current directory."""
+    path = os.path.abspath(os.path.expanduser(source))
+    if path == spec.dest:
+        return os.path.dirname(spec.path)
+    if "://" in source or not paths.is_within(parent := os.path.dirname(path), spec.dest):
+        return spec.path
+    return os.path.normpath(os.path.join(spec.path, os.path.relpath(parent, spec.dest)))
 
 
-def _stage_directory(
-    agents: Agents, config: Config, spec: OutputSpec, given: StageInOptions, left_out: list[str]
-) -> None:
-    """Other jobs, and the user, may be writing in it."""
-    seen: set[str] = set()
-    for number in range(_TRIES):
-        below = (os.path.relpath(path, spec.dest) for path in left_out if paths.is_within(path, spec.dest))
-        exclude = ["/slurm-*.out", "/rescued-*.*"]
-        exclude += (f"/{glob.escape(path)}" for path in below if path != ".")
-        options = StageInOptions(
-            os.path.dirname(spec.path), given.via, exclude=exclude, follow_symlinks=given.follow_symlinks
-        )
-        try:
-            StageIn(agents.channel(), spec.scratch, config, options).stage([spec.dest])
-            return
-        except ScratchError as error:
-            restless = _RESTLESS.fullmatch(str(error))
-            if not restless or number == _TRIES - 1:
-                if restless or re.search(" needs |no space|quota", str(error)):
-                    error.hint = _NARROW
-                raise
-            if restless[1] in seen:
-                say(f"{restless[1]} keeps changing, so COMMAND's directory will not have it")
-                left_out.append(restless[1])
-            seen.add(restless[1])
+def subdirectories(top: str) -> list[tuple[str, int]]:
+    """The path and mode of each, a level at a time."""
+    found: list[tuple[str, int]] = []
+    level = [""]
+    while level:
+        below = []
+        for directory in level:
+            with contextlib.suppress(OSError), os.scandir(os.path.join(top, directory)) as items:
+                for item in items:
+                    is_ours = item.name.startswith(".scratch-") or SET_APART.fullmatch(os.fsencode(item.name))
+                    if item.is_dir(follow_symlinks=False) and not is_ours:
+                        below.append((os.path.join(directory, item.name), stat.S_IMODE(item.stat().st_mode)))
+            if found and len(found) + len(below) > _MOST_DIRECTORIES:
+                return found
+        found, level = found + below, [path for path, _ in below]
+    return found
 
 
-class Clearer(Worker):
+class Copy(Worker):
+    """COMMAND's copy of the directory on one node."""
+
     def clear(self, scratch: str) -> None:
         """Earlier copies in this job whose results are all saved."""
-        for mark in glob.glob(f"{glob.escape(scratch)}/here.*/{_SAVED}"):
+        for mark in glob.glob(f"{glob.escape(scratch)}/here*/{_SAVED}"):
             with contextlib.suppress(OSError):
                 remove_tree(os.path.dirname(mark))
+
+    def adopt(self, directories: list[tuple[str, int]]) -> None:
+        """Nothing in the copy so far is a result. A link that leads out of it is mended."""
+        saver, meter = self.node.worker(Saver), self.node.meter
+        everything, made = replace(saver.spec, include=(), exclude=()), {""}
+        for path, mode in directories:
+            if os.path.dirname(path) in made and not os.path.islink(copy := f"{everything.full_path}/{path}"):
+                with contextlib.suppress(OSError):
+                    os.mkdir(copy, mode | 0o700)
+                made.add(path)
+        saver.index.add_staged_in()
+        for entry in (listing := Listing(everything, meter)):
+            reached = os.path.normpath(os.path.join(os.path.dirname(entry.path), entry.link))
+            if entry.kind == SYMLINK and reached.split(b"/")[0] == b"..":
+                with contextlib.suppress(OSError):
+                    os.unlink(link := listing.source(entry))
+                    os.symlink(os.path.normpath(os.path.join(os.fsencode(everything.dest), reached)), link)
+        saver.index.adopt(Listing(everything, meter))
 
 
 def mark_saved(spec: OutputSpec) -> None:
@@ -104,28 +106,19 @@ def mark_saved(spec: OutputSpec) -> None:
         os.close(os.open(f"{os.path.dirname(spec.full_path)}/{_SAVED}", os.O_WRONLY | os.O_CREAT, 0o600))
 
 
-def adopt(spec: OutputSpec, ledger: Ledger, meter: Meter) -> None:
-    """Nothing in the copy so far is a result. A link that leads out of it is made to lead where it did."""
-    everything = dataclasses.replace(spec, include=(), exclude=())
-    for row in (listing := Listing(everything, meter, None)):
-        reached = os.path.normpath(os.path.join(os.path.dirname(row.path), row.link))
-        if row.kind == SYMLINK and reached.split(b"/")[0] == b"..":
-            with contextlib.suppress(OSError):
-                os.unlink(listing.source(row))
-                os.symlink(
-                    os.path.normpath(os.path.join(os.fsencode(spec.dest), reached)), listing.source(row)
-                )
-    ledger.replace(row._replace(name=row.path, state=INHERITED) for row in Listing(everything, meter, None))
-    time.sleep(TICK / 1e9)
+def save_strays(saver: Saver) -> str:
+    """Saves what COMMAND wrote in .., and returns where the first of it is."""
+    parent, own = os.path.split(saver.spec.path)
+    spec = replace(saver.spec, path=parent, include=(), exclude=(f"/{glob.escape(own)}", f"/{_SAVED}"))
+    listing = Listing(spec, saver.node.meter, frozenset(), saver.moved)
+    if not (first := next(iter(listing), None)):
+        return ""
+    top = saver.attempt.aside(saver.place) + b"/parent"
+    saver.copy_apart(
+        top, listing, (Change(Action.PUT, entry, b"%b/%b" % (top, entry.path)) for entry in listing)
+    )
+    return os.path.join(saver.attempt.root, os.fsdecode(top), os.fsdecode(first.path))
 
 
-def gather_strays(spec: OutputSpec, attempt: Attempt, node: str) -> str:
-    """Has what COMMAND wrote in .. saved too. Returns where it will be, if there is any."""
-    parent, own = os.path.split(spec.full_path)
-    aside = os.path.join(attempt.rescue_directory(node), "parent")
-    strays = [name for name in os.listdir(parent) if name != own]
-    directory = os.path.join(spec.full_path, os.path.relpath(aside, spec.dest))
-    for name in strays:
-        os.makedirs(directory, exist_ok=True)
-        os.rename(f"{parent}/{name}", f"{directory}/{name}")
-    return f"{aside}/{strays[0]}" if strays else ""
+def about_strays(stray: str) -> str:
+    return f"COMMAND wrote in .., which is not the real one; that is saved as {stray}"

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from slurm_scratch import layout
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files.open_files import own_processes, times_of
+from slurm_scratch.staging.save import processes
+from slurm_scratch.staging.save.processes import Command
 
-# In COMMAND's environment: the tokens of the runs that it is under.
-VARIABLE = "SCRATCH_RUN"
 # Seconds to wait: for any process; for one that has a result open; for the tasks of a COMMAND that has
 # failed; and at most, while there is such a writer and they are busy.
 _ANY, _WRITER, _TASKS, _BUSY = 5, 15, 60, 600
@@ -31,16 +31,11 @@ class _Process(NamedTuple):
     writing: str
 
 
-def now() -> int:
-    """In the ticks by which /proc gives a process's start."""
-    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
-
-
-def wait(token: str, since: int, directories: Sequence[str], has_failed: bool, meter: Meter) -> Leftovers:
+def wait(command: Command, directories: Sequence[str], has_failed: bool, meter: Meter) -> Leftovers:
     tops = tuple(os.path.join(os.path.realpath(directory), "") for directory in directories)
     start = busy_at = looked_at = time.monotonic()
     used = float("inf")
-    while found := list(_find(token.encode(), since, tops)):
+    while found := list(_find(command, tops)):
         meter.advance(0)
         if (moment := time.monotonic()) > looked_at + 1:
             before, used = used, sum(process.seconds for process in found)
@@ -55,26 +50,37 @@ def wait(token: str, since: int, directories: Sequence[str], has_failed: bool, m
     return Leftovers()
 
 
-def _find(token: bytes, since: int, tops: tuple[str, ...]) -> Iterator[_Process]:
-    for process in own_processes():
-        if not (times := times_of(process)) or times.started < since or process == f"/proc/{os.getpid()}":
-            continue
-        with contextlib.suppress(OSError):
-            with open(f"{process}/environ", "rb") as file:
-                env = dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))
-            marks = env.get(VARIABLE.encode())
-            # One that has cleared its environment is known only by what it writes.
-            writing = _open_result(process, tops) if marks is None or token in marks else ""
-            if writing or token in (marks or b""):
-                seconds = times.used / os.sysconf("SC_CLK_TCK")
-                yield _Process(seconds, env.get(b"SLURM_STEP_ID", b"").isdigit(), writing)
+def _find(command: Command, tops: tuple[str, ...]) -> Iterator[_Process]:
+    candidates = processes.started_since(command.since)
+    members = {process.pid: process for process in processes.of(command, candidates)}
+    for process in (candidates | members).values():
+        # One that has cleared its environment and left its parent is known only by where it works.
+        if process.pid in members or process.tokens is None:
+            writing = _open_result(process.pid, tops)
+            if writing or process.pid in members or _works_in(process.pid, tops):
+                yield _Process(process.seconds, process.is_task, writing)
 
 
-def _open_result(process: str, tops: tuple[str, ...]) -> str:
-    for number in os.listdir(f"{process}/fd"):
-        with contextlib.suppress(OSError):
-            path = os.readlink(link := f"{process}/fd/{number}")
-            is_ours = "/.scratch-" in path or "/.tmp/" in path or path.endswith(" (deleted)")
-            if f"{path}/".startswith(tops) and not is_ours and os.lstat(link).st_mode & stat.S_IWUSR:
-                return path
+def _works_in(pid: int, tops: tuple[str, ...]) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        places = f"{os.readlink(f'/proc/{pid}/cwd')}/ {os.fsdecode(file.read())}"
+        return any(top in places for top in tops)
+    return False
+
+
+def _open_result(pid: int, tops: tuple[str, ...]) -> str:
+    with contextlib.suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                path = os.readlink(link := f"/proc/{pid}/fd/{number}")
+                if _is_result(path, tops) and os.lstat(link).st_mode & stat.S_IWUSR:
+                    return path
     return ""
+
+
+def _is_result(path: str, tops: tuple[str, ...]) -> bool:
+    top = next((top for top in tops if f"{path}/".startswith(top)), "")
+    first = path.removeprefix(top).partition("/")[0]
+    is_all_of_scratch = bool(top) and os.path.isdir(top + layout.WORK)
+    is_ours = first.startswith(".scratch-") or (is_all_of_scratch and first == layout.TMP)
+    return bool(top) and not is_ours and not path.endswith(" (deleted)")

@@ -1,91 +1,91 @@
-"""A node's side of `scratch run`: it makes PATH, brings DEST back, and keeps the note for the rescue."""
+"""A node's side of `scratch run`: it keeps the note for the rescue, and saves alone if the caller dies."""
 
+import contextlib
+import functools
 import os
+import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from slurm_scratch.boot import boot_id
-from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.staging.agents.protocol import NodeContext, Worker
-from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.run import events, here, journal, leftovers, notes, resume
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.agents.protocol import Meter, NodeContext, Worker
+from slurm_scratch.staging.files import open_files
+from slurm_scratch.staging.run import events, here, journal, leftovers, notes
 from slurm_scratch.staging.run.leftovers import Leftovers
-from slurm_scratch.staging.stage_out import closing
-from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.save import processes
+from slurm_scratch.staging.save.formats import Ending, Pending
+from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.rescue import Rescued
 
 
 class Registration(NamedTuple):
-    # Names the run on all of its nodes.
-    run: str
+    # The job's directory, by its own name.
     job_dir: str
     # The job's output file, or nothing.
     log: str
+    # The other paths by which symlinks may name the job's directory.
+    other_names: tuple[str, ...] = ()
 
 
 class OutputWorker(Worker):
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
         self.saver = node.worker(Saver)
-        self.registration: Registration | None = None
-        self._note = ""
-        # Agents that save alone may be killed at any moment, and a rescue must then clear up after them.
-        self.is_alone = self.is_leading = False
-
-    def promote(self, spec: OutputSpec, skipped: list[str]) -> None:
-        resume.promote(spec, self.node.name, skipped, self.saver.attempt.directory, self.node.meter)
-
-    def prepare(self, spec: OutputSpec, skipped: list[str]) -> resume.Resumed:
-        """`skipped` names the rescues that are not to be brought back."""
-        saver, policy = self.saver, self.saver.attempt.policy
-        try:
-            if not os.path.lexists(spec.full_path):
-                descriptors.below(descriptors.open_directory(spec.scratch), spec.path)
-        except OSError as error:
-            raise ScratchError(f"cannot make {spec.full_path}: {explain(error)}") from None
-        saver.open(spec)
-        if policy.is_here:
-            here.adopt(spec, saver.ledger, self.node.meter)
-        resumed = resume.Resumed()
-        if policy.resumes:
-            resumed = resume.bring_back(
-                spec, saver.attempt, self.node.name, saver.ledger, skipped, self.node.meter
-            )
-        saver.ledger.start_run()
-        return resumed
-
-    def gather_strays(self) -> str:
-        return here.gather_strays(self.saver.spec, self.saver.attempt, self.node.name)
+        self._registration: Registration | None = None
+        self._note, self._ending = "", Ending.FAILED
 
     def register(self, registration: Registration) -> bool:
         """False if there is no job directory for the note, and so can be no rescue."""
-        saver, (run, job_dir, log) = self.saver, registration
-        if job_dir and os.path.isdir(job_dir):
-            save = notes.PendingSave(saver.spec, saver.attempt, saver.mount, boot_id())
-            self._note = notes.write(job_dir, log, run, save)
-        self.registration = registration
+        saver, attempt = self.saver, self.saver.attempt
+        self._pending = Pending(saver.spec, attempt.terms, attempt.hidden, saver.mount, boot_id())
+        if registration.job_dir and os.path.isdir(registration.job_dir):
+            self._note = notes.write(self._pending, *registration)
+        self._registration = registration
         return bool(self._note)
 
-    def rescue(self) -> str:
-        """Save alone. Returns a line for the user, if there was anything to save."""
-        line = self.saver.rescue()
-        events.rescued(self.saver)
+    def note_ending(self, ending: Ending) -> None:
+        self._ending = ending
+        if self._note and self._registration:
+            notes.write(replace(self._pending, ending=ending), *self._registration)
+
+    def save_strays(self) -> str:
+        return here.save_strays(self.saver)
+
+    def rescue(self, ending: Ending) -> Rescued:
+        rescued = self.saver.rescue(ending)
+        events.rescued(self.saver, rescued)
         journal.flush()
-        return line
+        return rescued
 
     def conclude(self, keeps_note: bool = False) -> None:
         """This node need not save alone; nor, unless it `keeps_note`, be rescued."""
-        self.registration = None
-        if self.is_alone and not keeps_note:
-            closing.mark_saved(self.saver.attempt, self.node.name)
-        if self._note and not (keeps_note or self.is_leading):
+        self._registration = None
+        if self._note and not keeps_note:
             notes.remove(self._note)
-        if self.saver.attempt.policy.is_here and not keeps_note:
+        if self.saver.attempt.terms.is_here and not keeps_note:
             here.mark_saved(self.saver.spec)
+
+    def abandoned(self) -> None:
+        """A batch shell dies of SIGTERM and takes the caller with it, but steps live until SIGKILL."""
+        if not self._registration:
+            return
+        while open_files.job_is_working():
+            time.sleep(0.1)
+        self.node.meter, tell = Meter(), functools.partial(notes.tell, self._registration.log)
+        with contextlib.suppress(ScratchError, OSError):  # The note stays, so the node will rescue the rest.
+            if self.saver.attempt.terms.is_here and (stray := self.save_strays()):
+                tell(here.about_strays(stray))
+            rescued = self.rescue(self._ending)
+            if rescued.line:
+                tell(rescued.line)
+            self.conclude(keeps_note=bool(rescued.fault))
 
 
 class CommandWatcher(Worker):
-    def begin(self) -> None:
-        self._since = leftovers.now()
+    def expect(self, token: str) -> None:
+        self._command = processes.Command(token, processes.now())
 
-    def wait(self, token: str, directories: list[str], has_failed: bool) -> Leftovers:
-        return leftovers.wait(token, self._since, directories, has_failed, self.node.meter)
+    def wait(self, directories: list[str], has_failed: bool) -> Leftovers:
+        return leftovers.wait(self._command, directories, has_failed, self.node.meter)

@@ -1,36 +1,36 @@
 """The note in a job's directory that says which results `scratch run` has yet to save.
 
-Its directory's existence is what keeps the job's files on the node. Format 2 adds `save`, and has one
-output in each note.
+Its directory's existence is what keeps the job's files on the node. Format 1 has no `save`, and may have
+several outputs. Format 2 has a `save` of release 0.2's, which save/legacy.py reads.
 """
 
 import contextlib
 import json
 import os
 import stat
-import zlib
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.stage_out.attempt import Attempt
-from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.save import legacy
+from slurm_scratch.staging.save.formats import Pending
 from slurm_scratch.text import as_lines
 
-FORMAT = 2
+FORMAT = 3
 
 
-@dataclass(frozen=True)
-class PendingSave:
-    spec: OutputSpec
-    attempt: Attempt
-    # Where DEST's filesystem was mounted, and the node's boot, when COMMAND started.
-    mount: str
-    boot: str
+class _Stored(msgspec.Struct):
+    format: int
+    outputs: list[tuple[str, str]]
+    token: str
+    log: str
+    run: str = "0"
+    job_dir: str = ""
+    other_names: tuple[str, ...] = ()
 
 
 class Note(NamedTuple):
@@ -42,23 +42,20 @@ class Note(NamedTuple):
     log: str
     # Names the run on all of its nodes.
     run: str
-    # Where the job's directory was.
+    # Where the job's directory was, and its other names.
     job_dir: str
-    save: PendingSave | None
+    other_names: tuple[str, ...]
+    save: Pending | None
 
 
-def write(job_dir: str, log: str, run: str, save: PendingSave) -> str:
-    path, token = save.spec.full_path, os.urandom(6).hex()
-    outputs = [[os.path.relpath(path, job_dir) if paths.is_within(path, job_dir) else path, save.spec.dest]]
-    fields = {
-        "format": FORMAT,
-        "outputs": outputs,
-        "token": token,
-        "log": log,
-        "run": run,
-        "job_dir": job_dir,
-    }
-    text = json.dumps(fields | {"save": codec.encode(save)})
+def write(save: Pending, job_dir: str, log: str, other_names: tuple[str, ...]) -> str:
+    path, token = os.path.join(save.spec.scratch, save.spec.path), save.terms.name.rpartition(".")[2]
+    # What COMMAND writes in .. is saved too.
+    path = os.path.dirname(path) if save.terms.is_here else path.rstrip("/")
+    top = next((name for name in (job_dir, *other_names) if paths.is_within(path, name)), None)
+    outputs = [(os.path.relpath(path, top) if top else path, save.spec.dest)]
+    stored = _Stored(FORMAT, outputs, token, log, save.terms.run or "0", job_dir, other_names)
+    text = json.dumps(msgspec.to_builtins(stored) | {"save": msgspec.to_builtins(save)})
     job, name = descriptors.open_directory(job_dir), f"{token}.json"
     while True:
         with contextlib.suppress(FileNotFoundError):  # Another run, as it ended, removed the directory.
@@ -90,19 +87,15 @@ def read(job_dir: str, name: str) -> Note:
         fields = json.loads(descriptors.read_text(directory, name))
         if fields["format"] > FORMAT:
             raise ScratchError("a later version of slurm-scratch wrote the note of this job's results")
-        outputs = [(path + "", dest + "") for path, dest in fields["outputs"]]
-        token, run, was_at = fields["token"], fields.get("run", "0"), fields.get("job_dir", "") + ""
-        is_sound = all(os.path.isabs(dest) and "\0" not in path for path, dest in outputs)
-        if is_sound and token.isalnum() and run.isalnum():
+        stored, save = msgspec.convert(fields, _Stored), fields.get("save")
+        if save is not None:
+            save = msgspec.convert(save, Pending) if stored.format == FORMAT else legacy.pending(save)
+        is_sound = all(os.path.isabs(dest) and "\0" not in path for path, dest in stored.outputs)
+        if is_sound and stored.token.isalnum() and stored.run.isalnum():
             return Note(
-                outputs,
-                token,
-                fields["log"] + "",
-                run,
-                was_at,
-                codec.decode(PendingSave | None, fields.get("save")),
+                stored.outputs, stored.token, stored.log, stored.run, stored.job_dir, stored.other_names, save
             )
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, zlib.error):
+    except (OSError, ValueError, TypeError, KeyError, RecursionError, msgspec.MsgspecError):
         pass
     raise ScratchError(f"{layout.NOTES}/{name} is not a note of results")
 

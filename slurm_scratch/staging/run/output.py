@@ -1,163 +1,268 @@
 """One --out, as the caller of `run` sees it. Each has a channel of its own, so none waits for another."""
 
 import contextlib
-import dataclasses
 import functools
 import os
-import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from slurm_scratch import usage
+from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import as_failure
-from slurm_scratch.staging.run import ending, events, resume
+from slurm_scratch.staging.run import events, here
 from slurm_scratch.staging.run.node import OutputWorker, Registration
-from slurm_scratch.staging.run.orphans import Standby
-from slurm_scratch.staging.stage_out import claim, closing, record
-from slurm_scratch.staging.stage_out.attempt import Attempt, Ending, Policy, mount_point
-from slurm_scratch.staging.stage_out.caller import not_shared
-from slurm_scratch.staging.stage_out.dest import symlinked_directory
-from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.save import NoSuchPath, Save
-from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.save import commit, copies, rescue, resume, state, waiting
+from slurm_scratch.staging.save.attempt import Attempt, Overtaken, discard, mount_point
+from slurm_scratch.staging.save.caller import NotWhole, Save, SetAside
+from slurm_scratch.staging.save.claim import Claim
+from slurm_scratch.staging.save.formats import Ending, PartHeader, Terms
+from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.plan import Blocked
+from slurm_scratch.staging.save.resume import Brought, Resumer
+from slurm_scratch.staging.save.spec import OutputSpec
+from slurm_scratch.staging.save.stage_out import not_shared
+from slurm_scratch.staging.stage_in.caller import StageInOptions
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
 
-_messages = functools.cache(progress.Messages)
+messages = functools.cache(progress.Messages)
+
+
+class FinalSave(NamedTuple):
+    failure: ScratchError | None
+    # Whether some results are only on the nodes.
+    has_unsaved: bool
 
 
 class Output:
-    def __init__(self, agents: Agents, spec: OutputSpec, policy: Policy, typed_dest: str = "") -> None:
-        self._agents, self.spec, self._policy, self._typed = agents.channel(), spec, policy, typed_dest
-        self.save = Save(self._agents, spec, _messages().say)
-        self.attempt: Attempt | None = None
+    claim: Claim
+
+    def __init__(self, agents: Agents, spec: OutputSpec, terms: Terms, typed_dest: str = "") -> None:
+        self.agents, self.spec, self._typed = agents.channel(), spec, typed_dest
+        is_filtered = bool(spec.include or spec.exclude)
+        self._terms = replace(terms, dest=spec.dest, nodes=tuple(agents.nodes), is_filtered=is_filtered)
+        self.save = Save(self.agents, spec, messages().say)
         # The filesystem that DEST is on.
         self.mount = ""
-        self._skipped: list[str] = []
+        self._has_resumed = False
 
-    def claim(self, env: Mapping[str, str]) -> None:
+    @property
+    def attempt(self) -> Attempt:
+        return self.claim.attempt
+
+    def begin(self, env: Mapping[str, str]) -> None:
         """Before the inputs are staged, as one of them may be DEST."""
-        agents = self._agents
-        attempt = agents.here("claiming DEST", lambda: self._claim(env))
-        sights = agents.call(Saver.attach, attempt, not agents.is_in_process)
-        if blind := [node for node, sees in sights.items() if not sees]:
-            raise not_shared(attempt, blind)
-        # With no job there is no other attempt, and nothing need be in DEST meanwhile.
-        is_needed = bool(attempt.job or self._policy.keeps_record)
-        if not is_needed:
-            self.release(has_succeeded=False)
-        self.save.attach(attempt, self.mount, expects_directory=is_needed)
-        if self._policy.resumes:
-            writers = agents.nodes if paths.NODE in attempt.dest else agents.nodes[:1]
-            if failures := agents.on(writers).attempt(OutputWorker.promote, self.spec, self._skipped)[1]:
-                say(f"some results stay in their rescued-* directory: {agents.error(failures)}")
 
-    def _claim(self, env: Mapping[str, str]) -> Attempt:
-        made = claim.DestClaim(self.spec.dest, self._agents.nodes, self._policy, self._agents.meter, env)
-        self.attempt, self._notices = made.attempt, made.notices
-        self.mount = mount_point(made.attempt.root)
-        if self._policy.resumes:
-            self._skipped = [*made.accounted, *record.summary(made.attempt.record).overtaken]
-            tags = {tag for node in self._agents.nodes for tag in resume.rescues_in(self.spec, node)}
-            self.attempt = dataclasses.replace(
-                made.attempt, supersedes=sorted({*made.attempt.supersedes, *tags})
-            )
-        # A link that is brought to PATH is a link there too.
-        if not (self._policy.is_here or self._policy.resumes) and (
-            link := symlinked_directory(made.attempt.root)
-        ):
+        def begin() -> None:
+            self.claim = Claim(self._terms, self.agents.meter, env, say)
+            self.claim.guarded(self.claim.begin)
+
+        self.agents.here("claiming DEST", begin)
+
+    def settle(self, outputs: Sequence["Output"]) -> None:
+        """Once all of the run's outputs have begun."""
+        if self._terms.resumes and len(outputs) > 1:
+            catch_up = functools.partial(self.claim.catch_up, [output.claim for output in outputs])
+            self.agents.here("comparing the outputs", lambda: self.claim.guarded(catch_up))
+
+    def conclude_claim(self) -> None:
+        def conclude() -> None:
+            self.claim.guarded(self.claim.conclude)
+            self.mount = mount_point(self.attempt.root)
+
+        self.agents.here("claiming DEST", conclude)
+        self._attach()
+        if self._terms.resumes:
+            self.agents.call(Resumer.expect_inputs)
+        elif self.claim.link:  # A link that is brought to PATH is a link there too.
             say(
-                f"{link} is a symlink to a directory, and a save writes through none",
+                f"{self.claim.link} is a symlink to a directory, and a save writes through none",
                 "results below that name will go to rescued-*; to save there, give it an --out of its own",
             )
-        return self.attempt
 
-    def prepare(self) -> None:
-        found = self._agents.call(OutputWorker.prepare, self.spec, self._skipped)
-        if self._policy.resumes:
-            self._agents.here("reading the record", lambda: self._tell_of_resume(max(found.values())))
+    def _attach(self) -> None:
+        sights = self.agents.call(Saver.attach, self.attempt, not self.agents.is_in_process)
+        if blind := [node for node, sees in sights.items() if not sees]:
+            raise not_shared(self.attempt, blind)
+        self.save.attach(self.attempt, self.mount)
 
-    def _tell_of_resume(self, resumed: resume.Resumed) -> None:
-        assert self.attempt
-        facts, dest = record.summary(self.attempt.record), self.spec.shown_dest
-        if resumed.files:
-            amount = f"{counted(resumed.files, 'file')} ({format_size(resumed.bytes)})"
-            removed = f", leaving out {resumed.left_out:,} that COMMAND had removed" * bool(resumed.left_out)
-            say(f"resumed with {amount} from {dest}{removed}")
-            if not facts.has_commit:
-                record.amend(self.attempt.record, facts._replace(has_commit=True))
-        else:
-            why = "COMMAND had removed all that is in" if resumed.left_out else "nothing has been saved in"
-            say(f"nothing to resume, as {why} {dest}: COMMAND starts from the beginning", self._resume_hint())
-        if facts.left_out:
-            say(
-                f"the last save left out {facts.left_out}, which kept changing; it may be older than the rest"
+    def open(self) -> bool:
+        """Makes PATH. False if another `run` is using it, so that it must be left as it is."""
+        self.agents.on(self.agents.nodes[:1]).call(Resumer.take_turn, self.spec)
+        self.agents.call(Saver.open, self.spec, self.attempt)
+        return all(self.agents.call(Resumer.enter).values())
+
+    def resume(self, config: Config, via: str) -> None:
+        if not self.agents.here("reading DEST", lambda: resume.has_files(self.attempt)):
+            self.tell_of_resume(Brought())
+            return
+        has_commit = self.agents.here("reading DEST", lambda: state.has_commit(self.attempt))
+        cleared = self.agents.call(Resumer.clear, has_commit)
+        if inputs := {node: each.inputs for node, each in cleared.items() if each.inputs}:
+            say(f"what was saved takes the place of an input that differs: {hostlist.fold_messages(inputs)}")
+        if others := {node: each.others for node, each in cleared.items() if each.others}:
+            hint = f"it has been moved to {cleared[next(iter(others))].directory}"
+            say(f"this is not part of what was saved: {hostlist.fold_messages(others)}", hint)
+        self.tell_of_resume(self.bring(config, StageInOptions(via=via)))
+
+    def bring(self, config: Config, options: StageInOptions, left_out: Sequence[str] = ()) -> Brought:
+        brought = resume.bring(self.agents, config, self.spec, self.attempt, options, left_out)
+        self.agents.call(Resumer.adopt)
+        return brought
+
+    def tell_of_resume(self, brought: Brought) -> None:
+        dest, self._has_resumed = self.spec.shown_dest, bool(brought.files)
+        if brought.files:
+            amount = f"{counted(brought.files, 'file')} ({format_size(brought.bytes)})"
+            removed = (
+                f", leaving out {brought.left_out:,} that COMMAND had removed" if brought.left_out else ""
             )
-        for notice in self._notices:
+            say(f"resumed with {amount} from {dest}{removed}")
+            self.agents.here("noting the resume", lambda: state.note_resume(self.attempt))
+        else:
+            why = "COMMAND had removed all that is in" if brought.left_out else "nothing has been saved in"
+            hint = "only a requeued job keeps its id; to carry on in a new job, give a DEST without %j or %A"
+            say(
+                f"nothing to resume, as {why} {dest}: COMMAND starts from the beginning",
+                hint if paths.has_job_id(self._typed) else None,
+            )
+        nodes, labels = self.attempt.terms.nodes, self.attempt.terms.labels
+        if nodes != labels:
+            say(
+                f"{hostlist.fold(nodes)} take the places of {hostlist.fold(labels)}, whose names stay in DEST"
+            )
+
+    def ready(self) -> None:
+        """PATH is now as COMMAND will find it."""
+        if any(self.agents.call(Resumer.begin).values()):
+            self.claim.attempt = self.attempt.having(is_seeded=True)
+            self._attach()
+        self.agents.on(self.agents.nodes[:1]).call(Resumer.end_turn)
+        for notice in self.claim.notices:
             say(notice)
 
-    def _resume_hint(self) -> str | None:
-        if paths.has_job_id(self._typed):
-            return "only a requeued job keeps its id; to carry on in a new job, give a DEST without %j or %A"
-        if paths.NODE in self.spec.dest:
-            return "with %N, a node resumes only what a node of its name saved"
-        return None
-
-    def register(self, registration: Registration, stall_timeout: float) -> list[str]:
+    def register(self, registration: Registration, can_rescue: bool) -> list[str]:
         """Returns the nodes that cannot be rescued."""
-        if not self._agents.is_in_process:
-            self._agents.call(Standby.arm, stall_timeout)
-        has_notes = self._agents.call(OutputWorker.register, registration)
+        has_notes = self.agents.call(OutputWorker.register, registration)
+        if can_rescue and (due := [node for node, has_note in has_notes.items() if has_note]):
+            self.agents.here("noting the rescue", lambda: waiting.announce(self.attempt, due))
         return [node for node, has_note in has_notes.items() if not has_note]
 
-    def keep_saving(self, every: float, stop: threading.Event, turn: threading.Semaphore) -> None:
-        while not stop.wait(every):
-            try:
-                with turn:
-                    if self.save.interim(every, stop):
-                        events.saved_meanwhile(self.save)
-            except NoSuchPath:
-                pass
-            except Exception as error:  # Whatever it was, COMMAND goes on.
-                failure = as_failure(error)
-                events.failed_meanwhile(self.save, failure)
-                if self._agents.has_lost_for_good:
-                    hint = "a save needs every node; DEST keeps the last one until COMMAND ends"
-                    _messages().say(f"--every makes no more saves: {failure}", hint)
-                    return
-                _messages().say(f"will try again to save: {failure}", failure.hint)
+    def finish(self, ending: Ending, keeps_notes: bool, can_rescue: bool) -> FinalSave:
+        agents, save, tell = self.agents, self.save, messages().say
+        if self._terms.needs_success:
+            agents.on().attempt(OutputWorker.note_ending, ending)
+        strays_failure = self._save_strays() if self._terms.is_here else None
+        keeps_notes |= bool(strays_failure)
+        failure, safe = self._save_finally(ending), agents.nodes
+        if isinstance(failure, NotWhole | Blocked | Overtaken):
+            safe = self._rescue_now(ending)
+        elif failure and save.is_committed and not isinstance(failure, SetAside):
+            safe = [node for node in agents.nodes if node not in save.failures] if save.failures else []
+        elif failure and not isinstance(failure, SetAside) and save.holders + list(save.failures):
+            safe = []
+        has_unsaved = safe != agents.nodes or keeps_notes
+        if not (has_unsaved and can_rescue):
+            self.release(has_succeeded=ending is Ending.SUCCEEDED and not (failure or save.is_empty))
+        elif save.is_committed and not keeps_notes:
+            self._hand_over(safe, ending)
+        events.ended(save, failure, [node for node in agents.nodes if keeps_notes or node not in safe])
+        agents.on(safe).attempt(OutputWorker.conclude, keeps_notes)
+        agents.on([node for node in agents.nodes if node not in safe]).attempt(OutputWorker.conclude, True)
+        size = None if failure else save.saved.bytes
+        usage.log_save("run", self.attempt.job, [save.saved.dest], str(failure or ""), size)
+        for place in sorted(save.kept_in):
+            if place == copies.last_good(self.attempt) and ending is Ending.FAILED:
+                tell(
+                    f"COMMAND did not succeed, so the files that its results replaced are kept in {place}",
+                    None,
+                )
+            elif not paths.is_within(place, self.attempt.hidden):
+                tell(f"what COMMAND removed is kept in {place}", None)
+        return FinalSave(failure or strays_failure, has_unsaved)
 
-    def finish(self, how: Ending, keeps_notes: bool, can_rescue: bool) -> ending.FinalSave:
-        if self._policy.is_here:
-            self._gather_strays()
-        result = ending.save_finally(
-            self._agents, self.save, how, _messages().say, self._empty_hint(), keeps_notes
-        )
-        if not result.failure or not result.has_unsaved or not can_rescue:
-            self.release(has_succeeded=how == "succeeded" and not result.failure)
-        return result
+    def _save_finally(self, ending: Ending) -> ScratchError | None:
+        save, tell = self.save, messages().say
+        try:
+            had_results = save.has_saved or self._has_resumed
+            saved = save.final(ending)
+            if not had_results:  # Otherwise a PATH that has gone was only tidied up.
+                save.require_path()
+            if self._terms.needs_success and ending is Ending.FAILED and saved.copied_files:
+                saved.dest = os.path.join(
+                    saved.dest, os.path.basename(os.fsdecode(self.attempt.apart("failed", 0)))
+                )
+            tell(saved.closing_line(), None if saved.files or had_results else self._empty_hint())
+        except Exception as error:  # Whatever it was, the other outputs go on.
+            failure = as_failure(error)
+            tell(str(failure), failure.hint)
+            return failure
+        return None
 
-    def _gather_strays(self) -> None:
+    def _rescue_now(self, ending: Ending) -> list[str]:
+        """The nodes that have put all that they hold into rescued-*."""
+        with contextlib.suppress(ScratchError):
+            self.agents.here(
+                "closing the attempt",
+                lambda: commit.take_away(self.attempt.hidden, self.attempt.name, self.agents.meter),
+            )
+            rescues = self.agents.on().attempt(OutputWorker.rescue, ending)[0]
+            for line in filter(None, (each.line for each in rescues.values())):
+                messages().say(line, None)
+            return [node for node, each in rescues.items() if not each.fault]
+        return []
+
+    def _hand_over(self, saved: list[str], ending: Ending) -> None:
+        """These nodes need no rescue, so the commit of the others' must not wait for theirs."""
+
+        def hand_over() -> None:
+            attempt, meter = self.attempt, self.agents.meter
+            if directory := commit.take_away(attempt.hidden, attempt.name, meter):
+                for node in saved:
+                    rescue.write_part(directory, PartHeader(node, None, attempt.terms, ending))
+                rescue.finish(directory, meter)
+
+        with contextlib.suppress(ScratchError):
+            self.agents.here("closing the attempt", hand_over)
+
+    def _save_strays(self) -> ScratchError | None:
         hint = "give an absolute path for what belongs outside the directory"
-        strays, failures = self._agents.on().attempt(OutputWorker.gather_strays)
-        if failures := {node: error for node, error in failures.items() if node not in self._agents.lost}:
-            _messages().say(f"what COMMAND wrote in .. is not saved: {self._agents.error(failures)}", hint)
+        strays, failures = self.agents.on().attempt(OutputWorker.save_strays)
         if stray := next(filter(None, strays.values()), ""):
-            is_filtered = bool(self.spec.include or self.spec.exclude)
-            fate = "that is saved" + ", unless --include or --exclude leaves it out," * is_filtered
-            _messages().say(f"COMMAND wrote in .., which is not the real one; {fate} as {stray}", hint)
+            messages().say(here.about_strays(stray), hint)
+        if not (failures := {node: why for node, why in failures.items() if node not in self.agents.lost}):
+            return None
+        messages().say(f"what COMMAND wrote in .. is not saved: {self.agents.error(failures)}", hint)
+        return self.agents.error(failures)
 
     def _empty_hint(self) -> str | None:
         if self.spec.include or self.spec.exclude:
             return f"--include and --exclude leave nothing of {self.spec.full_path}"
-        if self._policy.is_here:
+        if self._terms.is_here:
             return None
         place = os.path.join("$LOCAL_SCRATCH", self.spec.path)
         return f'COMMAND must write its results in the directory "{place}"; or use --here'
 
     def release(self, has_succeeded: bool) -> None:
-        attempt = self.attempt
-        if attempt and not self._agents.is_stuck_here:
+        def release() -> None:
+            commit.release(self.attempt, has_succeeded)
+            if self.save.is_committed and not self.save.failures:  # A node that left the job needs no rescue.
+                discard(f"{self.attempt.hidden}/ended-{self.attempt.name}")
+
+        if hasattr(self, "claim") and not self.agents.is_stuck_here:
             with contextlib.suppress(ScratchError):
-                self._agents.here("leaving DEST", lambda: closing.release(attempt, has_succeeded))
+                self.agents.here("leaving DEST", release)
+
+    def tidy(self, has_succeeded: bool) -> None:
+        """Once no output of the run has anything left to save."""
+        if hasattr(self, "claim") and not self.agents.is_stuck_here:
+            with contextlib.suppress(ScratchError):
+                self.agents.here(
+                    "leaving DEST", lambda: state.tidy(self.attempt, self.save.has_saved, has_succeeded)
+                )

@@ -13,7 +13,7 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from slurm_scratch import layout, mounts
 from slurm_scratch.errors import ScratchError, explain
@@ -27,12 +27,16 @@ _MOST_LINKS = 40
 _MOST_LOG_TEXT = 6000
 
 
+def _with_real_parent(path: str) -> str:
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
 class Results:
     """What a save may read. Paths are as they were while the job ran, since its symlinks name those."""
 
-    def __init__(self, parked: str, was_at: str) -> None:
-        self._parked = os.path.realpath(parked)
-        self.top = os.path.join(os.path.realpath(os.path.dirname(was_at)), os.path.basename(was_at))
+    def __init__(self, parked: str, was_at: str, other_names: Iterable[str] = ()) -> None:
+        self._parked, self.top = os.path.realpath(parked), _with_real_parent(was_at)
+        self._other_names = {self._parked, *map(_with_real_parent, other_names)}
         # Kept with all that is below them; and the directories and symlinks that lead to those.
         self._whole: set[str] = set()
         self._ways: set[str] = set()
@@ -67,7 +71,7 @@ class Results:
         here, names, links = "/", path.split("/")[::-1], 0
         while names and links <= _MOST_LINKS:
             here = os.path.normpath(os.path.join(here, names.pop()))
-            here = self.top if here == self._parked else here
+            here = self.top if here in self._other_names else here
             self._ways.add(here)
             if os.path.islink(self._now(here)):
                 text, links = os.readlink(self._now(here)), links + 1
@@ -92,7 +96,8 @@ def trim(parked: str, was_at: str) -> None:
     """Deletes nothing unless it can tell all that must stay."""
     found = [notes.read(parked, name) for name in notes.names(parked)]
     # Root may have had to guess where the directory was.
-    results = Results(parked, next((note.job_dir for note in found if note.job_dir), was_at))
+    was_at = next((note.job_dir for note in found if note.job_dir), was_at)
+    results = Results(parked, was_at, (name for note in found for name in note.other_names))
     if any(paths.is_within(mount.point, os.path.realpath(parked)) for mount in mounts.read_all()):
         raise ScratchError("something is mounted in it")
     for note in found:

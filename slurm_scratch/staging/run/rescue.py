@@ -5,14 +5,14 @@ Exit status 0 means that everything is at its DEST. Otherwise the last line on s
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import os
-import queue
 import sys
 import threading
 import time
 import zlib
+
+from msgspec.structs import astuple, replace
 
 from slurm_scratch import layout, usage
 from slurm_scratch.boot import boot_id
@@ -22,12 +22,12 @@ from slurm_scratch.staging.agents.protocol import NodeContext, as_failure
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY
 from slurm_scratch.staging.files.writer import TEMPORARY
-from slurm_scratch.staging.run import events, journal, notes
-from slurm_scratch.staging.stage_out import claim, closing
-from slurm_scratch.staging.stage_out.attempt import Attempt, Policy, mount_point
-from slurm_scratch.staging.stage_out.node import Saver
-from slurm_scratch.staging.stage_out.rescued import PartlyRescued
-from slurm_scratch.staging.stage_out.spec import OutputSpec
+from slurm_scratch.staging.run import events, here, journal, notes
+from slurm_scratch.staging.save.attempt import Attempt, hidden_directory, mount_point
+from slurm_scratch.staging.save.formats import Mode, Pending, Terms
+from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.rescue import Rescued
+from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.text import printable
 from slurm_scratch.units import KiB
 
@@ -37,9 +37,11 @@ _AT_ONCE = 4
 
 
 class NodeRescue:
-    def __init__(self, parked: str, job: str, attempt: str, node: str, until: float = 0) -> None:
+    def __init__(
+        self, parked: str, job: str, attempt: str, node: str, until: float = 0, to: str = ""
+    ) -> None:
         self._parked, self._job, self._attempt, self._node = parked, job, attempt, node
-        self._until = until
+        self._until, self._to = until, to
         self._logs: set[str] = set()
         self._savers: list[Saver] = []
 
@@ -55,74 +57,89 @@ class NodeRescue:
                 continue
             self._logs.add(note.log)
             work += [(note, path, dest) for path, dest in note.outputs]
-        # A process has one umask. A note of format 1 does not give the job's, so its results stay private.
-        os.umask(max((note.save.attempt.umask if note.save else 0o077 for note, _, _ in work), default=0o077))
         parallel.spawn(self._show_progress)
-        todo: queue.SimpleQueue[tuple[notes.Note, str, str] | None] = queue.SimpleQueue()
-        for item in [*work, *[None] * _AT_ONCE]:
-            todo.put(item)
-
-        def take_turns() -> None:
-            for item in iter(todo.get, None):
-                if failure := self._try(*item):
-                    failures.append(failure)
-
-        parallel.together(*[take_turns] * _AT_ONCE)
+        # A process has one umask. A note of format 1 does not give the job's, so its results stay private.
+        for umask in {_umask(note) for note, _, _ in work}:
+            os.umask(umask)
+            alike = [item for item in work if _umask(item[0]) == umask]
+            failures += filter(None, parallel.unordered(lambda item: self._try(*item), alike, _AT_ONCE))
         return failures
 
     def _try(self, note: notes.Note, path: str, dest: str) -> ScratchError | None:
-        saver, failure = Saver(NodeContext(self._node)), None
-        name = note.save.attempt.name if note.save else f"{self._job}.{self._attempt}.0.{_digest(dest)}"
+        saver, outcome, failure = Saver(NodeContext(self._node)), Rescued(), None
+        name = note.save.terms.name if note.save else f"{self._job}.{self._attempt}.0.{_digest(dest)}"
         report = events.Try(saver, name, path, dest, self._parked, self._until)
         try:
-            line = self._rescue(saver, note, path, dest)
+            save = note.save or self._on_its_own(OutputSpec(*self._split(path), dest), _umask(note))
+            if self._to:
+                spec = replace(
+                    OutputSpec(*astuple(save.spec)),
+                    dest=os.path.join(self._to, os.path.basename(save.spec.path)).rstrip("/"),
+                )
+                os.makedirs(self._to, exist_ok=True)
+                save = self._on_its_own(spec, _umask(note))
+            outcome = self._rescue(saver, note, save)
+            failure = ScratchError(outcome.fault) if outcome.fault else None
         except (ScratchError, OSError) as error:
-            failure, line = as_failure(error), error.line if isinstance(error, PartlyRescued) else ""
-        report.end(failure)
-        if line:
-            notes.tell(note.log, line)
+            failure = as_failure(error)
+        report.end(outcome, failure)
+        if outcome.line:
+            notes.tell(note.log, outcome.line)
         size = None if failure else saver.node.meter.bytes
         usage.log_save("rescue", self._job, [paths.on_node(dest, self._node)], str(failure or ""), size)
+        usage.count(saved=size or 0, parked=self._parked)
         return failure
 
-    def _rescue(self, saver: Saver, note: notes.Note, path: str, dest: str) -> str:
-        save = note.save or self._from_format_1(note, path, dest)
+    def _rescue(self, saver: Saver, note: notes.Note, save: Pending) -> Rescued:
         # A symlink may name the job's directory where it was.
-        saver.open(
-            self._as_parked(save.spec, note.job_dir), (note.job_dir, self._parked) if note.job_dir else None
+        names = [name for name in (note.job_dir, *note.other_names) if name and name != self._parked]
+        spec, attempt = (
+            self._as_parked(OutputSpec(*astuple(save.spec)), names),
+            Attempt(save.terms, save.hidden),
         )
-        saver.attempt, saver.mount = save.attempt, save.mount
+        saver.open(spec, attempt, dict.fromkeys(names, self._parked))
+        saver.mount = save.mount
+        if not save.terms.run:  # An earlier release did not note the mode that PATH began with.
+            saver.index.mode = None
         self._savers.append(saver)
         if not note.save:
             _remove_leftovers(saver, note)
-        closing.take_away(save.attempt.hidden, save.attempt.name, saver.node.meter)
-        line = saver.rescue(has_crashed=save.boot != boot_id())
-        closing.mark_rescued(save.attempt, [self._node])
-        return line
+        outcome = saver.rescue(save.ending, has_crashed=save.boot != boot_id())
+        if save.terms.is_here and (stray := here.save_strays(saver)):
+            notes.tell(note.log, here.about_strays(stray))
+        return outcome
 
-    def _as_parked(self, spec: OutputSpec, job_dir: str) -> OutputSpec:
-        if job_dir and paths.is_within(spec.scratch, job_dir):
-            scratch = os.path.normpath(os.path.join(self._parked, os.path.relpath(spec.scratch, job_dir)))
-            return dataclasses.replace(spec, scratch=scratch)
-        if job_dir and paths.is_within(spec.full_path, job_dir):
-            return dataclasses.replace(spec, scratch=self._parked, path=paths.inside(job_dir, spec.full_path))
+    def _as_parked(self, spec: OutputSpec, names: list[str]) -> OutputSpec:
+        for name in names:
+            if paths.is_within(spec.scratch, name):
+                return replace(
+                    spec, scratch=os.path.normpath(f"{self._parked}/{os.path.relpath(spec.scratch, name)}")
+                )
+            if paths.is_within(spec.full_path, name):
+                return replace(spec, scratch=self._parked, path=paths.inside(name, spec.full_path))
         return spec
 
-    def _from_format_1(self, note: notes.Note, path: str, dest: str) -> notes.PendingSave:
-        scratch, path = os.path.split(path.rstrip("/")) if os.path.isabs(path) else (self._parked, path)
-        root = paths.common_part(dest)
+    def _split(self, path: str) -> tuple[str, str]:
+        return os.path.split(path.rstrip("/")) if os.path.isabs(path) else (self._parked, path)
+
+    def _on_its_own(self, spec: OutputSpec, umask: int) -> Pending:
+        """With no attempt at DEST and no word of the other nodes, the files stay in rescued-*."""
+        root, nodes = paths.common_part(spec.dest), (self._node,)
         # A DEST that is gone may be a filesystem that is not mounted, and must not be made on this disk.
         if not os.path.isdir(os.path.dirname(root)):
             raise ScratchError(f"{os.path.dirname(root)} is not there")
-        name, hidden = f"{self._job}.{self._attempt}.0.0", claim.hidden_directory(dest)
-        attempt = Attempt(name, dest, hidden, [self._node], 0o077, Policy(is_run=True))
-        return notes.PendingSave(OutputSpec(scratch, path, dest), attempt, mount_point(root), boot_id())
+        name = f"{self._job}.{self._attempt}.0.0"
+        terms = Terms(Mode.PLAIN, name=name, dest=spec.dest, nodes=nodes, labels=nodes, umask=umask)
+        return Pending(spec, terms, hidden_directory(spec.dest), mount_point(root), boot_id())
 
     def _show_progress(self) -> None:
         while True:
             time.sleep(1)
             done = sum(saver.node.meter.bytes for saver in self._savers)
-            progress = {"bytes": done, "total": max(done, sum(saver.bytes_to_save for saver in self._savers))}
+            progress = {
+                "bytes": done,
+                "total": max(done, sum(saver.cut.changed_bytes for saver in self._savers)),
+            }
             with contextlib.suppress(OSError):  # The disk may be full, or read-only.
                 descriptors.write_text(
                     descriptors.open_directory(self._parked), layout.PROGRESS, json.dumps(progress)
@@ -135,6 +152,10 @@ class NodeRescue:
                 notes.tell(log, message)
 
 
+def _umask(note: notes.Note) -> int:
+    return note.save.terms.umask if note.save else 0o077
+
+
 def _digest(dest: str) -> str:
     """Tells apart the outputs in a note of format 1, which have no name."""
     return f"{zlib.crc32(os.fsencode(dest)):x}"
@@ -145,7 +166,7 @@ def _remove_leftovers(saver: Saver, note: notes.Note) -> None:
     dest = os.fsencode(paths.on_node(saver.spec.dest, saver.node.name))
     with contextlib.suppress(OSError):
         descriptors.remove(descriptors.open_directory(dest), f".scratch-names.{note.run}")
-    for path in [b"", *(row.path for row in saver.listing() if row.kind == DIRECTORY)]:
+    for path in [b"", *(row.path for row in saver.cut.list_again(saver.node.meter) if row.kind == DIRECTORY)]:
         with contextlib.suppress(OSError):
             directory = descriptors.below(descriptors.open_directory(dest), path, None)
             for name in map(os.fsencode, os.listdir(directory.fd)):
@@ -158,10 +179,11 @@ def main() -> None:
     for option in ("--job", "--attempt", "--node"):
         parser.add_argument(option, required=True)
     parser.add_argument("--keep-until", type=float, required=True)
+    parser.add_argument("--to", default="", help="a directory to take the place of every DEST")
     parser.add_argument("parked")
     given = parser.parse_args()
     threading.stack_size(512 * KiB)  # Stacks count toward the limit on memory.
-    rescue = NodeRescue(given.parked, given.job, given.attempt, given.node, given.keep_until)
+    rescue = NodeRescue(given.parked, given.job, given.attempt, given.node, given.keep_until, given.to)
     try:
         failures = rescue.run()
     except OSError as error:

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
@@ -55,7 +55,13 @@ def signals_caught() -> Iterator[Caught]:
             signal.signal(number, handler)
 
 
-def run(command: Sequence[str], env: Mapping[str, str], caught: Caught, cwd: str | None = None) -> int:
+def run(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    caught: Caught,
+    cwd: str | None,
+    has_started: Callable[[], object],
+) -> int:
     """COMMAND's exit status, as a shell would give it."""
     reach.warn_if_out_of_reach(command)
     pipe, numbers = subprocess.PIPE, [str(int(number)) for number in _PASSED_ON]
@@ -73,6 +79,7 @@ def run(command: Sequence[str], env: Mapping[str, str], caught: Caught, cwd: str
             failure.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
             raise failure from None
         parallel.spawn(_wake_at_end, child, caught)
+        has_started()
         _pass_on(caught, witness.stdout.fileno(), child)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 

@@ -1,0 +1,391 @@
+"""Carries out the steps of a commit. Each may be repeated, so whoever comes next can finish them.
+
+A step that changes a result moves a file out of or into the generation's directory. Whoever finishes takes
+that directory away, so the late steps of a node that was frozen fail.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import fresh
+from slurm_scratch.staging.files.descriptors import if_supported
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.save import access, moves
+from slurm_scratch.staging.save.dest import Dest, ancestors, key, lstat, make_directories, parent, stamp_of
+from slurm_scratch.staging.save.formats import Action, CommitHeader, Ending, Entry, Step
+from slurm_scratch.staging.save.plan import IN_ORDER
+from slurm_scratch.staging.save.stage import Stage, hard_link, set_new_directory_mode, set_time
+from slurm_scratch.staging.save.together import JOURNALS
+
+# These may pass, so the commit is left for a later try. Any other error concerns one name, and would recur.
+_PASSING = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, errno.ENOTCONN, errno.ETIMEDOUT)
+# Steps of one sort are taken side by side, so many at a time.
+_RUN = 8192
+# The size of a file such as `latest`.
+_HOLDS_A_NAME = 256
+
+
+@dataclass
+class Applied:
+    # The keys of names whose files went to rescued-*, and of those that must be saved again.
+    aside: set[int] = field(default_factory=set)
+    unsaved: set[int] = field(default_factory=set)
+    # Names that someone else has written meanwhile, and why names could not be given.
+    conflicts: Tally = field(default_factory=Tally)
+    blocked: Tally = field(default_factory=Tally)
+    # Files that COMMAND has removed, but which are someone else's by now.
+    spared: Tally = field(default_factory=Tally)
+    aside_in: str = ""
+    # The directories in which what was replaced or removed has been kept.
+    kept_in: set[str] = field(default_factory=set)
+    is_partial: bool = False
+    # By DEST's clock, when the last file took its name.
+    since: int = 0
+
+
+def _sort_of(step: Step) -> tuple[object, ...]:
+    """Empty for a step that waits for all before it."""
+    is_directory = step.entry.kind == DIRECTORY
+    if step.action is Action.FINISH and is_directory:
+        return step.action, step.name.count(b"/")
+    if (
+        step.action not in (Action.PUT, Action.REMOVE, Action.PUT_TREE)
+        or step.entry.kind == SYMLINK
+        or step.group
+    ):
+        return ()
+    if step.action is Action.REMOVE and is_directory:
+        return ()
+    return step.action, not step.expected, step.entry.size <= _HOLDS_A_NAME
+
+
+class Apply:
+    def __init__(self, dest: Dest, generation: str, header: CommitHeader, meter: Meter) -> None:
+        self._dest, self._attempt, self._header, self._meter = dest, dest.attempt, header, meter
+        self._generation = os.fsencode(generation)
+        self._uploads = dest.root if header.is_rescue else self._generation
+        self._outcome = Applied()
+        self._touched: set[bytes] = set()
+        self._made: set[bytes] = {b""}
+        self._unlocked: dict[bytes, int] = {}
+        self._stages: dict[bytes, Stage] = {}
+        # The files that this commit has set aside, and the groups that they are of.
+        self._went_aside: set[bytes] = set()
+        self._groups_aside: set[tuple[int, bytes]] = set()
+
+    def run(self, steps: Iterable[Step]) -> Applied:
+        workers = self._dest.workers()
+        try:
+            for sort, alike in itertools.groupby(steps, _sort_of):
+                for batch in parallel.batched(alike, _RUN if sort else 1):
+                    self._take(batch, workers)
+        finally:
+            self._lock_again()
+        with contextlib.suppress(OSError):
+            os.utime(self._generation)
+            self._outcome.since = os.stat(self._generation).st_ctime_ns
+        self._dest.flush(map(self._dest.path, self._touched), len(self._touched))
+        return self._outcome
+
+    def _take(self, batch: list[Step], workers: parallel.Growing) -> None:
+        """In a long run of files of one sort, none is likely to name another. The newest keep their order."""
+        if batch[0].action is Action.FINISH:
+            self._lock_again()
+        ordered = IN_ORDER if batch[0].action in (Action.PUT, Action.PUT_TREE) else 1
+        # Scattered, as a directory takes one change at a time.
+        scattered = (
+            sorted(batch[:-ordered], key=lambda step: key(step.name))
+            if self._dest.is_remote
+            else batch[:-ordered]
+        )
+        for _ in self._dest.each(self._guarded, scattered, workers):
+            pass
+        for step in batch[-ordered:]:
+            self._guarded(step)
+
+    def _guarded(self, step: Step) -> None:
+        self._meter.advance(0, self._dest.describe(step.name))
+        self._touched.add(parent(step.name))
+        try:
+            with self._meter.waiting_for("disk"):
+                self._step(step)
+        except OSError as error:
+            if error.errno in _PASSING or not os.path.isdir(self._generation):
+                raise ScratchError(self._dest.cannot_write(step.name, error)) from None
+            if step.action is not Action.FINISH:  # The directory may be someone else's.
+                self._give_up(step, error)
+
+    def _step(self, step: Step) -> None:
+        match step.action:
+            case Action.REMOVE:
+                self._remove(step)
+            case Action.APPEND:
+                if not moves.extend(self._dest.path(step.name), self._upload(step), step, self._meter):
+                    self._outcome.unsaved.add(key(step.name))
+            case Action.MAKE_DIRECTORY:
+                self._make_way_to(step.name, step)
+                self._make(step.name, access.asked_for(step.entry.mode, self._attempt.terms.umask) | 0o700)
+            case Action.PUT_TREE:
+                self._put_tree(step)
+            case Action.FINISH:
+                self._finish(step)
+            case Action.SET_ASIDE:
+                self._set_aside(step)
+            case _:
+                self._put(step)
+
+    def _upload(self, step: Step) -> bytes:
+        return b"%b/%b" % (self._uploads, step.upload)
+
+    def _look(self, name: bytes) -> os.stat_result | None:
+        """Others write in DEST, so each name is looked at once more just before it is given."""
+        if self._dest.is_remote:
+            fresh.refresh(self._dest.path(parent(name)), follow_symlinks=True)
+        return self._dest.lstat(name)
+
+    def _make(self, name: bytes, mode: int = 0o777) -> None:
+        path = self._dest.path(name)
+        if not (found := lstat(path)):
+            with contextlib.suppress(FileExistsError):
+                self._unlocking(name, lambda: os.mkdir(path, mode))
+            found = os.lstat(path)
+        if stat.S_ISLNK(found.st_mode) and name not in self._dest.typed:
+            raise OSError(errno.ELOOP, f"{self._dest.describe(name)} is a symlink")
+        if not os.path.isdir(path):
+            raise NotADirectoryError(errno.ENOTDIR, f"{self._dest.describe(name)} is not a directory")
+        self._made.add(name)
+
+    def _make_way_to(self, name: bytes, step: Step) -> None:
+        """Makes the directories that lead to a name that the step's file is to have."""
+        if parent(name) in self._made:
+            return
+        directory, prefix = parent(step.entry.path), self._attempt.prefixes[step.place]
+        if parent(name) != (prefix + directory).rstrip(b"/") and parent(name).endswith(directory):
+            self._stage(parent(name).removesuffix(directory).rstrip(b"/"), step.place).directory(directory)
+        for each in reversed([each for each in ancestors(name) if each not in self._made]):
+            self._make(each)
+
+    def _stage(self, top: bytes, place: int) -> Stage:
+        """A tree that is set apart. Its directories give no more access than those that they stand for."""
+        if top not in self._stages:
+            self._stages[top] = Stage(
+                self._dest.path(top), self._dest, self._attempt.prefixes[place], is_visible=True
+            )
+        return self._stages[top]
+
+    def _unlocking(self, name: bytes, action: Callable[[], object]) -> None:
+        """An earlier save, or another task's, may have made the name's directory read-only."""
+        directory = parent(name)
+        for _ in range(20):
+            try:
+                action()
+                return
+            except PermissionError:
+                found = os.stat(self._dest.path(directory))
+                if not directory or found.st_uid != os.geteuid():
+                    raise
+                if not found.st_mode & 0o200:
+                    self._unlocked[directory] = stat.S_IMODE(found.st_mode)
+                    os.chmod(self._dest.path(directory), self._unlocked[directory] | 0o200)
+        action()
+
+    def _lock_again(self) -> None:
+        while self._unlocked:
+            name, mode = self._unlocked.popitem()
+            with contextlib.suppress(OSError):
+                os.chmod(self._dest.path(name), mode)
+
+    def _put(self, step: Step) -> None:
+        upload, path = self._upload(step), self._dest.path(step.name)
+        self._make_way_to(step.name, step)
+        found = self._look(step.name)
+        stamp = self._dest.stamp(step.name, found)
+        if (found and stamp != step.expected) or (step.place, step.group) in self._groups_aside:
+            self._put_in_vain(step, found)
+            return
+        if found and step.keep and lstat(upload):
+            self._unlocking(step.name, lambda: self._keep(step, stays=True))
+        elif step.keep:
+            self._keep_what_was_taken(step)
+        is_exclusive = not found and self._dest.filesystem.startswith("nfs")
+        try:
+            self._unlocking(
+                step.name, lambda: (moves.move_exclusively if is_exclusive else moves.move)(upload, path)
+            )
+        except (FileNotFoundError, FileExistsError):
+            self._put_in_vain(step, self._look(step.name))
+
+    def _put_in_vain(self, step: Step, found: os.stat_result | None) -> None:
+        """It has been done before, or someone else has been quicker."""
+        if not (upload := lstat(self._upload(step))):
+            if not self._dest.has(self._dest.stamp(step.name, found), stamp_of(step.entry)):
+                self._outcome.unsaved.add(key(step.name))
+        elif found and os.path.samestat(upload, found):
+            os.unlink(self._upload(step))
+        elif not found and not step.group:
+            raise OSError(errno.ESTALE, "its directory has gone")
+        elif found and stat.S_ISDIR(found.st_mode):
+            raise IsADirectoryError(errno.EISDIR, "a directory has that name")
+        else:
+            self._outcome.conflicts.add(self._dest.describe(step.name))
+            self._set_aside(step)
+
+    def _put_tree(self, step: Step) -> None:
+        """Renames between directories take turns across a whole filesystem, so this is one for many."""
+        if not lstat(self._upload(step)):
+            return
+        self._make_way_to(step.name, step)
+        with contextlib.suppress(OSError):
+            if not self._look(step.name):
+                self._unlocking(
+                    step.name, lambda: moves.rename(self._upload(step), self._dest.path(step.name))
+                )
+                return
+        for each in self._steps_below(step):
+            self._guarded(each)
+
+    def _steps_below(self, tree: Step) -> Iterator[Step]:
+        waiting = [tree]
+        while waiting:
+            step = waiting.pop()
+            if not (found := lstat(upload := self._upload(step))):
+                continue
+            stamp = self._dest.stamp(os.path.relpath(upload, self._dest.path(b"")), found)
+            assert stamp
+            entry = Entry(
+                step.entry.path,
+                stamp.kind,
+                stat.S_IMODE(found.st_mode),
+                stamp.size,
+                stamp.mtime,
+                0,
+                0,
+                stamp.digest,
+            )
+            yield replace(
+                step, action=Action.MAKE_DIRECTORY if entry.kind == DIRECTORY else Action.PUT, entry=entry
+            )
+            for child in os.listdir(upload) if entry.kind == DIRECTORY else ():
+                name, below, path = (
+                    b"%b/%b" % (each, child) for each in (step.name, step.upload, entry.path)
+                )
+                waiting.append(Step(Action.PUT, name, replace(entry, path=path), step.place, below))
+
+    def _taken(self, step: Step) -> bytes:
+        return b"%b/old-%016x" % (self._generation, key(step.name))
+
+    def _keep(self, step: Step, *, stays: bool) -> None:
+        """What has the step's name now. Unless it `stays` until it is replaced, it loses that name."""
+        path = self._dest.path(step.name)
+        if stays and (lstat(kept := self._place_to_keep(step)) or hard_link(path, kept)):
+            return
+        # Not every file server has hard links. The name is then empty for a moment.
+        with contextlib.suppress(FileNotFoundError):
+            moves.move(path, self._taken(step))
+        self._keep_what_was_taken(step)
+
+    def _keep_what_was_taken(self, step: Step) -> None:
+        if step.keep and lstat(self._taken(step)):
+            with contextlib.suppress(FileNotFoundError):
+                moves.move(self._taken(step), self._place_to_keep(step))
+
+    def _place_to_keep(self, step: Step) -> bytes:
+        hidden = os.fsencode(os.path.basename(self._attempt.hidden)) + b"/"
+        if not step.keep.startswith(hidden):
+            top = self._attempt.apart("removed", step.place)
+            stage, name = self._stage(top, step.place), step.keep.removeprefix(top + b"/")
+            stage.directory(parent(name))
+            if os.path.isdir(stage.path(name)) and not os.path.islink(stage.path(name)):
+                stage.make_way(name)
+            self._outcome.kept_in.add(self._dest.describe(top))
+            return stage.path(name)
+        top, kept = hidden + step.keep.split(b"/")[1], self._dest.path(step.keep)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._dest.path(top), 0o700)
+        self._outcome.kept_in.add(self._dest.describe(top))
+        with contextlib.suppress(NotADirectoryError):
+            make_directories(os.path.dirname(kept))
+            if not os.path.isdir(kept) or os.path.islink(kept):
+                return kept
+        # Its name, or a directory's, has been of another kind.
+        return b"%b/%b.%016x" % (self._dest.path(top), os.path.basename(step.name)[:200], key(step.name))
+
+    def _remove(self, step: Step) -> None:
+        outcome, path = self._outcome, self._dest.path(step.name)
+        # What replaces it may be among those that have no name.
+        is_unsettled = outcome.conflicts and self._header.ending is not Ending.RUNNING
+        if not step.makes_way and (outcome.blocked or outcome.unsaved or is_unsettled):
+            outcome.is_partial = True
+            return
+        found = self._look(step.name) if self._dest.is_directory(parent(step.name)) else None
+        if step.entry.kind == DIRECTORY:
+            with contextlib.suppress(OSError):  # It may hold what is not ours.
+                if found and os.path.isdir(self._generation):
+                    self._unlocking(step.name, lambda: os.rmdir(path))
+        elif found and self._dest.stamp(step.name, found) == step.expected:
+            self._unlocking(step.name, lambda: self._keep(step, stays=False))
+        else:
+            self._keep_what_was_taken(step)
+
+    def _finish(self, step: Step) -> None:
+        path, entry = self._dest.path(step.name), step.entry
+        if not (found := lstat(path + b"/" if step.name in self._dest.typed else path)):
+            return
+        if entry.kind == FILE and self._dest.has(self._dest.stamp(step.name, found), stamp_of(entry)):
+            set_time(path, entry.mtime)
+        if (
+            entry.kind != DIRECTORY
+            or not stat.S_ISDIR(found.st_mode)
+            or key(step.name) in self._outcome.aside
+        ):
+            return
+        if entry.path:
+            set_time(path, entry.mtime)
+        if step.sets_mode and step.is_new:
+            above = os.path.dirname(path)
+            set_new_directory_mode(path, entry.mode, access.of(above, os.stat(above)))
+        elif step.sets_mode:
+            with if_supported():
+                os.chmod(path, entry.mode | found.st_mode & stat.S_ISGID)
+
+    def _give_up(self, step: Step, error: OSError) -> None:
+        self._outcome.blocked.add(self._dest.cannot_write(step.name, error))
+        is_last_chance = self._attempt.is_run and self._header.ending is not Ending.RUNNING
+        if is_last_chance and step.action in (Action.PUT, Action.MAKE_DIRECTORY):
+            with contextlib.suppress(OSError):
+                self._set_aside(step)
+                return
+        self._outcome.unsaved.add(key(step.name))
+
+    def _set_aside(self, step: Step) -> None:
+        top, path = self._attempt.aside(step.place), step.entry.path
+        stage = self._stage(top, step.place)
+        if step.upload.startswith(b"tail-"):  # It must be uploaded whole.
+            self._outcome.unsaved.add(key(step.name))
+            return
+        if step.entry.kind == DIRECTORY:
+            stage.make_directory(path, step.entry.mode)
+        elif self._upload(step) != stage.path(path) and lstat(self._upload(step)):
+            stage.directory(parent(path))
+            if lstat(stage.path(path)):
+                stage.make_way(
+                    path, tuple(end for end in JOURNALS if stage.path(path + end) in self._went_aside)
+                )
+            moves.move(self._upload(step), stage.path(path))
+            self._touched.add(parent(b"%b/%b" % (top, path)))
+        self._went_aside.add(stage.path(path))
+        if step.group:
+            self._groups_aside.add((step.place, step.group))
+        self._outcome.aside.add(key(step.name))
+        self._outcome.aside_in = self._outcome.aside_in or self._dest.describe(top)

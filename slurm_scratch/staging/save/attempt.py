@@ -1,0 +1,246 @@
+"""One command's right to save to one DEST, and the hidden directory there in which saves are prepared.
+
+    .scratch-saves/
+      run-NAME/              an attempt that is going on
+        claim                the process that it belongs to
+        due                  the nodes that will rescue what it does not save
+        directories          those that DEST had when it began
+        GENERATION/          one save: tree/, tail-*, part-NODE, state, and `plan` until it becomes `commit`
+      ended-NAME/            the same once it has been taken away, with the rescues' part-NODE and busy-NODE
+      overtaken-NAME/        the same once a later attempt has started without its rescue
+      state-NAME             what a resume must know of its last commit
+      replaced-NAME/         the last good copies; in replaced-NAME.spare/, those that give way to a save
+      shut-JOB.N             the job's attempts before N may no longer save
+
+NAME is JOB.ATTEMPT.ARRAY.RANDOM. An attempt can commit only while its directory has its name.
+"""
+
+import contextlib
+import errno
+import functools
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import xxhash
+
+from slurm_scratch import layout, mounts
+from slurm_scratch.boot import boot_id
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging import paths
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.open_files import times_of
+from slurm_scratch.staging.save.formats import FORMAT, Mode, Terms
+
+LOCAL = "local"
+# The directories at the top of DEST that hold what is not part of its state.
+SET_APART = re.compile(rb"(rescued|removed|failed)-(\d+|local)\.\d+")
+_OWNED = re.compile(r"([a-z]+)-((?:\d+|local)\.\d+\.\d+\.[0-9a-f]+)")
+
+
+class Overtaken(ScratchError):
+    """A later attempt has claimed DEST."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    terms: Terms
+    hidden: str
+
+    @classmethod
+    def found_in(cls, hidden: str, terms: Terms) -> "Attempt":
+        """DEST may have been moved, or be known by another path on this host."""
+        below = terms.dest.removeprefix(paths.common_part(terms.dest).rstrip("/"))
+        dest = os.path.dirname(hidden).rstrip("/") + below
+        return cls(msgspec.structs.replace(terms, dest=dest or "/"), hidden)
+
+    def having(self, **fields: Any) -> "Attempt":
+        return Attempt(msgspec.structs.replace(self.terms, **fields), self.hidden)
+
+    @property
+    def name(self) -> str:
+        return self.terms.name
+
+    @property
+    def job(self) -> str:
+        """Empty outside a job."""
+        return job_of(self.name).removeprefix(LOCAL)
+
+    @property
+    def is_run(self) -> bool:
+        return self.terms.mode is not Mode.COPY
+
+    @property
+    def is_whole(self) -> bool:
+        return self.terms.mode is Mode.WHOLE
+
+    @property
+    def root(self) -> str:
+        return paths.common_part(self.terms.dest)
+
+    @property
+    def directory(self) -> str:
+        return f"{self.hidden}/run-{self.name}"
+
+    def dest_of(self, node: str) -> str:
+        return paths.on_node(self.terms.dest, self.terms.labels[self.terms.nodes.index(node)])
+
+    @functools.cached_property
+    def prefixes(self) -> list[bytes]:
+        """For each node, what comes before a path in its name at DEST."""
+        own = (os.path.relpath(self.dest_of(node), self.root) for node in self.terms.nodes)
+        return [b"" if directory == "." else os.fsencode(directory + "/") for directory in own]
+
+    def apart(self, kind: str, place: int) -> bytes:
+        """The name of one of the directories in `SET_APART`."""
+        return self.prefixes[place] + os.fsencode(f"{kind}-{tag(self.name)}")
+
+    def aside(self, place: int) -> bytes:
+        """The name of a node's directory in rescued-*."""
+        return b"%b/%b" % (self.apart("rescued", place), os.fsencode(self.terms.nodes[place]))
+
+    def rescue_directory(self, node: str) -> str:
+        return os.path.join(self.root, os.fsdecode(self.aside(self.terms.nodes.index(node))))
+
+    def check(self) -> None:
+        """Call this after making something, as whoever shuts us out does so before looking at it."""
+        entries = entries_of(self.hidden)
+        if is_shut_out(self.name, entries):
+            raise Overtaken(f"a later job or attempt has taken over {self.root}")
+        if os.path.basename(self.directory) not in entries:
+            raise ScratchError(f"{self.root} was moved or emptied during the save")
+
+    def make_directory(self) -> None:
+        for is_last in (False, False, False, True):
+            try:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(self.hidden)
+                if os.path.islink(self.hidden):
+                    raise ScratchError(f"{self.hidden} is a symlink", "remove it")
+                os.mkdir(self.directory, 0o700)
+                break
+            except FileNotFoundError:  # Another job has just removed the hidden directory, as it was empty.
+                if is_last:
+                    raise
+        with open(f"{self.directory}/claim", "x") as file:
+            json.dump({"format": FORMAT, **identity()}, file)
+
+
+def hidden_directory(dest: str) -> str:
+    """DESTs with %N that share a directory, such as a-%N and b-%N, each have their own."""
+    root = paths.common_part(dest)
+    hidden = f"{root.rstrip('/')}/{layout.SAVES}"
+    if paths.NODE not in dest:
+        return hidden
+    pattern = os.path.relpath(paths.on_node(dest, "%N"), root)
+    return f"{hidden}.{xxhash.xxh3_64_hexdigest(os.fsencode(pattern))}"
+
+
+def job_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def restarts_of(name: str) -> int:
+    return int(name.split(".")[1])
+
+
+def array_of(name: str) -> int:
+    """0 for a job that is not a task of an array."""
+    return int(name.split(".")[2])
+
+
+def tag(name: str) -> str:
+    """JOB.ATTEMPT"""
+    return ".".join(name.split(".")[:2])
+
+
+def entries_of(directory: str) -> list[str]:
+    try:
+        return [entry for entry in os.listdir(directory) if not entry.endswith(".tmp")]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def owned(hidden: str, *kinds: str) -> dict[str, str]:
+    """For each attempt that has an entry of one of these kinds, that entry's path."""
+    entries = filter(None, map(_OWNED.fullmatch, sorted(entries_of(hidden))))
+    return {entry[2]: f"{hidden}/{entry[0]}" for entry in entries if entry[1] in kinds}
+
+
+def is_shut_out(name: str, entries: list[str]) -> bool:
+    marks = (entry.removeprefix(f"shut-{job_of(name)}.") for entry in entries)
+    return any(mark.isdecimal() and int(mark) > restarts_of(name) for mark in marks)
+
+
+def shut_out(hidden: str, name: str) -> None:
+    """This attempt of a job and those before it may no longer save, even if a frozen node of theirs wakes."""
+    job, below = job_of(name), restarts_of(name) + 1
+    if job == LOCAL:
+        return
+    os.close(os.open(f"{hidden}/shut-{job}.{below}", os.O_WRONLY | os.O_CREAT, 0o666))
+    directory = descriptors.open_directory(hidden)
+    with descriptors.if_supported():
+        os.fsync(directory.fd)
+    for entry in entries_of(hidden):
+        if (lower := entry.removeprefix(f"shut-{job}.")).isdecimal() and int(lower) < below:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{hidden}/{entry}")
+
+
+def identity(pid: int | None = None) -> dict[str, str]:
+    """Tells a process from any other, on any host. `started` is empty for one that has ended."""
+    pid = pid or os.getpid()
+    times = times_of(f"/proc/{pid}")
+    return {
+        "machine": os.uname().nodename,
+        "host": f"{boot_id()} {os.stat('/proc/self/ns/pid').st_ino}",
+        "pid": str(pid),
+        "started": str(times.started) if times else "",
+        "cluster": os.environ.get("SLURM_CLUSTER_NAME", ""),
+    }
+
+
+def remove_tree(path: str) -> None:
+    """Others may be removing it too, or still adding to it."""
+    for is_last in (False, False, False, True):
+        try:
+            descriptors.remove(descriptors.open_directory(os.path.dirname(path)), os.path.basename(path))
+            return
+        except OSError as error:
+            if not os.path.lexists(path):
+                return
+            if is_last or error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.ESTALE):
+                raise
+
+
+def discard(directory: str) -> None:
+    """Removes an attempt's directory: under another name first, so that nothing more is committed in it."""
+    hidden, entry = os.path.split(directory)
+    with contextlib.suppress(OSError):
+        os.rename(directory, gone := f"{hidden}/gone-{entry.partition('-')[2]}{os.urandom(2).hex()}")
+        remove_tree(gone)
+    with contextlib.suppress(OSError):
+        os.rmdir(hidden)
+
+
+def mount_point(path: str) -> str:
+    real = os.path.realpath(path)
+    points = (mount.point for mount in mounts.read_all() if paths.is_within(real, mount.point))
+    return max(points, key=len, default="/")
+
+
+def make_root(root: str, mount: str) -> None:
+    """What is made in a mount point while nothing is mounted there lands on the node's own disk."""
+    with contextlib.suppress(OSError):
+        os.listdir(mount)  # An automounter acts on this.
+    if mount_point(root) != mount:
+        raise ScratchError(f"cannot write in {root}: {mount} is no longer mounted as it was")
+    os.makedirs(root, exist_ok=True)
+
+
+def cannot_write(directory: str, error: OSError) -> ScratchError:
+    reason = "it is not a directory" if isinstance(error, FileExistsError) else explain(error)
+    return ScratchError(f"cannot write in {directory}: {reason}")

@@ -1,0 +1,434 @@
+"""The one routine that saves an output: review, upload, plan, commit, apply. It leads the nodes."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Concatenate, ParamSpec, TypeVar
+
+from slurm_scratch import debug
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging import parallel, paths, progress
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.save import commit, copies, names, spool, state
+from slurm_scratch.staging.save.age import Ages, note_nothing
+from slurm_scratch.staging.save.apply import Applied
+from slurm_scratch.staging.save.attempt import Attempt, cannot_write, entries_of, is_shut_out, make_root
+from slurm_scratch.staging.save.cut import Look
+from slurm_scratch.staging.save.dest import Dest
+from slurm_scratch.staging.save.formats import Change, CommitHeader, Ending, PartHeader
+from slurm_scratch.staging.save.index import Outcome
+from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.plan import HINT_FOR_BLOCKED, Part, Plan
+from slurm_scratch.staging.save.spec import OutputSpec
+from slurm_scratch.staging.save.upload import Uploaded
+from slurm_scratch.text import counted
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Say = Callable[[str, str | None], None]
+
+# While COMMAND runs, so many nodes upload at a time.
+_WAVE = 64
+_FINAL_TRIES = 3
+# A stage-out has no rescue behind it, so it publishes what it has after so many seconds, and goes on.
+_ROUND = 30.0
+
+
+class NoSuchPath(ScratchError):
+    """No node has the PATH."""
+
+
+class NotWhole(ScratchError):
+    """DEST can be written, but this save is not all of a cut, and so may not be committed."""
+
+
+class Spoilt(ScratchError):
+    """A file changed between the cut and its upload."""
+
+
+class SetAside(ScratchError):
+    """All results are safe, but some are not under their names."""
+
+    exit_status = os.EX_IOERR
+
+
+@dataclass
+class Saved:
+    """What --json prints."""
+
+    path: str
+    dest: str
+    nodes: int = 0
+    files: int = 0
+    bytes: int = 0
+    copied_files: int = 0
+    copied_bytes: int = 0
+    renamed: int = 0
+    seconds: float = 0
+
+    def closing_line(self) -> str:
+        where = f"from {counted(self.nodes, 'node')} to {self.dest}"
+        return progress.closing_line(
+            "saved", self.path, self.files, self.bytes, self.copied_bytes, where, self.seconds
+        )
+
+
+class Save:
+    """One for all the passes over an output. `agents` is its channel, with `Saver.open` called."""
+
+    attempt: Attempt
+
+    def __init__(self, agents: Agents, spec: OutputSpec, say: Say) -> None:
+        self.agents, self._spec, self._say = agents, spec, say
+        self.saved = Saved(spec.full_path, spec.shown_dest)
+        self.failures: dict[str, ScratchError] = {}
+        # The nodes that have PATH, and those whose files go through sgather.
+        self.holders: list[str] = []
+        self.indirect: Sequence[str] = ()
+        self.is_empty, self.has_saved = True, False
+        # Whether the final save has been committed, if only in part.
+        self.is_committed = False
+        self.kept_in: set[str] = set()
+        self._said: set[str] = set()
+        self._generation, self._is_new_dest, self._may_append = "", False, True
+        self._ages: Ages | None = None
+        # Work at DEST that was given up as stalled may yet go on.
+        self._at_dest = threading.Lock()
+
+    def attach(self, attempt: Attempt, mount: str) -> None:
+        self.attempt, self._mount = attempt, mount
+
+    @property
+    def _working(self) -> list[str]:
+        return [node for node in self.agents.nodes if node not in self.failures]
+
+    def ask(
+        self, method: Callable[Concatenate[Saver, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> dict[str, R]:
+        """Calls it on each node that has not failed, and takes note of those that now do."""
+        answers, failures = self.agents.on(self._working).attempt(method, *args, **kwargs)
+        self.failures |= failures
+        return answers
+
+    def require_all(self) -> None:
+        """A run goes on only without a node that it has lost, and only if it need not be whole."""
+        if not self.failures or not self.attempt.is_run:
+            return
+        error, is_lost = self.agents.error(self.failures), self.failures.keys() <= self.agents.lost.keys()
+        if not is_lost:
+            raise error
+        if self.attempt.is_whole:
+            raise NotWhole(str(error), error.hint)
+
+    def _say_once(self, subject: str, message: str, hint: str | None = None) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            self._say(message, hint)
+
+    def _here(self, step: str, work: Callable[[], R]) -> R:
+        def alone() -> R:
+            with self._at_dest:
+                try:
+                    return work()
+                except (OSError, ScratchError) as error:
+                    if is_shut_out(self.attempt.name, entries_of(self.attempt.hidden)):
+                        self.attempt.check()
+                    raise (
+                        cannot_write(self.attempt.root, error) if isinstance(error, OSError) else error
+                    ) from None
+
+        self.agents.meter.file = self.attempt.root
+        return self.agents.here(step, alone)
+
+    def look(self, is_final: bool = True, is_new_pass: bool = True) -> dict[str, Look]:
+        looks, self.failures = self.agents.on().attempt(Saver.look, is_final, is_new_pass)
+        if not looks:
+            raise self.agents.error(self.failures)
+        self.holders = [node for node, look in looks.items() if look.exists]
+        self.is_empty = all(look.is_empty for look in looks.values())
+        self.saved.nodes = len(self.holders)
+        self.saved.files = sum(look.files for look in looks.values())
+        self.saved.bytes = sum(look.bytes for look in looks.values())
+        if is_final:
+            self._tell_of_oddities(looks)
+        return looks
+
+    def require_path(self) -> None:
+        if not self.holders and self.failures:
+            raise self.agents.error(self.failures)
+        if not self.holders:
+            where = " on any node" if len(self.agents.nodes) > 1 else ""
+            raise NoSuchPath(f"{self.saved.path} does not exist{where}")
+
+    def _tell_of_oddities(self, looks: dict[str, Look]) -> None:
+        if special := {node: look.special for node, look in looks.items() if look.special}:
+            listed = hostlist.fold_messages(special)
+            self._say_once("special", f"left out, as it is a FIFO, socket or device: {listed}")
+        if dangling := {node: look.dangling for node, look in looks.items() if look.dangling}:
+            listed = hostlist.fold_messages(dangling)
+            hint = "its target is missing, or is a directory that holds the link"
+            self._say_once(
+                "dangling", f"saved as a link that leads nowhere once the job ends: {listed}", hint
+            )
+
+    def final(self, ending: Ending, is_looked_at: bool = False) -> Saved:
+        """Raises unless every result of every node is under its name at DEST."""
+        start, tries_left, verifies = time.monotonic(), _FINAL_TRIES, True
+        self.saved.copied_files = self.saved.copied_bytes = 0
+        if not is_looked_at:
+            self.look()
+        with progress.shown(os.path.basename(self.saved.path), self.saved.bytes, self.agents.bytes_done):
+            while True:
+                try:
+                    self.review(verifies)
+                    self.prepare(ending, state.FINAL, tolerates_spoilt=tries_left == 1)
+                    if self.commit():
+                        break
+                    verifies = False
+                except Spoilt as error:
+                    debug.trace(f"trying again: {error}")
+                    if not (tries_left := tries_left - 1):
+                        raise
+                self.look(is_new_pass=False)
+        self.saved.seconds = round(time.monotonic() - start, 3)
+        return self.saved
+
+    def review(self, verifies: bool = False) -> bool:
+        """After the cut. Whether any node has something to commit."""
+        self.require_all()
+        self._here("opening DEST", self._reopen)
+        direct = [node for node in self._working if node not in self.indirect]
+        found, failures = self.agents.on(direct).attempt(Saver.review, verifies, self._is_new_dest)
+        self.failures |= failures
+        if self.indirect:
+            from slurm_scratch.staging.save.sgather import Packer
+
+            self.failures |= self.agents.on(self.indirect).attempt(Packer.review)[1]
+        self.require_all()
+        return any(found.values())
+
+    def _reopen(self) -> None:
+        attempt = self.attempt
+        if os.path.basename(attempt.directory) not in (entries := entries_of(attempt.hidden)):
+            if is_shut_out(attempt.name, entries):
+                attempt.check()
+            make_root(attempt.root, self._mount)
+            attempt.make_directory()
+            self._is_new_dest = True
+            # The rescue of a node that has left the job takes our directory too.
+            if f"ended-{attempt.name}" not in entries:
+                self._say(
+                    f"{attempt.root} has been moved or emptied, so everything is saved there anew", None
+                )
+                note_nothing(attempt)
+                self._ages = None
+        attempt.check()
+        commit.finish_pending(attempt.directory, self.agents.meter)
+        for generation in commit.generations(attempt.directory):
+            commit.remove_generation(generation)
+
+    def prepare(self, ending: Ending, cut: int, tolerates_spoilt: bool = False) -> None:
+        """Uploads and plans. If that fails, nothing of it is left at DEST."""
+        try:
+            self._settle_names()
+            self._uploads = self._upload(ending)
+            if any(done.is_dest_full for done in self._uploads.values()) and self._here(
+                "making room", self._make_room
+            ):
+                self._uploads = self._upload(ending)
+            self._judge_uploads(tolerates_spoilt)
+            self._header = CommitHeader(self.attempt.terms, ending)
+            self._plan = self._here("planning", lambda: self._make_plan(cut))
+            self.agents.on(self._direct()).attempt(Saver.expect_commit)
+        except ScratchError:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        generation, self._generation = self._generation, ""
+        if generation and not (self.agents.is_stuck_here or self.agents.is_stalled):
+            with contextlib.suppress(ScratchError):
+                self._here("clearing up", lambda: commit.remove_generation(generation))
+
+    def _make_room(self) -> bool:
+        if has_made_room := copies.make_room(self.attempt):
+            commit.remove_generation(self._generation)
+        return has_made_room
+
+    def _settle_names(self) -> None:
+        terms = self.attempt.terms
+        if not terms.folds_case and (len(terms.nodes) == 1 or paths.NODE in terms.dest):
+            return
+
+        def gathered(undigested: list[bytes]) -> names.Names:
+            bids = self.ask(Saver.bids, undigested).items()
+            offers = {
+                terms.nodes.index(node): functools.partial(spool.unpack, names.Bid, own) for node, own in bids
+            }
+            return names.Names(offers, self._here("opening DEST", lambda: Dest(self.attempt)))
+
+        found = gathered([])
+        if undigested := found.undigested():
+            found = gathered(list(undigested.packed()))
+        rulings = self._here("settling names", found.rulings)
+        self.ask(
+            Saver.obey, {terms.nodes[place]: list(own.packed()) for place, own in rulings.items() if own}
+        )
+        self.require_all()
+
+    def _upload(self, ending: Ending) -> dict[str, Uploaded]:
+        def open_generation() -> None:
+            self._generation = commit.new_generation(self.attempt.directory)
+            os.mkdir(f"{self._generation}/tree")
+
+        self._here("opening DEST", open_generation)
+        seconds = None if self.attempt.is_run or self.indirect else _ROUND
+        may_append = self._may_append and not (self.attempt.terms.needs_success and ending is Ending.FAILED)
+        direct, uploads = [node for node in self._working if node not in self.indirect], dict[str, Uploaded]()
+        for wave in parallel.batched(direct, _WAVE if ending is Ending.RUNNING else len(direct) or 1):
+            done, failures = self.agents.on(wave).attempt(Saver.upload, self._generation, may_append, seconds)
+            uploads |= done
+            self.failures |= failures
+        if senders := [node for node in self._working if node in self.indirect]:
+            from slurm_scratch.staging.save.sgather import gather
+
+            uploads |= gather(self.agents, self._spec, self.attempt, self._generation, senders)
+        return uploads
+
+    def _judge_uploads(self, tolerates_spoilt: bool) -> None:
+        """A run commits all of a cut or nothing. A stage-out publishes what it can, and then fails."""
+        uploads, self._faults = self._uploads, dict[str, ScratchError]()
+        if self.failures or any(done.unwritable for done in uploads.values()):
+            self._here("checking DEST", self.attempt.check)  # If we were shut out, that is the cause.
+        self.require_all()
+        for node, done in uploads.items():
+            if done.unwritable:
+                self._faults[node] = ScratchError(done.unwritable)
+            elif done.unreadable:
+                self._faults[node] = NotWhole(done.unreadable)
+            elif done.spoilt:
+                self._faults[node] = Spoilt(done.spoilt, "copy it when nothing is writing to it")
+        self._uploads = {node: done for node, done in uploads.items() if done.has_part}
+        is_spoilt = bool(self._faults) and all(isinstance(fault, Spoilt) for fault in self._faults.values())
+        if (
+            not self._uploads
+            or (self._faults and self.attempt.is_run)
+            or (is_spoilt and not tolerates_spoilt)
+        ):
+            raise self.agents.error(self._faults or self.failures)
+
+    def _direct(self) -> list[str]:
+        return [node for node in self._uploads if node not in self.indirect]
+
+    def _make_plan(self, cut: int) -> Plan:
+        attempt, generation, uploads = self.attempt, self._generation, self._uploads.values()
+        self._ages = self._ages or Ages(attempt.directory)
+
+        def part(node: str) -> Part:
+            path = f"{generation}/part-{node}"
+            mode = spool.read_header(path, PartHeader).mode
+            return Part(attempt.terms.nodes.index(node), spool.read_rows(path, Change), mode)
+
+        is_complete = len(uploads) == len(attempt.terms.nodes)
+        is_partial = not is_complete or bool(self._faults) or any(done.has_more for done in uploads)
+        is_partial |= self._header.ending is not Ending.RUNNING and any(done.aside for done in uploads)
+        plan = Plan(Dest(attempt), self._ages, self._header.ending, self.agents.meter, is_partial=is_partial)
+        entries_of(generation)  # An NFS client then knows of what the nodes have written there.
+        plan.make(map(part, self._uploads), moves_trees=is_complete)
+        if plan.steps or state.is_kept(attempt):
+            commit.prepare(generation, attempt, plan, self._header, cut)
+        return plan
+
+    def commit(self) -> bool:
+        """After `prepare`. False if a stage-out has more to do."""
+        outcome = self._here("committing", self._seal_and_apply)
+        plan, uploads = self._plan, self._uploads.values()
+        self.is_committed = self._header.ending is not Ending.RUNNING
+        is_partial = plan.is_partial or outcome.is_partial
+        if not plan.is_diverted:
+            settled = Outcome(outcome.since, frozenset(outcome.aside), frozenset(outcome.unsaved), is_partial)
+            self.agents.on(self._direct()).attempt(Saver.accept, settled)
+        self._report(outcome)
+        has_more = any(done.has_more for done in uploads)
+        if has_more and not any(done.unwritable or done.spoilt for done in uploads):
+            return False
+        if failed := self._faults | self.failures:
+            raise self.agents.error({node: failed[node] for node in self.agents.nodes if node in failed})
+        self._judge(outcome)
+        return True
+
+    def _seal_and_apply(self) -> Applied:
+        attempt, generation, plan, outcome = self.attempt, self._generation, self._plan, Applied()
+        is_sound = self._header.ending is not Ending.FAILED
+        if plan.steps or self._header.ending is Ending.SUCCEEDED:
+            commit.overtake(attempt)
+        if plan.steps or state.is_kept(attempt):
+            commit.seal(generation)
+            attempt.check()
+            outcome = commit.apply(generation, self.agents.meter)
+        self._generation, self._is_new_dest = "", False
+        with contextlib.suppress(OSError):
+            if attempt.terms.resumes and is_sound and plan.steps and not self.has_saved:
+                copies.move_on(Dest(attempt))
+            for node in self.holders if paths.NODE in attempt.terms.dest else ():
+                os.makedirs(attempt.dest_of(node), exist_ok=True)
+            commit.remove_generation(generation)
+        self.has_saved |= bool(plan.steps) and not plan.is_diverted
+        return outcome
+
+    def _report(self, outcome: Applied) -> None:
+        saved, uploads = self.saved, self._uploads.values()
+        self.kept_in |= outcome.kept_in
+        saved.copied_files += sum(done.files for done in uploads)
+        saved.copied_bytes += sum(done.bytes for done in uploads)
+        saved.renamed = sum(done.renamed for done in uploads)
+        if saved.renamed:
+            example = next(filter(None, (done.first_renamed for done in uploads)))
+            why, hint = "nodes hold", "put %N in DEST to give each node a directory of its own"
+            if self.attempt.terms.folds_case:
+                why, hint = (
+                    f"{saved.dest} ignores case, and there are",
+                    "give the files names that differ in more",
+                )
+            elif self.attempt.terms.is_here:
+                hint = "put each rank's number in the names of its files"
+            self._renamed = (
+                f"{why} different files of one name; kept {saved.renamed:,} under names like {example}"
+            )
+            if not self.attempt.terms.is_here or self._header.ending is Ending.RUNNING:
+                self._say_once("renamed", self._renamed, hint)
+        if spared := self._plan.spared:
+            self._say_once(spared.first, f"someone else has changed {spared}, so that is not removed")
+
+    def _judge(self, outcome: Applied) -> None:
+        plan, terms = self._plan, self.attempt.terms
+        blocked, conflicts = plan.blocked or outcome.blocked, plan.conflicts or outcome.conflicts
+        # What someone has changed cannot be extended, so it is uploaded whole next time.
+        self._may_append = not outcome.unsaved
+        if blocked and (outcome.unsaved or not outcome.aside):
+            raise ScratchError(str(blocked), HINT_FOR_BLOCKED)
+        if outcome.unsaved:
+            raise Spoilt(
+                f"{counted(len(outcome.unsaved), 'file')} changed in {self.saved.dest} during the save"
+            )
+        if blocked:
+            raise SetAside(str(blocked), f"what could not take its name is in {outcome.aside_in}")
+        earlier = {node: done.aside for node, done in self._uploads.items() if done.aside}
+        if conflicts or (earlier and self._header.ending is not Ending.RUNNING):
+            name = conflicts or next(iter(earlier.values()))
+            message = f"someone else has changed {name}, so that stays as it is"
+            place = outcome.aside_in or self.attempt.rescue_directory(next(iter(earlier)))
+            hint = f"this job's version is in {place}"
+            if terms.lists_results:
+                message = f"COMMAND was not given {name} as it is, so that stays"
+                hint += "; to let COMMAND change a file, add it to --in"
+            if self._header.ending is not Ending.RUNNING:
+                raise SetAside(message, hint)
+            self._say_once(conflicts.first, message, hint)
+        if self.saved.renamed and terms.is_here and self._header.ending is not Ending.RUNNING:
+            raise SetAside(self._renamed, "put each rank's number in the names of its files")

@@ -1,0 +1,106 @@
+"""What becomes of the files that a save replaces or removes.
+
+replaced-NAME/          the last good copies: a failed COMMAND's files took their place
+replaced-NAME.spare/    what a sound save has made needless; it goes when the next save needs the room
+removed-JOB.ATTEMPT/    in DEST itself, what is kept for good
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from slurm_scratch.staging.save.attempt import Attempt, entries_of, remove_tree
+from slurm_scratch.staging.save.dest import Dest, ancestors, is_below
+from slurm_scratch.staging.save.formats import Action, Change, Ending, Origin, Step
+
+_SPARE = ".spare"
+
+
+def last_good(attempt: Attempt) -> str:
+    return f"{attempt.hidden}/replaced-{attempt.name}"
+
+
+def place_for(
+    change: Change, place: int, attempt: Attempt, ending: Ending, is_touched: bool = False
+) -> bytes:
+    """Where, below DEST, the file that has the change's name is to be kept; or nothing.
+
+    `is_touched` if someone has done something to it since this run last knew it."""
+    was, terms, prefix = change.was, attempt.terms, attempt.prefixes[place]
+    if not attempt.is_run:
+        return b""
+    name = prefix + change.entry.path if is_below(change.name, attempt.aside(place)) else change.name
+    is_older = not was or was.origin is Origin.FROM_DEST or was.since <= terms.began
+    is_removal = change.action is Action.REMOVE and not change.group
+    # Under --include or --exclude, what has taken its place may not be saved.
+    if is_removal and (not terms.mirrors or is_touched or (terms.is_filtered and is_older)):
+        return b"%b/%b" % (attempt.apart("removed", place), name.removeprefix(prefix))
+    kept = os.fsencode(os.path.relpath(last_good(attempt), attempt.root))
+    if ending is Ending.FAILED:
+        return b"%b/%b" % (kept, name)
+    if ending is Ending.RUNNING and (is_older or (change.entry.is_open and not is_removal)):
+        return b"%b%b/%b" % (kept, _SPARE.encode(), name)
+    return b""
+
+
+def _of_others(attempt: Attempt) -> list[str]:
+    entries = (entry for entry in entries_of(attempt.hidden) if entry.startswith("replaced-"))
+    return [
+        path
+        for entry in entries
+        if (path := f"{attempt.hidden}/{entry}").removesuffix(_SPARE) != last_good(attempt)
+    ]
+
+
+def settle(dest: Dest, steps: Iterable[Step]) -> None:
+    """After a sound save: earlier runs' copies of the names that it has settled go."""
+    others = {os.fsencode(top): set(map(os.fsencode, entries_of(top))) for top in _of_others(dest.attempt)}
+    for step in steps if others else ():
+        if step.action in (Action.PUT, Action.APPEND, Action.REMOVE, Action.PUT_TREE):
+            for top, names in others.items():
+                if step.name.partition(b"/")[0] in names:
+                    _forget_below(dest, top, step.name) if step.action is Action.PUT_TREE else _forget(
+                        top, step.name
+                    )
+
+
+def _forget(top: bytes, name: bytes) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(b"%b/%b" % (top, name))
+        for directory in (*ancestors(name), b""):
+            os.rmdir(b"%b/%b" % (top, directory))
+
+
+def _forget_below(dest: Dest, top: bytes, directory: bytes, *, if_at_dest: bool = True) -> None:
+    waiting = [directory]
+    while waiting:
+        here = waiting.pop()
+        for child in entries_of(os.fsdecode(os.path.join(top, here))):
+            name = os.path.join(here, os.fsencode(child))
+            if os.path.isdir(path := os.path.join(top, name)) and not os.path.islink(path):
+                waiting.append(name)
+            elif bool(dest.stat(name)) == if_at_dest:
+                _forget(top, name)
+
+
+def move_on(dest: Dest) -> None:
+    """COMMAND has resumed and gone on, so it does without all that earlier runs removed."""
+    for top in _of_others(dest.attempt):
+        if top.endswith(_SPARE):
+            remove_tree(top)
+        else:
+            _forget_below(dest, os.fsencode(top), b"", if_at_dest=False)
+
+
+def make_room(attempt: Attempt) -> bool:
+    """False if there were no spare copies."""
+    spare = [entry for entry in entries_of(attempt.hidden) if entry.endswith(_SPARE)]
+    for entry in spare:
+        remove_tree(f"{attempt.hidden}/{entry}")
+    return bool(spare)
+
+
+def release(attempt: Attempt) -> None:
+    """The run has succeeded."""
+    for directory in last_good(attempt), last_good(attempt) + _SPARE:
+        remove_tree(directory)

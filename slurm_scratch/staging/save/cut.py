@@ -1,0 +1,355 @@
+"""A node's part in finding a state that PATH really had, while COMMAND goes on writing.
+
+    look       list PATH
+    seize      pin what has changed, and take what is changing in one tight look
+    confirm    list PATH again; all else must be as it was
+
+The nodes meet between the steps. `passes.py` decides when to try, and whether their moments are one.
+"""
+
+import contextlib
+import heapq
+import os
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from slurm_scratch import mounts
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
+from slurm_scratch.staging.files.open_files import Writers
+from slurm_scratch.staging.files.reader import SECOND, Changed
+from slurm_scratch.staging.save import pins, spool, watch
+from slurm_scratch.staging.save.contents import Contents, Unreadable
+from slurm_scratch.staging.save.dest import is_below, parent
+from slurm_scratch.staging.save.formats import Action, Change, Entry, Known, Origin
+from slurm_scratch.staging.save.index import Index, diff
+from slurm_scratch.staging.save.listing import Listing
+from slurm_scratch.staging.save.pins import NoRoom, Pins
+from slurm_scratch.staging.save.spec import OutputSpec
+from slurm_scratch.staging.save.spool import Spool
+from slurm_scratch.staging.save.together import JOURNALS
+from slurm_scratch.staging.save.watch import View, WatchedDirectories, WatchedFile, version
+
+# File times come from a clock that lags by up to a tick.
+TICK = 20_000_000
+# What has changed so lately is likely to change again during the cut.
+_LATELY = SECOND // 2
+_MOST_WATCHED = 1000
+_TIGHT_LOOKS, _TIGHT_SECONDS = 20, 0.25
+
+
+class Look(NamedTuple):
+    exists: bool
+    is_empty: bool
+    files: int
+    bytes: int
+    may_have_changes: bool
+    # Seconds since anything changed, other than files that are being written.
+    quiet: float
+    # Seconds for which the youngest new file, and the youngest that is being written over, have been open.
+    new_for: float | None
+    rewritten_for: float | None
+    special: str
+    dangling: str
+
+
+class Verdict(NamedTuple):
+    # Whether PATH has changed since the step before.
+    has_moved: bool = False
+    # Why this is not a cut, or nothing.
+    fault: str = ""
+
+
+def resolution(time_ns: int) -> int:
+    return TICK if time_ns % SECOND else SECOND + TICK
+
+
+class Cut:
+    listing: Listing
+
+    def __init__(self, spec: OutputSpec, index: Index, moved: Mapping[str, str] | None = None) -> None:
+        self.spec, self._index, self._moved, self._pins = spec, index, moved, Pins(spec.scratch)
+        # A write through a mapping on tmpfs may move no time at all.
+        self.distrusts_times = os.path.isdir(spec.scratch) and mounts.is_in_memory(spec.scratch)
+        # Files that have been seen to change other than by growing.
+        self._rewritten: set[bytes] = set()
+        # For each file that was open at every look: its last entry, and when it was first seen so.
+        self._open: dict[bytes, tuple[Entry, float]] = {}
+        self.changed_files = self.changed_bytes = 0
+        self.begin_pass()
+
+    def begin_pass(self) -> None:
+        # The paths of what has been seen to change during a cut.
+        self._hot: set[bytes] = set()
+        self._hot_directories: set[bytes] = set()
+
+    def release(self) -> None:
+        self._pins.release()
+        self._pins = Pins(self.spec.scratch)
+        self._watched: dict[bytes, WatchedFile] = {}
+
+    def list_again(self, meter: Meter) -> Listing:
+        return Listing(self.spec, meter, self._index.links, self._moved)
+
+    def adopt(self, listing: Listing, meter: Meter) -> None:
+        """In place of a look, for files that nothing is writing to."""
+        self.listing, self._meter, self._is_final, self.journals = listing, meter, True, set[bytes]()
+
+    def look(self, meter: Meter, is_final: bool) -> Look:
+        self.release()
+        self._meter, self._is_final, self._began, self._writers = meter, is_final, time.time_ns(), Writers()
+        self.listing, self._listed, self._view = self.list_again(meter), Spool(Entry), View()
+        self.journals = set()
+        # The changes to watch at the cut, and the newest of the others, which are pinned.
+        self._busy: dict[bytes, Change] = {}
+        self._newest: list[tuple[int, bytes, Change]] = []
+        self._recent_directories: set[bytes] = set()
+        self._most_pinned = 0 if is_final else pins.most_pinned()
+        was_open, self._open, self._ages = self._open, {}, dict[bool, float]()
+        self.changed_files = self.changed_bytes = files = size = 0
+        newest = top_changed = self.listing.found.st_ctime_ns if self.listing.found else 0
+        may_have_changes = self.distrusts_times or self.new_mode is not None
+        for change in self._diff(iter(self.listing)):
+            entry, is_restless = change.entry, False
+            if entry.path.endswith(JOURNALS):
+                self.journals.add(entry.path)
+            if change.action is Action.REMOVE:
+                may_have_changes = True
+                continue
+            if entry.kind == FILE:
+                files, size = files + 1, size + entry.size
+                if self._writers.has_name(entry.path):
+                    self._note_writers(change, was_open)
+            if change.action is Action.PUT or entry.is_unsure or (change.was and change.was.entry.is_unsure):
+                may_have_changes, is_restless = True, self._note_change(change)
+            if entry.ctime > newest and not is_restless:
+                newest = entry.ctime
+            self._listed.add(entry)
+        if top_changed > self._began - _LATELY:
+            self._recent_directories.add(b"")
+        quiet = max(0, time.time_ns() - newest) / SECOND
+        if is_final:  # So that a change from now on gives another time.
+            time.sleep(max(0, resolution(newest) / SECOND - quiet))
+        listing = self.listing
+        return Look(
+            exists=bool(listing.found),
+            is_empty=listing.is_empty,
+            files=files,
+            bytes=size,
+            may_have_changes=may_have_changes or bool(listing.problems),
+            quiet=quiet,
+            new_for=self._ages.get(True),
+            rewritten_for=self._ages.get(False),
+            special=str(listing.special),
+            dangling=str(listing.dangling),
+        )
+
+    @property
+    def new_mode(self) -> int | None:
+        """Of PATH itself, if COMMAND has changed that."""
+        mode = self.listing.found.st_mode & 0o7777 if self.listing.found else None
+        return None if self._index.mode in (None, mode) or not self.listing.is_directory else mode
+
+    def _diff(self, entries: Iterator[Entry]) -> Iterator[Change]:
+        was_moved, has_lost = self._index.was_moved(), self.listing.has_lost
+        return diff(
+            entries,
+            self._index.rows,
+            self._index.prefix,
+            lambda row: has_lost(row.entry.path) and not was_moved(row),
+        )
+
+    def _note_writers(self, change: Change, was_open: dict[bytes, tuple[Entry, float]]) -> None:
+        entry, source = change.entry, self.listing.source(change.entry)
+        if source not in self._writers:
+            return
+        # A write through a mapping moves a file's times only if the page was clean.
+        entry.is_open, entry.is_unsure = True, self._writers.has_mapped(source)
+        if entry.is_unsure:
+            self._rewritten.add(entry.path)
+        before, since = was_open.get(entry.path, (entry, time.monotonic()))
+        if before.inode != entry.inode or before.size > entry.size:
+            since = time.monotonic()
+        self._open[entry.path] = entry, since
+        is_log = (
+            change.was
+            and _has_grown(change)
+            and (change.was.entry.is_open or self._writers.only_appends(source))
+        )
+        if change.action is Action.PUT and not is_log:
+            age = time.monotonic() - since
+            self._ages[not change.was] = min(age, self._ages.get(not change.was, age))
+
+    def _note_change(self, change: Change) -> bool:
+        """True for a file that is being written all the time."""
+        entry = change.entry
+        is_recent = entry.ctime > self._began - max(_LATELY, resolution(entry.ctime)) and not self._is_final
+        if entry.kind == DIRECTORY and is_recent and len(self._recent_directories) < _MOST_WATCHED:
+            self._recent_directories.add(entry.path)
+        if entry.kind != FILE:
+            return False
+        self.changed_files, self.changed_bytes = self.changed_files + 1, self.changed_bytes + entry.size
+        if is_recent and entry.ctime > self._began - resolution(entry.ctime):
+            entry.is_unsure = True
+        if entry.is_open or entry.path in self._hot or (is_recent and len(self._busy) < _MOST_WATCHED):
+            self._busy[entry.path] = change
+        elif self._most_pinned and change.action is Action.PUT:
+            push = heapq.heappush if len(self._newest) < self._most_pinned else heapq.heappushpop
+            push(self._newest, (entry.ctime, entry.path, change))
+        return entry.is_open or _has_grown(change)
+
+    def seize(self, is_paused: bool = False) -> Verdict:
+        for _, path, change in sorted(self._newest, key=lambda item: item[:2], reverse=True):
+            try:
+                self._pins.add(self.contents(change.entry), must_copy=path in self._rewritten)
+            except Changed:
+                self._busy[path] = change
+                self._hot_directories.add(parent(path))
+            except (Unreadable, NoRoom):  # If it matters, the upload will say so.
+                pass
+        wanted = set() if self._is_final else self._hot_directories | self._recent_directories
+        self._directories = WatchedDirectories(self.listing, wanted, self._listed)
+        if missing := self._hot - self._busy.keys():
+            self._busy |= {each.entry.path: each for each in self.changes() if each.entry.path in missing}
+        fault, deadline = "", time.monotonic() + _TIGHT_SECONDS
+        for _ in range(_TIGHT_LOOKS):
+            if not (fault := self._look_tightly(is_paused)) or time.monotonic() > deadline:
+                break
+        listed = {path: change.entry for path, change in self._busy.items()}
+        has_moved = any(
+            path not in listed or version(now) != version(listed[path]) for path, now in self._view.items()
+        )
+        return Verdict(has_moved, fault)
+
+    def _look_tightly(self, is_paused: bool) -> str:
+        """Returns why it has failed."""
+        self._names = self._directories.look()
+        files = {
+            path: change.entry for path, change in self._busy.items() if change.action is not Action.REMOVE
+        }
+        files |= {path: entry for path, entry in self._names.items() if entry and entry.kind == FILE}
+        if len(files) > 2 * _MOST_WATCHED and not is_paused:
+            return "too many files are changing at once"
+        self._watched = {path: self._watched.get(path) or self._watch(entry) for path, entry in files.items()}
+        path = b""
+        try:
+            seen, path = watch.look_until_still(self._watched, self._rewritten if is_paused else set())
+            if path or (path := _differing(self._names, self._directories.look())):
+                return f"{self.listing.describe(path)} keeps changing"
+            self._view = self._names | seen
+            for path in sorted(seen, key=lambda path: entry.size if (entry := seen[path]) else 0):
+                self._pin(self._watched[path], is_paused)
+        except Changed as error:
+            self._watched.clear()
+            self._rewritten.add(path)
+            return str(error)
+        except (Unreadable, NoRoom) as error:
+            return f"{self.listing.describe(path)} keeps changing, and {error}" if path else str(error)
+        return ""
+
+    def _watch(self, entry: Entry) -> WatchedFile:
+        was = change.was if (change := self._busy.get(entry.path)) else None
+        is_usable = was and not was.is_in_doubt and entry.path not in self._rewritten
+        return WatchedFile(self.listing, entry, was.entry if was and is_usable else None, self._meter)
+
+    def _pin(self, file: WatchedFile, is_paused: bool) -> None:
+        if not (contents := file.contents):
+            return
+        entry, source = contents.entry, self.listing.source(contents.entry)
+        entry.is_open = source in self._writers
+        is_fresh = entry.ctime > time.time_ns() - resolution(entry.ctime) or entry.ctime > self._began
+        entry.is_unsure = is_fresh or self._writers.has_mapped(source)
+        must_copy = entry.path in self._rewritten and not self._is_final
+        self._pins.add(contents, must_copy=must_copy, verifies=not is_paused)
+
+    def confirm(self) -> Verdict:
+        has_moved = bool(_differing(self._names, self._directories.look())) or any(
+            version(self.listing.again(entry)) != version(entry)
+            or (entry.path in self._open and entry.is_unsure)
+            for path in self._watched
+            if (entry := self._view[path])
+        )
+        listing, fault, new = self.list_again(self._meter), "", b"/"
+        pairs = spool.joined(_by_path(self._entries()), _by_path(iter(listing)))
+        for before, now in pairs:
+            if version(before) == version(now):
+                continue
+            path = before.path if before else now.path if now else b""
+            is_in_both = bool(before and now and before.kind == now.kind == FILE)
+            if is_below(path, new) or self._was_seen(path, is_in_both):
+                new = path if not before and not is_below(path, new) else new
+                continue
+            fault = fault or f"{listing.describe(path)} keeps changing"
+            hot, name = (self._hot, path) if is_in_both else (self._hot_directories, parent(path))
+            if len(hot) < _MOST_WATCHED:
+                hot.add(name)
+        return Verdict(has_moved, fault)
+
+    def _was_seen(self, path: bytes, is_in_both: bool) -> bool:
+        """Whether the tight look had its eye on a path, so that this change came after the cut."""
+        is_in_new_tree = bool(self._names.get(parent(path)))
+        return path in self._watched or is_in_new_tree or self._directories.covers(path, is_in_both)
+
+    def _entries(self) -> Iterator[Entry]:
+        """The listing, with what the tight look saw."""
+        if not self._view:
+            yield from self._listed
+            return
+        seen = ((path, path) for path in sorted(self._view, key=spool.order))
+        replaced = b"/"
+        for listed, path in spool.joined(_by_path(iter(self._listed)), seen):
+            if path is not None:
+                replaced = replaced if is_below(path, replaced) else path
+                if entry := self._view[path]:
+                    yield entry
+            elif listed and not is_below(listed.path, replaced):
+                yield listed
+
+    def changes(self) -> Iterator[Change]:
+        self.journals |= {path for path in self._view if path.endswith(JOURNALS)}
+        self.listing.is_empty |= bool(self._view) and not any(self._entries())
+        return self._diff(self._entries())
+
+    def contents(self, entry: Entry) -> Contents:
+        if pinned := self._pins.get(entry.path):
+            return pinned
+        contents = Contents(entry, self.listing.source(entry), self.listing.describe(entry.path), self._meter)
+        if not self._is_final:
+            self._pins.watch(contents)
+        return contents
+
+    def inherited_files(self) -> Iterator[Known]:
+        return (row for row in self._index.rows if row.origin is Origin.FROM_DEST and row.entry.kind == FILE)
+
+    def digest(self, entry: Entry) -> int:
+        """0 if it cannot be read."""
+        with contextlib.suppress(Changed, Unreadable):
+            return entry.digest or self.contents(entry).digest()
+        return 0
+
+    def spoil(self, path: bytes) -> None:
+        """A file changed after the cut, before it was uploaded."""
+        self._rewritten.add(path)
+        self._hot.add(path)
+
+
+def _has_grown(change: Change) -> bool:
+    was, entry = change.was, change.entry
+    return bool(was and was.entry.inode == entry.inode and was.entry.size < entry.size)
+
+
+def _by_path(entries: Iterator[Entry]) -> Iterator[tuple[bytes, Entry]]:
+    return ((entry.path, entry) for entry in entries)
+
+
+def _differing(first: View, second: View) -> bytes:
+    """A path at which two looks at the directories differ. Their files are watched apart."""
+
+    def summary(view: View) -> set[tuple[bytes, tuple[int, ...]]]:
+        return {
+            (path, (FILE,) if entry and entry.kind == FILE else version(entry))
+            for path, entry in view.items()
+        }
+
+    return min(summary(first) ^ summary(second), default=(b"", ()))[0]

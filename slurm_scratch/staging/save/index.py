@@ -1,0 +1,296 @@
+"""A node's index of one output: for each path, the version that DEST has too, and how it came there.
+
+It is kept in the job's directory, for a later command and for the rescue. Without it a save is slower, as it
+must read DEST to compare, and removes nothing.
+"""
+
+import contextlib
+import functools
+import glob
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from slurm_scratch import layout
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import paths
+from slurm_scratch.staging.files import manifest, origins
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK
+from slurm_scratch.staging.save import legacy, spool
+from slurm_scratch.staging.save.attempt import Attempt
+from slurm_scratch.staging.save.dest import is_below, key, stamp_of, stamps_of
+from slurm_scratch.staging.save.formats import Action, Change, Entry, Header, IndexHeader, Known, Origin
+from slurm_scratch.staging.save.listing import link_key
+from slurm_scratch.staging.save.spec import OutputSpec
+from slurm_scratch.staging.save.spool import Spool
+
+# For a name whose mode at DEST is in doubt. No file has this one.
+_NO_MODE = -1
+
+
+class Outcome(NamedTuple):
+    """What became of a node's part."""
+
+    # By DEST's clock, when it had been applied.
+    since: int = 0
+    # The keys of the names that went to rescued-*, and of those that must be saved again.
+    aside: frozenset[int] = frozenset()
+    unsaved: frozenset[int] = frozenset()
+    # Some of the cut is not at DEST, so nothing was removed.
+    is_partial: bool = False
+
+
+def looks_the_same(entry: Entry, known: Entry) -> bool:
+    """The one place that says so of two versions on a node."""
+    if entry.kind != known.kind or entry.mode != known.mode:
+        return False
+    if entry.kind == FILE:
+        # A program can set an mtime back, but not a ctime. Renaming a directory moves neither of a file's.
+        return (
+            entry.size == known.size
+            and entry.mtime == known.mtime
+            and entry.ctime <= known.ctime
+            and known.inode in (entry.inode, 0)
+            and entry.digest in (known.digest, 0)
+        )
+    return entry.digest == known.digest if entry.kind == SYMLINK else entry.mtime == known.mtime
+
+
+def diff(
+    entries: Iterable[Entry], index: Iterable[Known], prefix: bytes, has_lost: Callable[[Known], bool]
+) -> Iterator[Change]:
+    """A change for each entry, and for each path that PATH has lost. It reads no file."""
+    # Another directory that has taken the place of one that was staged in.
+    swapped = b"/"
+    pairs = spool.joined(((each.path, each) for each in entries), ((row.entry.path, row) for row in index))
+    for entry, known in pairs:
+        was = known
+        if known and (not entry or (entry.kind == DIRECTORY) != (known.entry.kind == DIRECTORY)):
+            was = None
+            if entry or has_lost(known):
+                yield Change(Action.REMOVE, known.entry, known.name, known)
+        if not entry:
+            continue
+        if not was:
+            yield Change(Action.PUT, entry, prefix + entry.path)
+            continue
+        is_same = looks_the_same(entry, was.entry) and not was.is_in_doubt
+        if entry.kind == DIRECTORY:
+            if was.entry.inode not in (entry.inode, 0) and not is_below(entry.path, swapped):
+                swapped = entry.path
+        elif not was.entry.inode and is_below(entry.path, swapped):
+            is_same = False
+        yield Change(Action.KEEP if is_same else Action.PUT, entry, was.name, was)
+
+
+class Index:
+    def __init__(self, spec: OutputSpec, attempt: Attempt, node: str) -> None:
+        self._spec, self._dest = spec, os.path.realpath(attempt.dest_of(node))
+        self.prefix = attempt.prefixes[attempt.terms.nodes.index(node)]
+        self._aside = attempt.aside(attempt.terms.nodes.index(node))
+        own = key(os.fsencode(f"{spec.path}\0{attempt.dest_of(node)}\0{node}"))
+        self._directory = f"{spec.scratch}/{layout.LEDGERS}"
+        self._file = f"{self._directory}/index-{own:016x}"
+        self.rows, self._written = Spool(Known), 0
+        # The mode of PATH itself, and the symlinks that came from DEST.
+        self._usual_mode = 0o777 & ~attempt.terms.umask if attempt.is_run else None
+        self.mode = self._usual_mode
+        self.links: set[int] = set()
+        if not self.reload():
+            with contextlib.suppress(OSError, ScratchError):
+                self._written, rows = legacy.ledger(f"{self._directory}/out-{own:016x}")
+                self._take(rows)
+
+    def reload(self) -> bool:
+        """COMMAND may itself stage out the same PATH."""
+        with contextlib.suppress(OSError, ScratchError):
+            if (header := spool.read_header(self._file, IndexHeader)).written > self._written:
+                self._take(spool.read_rows(self._file, Known))
+                self._written, self.mode = header.written, header.mode or self._usual_mode
+            return True
+        return False
+
+    def _take(self, rows: Iterable[Known]) -> None:
+        links = set()
+
+        def noted(row: Known) -> Known:
+            if row.entry.kind == SYMLINK and row.origin is Origin.FROM_DEST:
+                links.add(link_key(row.entry.path, row.entry.link))
+            return row
+
+        self.rows, self.links = Spool(Known, map(noted, rows)), links
+
+    def replace(self, rows: Iterable[Known]) -> None:
+        self._take(rows)
+        if not (self.rows or self._written) and self.mode == self._usual_mode:
+            return
+        self._written = time.time_ns()
+        # On a full disk the older file stays. It is still true of what DEST had.
+        with contextlib.suppress(OSError):
+            os.makedirs(self._directory, 0o700, exist_ok=True)
+            spool.write(self._file, IndexHeader(self._written, self.mode), self.rows, durable=False)
+
+    def begin_command(self) -> None:
+        """Takes note of what has been staged in from DEST. What was set aside gets another try."""
+        if any(row.origin is Origin.ASIDE for row in self.rows):
+            self._take(map(self._unsettled, self.rows))
+        self.add_staged_in()
+
+    def _unsettled(self, row: Known) -> Known:
+        if row.origin is not Origin.ASIDE:
+            return row
+        return Known(row.entry, self.prefix + row.entry.path, Origin.FROM_DEST, stamps=[], is_in_doubt=True)
+
+    def add_staged_in(self, as_of: int = 0, aliases: Mapping[bytes, bytes] | None = None) -> None:
+        """`as_of` is a time at which they were all still unchanged. `aliases` has the path of some names."""
+        fresh = [origin for origin in origins.read_all(self._spec.scratch) if origin.when > self._written]
+        for origin in sorted(filter(self.is_from_dest, fresh), key=lambda origin: origin.when):
+            named = self._named(staged_entries(self._spec, origin, as_of), aliases or {})
+            rows = spool.in_order(Known, named, lambda row: spool.order(row.entry.path))
+            pairs = spool.joined(_by_path(rows), _by_path(self.rows))
+            self._take(row for new, old in pairs if (row := new or old))
+            self._written = origin.when
+
+    def _named(self, staged: Iterable[Entry], aliases: Mapping[bytes, bytes]) -> Iterator[Known]:
+        replaced = set(aliases.values())
+        for entry in staged:
+            if (name := self.prefix + entry.path) in aliases:
+                yield Known(replace(entry, path=aliases[name]), name, Origin.FROM_DEST)
+            elif entry.path not in replaced:
+                yield Known(entry, name, Origin.FROM_DEST)
+
+    def adopt(self, entries: Iterable[Entry]) -> None:
+        """None of these is a result, wherever it came from."""
+        pairs = spool.joined(((entry.path, entry) for entry in entries), _by_path(self.rows))
+        self._take(
+            Known(
+                entry,
+                known.name if known else self.prefix + entry.path,
+                Origin.FROM_DEST,
+                0,
+                stamps_of(known) or None,
+            )
+            for entry, known in pairs
+            if entry
+        )
+
+    def is_from_dest(self, origin: origins.Origin) -> bool:
+        copy, top = _copy_and_top(self._spec, origin)
+        if paths.is_within(copy, top):
+            return os.path.realpath(os.path.join(self._dest, os.path.relpath(copy, top))) == origin.source
+        source = os.path.join(origin.source, os.path.relpath(top, copy))
+        return paths.is_within(top, copy) and os.path.realpath(source) == self._dest
+
+    def begin_run(self, entries: Iterable[Entry], began: int, digest: Callable[[Entry], int]) -> bool:
+        """What PATH lacks already is not COMMAND's removal. True if PATH holds files that DEST has not."""
+        is_seeded = False
+
+        def rows() -> Iterator[Known]:
+            nonlocal is_seeded
+            for change in diff(entries, self.rows, self.prefix, lambda _: False):
+                entry, was = change.entry, change.was
+                is_seeded |= change.action is Action.PUT and entry.kind != DIRECTORY
+                if was and change.action is Action.KEEP:
+                    entry.is_unsure = was.entry.is_unsure
+                    entry.digest = was.entry.digest or digest(entry)
+                    yield Known(entry, was.name, was.origin, began, was.stamps)
+                elif was and change.action is Action.PUT:
+                    yield replace(was, since=began, is_in_doubt=True)
+
+        self.replace(rows())
+        return is_seeded
+
+    def doubt(self, part: Iterable[Change]) -> None:
+        """Before a commit, which may be applied though this node never hears of it."""
+
+        def doubted(change: Change, known: Known | None) -> Known | None:
+            entry = change.entry
+            if change.action is Action.KEEP:
+                return known
+            if not known or known.name != change.name or known.entry.kind != entry.kind:
+                stamps = [*stamps_of(known), stamp_of(entry)]
+                return Known(entry, change.name, Origin.OURS, stamps=stamps, is_in_doubt=True)
+            before = known.entry if known.entry.mode == entry.mode else replace(known.entry, mode=_NO_MODE)
+            stamps = [*stamps_of(known), stamp_of(entry)]
+            return replace(known, entry=before, stamps=stamps, is_in_doubt=True)
+
+        self.replace(self._updated(part, doubted))
+
+    def settle(self, part: Iterable[Change], outcome: Outcome) -> None:
+        """The commit has been applied."""
+
+        def settled(change: Change, known: Known | None) -> Known | None:
+            entry, was, name = change.entry, change.was, key(change.name)
+            if name in outcome.unsaved or (outcome.is_partial and entry.kind == DIRECTORY):
+                return known
+            if change.action is Action.REMOVE:
+                return known if outcome.is_partial else None
+            if name in outcome.aside:
+                return Known(entry, b"%b/%b" % (self._aside, entry.path), Origin.ASIDE, outcome.since)
+            if was and was.name == change.name and change.action is Action.KEEP and not was.is_in_doubt:
+                # It may have gained or lost a name, which moves its ctime at DEST too.
+                since = was.since if entry.ctime == was.entry.ctime else max(was.since, outcome.since)
+                return Known(entry, was.name, was.origin, since, was.stamps)
+            origin = Origin.ASIDE if is_below(change.name, self._aside) else Origin.OURS
+            return Known(entry, change.name, origin, outcome.since)
+
+        self.replace(self._updated(part, settled))
+
+    def _updated(
+        self, part: Iterable[Change], update: Callable[[Change, Known | None], Known | None]
+    ) -> Iterator[Known]:
+        # Where one kind replaces another, a path has two changes, and the last says what PATH holds.
+        by_path = itertools.groupby(part, lambda change: change.entry.path)
+        last = ((path, list(changes)[-1]) for path, changes in by_path)
+        for change, known in spool.joined(last, _by_path(self.rows)):
+            if row := update(change, known) if change else known:
+                yield row
+
+    def note_moved(self, entries: Iterable[Entry]) -> None:
+        """stage-out --remove is about to delete these, which is no reason to remove them from DEST."""
+        moved = Spool(int, map(self._moved_key, entries))
+        with contextlib.suppress(OSError):
+            spool.write(f"{self._directory}/moved-{os.urandom(6).hex()}", Header(), moved, durable=False)
+
+    def was_moved(self) -> Callable[[Known], bool]:
+        @functools.cache
+        def moved() -> set[int]:
+            files = glob.glob(f"{glob.escape(self._directory)}/moved-{'?' * 12}")
+            return {each for file in files for each in spool.read_rows(file, int)}
+
+        return lambda row: bool(moved()) and self._moved_key(row.entry) in moved()
+
+    def _moved_key(self, entry: Entry) -> int:
+        return key(b"%b/%b" % (os.fsencode(self._dest), entry.path))
+
+
+def _by_path(rows: Iterable[Known]) -> Iterator[tuple[bytes, Known]]:
+    return ((row.entry.path, row) for row in rows)
+
+
+def _copy_and_top(spec: OutputSpec, origin: origins.Origin) -> tuple[str, str]:
+    copy, top = os.path.join(os.path.realpath(spec.scratch), origin.copy), os.path.realpath(spec.full_path)
+    return os.path.normpath(copy), top if os.path.isdir(top) else os.path.dirname(top)
+
+
+def staged_items(spec: OutputSpec, origin: origins.Origin) -> Iterator[tuple[bytes, manifest.Entry, int]]:
+    """Of what one stage-in brought into PATH: each path, the source's entry, and a directory's inode."""
+    copy, top = map(os.fsencode, _copy_and_top(spec, origin))
+    if paths.is_within(os.fsdecode(copy), os.fsdecode(top)) or is_below(top, copy):
+        for item, inode in origin.entries():
+            if is_below(path := b"%b/%b" % (copy, item.path) if item.path else copy, top):
+                yield path[len(top) + 1 :], item, inode
+
+
+def staged_entries(spec: OutputSpec, origin: origins.Origin, as_of: int = 0) -> Iterator[Entry]:
+    for path, item, inode in staged_items(spec, origin):
+        if item.kind == SYMLINK:
+            text = bytes(item.link_text)
+            yield Entry(path, SYMLINK, 0o777, len(text), item.mtime_ns, 0, 0, key(text), text)
+        else:
+            kind = FILE if item.kind == HARDLINK else item.kind
+            yield Entry(path, kind, item.mode, item.size, item.mtime_ns, as_of or origin.when, inode)

@@ -1,0 +1,247 @@
+"""A node's side of a save. Each output has a channel, and so a worker, of its own."""
+
+import contextlib
+import itertools
+import math
+import os
+import resource
+import threading
+from collections.abc import Iterable, Mapping
+
+from slurm_scratch import layout, location, usage
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker
+from slurm_scratch.staging.files import fresh
+from slurm_scratch.staging.files.manifest import FILE
+from slurm_scratch.staging.save import commit, names, rescue, spool, waiting
+from slurm_scratch.staging.save.attempt import Attempt, cannot_write, make_root, mount_point, owned
+from slurm_scratch.staging.save.cut import Cut, Look, Verdict
+from slurm_scratch.staging.save.dest import Dest, is_full
+from slurm_scratch.staging.save.formats import Action, Change, Ending, Origin, PartHeader
+from slurm_scratch.staging.save.index import Index, Outcome
+from slurm_scratch.staging.save.listing import Listing
+from slurm_scratch.staging.save.plan import Blocked
+from slurm_scratch.staging.save.rescue import Rescued
+from slurm_scratch.staging.save.review import Review, is_inherited
+from slurm_scratch.staging.save.spec import OutputSpec
+from slurm_scratch.staging.save.spool import Spool
+from slurm_scratch.staging.save.stage import Stage
+from slurm_scratch.staging.save.upload import Upload, Uploaded
+
+
+class Saver(Worker):
+    spec: OutputSpec
+    attempt: Attempt
+    index: Index
+    cut: Cut
+    # Where DEST's filesystem is mounted on this node.
+    mount: str
+
+    def __init__(self, node: NodeContext) -> None:
+        super().__init__(node)
+        self.changes, self._whole = Spool(Change), set[bytes]()
+        self.sees_dest = True
+        # A call that the caller has given up may still be running when this node saves alone.
+        self._busy = threading.RLock()
+
+    def open(self, spec: OutputSpec, attempt: Attempt, moved: Mapping[str, str] | None = None) -> None:
+        """`moved` maps each name that a parked directory had to its place."""
+        if moved is None:
+            location.refuse_shared(spec.scratch)
+        self.spec, self.attempt, self.place = spec, attempt, attempt.terms.nodes.index(self.node.name)
+        self.index = Index(spec, attempt, self.node.name)
+        self.index.begin_command()
+        self.cut, self.moved = Cut(spec, self.index, moved), moved
+
+    def attach(self, attempt: Attempt, is_own_process: bool) -> bool:
+        """Whether this node sees the DEST that the caller does."""
+        self.attempt = attempt
+        if is_own_process:
+            os.umask(attempt.terms.umask)
+            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+        self.sees_dest = self.sees(f"{attempt.directory}/claim")
+        self.mount = mount_point(attempt.root)
+        return self.sees_dest
+
+    def sees(self, path: str) -> bool:
+        if not os.path.lexists(path):
+            fresh.refresh_way_to(path)
+        return os.path.lexists(path)
+
+    def look(self, is_final: bool, is_new_pass: bool = True) -> Look:
+        with self._busy:
+            if is_new_pass:
+                self.index.reload()
+                self.cut.begin_pass()
+            found = self.cut.look(self.node.meter, is_final)
+            if is_final:
+                self.cut.seize()
+        self._files = (change for change in self.cut.changes() if change.action is not Action.REMOVE)
+        return found
+
+    def seize(self, is_paused: bool) -> Verdict:
+        with self._busy:
+            return self.cut.seize(is_paused)
+
+    def confirm(self) -> Verdict:
+        with self._busy:
+            return self.cut.confirm()
+
+    def unpin(self) -> None:
+        self.cut.release()
+
+    def more_files(self) -> list[tuple[str, int]]:
+        """The path and size of the next few files that `look` found."""
+        files = itertools.islice((each.entry for each in self._files if each.entry.kind == FILE), 256)
+        return [(self.cut.listing.describe(entry.path), entry.size) for entry in files]
+
+    def check_not_lost(self) -> None:
+        """For a node that has no PATH. That is no fault, unless what the job wrote here has gone."""
+        scratch, hint = self.spec.scratch, "what the other nodes hold has been saved"
+        # LOCAL_SCRATCH may name the user's directory.
+        if any(
+            os.path.exists(f"{scratch}/{job}/{layout.REBOOTED}") for job in (".", os.getenv("SLURM_JOB_ID"))
+        ):
+            raise ScratchError("it has rebooted since the job began, and lost the job's files", hint)
+        if os.path.dirname(os.path.dirname(scratch)) in self.spec.swept and not os.path.isdir(scratch):
+            raise ScratchError(f"{scratch} has gone, as it does if the node reboots", hint)
+
+    def review(self, verifies: bool, is_new_dest: bool, is_rescue: bool = False) -> bool:
+        """Whether this node has anything to commit."""
+        with self._busy:
+            review = Review(
+                self.cut,
+                Dest(self.attempt),
+                self.node.meter,
+                verifies=verifies,
+                is_new_dest=is_new_dest,
+                is_rescue=is_rescue,
+            )
+            self.changes, self._whole = review.run(), review.whole
+            if review.has_news and not (review.has_changes or is_rescue):
+                self.index.settle(self.changes, Outcome())
+            return review.has_changes or self.cut.new_mode is not None or bool(self.cut.listing.problems)
+
+    def bids(self, undigested: list[bytes]) -> list[bytes]:
+        """`undigested` are the packed paths of the files that must be compared with other nodes'."""
+        if undigested:
+            paths, dest = spool.unpack(bytes, undigested), Dest(self.attempt) if self.sees_dest else None
+            self.changes = Spool(Change, names.with_digests(self.changes, paths, self.cut.digest, dest))
+        endings = tuple(b"." + os.fsencode(label) for label in self.attempt.terms.labels)
+        inherited = (row.entry.path for row in self.index.rows if row.origin is Origin.FROM_DEST)
+        taken = [path for path in inherited if path.endswith(endings)]
+        return list(Spool(names.Bid, names.bids(self.changes, self.index.prefix, taken)).packed())
+
+    def obey(self, rulings: dict[str, list[bytes]]) -> None:
+        if own := rulings.get(self.node.name):
+            self.changes = Spool(
+                Change, names.ruled(self.changes, spool.unpack(names.Ruling, own), self.index.prefix)
+            )
+
+    def upload(self, generation: str, may_append: bool, seconds: float | None = None) -> Uploaded:
+        """Writes this node's part last. After `seconds`, it begins no more files."""
+        with self._busy:
+            if not self.sees(f"{generation}/tree"):
+                raise ScratchError(f"{self.attempt.root} is no longer the directory that it was")
+            dest = Dest(self.attempt)
+            stage = Stage(os.fsencode(f"{generation}/tree"), dest)
+            upload = Upload(self.cut, dest, stage, self.place, self._whole, self.node.meter)
+            upload.may_append &= may_append
+            self._part, uploaded = upload.run(self.changes, seconds or math.inf)
+            if not uploaded.is_dest_full:
+                self.cut.release()
+            due = Spool(Change, (change for change in self._part if change.action is not Action.KEEP))
+            header = PartHeader(self.node.name, self.cut.new_mode)
+            try:
+                spool.write(f"{generation}/part-{self.node.name}", header, due, durable=False)
+            except OSError as error:
+                return uploaded._replace(
+                    unwritable=uploaded.unwritable or str(cannot_write(self.attempt.root, error)),
+                    is_dest_full=uploaded.is_dest_full or is_full(error),
+                    has_part=False,
+                )
+            self._has_news = bool(due) or any(not change.was for change in self._part)
+            usage.count(saved=uploaded.bytes)
+            return uploaded
+
+    def expect_commit(self) -> None:
+        with self._busy:
+            if self._has_news:
+                self.index.doubt(self._part)
+
+    def accept(self, outcome: Outcome) -> None:
+        """The commit has been applied."""
+        with self._busy:
+            if self._has_news or self.cut.new_mode is not None:
+                self.index.mode = self.cut.new_mode or self.index.mode
+                self.index.settle(self._part, outcome)
+
+    def rescue(self, ending: Ending, has_crashed: bool = False) -> Rescued:
+        """Uploads this node's part alone, and commits the parts of all nodes if it is the last."""
+        attempt, meter, name = self.attempt, self.node.meter, self.node.name
+        with self._busy:
+            fresh.refresh_way_to(attempt.hidden)
+            if is_new_dest := not os.path.isdir(attempt.root):
+                make_root(attempt.root, self.mount)
+                if attempt.terms.began:
+                    os.makedirs(f"{attempt.hidden}/ended-{attempt.name}", 0o700, exist_ok=True)
+            directory = commit.take_away(attempt.hidden, attempt.name, meter)
+            if os.path.isdir(f"{directory}/{commit.RESCUES}"):  # An earlier try got as far as the commit.
+                rescue.finish(directory, meter)
+                return Rescued()
+            with waiting.shown_as_busy(directory, name, meter):
+                self.look(is_final=True)
+                self.review(verifies=True, is_new_dest=is_new_dest, is_rescue=True)
+                part, uploaded = rescue.upload_to(
+                    attempt.aside(self.place),
+                    self.changes,
+                    self.cut,
+                    Dest(attempt),
+                    self.place,
+                    self._whole,
+                    meter,
+                )
+            if fault := uploaded.unwritable or uploaded.spoilt:
+                raise ScratchError(fault)
+            fault = rescue.CRASHED if has_crashed else uploaded.unreadable
+            header = PartHeader(name, self.cut.new_mode, attempt.terms, ending, fault)
+            return self._hand_in(header, part, uploaded)
+
+    def copy_apart(self, directory: bytes, listing: Listing, changes: Iterable[Change]) -> None:
+        """Copies files that are not results to a directory in rescued-*."""
+        cut, changes = Cut(self.spec, self.index), Spool(Change, changes)
+        cut.adopt(listing, self.node.meter)
+        whole = {change.entry.path for change in changes}
+        uploaded = rescue.upload_to(
+            directory, changes, cut, Dest(self.attempt), self.place, whole, self.node.meter
+        )[1]
+        if fault := uploaded.unwritable or uploaded.spoilt or uploaded.unreadable:
+            raise ScratchError(fault)
+
+    def _hand_in(self, header: PartHeader, part: Spool[Change], uploaded: Uploaded) -> Rescued:
+        attempt, node, (files, size) = self.attempt, self.node.name, rescue.amount(part)
+        place = attempt.rescue_directory(node) if any(change.upload for change in part) else ""
+        is_news = bool(place) and bool(uploaded.files or not os.path.lexists(place + rescue.REPORT_SUFFIX))
+        if is_news:
+            rescue.write_report(place, rescue.line_for(attempt, node, self.spec.path, files, size, place))
+        # A later attempt may have taken over meanwhile. It then decides whether this part counts.
+        if directory := owned(attempt.hidden, "ended", "overtaken").get(attempt.name):
+            rescue.write_part(
+                directory, header, Spool(Change, (each for each in part if not is_inherited(each)))
+            )
+            self.index.doubt(part)
+        with contextlib.suppress(Blocked):
+            outcome = (
+                rescue.finish(directory, self.node.meter)
+                if directory == f"{attempt.hidden}/ended-{attempt.name}"
+                else None
+            )
+            if outcome and place and not os.path.isdir(place):
+                is_diverted = attempt.terms.needs_success and header.ending is Ending.FAILED
+                place = (
+                    Dest(attempt).describe(attempt.apart("failed", self.place))
+                    if is_diverted
+                    else attempt.dest_of(node)
+                )
+        line = rescue.line_for(attempt, node, self.spec.path, files, size, place) if is_news else ""
+        return Rescued(files, size, place, line, uploaded.unreadable)

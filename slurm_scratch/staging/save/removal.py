@@ -1,0 +1,96 @@
+"""stage-out --remove: deletes only what is proven to be at DEST, and has not changed since."""
+
+import contextlib
+import os
+
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.agents.protocol import Worker
+from slurm_scratch.staging.files import descriptors, open_files
+from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK
+from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.save.cut import Cut
+from slurm_scratch.staging.save.dest import Dest, stamp_of
+from slurm_scratch.staging.save.formats import Action, Change, Entry
+from slurm_scratch.staging.save.listing import Listing
+from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.review import is_inherited
+from slurm_scratch.staging.save.spool import Spool
+
+
+class Remover(Worker):
+    def remove(self, can_read_back: bool) -> str:
+        """Returns what had to stay. If this node cannot read DEST, the caller has checked every block."""
+        saver = self.node.worker(Saver)
+        cut, index, listing = saver.cut, saver.index, saver.cut.listing
+        kept, unlinked = Tally(), set[int]()
+        # All are verified before any is removed, since removing one name of a file moves its ctime.
+        verified = _verified(cut, Dest(saver.attempt) if can_read_back else None, kept)
+        index.note_moved(verified)
+        for entry in reversed(verified):
+            try:
+                if not _remove_if_unchanged(listing, entry, unlinked, has_kept=bool(kept)):
+                    kept.add(f"{listing.describe(entry.path)}, which has changed")
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+            except OSError as error:
+                kept.add(f"{listing.describe(entry.path)}: {explain(error)}")
+            self.node.meter.advance(0)
+        if listing.is_directory and not listing.is_scratch:
+            with contextlib.suppress(OSError):
+                os.rmdir(listing.top)
+        index.replace(row for row in index.rows if os.path.lexists(listing.source(row.entry)))
+        return str(kept)
+
+
+def _verified(cut: Cut, dest: Dest | None, kept: Tally) -> Spool[Entry]:
+    busy = open_files.Writers()
+
+    def is_saved(change: Change) -> bool:
+        entry = change.entry
+        if entry.kind == DIRECTORY:
+            return True
+        with contextlib.suppress(ScratchError, OSError):
+            if cut.listing.source(entry) in busy:
+                return False
+            if not dest:
+                return not is_inherited(change)
+            found = dest.stamp(change.name, dest.stat(change.name))
+            if entry.kind == SYMLINK:
+                return dest.has(found, stamp_of(entry))
+            return bool(found) and cut.contents(entry).is_at(dest.path(change.name))
+        return False
+
+    verified = Spool(Entry)
+    listed = (change for change in cut.changes() if change.action is not Action.REMOVE)
+    workers = parallel.Growing(min(16, dest.workers().count), 16) if dest else 1
+    for entry, is_proven in parallel.ordered(
+        lambda change: (change.entry, is_saved(change)), listed, workers
+    ):
+        if is_proven:
+            verified.add(entry)
+        else:
+            kept.add(f"{cut.listing.describe(entry.path)}, which is in use or has changed")
+    return verified
+
+
+def _remove_if_unchanged(listing: Listing, entry: Entry, unlinked: set[int], has_kept: bool) -> bool:
+    """`unlinked` has the inodes that have lost a name, and with it their ctime."""
+    parent, _, name = entry.path.rpartition(b"/")
+    directory = descriptors.below(descriptors.open_directory(listing.top), parent, None)
+    found = os.stat(name, dir_fd=directory.fd, follow_symlinks=False)
+    if entry.source:  # What the link leads to is not PATH's to delete.
+        if not (has_kept and entry.kind == DIRECTORY):
+            os.unlink(name, dir_fd=directory.fd)
+    elif entry.kind == DIRECTORY:
+        with contextlib.suppress(OSError):
+            os.rmdir(name, dir_fd=directory.fd)
+    elif (
+        found.st_ctime_ns != entry.ctime and found.st_ino not in unlinked
+    ) or found.st_mtime_ns != entry.mtime:
+        return False
+    else:
+        os.unlink(name, dir_fd=directory.fd)
+        if found.st_nlink > 1:
+            unlinked.add(found.st_ino)
+    return True

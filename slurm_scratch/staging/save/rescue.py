@@ -1,0 +1,245 @@
+"""A save with no caller. Each node uploads its part to rescued-JOB.ATTEMPT/NODE, where it can overwrite
+nothing and the user can see it. Whoever finds the parts of all nodes commits them."""
+
+import contextlib
+import errno
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
+from slurm_scratch.staging.save import commit, names, spool, state
+from slurm_scratch.staging.save.age import Ages
+from slurm_scratch.staging.save.apply import Applied
+from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, job_of, remove_tree
+from slurm_scratch.staging.save.contents import digest_of
+from slurm_scratch.staging.save.cut import Cut
+from slurm_scratch.staging.save.dest import Dest, ancestors
+from slurm_scratch.staging.save.formats import Action, Change, CommitHeader, Ending, PartHeader
+from slurm_scratch.staging.save.plan import Blocked, Part, Plan
+from slurm_scratch.staging.save.spool import Spool
+from slurm_scratch.staging.save.stage import Stage
+from slurm_scratch.staging.save.upload import Upload, Uploaded
+from slurm_scratch.text import counted, printable
+from slurm_scratch.units import format_size
+
+REPORT_SUFFIX = ".txt"
+CRASHED = "crashed"
+
+
+class Rescued(NamedTuple):
+    files: int = 0
+    bytes: int = 0
+    # Where they are now; empty if the node held nothing new.
+    directory: str = ""
+    # For the user, unless an earlier try has said the same.
+    line: str = ""
+    # What could not be rescued.
+    fault: str = ""
+
+
+def upload_to(
+    directory: bytes,
+    changes: Iterable[Change],
+    cut: Cut,
+    dest: Dest,
+    place: int,
+    whole: set[bytes],
+    meter: Meter,
+) -> tuple[Spool[Change], Uploaded]:
+    stage = Stage(dest.path(directory), dest, dest.attempt.prefixes[place], is_visible=True)
+    return Upload(cut, dest, stage, place, whole, meter).run(changes)
+
+
+def amount(part: Iterable[Change]) -> tuple[int, int]:
+    """Files and bytes."""
+    files = size = 0
+    for change in part:
+        if change.upload and change.entry.kind == FILE:
+            files, size = files + 1, size + change.entry.size
+    return files, size
+
+
+def line_for(attempt: Attempt, node: str, path: str, files: int, size: int, directory: str) -> str:
+    rest = f"{counted(files, 'file')}, {format_size(size)}"
+    job = job_of(attempt.name)
+    return f"job {job} ended before {path or '.'} was saved; {node} rescued the rest ({rest}) to {directory}"
+
+
+def write_report(directory: str, line: str) -> None:
+    advice = "What was saved in time is two directories up. These join it once every node has been rescued."
+    parent = descriptors.open_directory(os.path.dirname(directory))
+    name = os.path.basename(directory) + REPORT_SUFFIX
+    descriptors.write_text(parent, name, f"{printable(line)}\n{advice}\n", durable=True)
+
+
+def write_part(directory: str, header: PartHeader, part: Spool[Change] | None = None) -> None:
+    spool.write(f"{directory}/part-{header.node}", header, part)
+
+
+def nodes_with_parts(directory: str) -> set[str]:
+    return {entry.removeprefix("part-") for entry in entries_of(directory) if entry.startswith("part-")}
+
+
+class Parts:
+    """The rescues of one attempt, whose directory this is."""
+
+    def __init__(self, directory: str, meter: Meter) -> None:
+        self._directory, self._meter = directory, meter
+        self._headers = {
+            node: spool.read_header(f"{directory}/part-{node}", PartHeader)
+            for node in nodes_with_parts(directory)
+        }
+        terms = next((header.terms for header in self._headers.values()), None)
+        self.attempt = Attempt.found_in(os.path.dirname(directory), terms) if terms else None
+
+    def _changes(self, node: str) -> Iterator[Change]:
+        return spool.read_rows(f"{self._directory}/part-{node}", Change)
+
+    def has_changes(self) -> bool:
+        return any(
+            change.action is not Action.KEEP for node in self._headers for change in self._changes(node)
+        )
+
+    def lacking(self) -> list[str]:
+        nodes = self.attempt.terms.nodes if self.attempt else ()
+        return [node for node in nodes if node not in self._headers or self._headers[node].fault]
+
+    def fault(self) -> str:
+        """Why they are not a whole save, or nothing."""
+        if faults := {node: header.fault for node, header in self._headers.items() if header.fault}:
+            crashed = [node for node, fault in faults.items() if fault == CRASHED]
+            return f"{hostlist.fold(sorted(crashed))} crashed" if crashed else hostlist.fold_messages(faults)
+        if not self.attempt or self.lacking():
+            return f"nothing has come from {hostlist.fold(self.lacking()) or 'its nodes'}"
+        dest = Dest(self.attempt)
+        changes = (change for node in self._headers for change in self._changes(node))
+        return (
+            ""
+            if all(dest.each(functools.partial(self._is_there, dest), changes))
+            else "some of it has been deleted"
+        )
+
+    def _is_there(self, dest: Dest, change: Change) -> bool:
+        self._meter.steps += 1
+        if change.action is not Action.PUT or change.entry.kind == DIRECTORY:
+            return True
+        found = dest.stat(change.upload)
+        return bool(found and (change.entry.kind != FILE or found.st_size == change.entry.size))
+
+    def commit(self, *, is_partial: bool = False) -> Applied | None:
+        """None if someone else is doing it. Raises Blocked."""
+        assert self.attempt
+        attempt, generation = self.attempt, f"{self._directory}/{commit.RESCUES}"
+        has_succeeded = all(header.ending is Ending.SUCCEEDED for header in self._headers.values())
+        ending = Ending.SUCCEEDED if has_succeeded and not is_partial else Ending.FAILED
+        os.mkdir(own := f"{generation}.{os.urandom(4).hex()}.tmp")
+        try:
+            plan = self._plan(Dest(attempt), ending, is_partial)
+            commit.prepare(
+                own, attempt, plan, CommitHeader(attempt.terms, ending, is_rescue=True), state.FINAL
+            )
+            commit.seal(own)
+            if plan.steps:
+                commit.overtake(attempt)
+            os.rename(own, generation)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) and os.path.isdir(own):
+                raise
+            return None
+        finally:
+            remove_tree(own)
+        outcome = commit.apply(generation, self._meter)
+        outcome.conflicts, outcome.blocked = (
+            outcome.conflicts or plan.conflicts,
+            outcome.blocked or plan.blocked,
+        )
+        self.close()
+        return outcome
+
+    def _plan(self, dest: Dest, ending: Ending, is_partial: bool) -> Plan:
+        attempt = dest.attempt
+        nodes = {place: node for place, node in enumerate(attempt.terms.nodes) if node in self._headers}
+
+        def offer(place: int) -> Iterator[names.Bid]:
+            return names.bids(present(place), attempt.prefixes[place])
+
+        def present(place: int) -> Iterator[Change]:
+            changes = self._changes(nodes[place])
+            return (each for each in changes if self._is_there(dest, each)) if is_partial else changes
+
+        rulings = names.Names({place: functools.partial(offer, place) for place in nodes}, dest).rulings()
+        parts = (
+            Part(
+                place,
+                names.ruled(present(place), rulings[place], attempt.prefixes[place]),
+                self._headers[node].mode,
+            )
+            for place, node in nodes.items()
+        )
+        is_renamed = any(ruling.name and not ruling.is_twin for each in rulings.values() for ruling in each)
+        plan = Plan(dest, Ages(self._directory), ending, self._meter, is_partial=is_partial)
+        return plan.make(parts, moves_trees=not (is_partial or is_renamed))
+
+    def close(self) -> None:
+        """After the commit. All that is left in rescued-* is what could not take its name."""
+        assert self.attempt
+        attempt, dest = self.attempt, Dest(self.attempt)
+        aside = {
+            step.upload
+            for step in commit.steps_of(f"{self._directory}/{commit.RESCUES}")
+            if step.action is Action.SET_ASIDE
+        }
+        for node in self._headers:
+            self._tidy(dest, node, aside)
+        state.tidy(
+            attempt, has_saved=self.has_changes() and not attempt.terms.needs_success, has_succeeded=False
+        )
+        discard(self._directory)
+
+    def _tidy(self, dest: Dest, node: str, aside: set[bytes]) -> None:
+        attempt, directories = dest.attempt, set[bytes]()
+        top = attempt.aside(attempt.terms.nodes.index(node))
+        for change in self._changes(node):
+            if not change.upload:
+                continue
+            directories.update(ancestors(change.upload))
+            if change.entry.kind == DIRECTORY:
+                directories.add(change.upload)
+            elif change.upload not in aside and change.upload != change.name and self._is_twin(dest, change):
+                with contextlib.suppress(OSError):
+                    os.unlink(dest.path(change.upload))
+        with contextlib.suppress(OSError):
+            os.unlink(dest.path(top) + REPORT_SUFFIX.encode())
+        for directory in sorted(directories - aside - dest.typed, key=len, reverse=True):
+            with contextlib.suppress(OSError):
+                os.rmdir(dest.path(directory))
+
+    def _is_twin(self, dest: Dest, change: Change) -> bool:
+        """Whether a file that is still in rescued-* has the contents that its name now has."""
+        if not dest.stat(change.upload) or not (stamp := dest.stamp(change.name, dest.stat(change.name))):
+            return False
+        if stamp.kind == FILE and stamp.size == change.entry.size:
+            stamp.digest = digest_of(dest.path(change.name), self._meter)
+        return stamp.digest == change.entry.digest != 0
+
+
+def finish(directory: str, meter: Meter) -> Applied | None:
+    """Commits an attempt's rescues if they are all there and whole, or ends what such a commit has begun."""
+    try:
+        if os.path.exists(f"{directory}/{commit.RESCUES}/commit"):
+            outcome = commit.apply(f"{directory}/{commit.RESCUES}", meter)
+            Parts(directory, meter).close()
+            return outcome
+        return None if (parts := Parts(directory, meter)).fault() else parts.commit()
+    except Blocked:
+        raise
+    except (OSError, ScratchError):
+        if os.path.isdir(directory):  # Otherwise someone else has finished it, or taken it over.
+            raise
+        return None

@@ -1,0 +1,164 @@
+"""Compares a node's changes with DEST: what only looks changed is kept, and what was lost is put back."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.save import access
+from slurm_scratch.staging.save.cut import Cut
+from slurm_scratch.staging.save.dest import Dest, stamp_of, stamps_of
+from slurm_scratch.staging.save.formats import Action, Change, Origin
+from slurm_scratch.staging.save.index import looks_the_same
+from slurm_scratch.staging.save.spool import Spool
+from slurm_scratch.staging.save.together import database_of, is_database
+
+# If none of the first so many files that came from DEST is still there, DEST has been emptied.
+_SAMPLE = 100
+
+
+def is_inherited(change: Change) -> bool:
+    """Whether it came from DEST and is unchanged, so that this node has no say in its name."""
+    was = change.was
+    return change.action is Action.KEEP and bool(
+        was and was.origin is Origin.FROM_DEST and not was.is_in_doubt
+    )
+
+
+def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest) -> bool:
+    """Whether what was found under its name is a copy of it."""
+    entry, was, stamp = change.entry, change.was, dest.stamp(change.name, found)
+    if not found or not dest.has(stamp, stamp_of(entry)):
+        return False
+    if entry.kind == SYMLINK:
+        return True
+    if was:
+        has_its_names = was.entry.inode in (0, entry.inode) or not (
+            entry.has_other_names or found.st_nlink > 1
+        )
+        is_alike = was.entry.mode == entry.mode and has_its_names
+    else:
+        has_its_mode = entry.mode == found.st_mode & 0o7777 or access.is_usual(
+            entry.mode, dest.attempt.terms.umask
+        )
+        is_alike = has_its_mode and not (entry.has_other_names and found.st_nlink == 1)
+    if not is_alike:
+        return False
+    contents = cut.contents(entry)
+    if was and was.entry.digest and not was.is_in_doubt and dest.has(stamp, *stamps_of(was)):
+        is_same = contents.digest() == was.entry.digest
+    else:
+        is_same = contents.is_at(dest.path(change.name))
+    entry.digest = contents.digest() if is_same else entry.digest
+    return is_same
+
+
+class Review:
+    """With `verifies`, all that this node has saved is looked for. With `is_new_dest`, so is what came from
+    there. A rescue may be committed much later, so it takes all files that go together if it takes one."""
+
+    def __init__(
+        self, cut: Cut, dest: Dest, meter: Meter, *, verifies: bool, is_new_dest: bool, is_rescue: bool
+    ) -> None:
+        self._cut, self._dest, self._meter, self._is_rescue = cut, dest, meter, is_rescue
+        self._verifies = verifies or is_new_dest
+        self._puts_back = is_new_dest or (verifies and self._seems_emptied())
+        # The paths of the files that must be uploaded whole, whatever DEST has.
+        self.whole: set[bytes] = set()
+        self.has_changes = self.has_news = False
+
+    def _seems_emptied(self) -> bool:
+        """A file that someone has deleted from DEST is not put back, unless they all seem to have gone."""
+        sample = [row.name for row in itertools.islice(self._cut.inherited_files(), _SAMPLE)]
+        return bool(sample) and not any(map(self._dest.stat, sample))
+
+    def run(self) -> Spool[Change]:
+        """Without what this node has no say in, unless the index or a hard link needs it."""
+        changes = Spool(Change)
+        for change, is_news in self._dest.each(self._reviewed, self._grouped()):
+            self.has_changes |= change.action is not Action.KEEP
+            self.has_news |= is_news
+            if is_news or change.entry.has_other_names or not is_inherited(change):
+                changes.add(change)
+        return changes
+
+    def _grouped(self) -> Iterator[Change]:
+        listing, changes = self._cut.listing, self._cut.changes()
+        databases = {database_of(path) for path in self._cut.journals}
+        groups = {path: list[Change]() for path in databases if is_database(b"%b/%b" % (listing.top, path))}
+        if not groups:
+            return changes
+        for change in changes:
+            if change.entry.kind == FILE and database_of(change.entry.path) in groups:
+                groups[database_of(change.entry.path)].append(change)
+        members = {
+            each.entry.path: each for path, group in groups.items() for each in self._bound(path, group)
+        }
+        return (
+            members.get(change.entry.path, change) if change.entry.kind == FILE else change
+            for change in self._cut.changes()
+        )
+
+    def _bound(self, database: bytes, group: list[Change]) -> Iterator[Change]:
+        """If one of them might have to go to rescued-*, all must be able to."""
+        if not group or group[0].entry.path != database:
+            return
+        has_changed = any(change.action is not Action.KEEP for change in group)
+        is_whole = has_changed and (self._is_rescue or not all(map(self._is_as_known, group)))
+        for change in group:
+            member = replace(change, group=database)
+            if not change.was and (first := group[0].was) and first.origin is Origin.ASIDE:
+                member.name = first.name + change.entry.path.removeprefix(database)
+            if is_whole and change.action is not Action.REMOVE:
+                member.action = Action.PUT
+                self.whole.add(change.entry.path)
+            yield member
+
+    def _is_as_known(self, change: Change) -> bool:
+        found = self._dest.stamp(change.name, self._dest.stat(change.name))
+        return self._dest.has(found, *stamps_of(change.was)) if found else not change.was
+
+    def _reviewed(self, change: Change) -> tuple[Change, bool]:
+        """And whether the index has something to learn from it."""
+        self._meter.steps += 1
+        entry, was = change.entry, change.was
+        if not was or change.action is Action.REMOVE or entry.path in self.whole:
+            return change, False
+        is_news = change.action is Action.PUT or was.entry.is_unsure
+        is_doubted = entry.kind == FILE and (
+            entry.is_unsure or was.entry.is_unsure or self._cut.distrusts_times
+        )
+        if change.action is Action.KEEP and is_doubted and (digest := self._cut.digest(entry)):
+            entry.digest = digest
+            if digest != was.entry.digest:
+                change.action, is_news = Action.PUT, True
+        if change.action is Action.KEEP:
+            entry.digest = was.entry.digest
+            self._look_for(change)
+        elif entry.kind != DIRECTORY and (was.is_in_doubt or entry.mtime == was.entry.mtime):
+            with contextlib.suppress(ScratchError):  # Copying it will fail too, and say why.
+                if self._is_unchanged(change):
+                    change.action = Action.KEEP
+        return change, is_news
+
+    def _is_unchanged(self, change: Change) -> bool:
+        assert change.was
+        if self._is_as_known(change):
+            return is_there(change, self._dest.stat(change.name), self._cut, self._dest)
+        # There is nothing to compare it with, so its times have the last word.
+        was, entry = change.was, replace(change.entry, digest=0)
+        return not (was.entry.digest or was.is_in_doubt or entry.is_unsure) and looks_the_same(
+            entry, was.entry
+        )
+
+    def _look_for(self, change: Change) -> None:
+        if not is_inherited(change):
+            if self._verifies and not self._is_as_known(change):
+                change.action = Action.PUT
+        elif self._puts_back and not self._dest.stat(change.name):
+            change.action, change.is_put_back = Action.PUT, True

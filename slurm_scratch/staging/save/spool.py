@@ -1,0 +1,148 @@
+"""Lists of rows that hold millions in little memory, and the files in which they are stored."""
+
+import contextlib
+import functools
+import heapq
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, Generic, TypeVar
+
+import msgspec
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files import chunks
+from slurm_scratch.staging.save.formats import FORMAT
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_ROWS_IN_CHUNK = 512
+_SORTED_RUN = 30_000
+_LONGEST_HEADER = 1 << 24
+
+
+@functools.cache
+def _decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(list[kind])
+
+
+class Spool(Generic[T]):
+    """A list that is only added to and gone through. A row must not be changed once it has been added."""
+
+    def __init__(self, kind: type[T], rows: Iterable[T] = ()) -> None:
+        self._kind, self._chunks, self._sealed = kind, chunks.Chunks(), 0
+        self._last: list[T] = []
+        for batch in parallel.batched(rows, _ROWS_IN_CHUNK):
+            self._seal()
+            self._last = batch
+
+    def add(self, row: T) -> None:
+        if len(self._last) >= _ROWS_IN_CHUNK:
+            self._seal()
+        self._last.append(row)
+
+    def _seal(self) -> None:
+        if self._last:
+            self._chunks.append(zlib.compress(msgspec.msgpack.encode(self._last), 1))
+            self._sealed, self._last = self._sealed + len(self._last), []
+
+    def __len__(self) -> int:
+        return self._sealed + len(self._last)
+
+    def __iter__(self) -> Iterator[T]:
+        last = self._last
+        yield from unpack(self._kind, self._chunks.each())
+        yield from last
+
+    def __reversed__(self) -> Iterator[T]:
+        yield from reversed(self._last)
+        for chunk in self._chunks.each(backwards=True):
+            yield from reversed(list(unpack(self._kind, [chunk])))
+
+    def packed(self) -> Iterator[bytes]:
+        """For `unpack`, in a file or on another node."""
+        yield from self._chunks.each()
+        if self._last:
+            yield zlib.compress(msgspec.msgpack.encode(self._last), 1)
+
+
+def unpack(kind: type[T], packed: Iterable[bytes]) -> Iterator[T]:
+    decoder = _decoder(kind)  # type: ignore[arg-type]
+    for chunk in packed:
+        yield from decoder.decode(zlib.decompress(chunk))
+
+
+def in_order(kind: type[T], rows: Iterable[T], by: Callable[[T], Any]) -> Iterator[T]:
+    runs = [Spool(kind, sorted(run, key=by)) for run in parallel.batched(rows, _SORTED_RUN)]
+    return heapq.merge(*runs, key=by)
+
+
+def order(path: bytes) -> bytes:
+    """The key of a listing's order, in which all that a directory holds comes straight after it."""
+    return path.replace(b"/", b"\0")
+
+
+def joined(
+    these: Iterable[tuple[bytes, T]], those: Iterable[tuple[bytes, U]]
+) -> Iterator[tuple[T | None, U | None]]:
+    """What each of two listings has for each path. Both come as pairs of a path and a row."""
+    others = iter(those)
+    other = next(others, None)
+    for path, row in these:
+        while other and other[0] != path and order(other[0]) < order(path):
+            yield None, other[1]
+            other = next(others, None)
+        if other and other[0] == path:
+            yield row, other[1]
+            other = next(others, None)
+        else:
+            yield row, None
+    while other:
+        yield None, other[1]
+        other = next(others, None)
+
+
+def write(path: str, header: msgspec.Struct, rows: Spool[Any] | None = None, *, durable: bool = True) -> None:
+    """A line of JSON, then the rows. The file appears whole or not at all."""
+    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(temporary, "xb") as file:
+            # msgspec's own JSON cannot hold a name that is not UTF-8.
+            file.write(json.dumps({"format": FORMAT, **msgspec.to_builtins(header)}).encode() + b"\n")
+            chunks.write(file, rows.packed() if rows else iter(()))
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        os.rename(temporary, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
+    """A stored file's header, and the file itself, which is at its rows."""
+    with open(path, "rb") as file:
+        try:
+            header = json.loads(file.readline(_LONGEST_HEADER))
+            if header["format"] > FORMAT:
+                raise ScratchError(f"a later version of slurm-scratch wrote {path}", "use that version")
+            yield header, file
+        except (ValueError, KeyError, TypeError, zlib.error, struct.error, msgspec.MsgspecError):
+            hint = "delete it; the results beside it are plain files"
+            raise ScratchError(f"{path} is damaged", hint) from None
+
+
+def read_header(path: str, kind: type[T]) -> T:
+    with opened(path) as (header, _):
+        return msgspec.convert(header, kind)
+
+
+def read_rows(path: str, kind: type[T]) -> Iterator[T]:
+    with opened(path) as (_, file):
+        yield from unpack(kind, chunks.read(file))

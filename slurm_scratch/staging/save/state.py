@@ -1,0 +1,93 @@
+"""The little that a resume must know beside DEST's files. Each attempt has a state of its own."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from slurm_scratch.staging import paths
+from slurm_scratch.staging.save import spool
+from slurm_scratch.staging.save.attempt import Attempt, owned
+from slurm_scratch.staging.save.formats import Listed, StateHeader
+from slurm_scratch.staging.save.spool import Spool
+
+# The number of a run's last cut, whether the run itself commits it or its rescue.
+FINAL = 1 << 62
+# Where a state would say only that a commit was made, this attribute of DEST leaves it a plain tree.
+_SAVED = "user.slurm-scratch.saved"
+
+
+def path_of(attempt: Attempt) -> str:
+    return f"{attempt.hidden}/state-{attempt.name}"
+
+
+def is_kept(attempt: Attempt) -> bool:
+    terms = attempt.terms
+    return attempt.is_run and (
+        attempt.is_whole or terms.is_seeded or terms.lists_results or paths.NODE in terms.dest
+    )
+
+
+def headers(hidden: str) -> dict[str, StateHeader]:
+    """By the names of their attempts, the latest commit last."""
+    found = {}
+    for name, path in owned(hidden, "state").items():
+        with contextlib.suppress(FileNotFoundError):
+            found[name] = spool.read_header(path, StateHeader)
+    return dict(sorted(found.items(), key=lambda item: item[1].saved_at))
+
+
+def header(attempt: Attempt) -> StateHeader:
+    with contextlib.suppress(FileNotFoundError):
+        return spool.read_header(path_of(attempt), StateHeader)
+    return StateHeader(attempt.terms.run, attempt.terms.labels)
+
+
+def note_resume(attempt: Attempt) -> None:
+    """COMMAND is about to start from DEST's files, so they are a state that it really had."""
+    if not (before := header(attempt)).is_whole:
+        spool.write(path_of(attempt), replace(before, is_whole=True), Spool(Listed, rows(path_of(attempt))))
+
+
+def rows(path: str) -> Iterator[Listed]:
+    with contextlib.suppress(FileNotFoundError):
+        yield from spool.read_rows(path, Listed)
+
+
+def merged(listed: Iterable[Listed], unlisted: Iterable[bytes] = ()) -> Spool[Listed]:
+    """Of several rows for one name, the last stays."""
+    groups = itertools.groupby(
+        spool.in_order(Listed, listed, lambda row: spool.order(row.name)), lambda row: row.name
+    )
+    latest = ((name, list(group)[-1]) for name, group in groups)
+    gone = ((name, name) for name in spool.in_order(bytes, unlisted, spool.order))
+    return Spool(Listed, (row for row, is_gone in spool.joined(latest, gone) if row and not is_gone))
+
+
+def has_commit(attempt: Attempt) -> bool:
+    """Whether a run has ever saved to DEST, so that a resume takes its files for the whole state."""
+    with contextlib.suppress(OSError):
+        return bool(os.getxattr(attempt.root, _SAVED))
+    return bool(header(attempt).saved_at)
+
+
+def _mark(attempt: Attempt) -> bool:
+    with contextlib.suppress(OSError):
+        os.setxattr(attempt.root, _SAVED, b"1")
+        return True
+    return False
+
+
+def tidy(attempt: Attempt, has_saved: bool, has_succeeded: bool) -> None:
+    """Once all of a run's outputs are saved: removes its state, unless a later job needs it."""
+    terms, path = attempt.terms, path_of(attempt)
+    is_needed = paths.NODE in terms.dest or any(True for _ in rows(path))
+    if has_saved or header(attempt).saved_at:
+        is_marked = terms.is_here or (attempt.is_run and _mark(attempt))
+        is_needed |= not is_marked or (attempt.is_whole and not has_succeeded)
+    if not is_needed or (has_succeeded and terms.is_here and not terms.resumes):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+            os.rmdir(attempt.hidden)

@@ -1,1 +1,0 @@
-"""Saves results from every node. `caller` runs in the user's command, and `node` in each agent."""
