@@ -2,7 +2,7 @@
 
 from slurm_scratch.errors import ScratchError
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 __all__ = ["ScratchError", "job_dir", "stage_in", "stage_out"]
 
 # Every hook imports this package, so the functions are loaded only when they are asked for.
