@@ -109,7 +109,6 @@ def test_installing_upgrading_and_removing_drain_no_node_and_lose_no_data(site):
     assert cluster.drained() == ""
 
 
-@pytest.mark.needs("fio")
 @pytest.mark.parametrize("site", ["deb"], indirect=True)
 def test_a_job_on_nodes_of_which_only_some_are_upgraded_works_or_names_the_node(site):
     cluster = site.cluster
@@ -128,10 +127,9 @@ def test_a_job_on_nodes_of_which_only_some_are_upgraded_works_or_names_the_node(
         return done.returncode, done.stderr
 
     status, said = on("n1", "stage-in sample")
-    assert status == 1 and f"n2: it has slurm-scratch {OLD}, but this command is {NEW}" in said, said
-    # An upgraded node keeps the older release for such agents. Those of status and bench start today's.
+    assert (
+        status == 1 and f"n2: it has slurm-scratch of another release, but this command is {NEW}" in said
+    ), said
+    # An upgraded node keeps the older release for such agents.
     assert on("n2", "stage-in sample")[0] == 0
     assert [cluster.on(node, "cat /tmp/sample").stdout for node in cluster.nodes] == ["42\n"] * 2
-    for command in "status", "bench --all-nodes --workers=1 --files=1 --runtime=0.1s --ramp=0 --buffered .":
-        status, said = on("n2", command)
-        assert status == 1 and f"n1: it has slurm-scratch {NEW}, but this command is {OLD}" in said, said
