@@ -13,6 +13,7 @@ NAMES = (
     "saving",
     "memory",
     "cache",
+    "background",
     "environment",
     "extract",
     "readers",

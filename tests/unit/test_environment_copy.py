@@ -73,6 +73,17 @@ def test_an_install_or_an_edit_is_noticed_but_use_is_not(job, env):
         assert inside(job, f"cat $VIRTUAL_ENV/{SITE}/mod/include/a.h").stdout == text
 
 
+def test_an_install_reads_only_what_is_new_and_leaves_the_older_copy_alone(job, env):
+    inside(job, "true")
+    (older,) = job.cache.glob("*/data/venv")
+    before = trees.describe(older)
+    trees.write(env / SITE, {"new.py": ""})
+    job.next()
+    prefix, *_ = inside(job, "tool").stdout.split()
+    assert prefix != str(older) and os.path.samefile(f"{prefix}/{SITE}/mod.py", older / SITE / "mod.py")
+    assert trees.describe(older) == before
+
+
 def test_the_copy_has_one_path_in_every_job(job, env):
     script = "python -c 'import mod; print(mod.__file__)'"
     first = inside(job, script).stdout

@@ -197,6 +197,14 @@ def test_a_zip_that_changes_within_its_second_is_noticed(scratch, bucket, one_se
         assert trees.read(scratch.dir / "set") == {"a": text}
 
 
+def test_a_new_cache_entry_reads_only_the_objects_that_changed(job, server, bucket, one_second):
+    for objects in {"data/a": "old", "data/b": "b"}, {"data/a": "new"}:
+        bucket.put(objects)
+        job.next()
+        job("stage-in", "--cache", f"{bucket.url}/data")
+    assert (trees.read((job.dir / "data").resolve()), len(server.reads())) == ({"a": "new", "b": "b"}, 1)
+
+
 def test_run_takes_a_prefix(scratch, bucket):
     bucket.put({"data/a": "text"})
     done = scratch("run", "--in", f"{bucket.url}/data", "--", "sh", "-c", 'cat "$LOCAL_SCRATCH/data/a"')

@@ -1,0 +1,134 @@
+"""run --background on one machine, through the real command. tests/cluster has several nodes."""
+
+import os
+import random
+import sys
+
+import pytest
+
+from tests.rigs import trees
+
+FILES = {"a": "a", "empty": "", "train/b": "bb", "train/deep/c": "ccc"}
+WAIT = 'until [ -z "$(find "$SCRATCH_IN" -type l -lname "$HOME/*")" ]; do sleep 0.02; done'
+# The copy waits at each file for as long as `gate` exists, and fails if `broken` does.
+GATE = """
+import errno, os, sys, time
+sys.modules["botocore"] = None
+from slurm_scratch.staging.files import reader
+real = reader.Tree.open
+def gated(self, entry):
+    while os.path.exists("gate"):
+        time.sleep(0.01)
+    if os.path.exists("broken"):
+        raise self.failure(entry, OSError(errno.EIO, os.strerror(errno.EIO)))
+    time.sleep(0.002)
+    return real(self, entry)
+reader.Tree.open = gated
+"""
+READER = """
+import os, random, sys
+kinds, top = set(), os.environ["SCRATCH_IN"]
+while True:
+    links = 0
+    for number in range(60):
+        links += os.path.realpath(path := f"{top}/{number}").startswith(os.environ["HOME"])
+        assert open(path, "rb").read() == random.Random(number).randbytes(number * 40_000), path
+        if number == 5 and os.path.exists("gate"):
+            os.unlink("gate")
+    kinds.add(bool(links))
+    if not links:
+        sys.exit(len(kinds) != 2)
+"""
+
+
+@pytest.fixture
+def data(job):
+    trees.write(job.home, {"site/sitecustomize.py": GATE, "gate": ""})
+    job.env["PYTHONPATH"] = str(job.home / "site")
+    return trees.write(job.home / "data", FILES)
+
+
+def behind(job, script, *options, status=0):
+    return job(
+        "run", "--background", *(options or ["--in", "data"]), "--", "sh", "-ec", script, status=status
+    )
+
+
+@pytest.mark.parametrize("options", [[], ["--cache"]])
+def test_a_reader_gets_every_byte_before_during_and_after_the_swap(job, data, options):
+    trees.write(job.home / "set", {str(n): random.Random(n).randbytes(n * 40_000) for n in range(60)})
+    done = job("run", "--background", *options, "--in", "set", "--", sys.executable, "-I", "-c", READER)
+    assert "`find -type f` and `tar` may see links" in done.stderr
+    assert "all of set (67.5 MiB) is local on 1 node" in done.stderr
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_copy_ends_as_if_it_had_been_staged_first(job, seed):
+    trees.make_random(job.home / "tree", seed)
+    with job.start("run", "--background", "--in", "tree", "--", "cat") as child:
+        assert any("all of tree" in line for line in child.stderr)
+        child.communicate()
+    assert trees.describe(job.dir / "tree") == trees.describe(job.home / "tree")
+
+
+@pytest.mark.parametrize("options", [[], ["--cache"]])
+def test_single_files_and_files_that_belong_together(job, data, options):
+    given = [*options, "--in", "data/train/b", "--in", "data/[ae]*"]
+    script = f"cd $LOCAL_SCRATCH; cat a b; rm ~/gate; SCRATCH_IN=.; {WAIT}; cat a b"
+    assert behind(job, script, *given).stdout == "abbabb"
+
+
+def test_a_command_that_ends_first_is_not_held_up(job, data):
+    done = behind(job, 'readlink "$SCRATCH_IN/train/b"; exit 3', status=3)
+    assert done.stdout == f"{data}/train/b\n"
+    assert "0 B of data (6 B) is local on 1 node, and the rest is read in place" in done.stderr
+
+
+def test_a_later_job_finds_the_entry_and_makes_no_links(job, data):
+    behind(job, f"rm gate; until [ -e {job.cache}/*/entry.json ]; do sleep 0.02; done", "--cache-in", "data")
+    job.next()
+    done = behind(job, 'find "$SCRATCH_IN/" -type f | wc -l', "--cache-in", "data")
+    assert (done.stdout, "background" in done.stderr) == ("4\n", False)
+
+
+def test_a_copy_that_fails_only_warns(job, data):
+    done = behind(job, 'touch broken; rm gate; sleep 0.5; cat "$SCRATCH_IN/a"')
+    assert (done.stdout, "the copy failed: n1: cannot read" in done.stderr) == ("a", True)
+
+
+@pytest.mark.parametrize("script", ["echo >data/a; rm gate; sleep 0.5", "echo >data/a", "rm data/train/b"])
+def test_a_source_that_changes_fails_the_run(job, data, script):
+    assert "may have read two versions" in behind(job, script, status=1).stderr
+
+
+def test_a_large_file_that_is_never_opened_again_is_named(job, data):
+    trees.write(data, {"held": bytes(20 << 20), "closed": bytes(20 << 20)})
+    script = f'exec 3<"$SCRATCH_IN/held" 4<"$SCRATCH_IN/closed"; exec 4<&-; rm gate; {WAIT}; sleep 1'
+    assert f"its copy was of no use: {data}/held\n" in behind(job, script).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ("--here --in data", "with --here"),
+        ("--cache --writable --in data", "with --writable"),
+        ("--extract --in data", "with --extract"),
+        ("--in s3://bucket/data", "with an s3:// source"),
+        ("--in data/train --out o:data", "is part of an --out"),
+        ("--in data --out o:data/results", "is part of an --out"),
+        ("--in data --out data:results", "is part of an --out"),
+        ("--out o:results", "needs an --in"),
+    ],
+)
+def test_what_links_cannot_stand_in_for_is_refused(job, data, options, why):
+    job.env = {name: value for name, value in job.env.items() if not name.startswith("SLURM")}
+    assert why in behind(job, "touch ran", *options.split(), status=2).stderr
+    assert not os.path.exists(job.home / "ran")
+    assert trees.results(data) == FILES
+
+
+def test_only_the_inputs_that_ask_for_it_are_cached(job):
+    trees.write(job.home, {"ref/genome": "ACGT", "reads": "AC"})
+    script = 'realpath "$SCRATCH_IN" "$REF"'
+    reads, ref = job("run", "--cache-in", "REF=ref", "--in", "reads", "--", "sh", "-c", script).stdout.split()
+    assert (reads, ref.startswith(str(job.cache))) == (f"{job.dir}/reads", True)
