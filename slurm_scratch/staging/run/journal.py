@@ -5,8 +5,8 @@
       NAME@NODE               that node's rescue of it
       JOB.ATTEMPT.0.all@NODE  what befell all that the node held of the job
 
-Only `status` reads these, so losing one loses no data. A thread writes them, and no failure of its is
-anyone's concern: a home may be full, missing, or on a server that does not answer.
+Only `status` and `rescue` rely on these, so losing one loses no data. A thread writes them, and no failure
+of its is anyone's concern: a home may be full, missing, or on a server that does not answer.
 """
 
 import collections
@@ -69,6 +69,8 @@ class JournalEntry(NamedTuple):
     moved: float = 0.0
     directory: str = ""
     until: float = 0.0
+    # The user's choice of another DEST, from `scratch rescue --to`.
+    to: str = ""
 
 
 def home() -> str:
@@ -172,6 +174,33 @@ def update(name: str, **fields: str | float) -> None:
 
 def update_node(job: str, attempt: str, node: str, **fields: str | float) -> None:
     update(f"{job}.{attempt}.0.{ALL}@{node}", **fields)
+
+
+def set_other_dest(name: Name, dest: str) -> bool:
+    """For a node's part. False if the home will not take it."""
+    file = f"{name.job}.{name.attempt}.{name.array}.{name.token}@{name.node}"
+    try:
+        _write(file, {"to": dest})
+    except OSError:
+        # An earlier choice would outrank the one that the node is about to be given.
+        with contextlib.suppress(OSError, ScratchError):
+            if read(directory := open_directory(), file).to:
+                os.unlink(file, dir_fd=directory.fd)
+        return False
+    return True
+
+
+def other_dest(name: str) -> str:
+    """What `set_other_dest` has left, if the home answers."""
+    found: list[str] = []
+
+    def look() -> None:
+        with contextlib.suppress(OSError, ScratchError):
+            found.append(read(open_directory(), name).to)
+
+    with contextlib.suppress(RuntimeError):
+        _start(look).join(PATIENCE)
+    return next(filter(os.path.isabs, found), "")
 
 
 def flush() -> None:
