@@ -163,7 +163,7 @@ class Script:
             env |= {"SLURM_JOB_ID": str(job), "SLURM_JOB_NODELIST": ",".join(self.nodes)}
             env |= {"SLURMD_NODENAME": self.nodes[0], "LOCAL_SCRATCH": f"/mnt/local/scratch/{USER}/{job}"}
             env |= {"SLURM_RESTART_COUNT": str(attempt)} if attempt else {}
-            self._env = env
+            self._facts = {"attempt": attempt, "nodes": self.nodes, "env": env, "started": int(time.time())}
             self.set_state("RUNNING")
             for node in self.nodes:
                 self.scratch(node).mkdir(0o700)
@@ -194,8 +194,7 @@ class Script:
     def set_state(self, state):
         """What squeue says of the job."""
         path = self.site.dir / "slurm/jobs" / str(self.job)
-        facts = {"state": state, "attempt": self.attempt, "nodes": self.nodes, "env": self._env}
-        path.with_suffix(".new").write_text(json.dumps(facts))
+        path.with_suffix(".new").write_text(json.dumps(self._facts | {"state": state}))
         path.with_suffix(".new").chmod(0o644)
         path.with_suffix(".new").rename(path)
 

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import sys
 import threading
 
@@ -91,15 +92,15 @@ def squeue(options, _):
         if states & {"ALL", job["state"]} and name in options.get("--jobs", name).split(","):
             fields = dict.fromkeys(["JobID", "A", "i"], name) | dict.fromkeys(["State", "T"], job["state"])
             fields |= {"RestartCnt": job["attempt"], "N": ",".join(job["nodes"]), "U": os.getuid()}
+            fields["StartTime"] = job["started"]
             show(options, fields)
 
 
 def sinfo(options, _):
-    for node in sorted(os.listdir("/mnt/nodes")):
+    ranges = re.findall(r"(\d+)-?(\d*)", options["--nodes"])
+    for node in (f"n{n}" for first, last in ranges for n in range(int(first), int(last or first) + 1)):
         state = "down" if os.path.exists(f"/mnt/nodes/{node}/down") else "idle"
-        if "--states" not in options or state in options["--states"].lower().split(","):
-            fields = dict.fromkeys(["NodeList", "N", "n"], node)
-            show(options, fields | dict.fromkeys(["StateLong", "StateCompact", "T", "t"], state))
+        show(options, {"N": node, "T": state})
 
 
 if __name__ == "__main__":
