@@ -237,6 +237,7 @@ def run(
     from slurm_scratch import config, units
     from slurm_scratch.staging.run import caller
     from slurm_scratch.staging.run.inputs import Inputs
+    from slurm_scratch.staging.run.request import Request
     from slurm_scratch.staging.stage_in.caller import StageInOptions
 
     seconds = parsed("--every", every, units.parse_duration)
@@ -258,7 +259,7 @@ def run(
     has_separator = sys.argv[-len(command) - 1 :] == ["--", *command]
     texts = [*(inputs or ()), *(cache_in or ())]
     given = Inputs(texts, staging, env, has_separator, cache_in or (), background)
-    request = caller.Request(
+    request = Request(
         command,
         given,
         outputs or (),

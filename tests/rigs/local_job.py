@@ -17,9 +17,10 @@ from slurm_scratch.slurm import queue
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.files import open_files
-from slurm_scratch.staging.run import caller, rescue, signals
+from slurm_scratch.staging.run import caller, logs, outputs, rescue, signals
+from slurm_scratch.staging.run.final import FinalSave
 from slurm_scratch.staging.run.inputs import Inputs
-from slurm_scratch.staging.run.output import Output
+from slurm_scratch.staging.run.request import Request
 from slurm_scratch.staging.save import passes, waiting
 from tests.rigs import trees
 
@@ -123,8 +124,8 @@ class LocalJob:
         launcher = LocalProcesses(self.roots, self._prepare)
         self._prepare(CALLER)
         os.environ |= {"SLURM_JOB_ID": str(self.job), "SLURM_RESTART_COUNT": str(self.attempt)}
-        location.own_dir, caller._job_outputs = lambda _: SCRATCH, lambda: [str(self.dir / "said")]
-        options, finish, failures = self._options, Output.finish, []
+        location.own_dir, logs.own_files = lambda _: SCRATCH, lambda: [str(self.dir / "said")]
+        options, finish, failures = self._options, FinalSave.make, []
 
         def make_passes(agents, saves, every):
             self._passes = passes.Passes(agents, saves, 0.001)
@@ -138,8 +139,8 @@ class LocalJob:
             failures.append(str((result := finish(*arguments)).failure or ""))
             return result
 
-        caller.Passes, signals.run, Output.finish = make_passes, play, finish_and_note
-        request = caller.Request(
+        outputs.Passes, signals.run, FinalSave.make = make_passes, play, finish_and_note
+        request = Request(
             ["true"],
             Inputs(),
             [f"out:{str(self.dest).replace(chr(0), '%N')}", *options["outputs"]],

@@ -4,22 +4,29 @@ import contextlib
 import glob
 import os
 import stat
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from slurm_scratch.config import Config
 from slurm_scratch.errors import UsageError
 from slurm_scratch.staging import paths
+from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files.manifest import SYMLINK
-from slurm_scratch.staging.run import inputs
+from slurm_scratch.staging.files.reader import Changed
+from slurm_scratch.staging.files.writer import NoSpace
+from slurm_scratch.staging.run import fixed_path, inputs, logs, strays
+from slurm_scratch.staging.run.output import Output
+from slurm_scratch.staging.run.request import Request
+from slurm_scratch.staging.save import resume
 from slurm_scratch.staging.save.attempt import SET_APART, remove_tree
-from slurm_scratch.staging.save.formats import Action, Change
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec, output_spec
+from slurm_scratch.staging.stage_in.target import try_lock, work_directory
 
-_SAVED = ".scratch-saved"
 NARROW = "work in a smaller directory, or name the files that COMMAND needs with --in"
 _LAUNCHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "ibrun")
 # Below the first level, a level is left out if it would bring the subdirectories past this number.
@@ -35,14 +42,48 @@ def check(command: Sequence[str], nodes: int, per_node: bool) -> None:
         )
 
 
-def output(
-    root: str, scratch: str, given: inputs.Inputs, include: Sequence[str], exclude: Sequence[str]
-) -> OutputSpec:
+def output(agents: Agents, root: str, scratch: str, request: Request) -> OutputSpec:
+    """The copy has the same place in scratch each time, unless another copy is still there."""
+
+    def spec_in(parent: str) -> OutputSpec:
+        path, dest = f"{parent}/{os.path.basename(directory) or 'root'}", directory.replace("%", "%%")
+        return output_spec(root, scratch, path, dest, request.include, request.exclude)
+
+    def usual() -> OutputSpec:
+        if not request.inputs.texts and paths.is_within(os.path.realpath(os.path.expanduser("~")), directory):
+            raise UsageError(f"--here would copy all of {directory}, which holds your whole home", NARROW)
+        return spec_in(f"here.{fixed_path.digest(directory)}")
+
     directory = os.getcwd()
-    if not given.texts and paths.is_within(os.path.realpath(os.path.expanduser("~")), directory):
-        raise UsageError(f"--here would copy all of {directory}, which holds your whole home", NARROW)
-    path = f"here.{os.urandom(3).hex()}/{os.path.basename(directory) or 'root'}"
-    return output_spec(root, scratch, path, directory.replace("%", "%%"), include, exclude)
+    spec = agents.here("reading the outputs' paths", usual)
+    if all(agents.call(Place.claim, spec).values()):
+        return spec
+    taken, spec = spec.full_path, spec_in(f"here.{os.urandom(4).hex()}")
+    agents.call(Place.claim, spec)
+    if request.resume:
+        fixed_path.tell_of_other_path(spec.full_path, f"{taken} is in use, or holds unsaved results")
+    return spec
+
+
+def stage(agents: Agents, output: Output, config: Config, request: Request) -> dict[str, str]:
+    """Fills the copy. Returns the variables to set for COMMAND."""
+    given, spec = request.inputs, output.spec
+    variables = inputs.stage(agents, spec.scratch, config, given, lambda source: place_of(source, spec))
+    output.open()
+    unwanted = [*logs.own_files(), *([os.path.realpath(os.path.expanduser(given.env))] if given.env else [])]
+    inside = [path for path in unwanted if paths.is_within(os.path.dirname(path), spec.dest)]
+    left_out = ["/slurm-*.out", *(resume.pattern_for(path, spec.dest) for path in inside)]
+    try:
+        if request.resume or not given.texts:
+            brought = output.bring(config, given.options, left_out)
+    except (Changed, NoSpace) as error:
+        error.hint = NARROW
+        raise
+    if request.resume:
+        output.tell_of_resume(brought)
+    directories = agents.here("listing directories", lambda: subdirectories(spec.dest)) if given.texts else []
+    output.agents.call(Copy.adopt, directories)
+    return variables
 
 
 def place_of(source: str, spec: OutputSpec) -> str:
@@ -73,14 +114,40 @@ def subdirectories(top: str) -> list[tuple[str, int]]:
     return found
 
 
-class Copy(Worker):
-    """COMMAND's copy of the directory on one node."""
+class Place(Worker):
+    """The directory that holds the copy on one node."""
 
-    def clear(self, scratch: str) -> None:
-        """Earlier copies in this job whose results are all saved."""
-        for mark in glob.glob(f"{glob.escape(scratch)}/here*/{_SAVED}"):
+    _unused: OutputSpec | None = None
+
+    def claim(self, spec: OutputSpec) -> bool:
+        """False if it exists. Earlier copies whose results are all saved make way."""
+        self.close()
+        turn = work_directory(spec.scratch, "/turn/here")
+        while not try_lock(turn):
+            self.node.meter.advance(0)
+            time.sleep(0.05)
+        for mark in glob.glob(f"{glob.escape(spec.scratch)}/here*/{strays.SAVED}"):
             with contextlib.suppress(OSError):
                 remove_tree(os.path.dirname(mark))
+        try:
+            os.mkdir(os.path.dirname(spec.full_path))
+        except FileExistsError:
+            return False
+        self._unused = spec
+        return True
+
+    def keep(self) -> None:
+        """COMMAND is about to work in it."""
+        self._unused = None
+
+    def close(self) -> None:
+        if self._unused:
+            strays.mark_saved(self._unused)
+        self._unused = None
+
+
+class Copy(Worker):
+    """COMMAND's copy of the directory on one node."""
 
     def adopt(self, directories: list[tuple[str, int]]) -> None:
         """Nothing in the copy so far is a result. A link that leads out of it is mended."""
@@ -99,26 +166,3 @@ class Copy(Worker):
                     os.unlink(link := listing.source(entry))
                     os.symlink(os.path.normpath(os.path.join(os.fsencode(everything.dest), reached)), link)
         saver.index.adopt(Listing(everything, meter))
-
-
-def mark_saved(spec: OutputSpec) -> None:
-    with contextlib.suppress(OSError):
-        os.close(os.open(f"{os.path.dirname(spec.full_path)}/{_SAVED}", os.O_WRONLY | os.O_CREAT, 0o600))
-
-
-def save_strays(saver: Saver) -> str:
-    """Saves what COMMAND wrote in .., and returns where the first of it is."""
-    parent, own = os.path.split(saver.spec.path)
-    spec = replace(saver.spec, path=parent, include=(), exclude=(f"/{glob.escape(own)}", f"/{_SAVED}"))
-    listing = Listing(spec, saver.node.meter, frozenset(), saver.moved)
-    if not (first := next(iter(listing), None)):
-        return ""
-    top = saver.attempt.aside(saver.place) + b"/parent"
-    saver.copy_apart(
-        top, listing, (Change(Action.PUT, entry, b"%b/%b" % (top, entry.path)) for entry in listing)
-    )
-    return os.path.join(saver.attempt.root, os.fsdecode(top), os.fsdecode(first.path))
-
-
-def about_strays(stray: str) -> str:
-    return f"COMMAND wrote in .., which is not the real one; that is saved as {stray}"

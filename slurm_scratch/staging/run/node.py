@@ -12,7 +12,7 @@ from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter, NodeContext, Worker
 from slurm_scratch.staging.files import open_files
-from slurm_scratch.staging.run import events, here, journal, leftovers, notes
+from slurm_scratch.staging.run import events, journal, leftovers, notes, strays
 from slurm_scratch.staging.run.leftovers import Leftovers
 from slurm_scratch.staging.save import processes
 from slurm_scratch.staging.save.formats import Ending, Pending
@@ -51,7 +51,7 @@ class OutputWorker(Worker):
             notes.write(replace(self._pending, ending=ending), *self._registration)
 
     def save_strays(self) -> str:
-        return here.save_strays(self.saver)
+        return strays.save(self.saver)
 
     def rescue(self, ending: Ending) -> Rescued:
         rescued = self.saver.rescue(ending)
@@ -65,7 +65,7 @@ class OutputWorker(Worker):
         if self._note and not keeps_note:
             notes.remove(self._note)
         if self.saver.attempt.terms.is_here and not keeps_note:
-            here.mark_saved(self.saver.spec)
+            strays.mark_saved(self.saver.spec)
 
     def abandoned(self) -> None:
         """A batch shell dies of SIGTERM and takes the caller with it, but steps live until SIGKILL."""
@@ -76,7 +76,7 @@ class OutputWorker(Worker):
         self.node.meter, tell = Meter(), functools.partial(notes.tell, self._registration.log)
         with contextlib.suppress(ScratchError, OSError):  # The note stays, so the node will rescue the rest.
             if self.saver.attempt.terms.is_here and (stray := self.save_strays()):
-                tell(here.about_strays(stray))
+                tell(strays.about(stray))
             rescued = self.rescue(self._ending)
             if rescued.line:
                 tell(rescued.line)

@@ -2,28 +2,22 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slurm_scratch import usage
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.protocol import as_failure
-from slurm_scratch.staging.run import events, here
 from slurm_scratch.staging.run.node import OutputWorker, Registration
-from slurm_scratch.staging.save import commit, copies, rescue, resume, state, waiting
-from slurm_scratch.staging.save.attempt import Attempt, Overtaken, discard, mount_point
-from slurm_scratch.staging.save.caller import NotWhole, Save, SetAside
+from slurm_scratch.staging.save import commit, resume, state, waiting
+from slurm_scratch.staging.save.attempt import Attempt, discard, mount_point
+from slurm_scratch.staging.save.caller import Save
 from slurm_scratch.staging.save.claim import Claim
-from slurm_scratch.staging.save.formats import Ending, PartHeader, Terms
+from slurm_scratch.staging.save.formats import Terms
 from slurm_scratch.staging.save.node import Saver
-from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.resume import Brought, Resumer
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.stage_out import not_shared
@@ -34,40 +28,39 @@ from slurm_scratch.units import format_size
 messages = functools.cache(progress.Messages)
 
 
-class FinalSave(NamedTuple):
-    failure: ScratchError | None
-    # Whether some results are only on the nodes.
-    has_unsaved: bool
-
-
 class Output:
     claim: Claim
 
     def __init__(self, agents: Agents, spec: OutputSpec, terms: Terms, typed_dest: str = "") -> None:
         self.agents, self.spec, self._typed = agents.channel(), spec, typed_dest
         is_filtered = bool(spec.include or spec.exclude)
-        self._terms = replace(terms, dest=spec.dest, nodes=tuple(agents.nodes), is_filtered=is_filtered)
+        self.terms = replace(terms, dest=spec.dest, nodes=tuple(agents.nodes), is_filtered=is_filtered)
         self.save = Save(self.agents, spec, messages().say)
         # The filesystem that DEST is on.
         self.mount = ""
-        self._has_resumed = False
+        self.has_resumed = False
 
     @property
     def attempt(self) -> Attempt:
         return self.claim.attempt
 
+    @property
+    def has_stayed_empty(self) -> bool:
+        """After the final save."""
+        return not (self.save.saved.files or self.save.has_saved or self.has_resumed or self.terms.is_here)
+
     def begin(self, env: Mapping[str, str]) -> None:
         """Before the inputs are staged, as one of them may be DEST."""
 
         def begin() -> None:
-            self.claim = Claim(self._terms, self.agents.meter, env, say)
+            self.claim = Claim(self.terms, self.agents.meter, env, say)
             self.claim.guarded(self.claim.begin)
 
         self.agents.here("claiming DEST", begin)
 
     def settle(self, outputs: Sequence["Output"]) -> None:
         """Once all of the run's outputs have begun."""
-        if self._terms.resumes and len(outputs) > 1:
+        if self.terms.resumes and len(outputs) > 1:
             catch_up = functools.partial(self.claim.catch_up, [output.claim for output in outputs])
             self.agents.here("comparing the outputs", lambda: self.claim.guarded(catch_up))
 
@@ -78,7 +71,7 @@ class Output:
 
         self.agents.here("claiming DEST", conclude)
         self._attach()
-        if self._terms.resumes:
+        if self.terms.resumes:
             self.agents.call(Resumer.expect_inputs)
         elif self.claim.link:  # A link that is brought to PATH is a link there too.
             say(
@@ -117,7 +110,7 @@ class Output:
         return brought
 
     def tell_of_resume(self, brought: Brought) -> None:
-        dest, self._has_resumed = self.spec.shown_dest, bool(brought.files)
+        dest, self.has_resumed = self.spec.shown_dest, bool(brought.files)
         if brought.files:
             amount = f"{counted(brought.files, 'file')} ({format_size(brought.bytes)})"
             removed = (
@@ -153,101 +146,6 @@ class Output:
         if can_rescue and (due := [node for node, has_note in has_notes.items() if has_note]):
             self.agents.here("noting the rescue", lambda: waiting.announce(self.attempt, due))
         return [node for node, has_note in has_notes.items() if not has_note]
-
-    def finish(self, ending: Ending, keeps_notes: bool, can_rescue: bool) -> FinalSave:
-        agents, save, tell = self.agents, self.save, messages().say
-        if self._terms.needs_success:
-            agents.on().attempt(OutputWorker.note_ending, ending)
-        strays_failure = self._save_strays() if self._terms.is_here else None
-        keeps_notes |= bool(strays_failure)
-        failure, safe = self._save_finally(ending), agents.nodes
-        if isinstance(failure, NotWhole | Blocked | Overtaken):
-            safe = self._rescue_now(ending)
-        elif failure and save.is_committed and not isinstance(failure, SetAside):
-            safe = [node for node in agents.nodes if node not in save.failures] if save.failures else []
-        elif failure and not isinstance(failure, SetAside) and save.holders + list(save.failures):
-            safe = []
-        has_unsaved = safe != agents.nodes or keeps_notes
-        if not (has_unsaved and can_rescue):
-            self.release(has_succeeded=ending is Ending.SUCCEEDED and not (failure or save.is_empty))
-        elif save.is_committed and not keeps_notes:
-            self._hand_over(safe, ending)
-        events.ended(save, failure, [node for node in agents.nodes if keeps_notes or node not in safe])
-        agents.on(safe).attempt(OutputWorker.conclude, keeps_notes)
-        agents.on([node for node in agents.nodes if node not in safe]).attempt(OutputWorker.conclude, True)
-        size = None if failure else save.saved.bytes
-        usage.log_save("run", self.attempt.job, [save.saved.dest], str(failure or ""), size)
-        for place in sorted(save.kept_in):
-            if place == copies.last_good(self.attempt) and ending is Ending.FAILED:
-                tell(
-                    f"COMMAND did not succeed, so the files that its results replaced are kept in {place}",
-                    None,
-                )
-            elif not paths.is_within(place, self.attempt.hidden):
-                tell(f"what COMMAND removed is kept in {place}", None)
-        return FinalSave(failure or strays_failure, has_unsaved)
-
-    def _save_finally(self, ending: Ending) -> ScratchError | None:
-        save, tell = self.save, messages().say
-        try:
-            had_results = save.has_saved or self._has_resumed
-            saved = save.final(ending)
-            if not had_results:  # Otherwise a PATH that has gone was only tidied up.
-                save.require_path()
-            if self._terms.needs_success and ending is Ending.FAILED and saved.copied_files:
-                saved.dest = os.path.join(
-                    saved.dest, os.path.basename(os.fsdecode(self.attempt.apart("failed", 0)))
-                )
-            tell(saved.closing_line(), None if saved.files or had_results else self._empty_hint())
-        except Exception as error:  # Whatever it was, the other outputs go on.
-            failure = as_failure(error)
-            tell(str(failure), failure.hint)
-            return failure
-        return None
-
-    def _rescue_now(self, ending: Ending) -> list[str]:
-        """The nodes that have put all that they hold into rescued-*."""
-        with contextlib.suppress(ScratchError):
-            self.agents.here(
-                "closing the attempt",
-                lambda: commit.take_away(self.attempt.hidden, self.attempt.name, self.agents.meter),
-            )
-            rescues = self.agents.on().attempt(OutputWorker.rescue, ending)[0]
-            for line in filter(None, (each.line for each in rescues.values())):
-                messages().say(line, None)
-            return [node for node, each in rescues.items() if not each.fault]
-        return []
-
-    def _hand_over(self, saved: list[str], ending: Ending) -> None:
-        """These nodes need no rescue, so the commit of the others' must not wait for theirs."""
-
-        def hand_over() -> None:
-            attempt, meter = self.attempt, self.agents.meter
-            if directory := commit.take_away(attempt.hidden, attempt.name, meter):
-                for node in saved:
-                    rescue.write_part(directory, PartHeader(node, None, attempt.terms, ending))
-                rescue.finish(directory, meter)
-
-        with contextlib.suppress(ScratchError):
-            self.agents.here("closing the attempt", hand_over)
-
-    def _save_strays(self) -> ScratchError | None:
-        hint = "give an absolute path for what belongs outside the directory"
-        strays, failures = self.agents.on().attempt(OutputWorker.save_strays)
-        if stray := next(filter(None, strays.values()), ""):
-            messages().say(here.about_strays(stray), hint)
-        if not (failures := {node: why for node, why in failures.items() if node not in self.agents.lost}):
-            return None
-        messages().say(f"what COMMAND wrote in .. is not saved: {self.agents.error(failures)}", hint)
-        return self.agents.error(failures)
-
-    def _empty_hint(self) -> str | None:
-        if self.spec.include or self.spec.exclude:
-            return f"--include and --exclude leave nothing of {self.spec.full_path}"
-        if self._terms.is_here:
-            return None
-        place = os.path.join("$LOCAL_SCRATCH", self.spec.path)
-        return f'COMMAND must write its results in the directory "{place}"; or use --here'
 
     def release(self, has_succeeded: bool) -> None:
         def release() -> None:

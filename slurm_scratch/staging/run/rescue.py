@@ -22,7 +22,7 @@ from slurm_scratch.staging.agents.protocol import NodeContext, as_failure
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY
 from slurm_scratch.staging.files.writer import TEMPORARY
-from slurm_scratch.staging.run import events, here, journal, notes
+from slurm_scratch.staging.run import events, journal, notes, strays
 from slurm_scratch.staging.save.attempt import Attempt, hidden_directory, mount_point
 from slurm_scratch.staging.save.formats import Mode, Pending, Terms
 from slurm_scratch.staging.save.node import Saver
@@ -105,8 +105,8 @@ class NodeRescue:
         if not note.save:
             _remove_leftovers(saver, note)
         outcome = saver.rescue(save.ending, has_crashed=save.boot != boot_id())
-        if save.terms.is_here and (stray := here.save_strays(saver)):
-            notes.tell(note.log, here.about_strays(stray))
+        if save.terms.is_here and (stray := strays.save(saver)):
+            notes.tell(note.log, strays.about(stray))
         return outcome
 
     def _as_parked(self, spec: OutputSpec, names: list[str]) -> OutputSpec:

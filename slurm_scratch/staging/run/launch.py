@@ -1,0 +1,58 @@
+"""What COMMAND is started with, once its inputs and outputs are in place."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from slurm_scratch.slurm import command as slurm_command
+from slurm_scratch.staging.run import signals
+from slurm_scratch.staging.save import processes
+from slurm_scratch.text import say
+
+# Of the runs that this one is under, so many are passed on.
+_MOST_TOKENS = 8
+
+
+class Launch(Struct, frozen=True):
+    scratch: str
+    # What COMMAND knows `scratch` as.
+    real: str
+    # Marks COMMAND's processes.
+    token: str
+    # Those that lead to the inputs.
+    variables: dict[str, str]
+    # Under --here, the copy.
+    directory: str = ""
+
+    def run(
+        self, command: Sequence[str], caught: signals.Caught, has_started: Callable[[], object] = lambda: None
+    ) -> int:
+        """COMMAND's exit status."""
+        words = [self._renamed(word) for word in command]
+        try:
+            return signals.run(words, self._environment(), caught, self._cwd(), has_started)
+        except signals.CannotStart as error:
+            say(str(error))
+            return error.exit_status
+
+    def _cwd(self) -> str | None:
+        """From a salloc shell on a login host, only srun's tasks can be in the copy."""
+        return self.directory if os.path.isdir(self.directory) else None
+
+    def _renamed(self, text: str) -> str:
+        """Also inside a word, as in --out=PATH, a list of paths, or the script of `bash -c`."""
+        if self.real == self.scratch:
+            return text
+        return re.sub(rf"(?<![\w.-]){re.escape(self.scratch)}(?![\w.-])", lambda _: self.real, text)
+
+    def _environment(self) -> dict[str, str]:
+        tokens = [*os.environ.get(processes.VARIABLE, "").split()[-_MOST_TOKENS:], self.token]
+        ours = {"LOCAL_SCRATCH": self.scratch, processes.VARIABLE: " ".join(tokens), **self.variables}
+        if self.real != self.scratch:
+            ours["SLURM_TMPDIR"] = self.scratch
+        if self.directory:
+            ours["PWD" if self._cwd() else "SLURM_REMOTE_CWD"] = self.directory
+        base = {name: self._renamed(value) for name, value in os.environ.items() if name != "SCRATCH_IN"}
+        return slurm_command.environment({name: self._renamed(value) for name, value in ours.items()}, base)

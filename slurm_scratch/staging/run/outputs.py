@@ -1,0 +1,142 @@
+"""All the outputs of one `run`, from their claims to their final saves."""
+
+import collections
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from slurm_scratch import layout, location
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import SecondaryError
+from slurm_scratch.staging.run import events, logs
+from slurm_scratch.staging.run.final import FinalSave, Outcome
+from slurm_scratch.staging.run.leftovers import Leftovers
+from slurm_scratch.staging.run.node import Registration
+from slurm_scratch.staging.run.output import Output, messages
+from slurm_scratch.staging.save.formats import Ending
+from slurm_scratch.staging.save.passes import Passes, Pauser
+from slurm_scratch.text import say
+
+R = TypeVar("R")
+
+# So many outputs are saved to one filesystem at a time.
+_AT_ONCE = 8
+# Seconds for which an output's final save waits for a pass that another output may be holding up.
+_PATIENCE = 2.0
+
+
+class Outputs:
+    def __init__(self, agents: Agents, outputs: Sequence[Output], every: float | None) -> None:
+        self._agents, self._outputs, self._every = agents, outputs, every
+        self._turns = collections.defaultdict[str, threading.Semaphore](lambda: threading.Semaphore(_AT_ONCE))
+        self._pausers = agents.channel()
+        self._passes = Passes(self._pausers, [output.save for output in outputs], every or 0)
+        self._saving: threading.Thread | None = None
+        self._can_rescue = self.has_unsaved = False
+
+    def __iter__(self) -> Iterator[Output]:
+        return iter(self._outputs)
+
+    def _each(self, work: Callable[[Output], R]) -> list[R]:
+        """On all outputs at once. The first failure is raised when all have ended."""
+
+        def guarded(output: Output) -> R | ScratchError:
+            try:
+                with self._turns[output.mount]:
+                    return work(output)
+            except ScratchError as error:
+                return error
+
+        results = parallel.unordered(guarded, self._outputs, len(self._outputs))
+        for result in results:
+            if isinstance(result, ScratchError):
+                raise result
+        return [result for result in results if not isinstance(result, ScratchError)]
+
+    def claim(self, token: str) -> None:
+        self._pausers.call(Pauser.expect, token)
+        self._each(lambda output: output.begin(os.environ))
+        self._each(lambda output: output.settle(self._outputs))
+        self._each(Output.conclude_claim)
+
+    def open(self, config: Config, via: str) -> None:
+        """After the inputs are staged. The copy of --here is open already."""
+        # In one order for all runs, as each takes a lock; and a PATH before those that are inside it.
+        for output in sorted(self._outputs, key=lambda output: output.spec.path):
+            if not output.terms.is_here and output.open() and output.terms.resumes:
+                output.resume(config, via)
+        self._each(Output.ready)
+
+    def withdraw(self) -> None:
+        """COMMAND will not start."""
+        self._each(lambda output: output.release(has_succeeded=False))
+        self._each(lambda output: output.tidy(has_succeeded=False))
+
+    def register(self, config: Config, other_names: Sequence[str]) -> None:
+        """Leaves the notes for the rescue. `other_names` are those that runs have given the directory."""
+        job, is_enabled, job_dir = self._agents.job, config.rescue.enabled, location.own_dir(config)
+        short = [layout.short_dir(os.path.normpath(f"{job_dir}/../../.."), job.id)] if job else []
+        registration = Registration(job_dir, next(iter(logs.own_files()), ""), (*short, *other_names))
+        without = self._each(lambda output: output.register(registration, is_enabled))[0]
+        self.has_unsaved = True
+        self._can_rescue = is_enabled and without != self._agents.nodes
+        for output in self._outputs:
+            events.started(output.save, job, without if self._can_rescue else self._agents.nodes)
+        if job and without:
+            say(f"{hostlist.fold(without)}: {job_dir} does not exist, so no results can be rescued")
+
+    def start_saving(self) -> None:
+        if self._every:
+            self._saving = parallel.spawn(self._keep_saving)
+
+    def stop_saving(self) -> None:
+        self._passes.ended.set()
+
+    def _keep_saving(self) -> None:
+        while not self._passes.ended.wait(self._every):
+            try:
+                for output in self._outputs if self._passes.save() else ():
+                    events.saved_meanwhile(output.save)
+            except SecondaryError:  # The final saves have taken over.
+                pass
+            except ScratchError as failure:  # Whatever it was, COMMAND goes on.
+                for output in self._outputs:
+                    events.failed_meanwhile(output.save, failure)
+                if self._agents.has_lost_for_good:
+                    hint = "a save needs every node; DEST keeps the last one until COMMAND ends"
+                    messages().say(f"--every makes no more saves: {failure}", hint)
+                    return
+                messages().say(f"will try again to save: {failure}", failure.hint)
+
+    def finish(self, has_failed: bool, left: Leftovers) -> bool:
+        """The final saves. True if everything is saved."""
+        ending = Ending.FAILED if has_failed or left.writing else Ending.SUCCEEDED
+        keeps_notes = bool(left.writing or (left.processes and has_failed and self._can_rescue))
+        if self._saving:
+            self._saving.join(_PATIENCE if len(self._outputs) > 1 else None)
+
+        def finish(output: Output) -> Outcome:
+            with self._passes.taken_over(output.save):
+                return FinalSave(output).make(ending, keeps_notes, self._can_rescue)
+
+        is_saved = self._conclude(self._each(finish), left.writing)
+        if not self.has_unsaved:
+            self._each(lambda output: output.tidy(has_succeeded=is_saved and not has_failed))
+        return is_saved
+
+    def _conclude(self, outcomes: list[Outcome], still_open: str) -> bool:
+        self.has_unsaved = any(outcome.has_unsaved for outcome in outcomes)
+        if still_open:
+            message = f"a process that COMMAND left is still writing {still_open}, so that may be saved short"
+            say(message, "have COMMAND wait for what it starts, or stop it")
+        is_saved = not still_open and not any(outcome.failure for outcome in outcomes)
+        if not is_saved and self.has_unsaved and self._can_rescue:
+            say("not all results were saved; when the job ends, each node will rescue what it holds")
+        elif not is_saved and self.has_unsaved and self._agents.job:
+            say("not all results were saved, and they will be deleted when the job ends")
+        return is_saved

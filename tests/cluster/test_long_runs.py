@@ -1,0 +1,162 @@
+"""One path from job to job, --on-success, --requeue and `run` inside srun, on two nodes."""
+
+import shutil
+
+import pytest
+
+from slurm_scratch.staging.run.fixed_path import name_for
+from tests.rigs import trees
+from tests.rigs.cluster import Cluster, wait_until
+
+USER_DIR = "/local/scratch/alice"
+FIXED = f"{USER_DIR}/{name_for('/home/alice/r')}"
+# Takes the first steps of the rename, and is killed.
+RENAMES = """
+import os, sys
+from slurm_scratch.staging.agents.protocol import NodeContext
+from slurm_scratch.staging.run import fixed_path
+own, (path, steps) = os.environ["LOCAL_SCRATCH"], sys.argv[1:]
+renamer = fixed_path.Renamer(NodeContext("n1"))
+renamer.enter(own)
+every = [lambda: renamer.reserve(path), renamer.rename, lambda: fixed_path._exchange(own, path)]
+for step in every[: int(steps)]:
+    assert not step()
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.fixture(scope="module")
+def running():
+    with Cluster(2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    yield running
+    assert not running.drained()
+    settle(running)
+    for path in running.home().iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def settle(cluster):
+    """Wait until no node holds anything of a job's."""
+    listing = f"ls -d {USER_DIR}/* /local/.slurm-scratch/parked/*"
+    for node in cluster.nodes:
+        wait_until(lambda: not cluster.on(node, listing, check=False).stdout, f"{node} to be clean")  # noqa: B023
+
+
+def results(cluster, dest="r"):
+    return trees.results(cluster.home() / dest)
+
+
+def kill_everything(cluster, job):
+    pids = [pid for node in cluster.nodes for pid in cluster.pids(node)]
+    cluster.kill("STOP", pids)
+    cluster.kill("KILL", pids)
+    job.wait()
+    settle(cluster)
+
+
+@pytest.mark.parametrize("export", ["ALL", "NONE"])
+def test_command_has_the_fixed_path_on_every_node_until_run_ends(cluster, export):
+    trees.write(cluster.home(), {"data/x": ""})
+    show = "'touch $TMPDIR/t && cd -P $LOCAL_SCRATCH && "
+    show += "echo seen $PWD $LOCAL_SCRATCH $SLURM_TMPDIR $SCRATCH_IN $0 $1'"
+    script = f"""export PATH={cluster.bin}:$PATH OWN=$LOCAL_SCRATCH/o
+        line="scratch run --in data --out $LOCAL_SCRATCH/o:r --resume --"
+        $line srun /bin/sh -c {show} --to=$LOCAL_SCRATCH/o ${{LOCAL_SCRATCH}}0
+        $line sh -c 'echo own $OWN'
+        srun /bin/sh -c 'echo after $(realpath $LOCAL_SCRATCH) $(ls {USER_DIR})'"""
+    job = cluster.submit(script, "--nodes=2", f"--export={export}")
+    assert job.wait() == "COMPLETED", job.output
+    lines, own = job.output.splitlines(), f"{USER_DIR}/{job.id}"
+    assert lines.count(f"seen {FIXED} {FIXED} {FIXED} {FIXED}/data --to={FIXED}/o {own}0") == 2, job.output
+    assert f"own {FIXED}/o" in lines and lines.count(f"after {own} {job.id}") == 2
+
+
+def test_here_has_the_same_directory_in_jobs_on_other_nodes(cluster):
+    for node in cluster.nodes:
+        cluster.run("mkdir -p r; cd r; scratch run --here -- sh -c 'pwd -P >>seen'", f"--nodelist={node}")
+    first, second = results(cluster)["seen"].split()
+    assert first == second and first.startswith(FIXED)
+
+
+def test_a_name_that_one_node_has_is_left_alone_and_the_job_keeps_its_own_everywhere(cluster):
+    script = f"""srun -N1 -n1 -w n2 sh -c 'mkdir {FIXED}; touch {FIXED}/kept'
+        scratch run --out o:r --resume -- srun sh -c 'cd -P $LOCAL_SCRATCH; echo seen $PWD $(ls .. | wc -l)'
+        srun -N1 -n1 -w n2 sh -c 'rm {FIXED}/kept && rmdir {FIXED}'
+        echo "own $LOCAL_SCRATCH" """
+    output = cluster.run(script, "--nodes=2")
+    own = output.split()[-1]
+    assert f"n2: {FIXED} exists" in output and f"seen {own} 1" in output and f"seen {own} 2" in output
+
+
+def test_the_name_lasts_for_as_long_as_another_run_may_use_it(cluster):
+    script = """scratch run --out a:r --resume -- sh -c 'touch first
+            until [ -e second ]; do sleep 0.1; done' &
+        until [ -e first ]; do sleep 0.1; done
+        (scratch run --out b:s --resume -- sh -c 'out=$(realpath $LOCAL_SCRATCH/b); touch second
+            until [ -e ended ]; do sleep 0.1; done; mkdir -p $out; touch $out/result' &) | cat &
+        wait %1; touch ended; wait
+        test ! -L $LOCAL_SCRATCH"""
+    assert "another `scratch run` of this job" in cluster.run(script)
+    assert results(cluster, "s") == {"result": ""}
+
+
+def test_results_are_rescued_with_their_links_when_the_job_dies_under_the_fixed_name(cluster):
+    script = """cd $LOCAL_SCRATCH; n=$SLURMD_NODENAME; printf $n >o/$n; printf outside >target
+        ln -s $PWD/o/$n o/$n-latest; ln -s $PWD/target o/$n-target; echo $n ready; sleep 100"""
+    job = cluster.submit(f"scratch run --out o:r --resume -- srun sh -c '{script}'", "--nodes=2")
+    for node in cluster.nodes:
+        job.wait_for(f"{node} ready")
+    kill_everything(cluster, job)
+    for node in cluster.nodes:
+        assert (cluster.home() / f"r/{node}-latest").read_text() == node
+        assert (cluster.home() / f"r/{node}-target").read_text() == "outside"
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_kill_at_any_point_of_the_rename_loses_nothing_and_leaves_nothing(cluster, steps):
+    trees.write(cluster.home(), {"renames.py": RENAMES})
+    script = f"touch $LOCAL_SCRATCH/o/result; python renames.py {FIXED} {steps}; echo ended $?; sleep 100"
+    job = cluster.submit(f"scratch run --out o:s -- sh -c '{script}'", "--nodelist=n1")
+    job.wait_for("ended 137")
+    kill_everything(cluster, job)
+    assert results(cluster, "s") == {"result": ""}
+
+
+def test_the_next_run_of_a_job_takes_over_from_one_that_was_killed(cluster):
+    trees.write(cluster.home(), {"renames.py": RENAMES})
+    script = f"""python renames.py {USER_DIR}/at-other 2 || :
+        scratch run --out o:r --resume -- sh -c 'echo seen $LOCAL_SCRATCH'"""
+    assert f"seen {FIXED}\n" in cluster.run(script)
+
+
+def test_a_path_that_stayed_empty_names_each_nodes_places(cluster):
+    output = cluster.run("scratch run --out o:r -- srun sh -c 'touch $LOCAL_SCRATCH/$SLURM_PROCID.pt'", "-N2")
+    assert "about to be deleted: n1: 0.pt; n2: 1.pt" in output
+
+
+@pytest.mark.parametrize("ending", ["exit 3", "sleep 100"])
+def test_on_success_keeps_apart_what_a_failed_or_killed_job_wrote(cluster, ending):
+    before = trees.read(trees.write(cluster.home() / "r", {"n1.bam": "good"}))
+    cluster.give(cluster.home() / "r")
+    script = f"n=$SLURMD_NODENAME; printf stump >$LOCAL_SCRATCH/o/$n.bam; echo $n ready; {ending}"
+    job = cluster.submit(f"scratch run --out o:r --on-success -- srun sh -c '{script}'", "--nodes=2")
+    for node in cluster.nodes:
+        job.wait_for(f"{node} ready")
+    kill_everything(cluster, job) if ending == "sleep 100" else job.wait()
+    assert results(cluster) == before | {f"failed-{job.id}.0/{node}.bam": "stump" for node in cluster.nodes}
+
+
+def test_on_success_lets_a_rescue_finish_the_save_of_a_command_that_succeeded(cluster):
+    script = "touch $LOCAL_SCRATCH/o/$SLURMD_NODENAME.bam; chmod 0 r/.scratch-saves"
+    job = cluster.submit(
+        f"scratch run --out o:r --on-success -- srun sh -c '{script}'; chmod 700 r/.scr*", "-N2"
+    )
+    job.wait()
+    settle(cluster)
+    assert "each node will rescue what it holds" in job.output
+    assert results(cluster) == {"n1.bam": "", "n2.bam": ""}
