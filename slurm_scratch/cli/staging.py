@@ -280,4 +280,4 @@ def path() -> None:
     """Print this job's scratch directory."""
     from slurm_scratch import location
 
-    _print_path(str(location.job_dir()))
+    _print_path(str(location.path()))

@@ -42,9 +42,9 @@ def cluster(running):
 
 def settle(cluster):
     """Wait until no node holds anything of a job's."""
-    listing = f"ls -d {USER_DIR}/* /local/.slurm-scratch/parked/*"
+    listing = f"ls -d {USER_DIR}/* /local/.slurm-scratch/parked/* | grep . && scratch sweep"
     for node in cluster.nodes:
-        wait_until(lambda: not cluster.on(node, listing, check=False).stdout, f"{node} to be clean")  # noqa: B023
+        wait_until(lambda: not cluster.on(node, listing, check=False).stdout, f"{node} to be clean", 30)  # noqa: B023
 
 
 def results(cluster, dest="r"):

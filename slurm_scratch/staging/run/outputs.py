@@ -10,7 +10,7 @@ from slurm_scratch import layout, location
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
-from slurm_scratch.staging import parallel
+from slurm_scratch.staging import parallel, requests
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import SecondaryError
 from slurm_scratch.staging.run import events, logs
@@ -36,7 +36,7 @@ class Outputs:
         self._turns = collections.defaultdict[str, threading.Semaphore](lambda: threading.Semaphore(_AT_ONCE))
         self._pausers = agents.channel()
         self._passes = Passes(self._pausers, [output.save for output in outputs], every or 0)
-        self._saving: threading.Thread | None = None
+        self._passing = threading.Lock()
         self._can_rescue = self.has_unsaved = False
 
     def __iter__(self) -> Iterator[Output]:
@@ -91,17 +91,39 @@ class Outputs:
             say(f"{hostlist.fold(without)}: {job_dir} does not exist, so no results can be rescued")
 
     def start_saving(self) -> None:
+        if self._outputs:
+            requests.serve(self._agents, self._outputs[0].spec.scratch, self._save_on_request)
         if self._every:
-            self._saving = parallel.spawn(self._keep_saving)
+            parallel.spawn(self._keep_saving)
 
     def stop_saving(self) -> None:
         self._passes.ended.set()
 
+    def _pass(self) -> bool:
+        with self._passing:
+            has_saved = not self._passes.ended.is_set() and self._passes.save()
+            for output in self._outputs if has_saved else ():
+                events.saved_meanwhile(output.save)
+        return has_saved
+
+    def _save_on_request(self) -> requests.Answer:
+        if self._outputs[0].terms.needs_success:
+            raise ScratchError("--on-success saves nothing before COMMAND has ended")
+        has_saved = self._pass()
+        if not has_saved and self._passes.ended.is_set():
+            raise ScratchError(requests.ENDED)
+        for output in self._outputs:
+            if output.save.failures:
+                raise self._agents.error(output.save.failures)
+        saved = (output.save.saved for output in self._outputs)
+        return requests.Answer(
+            [requests.SavedOutput(s.path, s.dest, s.files, s.bytes) for s in saved], has_saved
+        )
+
     def _keep_saving(self) -> None:
         while not self._passes.ended.wait(self._every):
             try:
-                for output in self._outputs if self._passes.save() else ():
-                    events.saved_meanwhile(output.save)
+                self._pass()
             except SecondaryError:  # The final saves have taken over.
                 pass
             except ScratchError as failure:  # Whatever it was, COMMAND goes on.
@@ -117,8 +139,8 @@ class Outputs:
         """The final saves. True if everything is saved."""
         ending = Ending.FAILED if has_failed or left.writing else Ending.SUCCEEDED
         keeps_notes = bool(left.writing or (left.processes and has_failed and self._can_rescue))
-        if self._saving:
-            self._saving.join(_PATIENCE if len(self._outputs) > 1 else None)
+        if self._passing.acquire(timeout=_PATIENCE if len(self._outputs) > 1 else -1):
+            self._passing.release()
 
         def finish(output: Output) -> Outcome:
             with self._passes.taken_over(output.save):

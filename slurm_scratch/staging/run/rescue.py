@@ -70,14 +70,11 @@ class NodeRescue:
         name = note.save.terms.name if note.save else f"{self._job}.{self._attempt}.0.{_digest(dest)}"
         report = events.Try(saver, name, path, dest, self._parked, self._until)
         try:
-            save = note.save or self._on_its_own(OutputSpec(*self._split(path), dest), _umask(note))
-            if self._to:
-                spec = replace(
-                    OutputSpec(*astuple(save.spec)),
-                    dest=os.path.join(self._to, os.path.basename(save.spec.path)).rstrip("/"),
-                )
-                os.makedirs(self._to, exist_ok=True)
-                save = self._on_its_own(spec, _umask(note))
+            spec = OutputSpec(*astuple(note.save.spec)) if note.save else OutputSpec(*self._split(path), dest)
+            if to := journal.other_dest(f"{name}@{self._node}") or self._to:
+                spec = replace(spec, dest=os.path.join(to, os.path.basename(spec.path)).rstrip("/"))
+                os.makedirs(to, exist_ok=True)
+            save = note.save if note.save and not to else self._on_its_own(spec, _umask(note))
             outcome = self._rescue(saver, note, save)
             failure = ScratchError(outcome.fault) if outcome.fault else None
         except (ScratchError, OSError) as error:
