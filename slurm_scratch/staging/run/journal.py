@@ -59,6 +59,8 @@ class JournalEntry(NamedTuple):
     started: float = 0.0
     saved: float = 0.0
     files: int = 0
+    # The longest that one of its saves has taken.
+    seconds: float = 0.0
     # Host lists: all nodes, those that held results when `run` ended, and those that have no rescue.
     nodes: str = ""
     unsaved: str = ""
