@@ -91,7 +91,7 @@ def test_a_dest_with_no_links_or_appends_saves_and_resumes(sandbox):
         run m/r 'seq 30000 >log; echo 1 >ckpt; ln ckpt best; exit 1' --resume || :; rm -r s/* s/.scratch*
         run m/r 'seq 5 >>log; echo 2 >new; mv new ckpt; exit 1' --resume || :; rm -r s/* s/.scratch*
         run m/r 'echo $(wc -l <log) $(cat ckpt best) >found' --resume; cat m/r/found; ls -A m/r""")
-    assert "are kept in" in said and said.endswith("30005 2 1\nbest\nckpt\nfound\nlog\n")
+    assert "are kept in" in said and said.endswith("30005 2 1\n.scratch-saves\nbest\nckpt\nfound\nlog\n")
 
 
 def test_a_dest_that_cannot_take_a_file_is_refused_before_command(sandbox):
