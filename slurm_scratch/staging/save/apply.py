@@ -22,6 +22,7 @@ from slurm_scratch.staging.files.descriptors import if_supported
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.save import access, moves
+from slurm_scratch.staging.save.attempt import SET_APART
 from slurm_scratch.staging.save.dest import Dest, ancestors, key, lstat, make_directories, parent, stamp_of
 from slurm_scratch.staging.save.formats import Action, CommitHeader, Ending, Entry, Step
 from slurm_scratch.staging.save.plan import IN_ORDER
@@ -171,7 +172,11 @@ class Apply:
         if parent(name) in self._made:
             return
         directory, prefix = parent(step.entry.path), self._attempt.prefixes[step.place]
-        if parent(name) != (prefix + directory).rstrip(b"/") and parent(name).endswith(directory):
+        if (
+            SET_APART.match(name, len(prefix))
+            and parent(name).endswith(directory)
+            and name != prefix + step.entry.path
+        ):
             self._stage(parent(name).removesuffix(directory).rstrip(b"/"), step.place).directory(directory)
         for each in reversed([each for each in ancestors(name) if each not in self._made]):
             self._make(each)
@@ -303,7 +308,8 @@ class Apply:
     def _place_to_keep(self, step: Step) -> bytes:
         hidden = os.fsencode(os.path.basename(self._attempt.hidden)) + b"/"
         if not step.keep.startswith(hidden):
-            top = self._attempt.apart("removed", step.place)
+            prefix = self._attempt.prefixes[step.place]
+            top = prefix + step.keep.removeprefix(prefix).partition(b"/")[0]
             stage, name = self._stage(top, step.place), step.keep.removeprefix(top + b"/")
             stage.directory(parent(name))
             if os.path.isdir(stage.path(name)) and not os.path.islink(stage.path(name)):

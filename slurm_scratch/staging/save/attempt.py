@@ -53,7 +53,7 @@ class Attempt:
     @classmethod
     def found_in(cls, hidden: str, terms: Terms) -> "Attempt":
         """DEST may have been moved, or be known by another path on this host."""
-        below = terms.dest.removeprefix(paths.common_part(terms.dest).rstrip("/"))
+        below = terms.dest.removeprefix(root_of(terms).rstrip("/"))
         dest = os.path.dirname(hidden).rstrip("/") + below
         return cls(msgspec.structs.replace(terms, dest=dest or "/"), hidden)
 
@@ -75,11 +75,11 @@ class Attempt:
 
     @property
     def is_whole(self) -> bool:
-        return self.terms.mode is Mode.WHOLE
+        return self.terms.mode is Mode.WHOLE or self.terms.is_archive
 
     @property
     def root(self) -> str:
-        return paths.common_part(self.terms.dest)
+        return root_of(self.terms)
 
     @property
     def directory(self) -> str:
@@ -90,8 +90,9 @@ class Attempt:
 
     @functools.cached_property
     def prefixes(self) -> list[bytes]:
-        """For each node, what comes before a path in its name at DEST."""
-        own = (os.path.relpath(self.dest_of(node), self.root) for node in self.terms.nodes)
+        """For each node, what comes before a path in its name at DEST. An archive has NAME.d for that."""
+        ending = ".d" if self.terms.is_archive else ""
+        own = (os.path.relpath(self.dest_of(node) + ending, self.root) for node in self.terms.nodes)
         return [b"" if directory == "." else os.fsencode(directory + "/") for directory in own]
 
     def apart(self, kind: str, place: int) -> bytes:
@@ -129,11 +130,17 @@ class Attempt:
             json.dump({"format": FORMAT, **identity()}, file)
 
 
-def hidden_directory(dest: str) -> str:
-    """DESTs with %N that share a directory, such as a-%N and b-%N, each have their own."""
-    root = paths.common_part(dest)
+def root_of(terms: Terms) -> str:
+    """The directory that holds every node's DEST."""
+    is_beside = terms.is_archive and paths.NODE not in terms.dest
+    return os.path.dirname(terms.dest) if is_beside else paths.common_part(terms.dest)
+
+
+def hidden_directory(dest: str, is_archive: bool = False) -> str:
+    """DESTs that share a directory, such as a-%N, b-%N and c.tar, each have their own."""
+    root = root_of(Terms(dest=dest, is_archive=is_archive))
     hidden = f"{root.rstrip('/')}/{layout.SAVES}"
-    if paths.NODE not in dest:
+    if root == dest:
         return hidden
     pattern = os.path.relpath(paths.on_node(dest, "%N"), root)
     return f"{hidden}.{xxhash.xxh3_64_hexdigest(os.fsencode(pattern))}"

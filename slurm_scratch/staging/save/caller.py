@@ -20,11 +20,12 @@ from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.attempt import Attempt, cannot_write, entries_of, is_shut_out, make_root
 from slurm_scratch.staging.save.cut import Look
 from slurm_scratch.staging.save.dest import Dest
-from slurm_scratch.staging.save.formats import Change, CommitHeader, Ending, PartHeader
+from slurm_scratch.staging.save.formats import Change, CommitHeader, Ending, Listed, PartHeader
 from slurm_scratch.staging.save.index import Outcome
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.plan import HINT_FOR_BLOCKED, Part, Plan
 from slurm_scratch.staging.save.spec import OutputSpec
+from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.upload import Uploaded
 from slurm_scratch.text import counted
 
@@ -93,6 +94,8 @@ class Save:
         self.is_empty, self.has_saved = True, False
         # Whether the final save has been committed, if only in part.
         self.is_committed = False
+        # Whether the last archive went to rescued-*.
+        self._is_aside = False
         self.kept_in: set[str] = set()
         self._said: set[str] = set()
         self._generation, self._is_new_dest, self._may_append = "", False, True
@@ -117,7 +120,7 @@ class Save:
 
     def require_all(self) -> None:
         """A run goes on only without a node that it has lost, and only if it need not be whole."""
-        if not self.failures or not self.attempt.is_run:
+        if not self.failures or not (self.attempt.is_run or self.attempt.is_whole):
             return
         error, is_lost = self.agents.error(self.failures), self.failures.keys() <= self.agents.lost.keys()
         if not is_lost:
@@ -210,7 +213,8 @@ class Save:
 
             self.failures |= self.agents.on(self.indirect).attempt(Packer.review)[1]
         self.require_all()
-        return any(found.values())
+        self._has_changes = any(found.values()) or self._is_aside
+        return self._has_changes
 
     def _reopen(self) -> None:
         attempt = self.attempt
@@ -284,9 +288,12 @@ class Save:
     def _upload(self, ending: Ending) -> dict[str, Uploaded]:
         def open_generation() -> None:
             self._generation = commit.new_generation(self.attempt.directory)
-            os.mkdir(f"{self._generation}/tree")
+            if not self.attempt.terms.is_archive:
+                os.mkdir(f"{self._generation}/tree")
 
         self._here("opening DEST", open_generation)
+        if self.attempt.terms.is_archive and self._here("looking for the archive", self._is_archive_current):
+            return dict.fromkeys(self._working, Uploaded(is_packed=False))
         seconds = None if self.attempt.is_run or self.indirect else _ROUND
         may_append = self._may_append and not (self.attempt.terms.needs_success and ending is Ending.FAILED)
         direct, uploads = [node for node in self._working if node not in self.indirect], dict[str, Uploaded]()
@@ -299,6 +306,12 @@ class Save:
 
             uploads |= gather(self.agents, self._spec, self.attempt, self._generation, senders)
         return uploads
+
+    def _is_archive_current(self) -> bool:
+        """A PATH that is empty has only been tidied up."""
+        exists = all(os.path.isfile(self.attempt.dest_of(node)) for node in self.attempt.terms.nodes)
+        is_ours = self.attempt.terms.resumes or self.has_saved
+        return (exists and (self.is_empty or (is_ours and not self._has_changes))) or not self.holders
 
     def _judge_uploads(self, tolerates_spoilt: bool) -> None:
         """A run commits all of a cut or nothing. A stage-out publishes what it can, and then fails."""
@@ -317,13 +330,13 @@ class Save:
         is_spoilt = bool(self._faults) and all(isinstance(fault, Spoilt) for fault in self._faults.values())
         if (
             not self._uploads
-            or (self._faults and self.attempt.is_run)
+            or (self._faults and (self.attempt.is_run or self.attempt.is_whole))
             or (is_spoilt and not tolerates_spoilt)
         ):
             raise self.agents.error(self._faults or self.failures)
 
     def _direct(self) -> list[str]:
-        return [node for node in self._uploads if node not in self.indirect]
+        return [node for node, done in self._uploads.items() if done.is_packed and node not in self.indirect]
 
     def _make_plan(self, cut: int) -> Plan:
         attempt, generation, uploads = self.attempt, self._generation, self._uploads.values()
@@ -339,10 +352,31 @@ class Save:
         is_partial |= self._header.ending is not Ending.RUNNING and any(done.aside for done in uploads)
         plan = Plan(Dest(attempt), self._ages, self._header.ending, self.agents.meter, is_partial=is_partial)
         entries_of(generation)  # An NFS client then knows of what the nodes have written there.
-        plan.make(map(part, self._uploads), moves_trees=is_complete)
+        parts = self._archives(plan, part) if attempt.terms.is_archive else map(part, self._uploads)
+        plan.make(parts, moves_trees=is_complete)
         if plan.steps or state.is_kept(attempt):
             commit.prepare(generation, attempt, plan, self._header, cut)
         return plan
+
+    def _archives(self, plan: Plan, part: Callable[[str], Part]) -> list[Part]:
+        from slurm_scratch.staging.save import archive
+
+        attempt, generation, nodes = self.attempt, self._generation, self._direct()
+        loses = any(done.keeps_older for done in self._uploads.values())
+        if nodes and archive.is_one_for_all(attempt):
+            plan.listed = Spool(
+                Listed, archive.aliases({each.place: each.changes for each in map(part, nodes)})
+            )
+            archive.join(generation, attempt, self.agents.meter)
+            nodes = nodes[:1]
+        uploads = (os.path.split(archive.pack_in(generation, node)) for node in nodes)
+        parts = [
+            archive.part_for(Dest(attempt), attempt.directory, place, *upload, loses)
+            for place, upload in enumerate(uploads)
+        ]
+        if parts and self._header.ending is Ending.RUNNING:
+            archive.note_ours(attempt.directory, parts)
+        return parts
 
     def commit(self) -> bool:
         """After `prepare`. False if a stage-out has more to do."""
@@ -359,6 +393,7 @@ class Save:
             return False
         if failed := self._faults | self.failures:
             raise self.agents.error({node: failed[node] for node in self.agents.nodes if node in failed})
+        self._is_aside = self.attempt.terms.is_archive and bool(outcome.aside)
         self._judge(outcome)
         return True
 
@@ -375,7 +410,9 @@ class Save:
         with contextlib.suppress(OSError):
             if attempt.terms.resumes and is_sound and plan.steps and not self.has_saved:
                 copies.move_on(Dest(attempt))
-            for node in self.holders if paths.NODE in attempt.terms.dest else ():
+            for node in (
+                self.holders if paths.NODE in attempt.terms.dest and not attempt.terms.is_archive else ()
+            ):
                 os.makedirs(attempt.dest_of(node), exist_ok=True)
             commit.remove_generation(generation)
         self.has_saved |= bool(plan.steps) and not plan.is_diverted

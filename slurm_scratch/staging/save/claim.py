@@ -36,10 +36,11 @@ from slurm_scratch.staging.save.attempt import (
     tag,
 )
 from slurm_scratch.staging.save.dest import Dest, flush_one
-from slurm_scratch.staging.save.formats import FORMAT, StateHeader, Terms
+from slurm_scratch.staging.save.formats import FORMAT, Listed, StateHeader, Terms
 from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.probe import probe
 
+ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.zst")
 # Seconds after which a claim that cannot be read, and a rescue that has not come, are given up.
 _UNWRITTEN, _NEVER_CAME = 600, 30 * 86400
 
@@ -60,8 +61,12 @@ class Claim:
         if self._restarts and (own := (self._active or {}).get(self._job)):
             self._restarts = min(self._restarts, own.restarts)
         name = f"{self._job}.{self._restarts}.{_number(env, 'SLURM_ARRAY_JOB_ID')}.{os.urandom(5).hex()}"
-        terms = replace(terms, name=name, labels=terms.nodes, umask=_umask())
-        self.attempt = Attempt(terms, hidden_directory(terms.dest))
+        is_archive = terms.dest.endswith(ARCHIVES) and not terms.is_here
+        is_archive = is_archive and not any(
+            os.path.isdir(paths.on_node(terms.dest, node)) for node in terms.nodes
+        )
+        terms = replace(terms, name=name, labels=terms.nodes, umask=_umask(), is_archive=is_archive)
+        self.attempt = Attempt(terms, hidden_directory(terms.dest, is_archive))
         # Whether COMMAND is given what DEST holds, and so must wait until that is all there.
         self._reads_dest = terms.resumes or terms.is_here
         # A symlink to a directory in DEST, and what a user who is resuming should know.
@@ -224,7 +229,7 @@ class Claim:
 
     def conclude(self) -> None:
         attempt, hidden = self.attempt, self.attempt.hidden
-        if self._reads_dest:
+        if self._reads_dest and not attempt.terms.is_archive:
             migrate.loose_rescues(attempt)
         self._overtake()
         if attempt.terms.resumes:
@@ -237,7 +242,7 @@ class Claim:
             if is_stale or entry.startswith("gone-"):
                 with contextlib.suppress(OSError):
                     remove_tree(f"{hidden}/{entry}")
-        if attempt.is_run and not attempt.terms.is_here:
+        if attempt.is_run and not (attempt.terms.is_here or attempt.terms.is_archive):
             self.link = age.note_directories(Dest(self.attempt))
         with contextlib.suppress(OSError):
             os.utime(attempt.directory)
@@ -269,15 +274,21 @@ class Claim:
         headers = state.headers(hidden)
         latest = next(reversed(headers.values()), StateHeader("", ()))
         dest = Dest(attempt)
+
+        def is_there(row: Listed) -> bool:
+            return (
+                os.path.exists(attempt.terms.dest) if attempt.terms.is_archive else bool(dest.stat(row.name))
+            )
+
         listed = (
             row
             for name, header in headers.items()
             for row in state.rows(f"{hidden}/state-{name}")
             if (header.labels == latest.labels or not row.path)
-            and (not (row.path or row.removed) or dest.stat(row.name))
+            and (not (row.path or row.removed) or is_there(row))
         )
         rows = state.merged(listed)
-        saved = [label for label in latest.labels if os.path.isdir(paths.on_node(attempt.terms.dest, label))]
+        saved = [label for label in latest.labels if os.path.exists(paths.on_node(attempt.terms.dest, label))]
         if (paths.NODE in attempt.terms.dest and saved) or any(row.path for row in rows):
             if len(latest.labels) != len(attempt.terms.nodes):
                 raise ScratchError(

@@ -30,7 +30,8 @@ def prepare(generation: str, attempt: Attempt, plan: Plan, header: CommitHeader,
     if state.is_kept(attempt):
         before, has_saved = state.header(attempt), bool(plan.steps) and not plan.is_diverted
         saved_at, is_whole = time.time() if has_saved else before.saved_at, before.is_whole or has_saved
-        listed = itertools.chain(state.rows(state.path_of(attempt)), plan.listed)
+        is_made_anew = attempt.terms.is_archive and has_saved
+        listed = itertools.chain(() if is_made_anew else state.rows(state.path_of(attempt)), plan.listed)
         rows = state.merged(listed, () if plan.is_partial else plan.unlisted)
         own = StateHeader(attempt.terms.run, attempt.terms.labels, cut, saved_at, is_whole)
         spool.write(f"{generation}/state", own, rows)
@@ -64,7 +65,7 @@ def apply(generation: str, meter: Meter) -> Applied:
     if not os.path.exists(commit):
         raise ScratchError(f"{attempt.root} was moved or taken over during the save")
     is_sound = header.ending is not Ending.FAILED and not (outcome.aside or outcome.unsaved)
-    if attempt.is_run and is_sound:
+    if attempt.is_run and is_sound and next(steps_of(generation), None):
         with contextlib.suppress(OSError):
             copies.settle(Dest(attempt), steps_of(generation))
     return outcome
@@ -111,7 +112,7 @@ def take_away(hidden: str, name: str, meter: Meter) -> str:
     finish_pending(directory, meter)
     # An upload that has a plan may be all that another output of its run is waiting for.
     for generation in generations(directory):
-        if os.path.isdir(f"{generation}/tree") and not os.path.exists(f"{generation}/plan"):
+        if not any(os.path.exists(f"{generation}/{name}") for name in ("plan", "commit")):
             with contextlib.suppress(OSError):
                 remove_tree(generation)
     return directory if os.path.isdir(directory) else ""

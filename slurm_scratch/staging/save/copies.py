@@ -6,7 +6,9 @@ removed-JOB.ATTEMPT/    in DEST itself, what is kept for good
 """
 
 import contextlib
+import glob
 import os
+import time
 from collections.abc import Iterable
 
 from slurm_scratch.staging.save.attempt import Attempt, entries_of, remove_tree
@@ -35,6 +37,14 @@ def place_for(
     # Under --include or --exclude, what has taken its place may not be saved.
     if is_removal and (not terms.mirrors or is_touched or (terms.is_filtered and is_older)):
         return b"%b/%b" % (attempt.apart("removed", place), name.removeprefix(prefix))
+    if terms.is_archive and change.keeps_older:
+        return b"%b/%b-%b" % (
+            attempt.apart("removed", place),
+            time.strftime("%Y%m%dT%H%M%S").encode(),
+            change.entry.path,
+        )
+    if terms.is_archive and ending is Ending.FAILED:
+        return b"%b/%b" % (attempt.apart("replaced", place), change.entry.path)
     kept = os.fsencode(os.path.relpath(last_good(attempt), attempt.root))
     if ending is Ending.FAILED:
         return b"%b/%b" % (kept, name)
@@ -54,6 +64,11 @@ def _of_others(attempt: Attempt) -> list[str]:
 
 def settle(dest: Dest, steps: Iterable[Step]) -> None:
     """After a sound save: earlier runs' copies of the names that it has settled go."""
+    for prefix in dest.attempt.prefixes if dest.attempt.terms.is_archive else ():
+        for directory in glob.glob(glob.escape(dest.describe(prefix)) + "replaced-*"):
+            remove_tree(directory)
+        with contextlib.suppress(OSError):
+            os.rmdir(dest.path(prefix))
     others = {os.fsencode(top): set(map(os.fsencode, entries_of(top))) for top in _of_others(dest.attempt)}
     for step in steps if others else ():
         if step.action in (Action.PUT, Action.APPEND, Action.REMOVE, Action.PUT_TREE):

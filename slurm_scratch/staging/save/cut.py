@@ -77,6 +77,8 @@ class Cut:
         # For each file that was open at every look: its last entry, and when it was first seen so.
         self._open: dict[bytes, tuple[Entry, float]] = {}
         self.changed_files = self.changed_bytes = 0
+        # Whether unchanged files will be read too.
+        self.pins_all = False
         self.begin_pass()
 
     def begin_pass(self) -> None:
@@ -123,6 +125,8 @@ class Cut:
                     self._note_writers(change, was_open)
             if change.action is Action.PUT or entry.is_unsure or (change.was and change.was.entry.is_unsure):
                 may_have_changes, is_restless = True, self._note_change(change)
+            elif self.pins_all and entry.kind == FILE:
+                self._note_for_pin(change)
             if entry.ctime > newest and not is_restless:
                 newest = entry.ctime
             self._listed.add(entry)
@@ -194,10 +198,14 @@ class Cut:
             entry.is_unsure = True
         if entry.is_open or entry.path in self._hot or (is_recent and len(self._busy) < _MOST_WATCHED):
             self._busy[entry.path] = change
-        elif self._most_pinned and change.action is Action.PUT:
-            push = heapq.heappush if len(self._newest) < self._most_pinned else heapq.heappushpop
-            push(self._newest, (entry.ctime, entry.path, change))
+        elif change.action is Action.PUT or self.pins_all:
+            self._note_for_pin(change)
         return entry.is_open or _has_grown(change)
+
+    def _note_for_pin(self, change: Change) -> None:
+        if self._most_pinned:
+            push = heapq.heappush if len(self._newest) < self._most_pinned else heapq.heappushpop
+            push(self._newest, (change.entry.ctime, change.entry.path, change))
 
     def seize(self, is_paused: bool = False) -> Verdict:
         for _, path, change in sorted(self._newest, key=lambda item: item[:2], reverse=True):
@@ -327,6 +335,11 @@ class Cut:
         with contextlib.suppress(Changed, Unreadable):
             return entry.digest or self.contents(entry).digest()
         return 0
+
+    def counted(self, blocks: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+        for block in blocks:
+            self._meter.advance(len(block[1]))
+            yield block
 
     def spoil(self, path: bytes) -> None:
         """A file changed after the cut, before it was uploaded."""

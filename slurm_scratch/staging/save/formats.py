@@ -55,6 +55,8 @@ class Origin(enum.IntEnum):
     FROM_DEST = 1
     # Someone else's file has its name, so it is in rescued-*.
     ASIDE = 2
+    # For an archive: this node has removed it, so no other node's unchanged copy is to be packed.
+    REMOVED = 3
 
 
 class Known(Row):
@@ -110,6 +112,8 @@ class Change(Row):
     is_put_back: bool = False
     # For a directory with an ACL, the mode that gives no one more than that did.
     plain_mode: int | None = None
+    # For an archive: the older one holds files that a directory would have kept.
+    keeps_older: bool = False
 
 
 class Mode(str, enum.Enum):
@@ -151,6 +155,7 @@ class Terms(Struct, frozen=True):
     # JOB.ATTEMPT.ARRAY.RANDOM
     name: str = ""
     dest: str = ""
+    is_archive: bool = False
     nodes: tuple[str, ...] = ()
     # For each node, what stands for it in %N and in NAME.NODE: the node that first had its place in the job.
     labels: tuple[str, ...] = ()
@@ -175,6 +180,7 @@ class PartHeader(Struct):
     ending: Ending = Ending.FAILED
     # Why this is not all that the node held.
     fault: str = ""
+    keeps_older: bool = False
 
 
 class Step(Row):

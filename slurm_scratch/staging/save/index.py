@@ -69,7 +69,9 @@ def diff(
     pairs = spool.joined(((each.path, each) for each in entries), ((row.entry.path, row) for row in index))
     for entry, known in pairs:
         was = known
-        if known and (not entry or (entry.kind == DIRECTORY) != (known.entry.kind == DIRECTORY)):
+        if known and known.origin is Origin.REMOVED:
+            was = None
+        elif known and (not entry or (entry.kind == DIRECTORY) != (known.entry.kind == DIRECTORY)):
             was = None
             if entry or has_lost(known):
                 yield Change(Action.REMOVE, known.entry, known.name, known)
@@ -90,7 +92,10 @@ def diff(
 class Index:
     def __init__(self, spec: OutputSpec, attempt: Attempt, node: str) -> None:
         self._spec, self._dest = spec, os.path.realpath(attempt.dest_of(node))
-        self.prefix = attempt.prefixes[attempt.terms.nodes.index(node)]
+        self.prefix = b"" if attempt.terms.is_archive else attempt.prefixes[attempt.terms.nodes.index(node)]
+        self._keeps_removals = (
+            attempt.terms.is_archive and attempt.terms.resumes and len(attempt.terms.nodes) > 1
+        )
         self._aside = attempt.aside(attempt.terms.nodes.index(node))
         own = key(os.fsencode(f"{spec.path}\0{attempt.dest_of(node)}\0{node}"))
         self._directory = f"{spec.scratch}/{layout.LEDGERS}"
@@ -163,20 +168,17 @@ class Index:
             elif entry.path not in replaced:
                 yield Known(entry, name, Origin.FROM_DEST)
 
-    def adopt(self, entries: Iterable[Entry]) -> None:
-        """None of these is a result, wherever it came from."""
+    def adopt(self, entries: Iterable[Entry], aliases: Mapping[bytes, bytes] | None = None) -> None:
+        """None of these is a result, wherever it came from. `aliases` has the path of some names."""
+        names = {path: name for name, path in (aliases or {}).items()}
+
+        def adopted(entry: Entry, known: Known | None) -> Known:
+            if known and known.origin is Origin.FROM_DEST and entry.path not in names:
+                return Known(entry, known.name, Origin.FROM_DEST, stamps=stamps_of(known))
+            return Known(entry, names.get(entry.path, self.prefix + entry.path), Origin.FROM_DEST)
+
         pairs = spool.joined(((entry.path, entry) for entry in entries), _by_path(self.rows))
-        self._take(
-            Known(
-                entry,
-                known.name if known else self.prefix + entry.path,
-                Origin.FROM_DEST,
-                0,
-                stamps_of(known) or None,
-            )
-            for entry, known in pairs
-            if entry
-        )
+        self._take(adopted(entry, known) for entry, known in pairs if entry)
 
     def is_from_dest(self, origin: origins.Origin) -> bool:
         copy, top = _copy_and_top(self._spec, origin)
@@ -209,7 +211,11 @@ class Index:
 
         def doubted(change: Change, known: Known | None) -> Known | None:
             entry = change.entry
-            if change.action is Action.KEEP:
+            if (
+                change.action is Action.KEEP
+                or change.is_put_back
+                or (known and known.origin is Origin.REMOVED)
+            ):
                 return known
             if not known or known.name != change.name or known.entry.kind != entry.kind:
                 stamps = [*stamps_of(known), stamp_of(entry)]
@@ -227,8 +233,12 @@ class Index:
             entry, was, name = change.entry, change.was, key(change.name)
             if name in outcome.unsaved or (outcome.is_partial and entry.kind == DIRECTORY):
                 return known
+            if change.action is Action.REMOVE and self._keeps_removals:
+                return Known(entry, change.name, Origin.REMOVED)
             if change.action is Action.REMOVE:
                 return known if outcome.is_partial else None
+            if change.is_put_back:
+                return Known(entry, change.name, Origin.FROM_DEST, outcome.since)
             if name in outcome.aside:
                 return Known(entry, b"%b/%b" % (self._aside, entry.path), Origin.ASIDE, outcome.since)
             if was and was.name == change.name and change.action is Action.KEEP and not was.is_in_doubt:
@@ -249,6 +259,10 @@ class Index:
         for change, known in spool.joined(last, _by_path(self.rows)):
             if row := update(change, known) if change else known:
                 yield row
+
+    def removals(self) -> Iterator[Change]:
+        removed = (row for row in self.rows if row.origin is Origin.REMOVED) if self._keeps_removals else ()
+        return (Change(Action.REMOVE, row.entry, row.name, row) for row in removed)
 
     def note_moved(self, entries: Iterable[Entry]) -> None:
         """stage-out --remove is about to delete these, which is no reason to remove them from DEST."""

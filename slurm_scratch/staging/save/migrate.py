@@ -67,10 +67,7 @@ def _changes(rows: Iterable[legacy.Row], uploads: bytes, by_name: bool) -> Spool
             change.stale_journals = tuple(end for end in JOURNALS if path + end not in journals)
         return change
 
-    def in_order(change: Change) -> tuple[bytes, bool]:
-        return spool.order(change.entry.path), change.action is not Action.REMOVE
-
-    return Spool(Change, spool.in_order(Change, map(grouped, changes), in_order))
+    return Spool(Change, spool.in_order(Change, map(grouped, changes), spool.change_order))
 
 
 def commit(generation: str, meter: Meter) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from slurm_scratch.staging import paths
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.save import spool
 from slurm_scratch.staging.save.dest import Dest, folded, key
@@ -21,6 +22,7 @@ from slurm_scratch.staging.save.review import is_inherited
 from slurm_scratch.staging.save.spool import Spool
 
 _NAME_MAX = 255
+_HOLDING = (Action.KEEP, Action.PUT)
 
 
 class Bid(Row):
@@ -71,7 +73,7 @@ def bids(changes: Iterable[Change], prefix: bytes, taken: Iterable[bytes] = ()) 
 
 
 def with_digests(
-    changes: Iterable[Change], paths: Iterable[bytes], digest: Callable[[Entry], int], dest: Dest | None
+    changes: Iterable[Change], wanted: Iterable[bytes], digest: Callable[[Entry], int], dest: Dest | None
 ) -> Iterator[Change]:
     def digested(pair: tuple[Change | None, bytes | None]) -> Change | None:
         change, path = pair
@@ -79,7 +81,7 @@ def with_digests(
             change.entry.digest = digest(change.entry)
         return change
 
-    pairs = _with_each(changes, ((path, path) for path in paths))
+    pairs = _with_each(changes, ((path, path) for path in wanted))
     return filter(None, dest.each(digested, pairs) if dest else map(digested, pairs))
 
 
@@ -88,7 +90,7 @@ class Names:
 
     def __init__(self, offers: Mapping[int, Callable[[], Iterable[Bid]]], dest: Dest) -> None:
         self._offers, self._dest, self._terms = offers, dest, dest.attempt.terms
-        self._is_shared = not dest.attempt.prefixes[0]
+        self._is_shared = paths.NODE not in self._terms.dest
         self._taken: set[bytes] = set()
         # On a DEST that ignores case, the keys of the names that have been given out.
         self._given: set[int] = set()
@@ -105,7 +107,9 @@ class Names:
         """The paths whose contents must be compared."""
         wanted = Spool(bytes)
         for group in self._by_path():
-            files = [bid for _, bid in group if bid.kind == FILE and bid.action in (Action.KEEP, Action.PUT)]
+            files = [
+                bid for _, bid in group if bid.kind == FILE and bid.action in _HOLDING and not bid.is_put_back
+            ]
             if (
                 len(files) > 1
                 and any(bid.action is Action.PUT for bid in files)
@@ -130,8 +134,10 @@ class Names:
 
     def _settle(self, group: Sequence[tuple[int, Bid]]) -> Iterator[tuple[int, Ruling]]:
         holders = [(place, bid) for place, bid in group if bid.action is not Action.REMOVE]
-        chosen = [(place, bid) for place, bid in holders if not bid.is_put_back] or holders[:1]
-        plain = [bid for _, bid in chosen if not bid.name]
+        plain = [bid for _, bid in holders if not (bid.name or bid.is_put_back)]
+        # An unchanged copy of what came from DEST counts only where no node has changed or removed its own.
+        if not plain and len(holders) == len(group):
+            plain = [bid for _, bid in holders if not bid.name][:1]
         held_kinds = {bid.kind == DIRECTORY for bid in plain}
         for place, bid in group:
             if bid.action is Action.REMOVE and not bid.name and (bid.kind == DIRECTORY) in held_kinds:
@@ -141,10 +147,10 @@ class Names:
             plain, key=lambda bid: (bid.kind != DIRECTORY, bid.action is not Action.KEEP), default=None
         )
         for place, bid in holders:
-            if bid.kind == DIRECTORY:
-                continue
-            if bid.is_put_back and not any(bid is other for _, other in chosen):
+            if bid.is_put_back and not bid.name and bid is not keeper:
                 yield place, Ruling(bid.path)
+            elif bid.kind == DIRECTORY:
+                continue
             elif keeper and keeper is not bid and _is_twin(bid, keeper):
                 yield place, Ruling(bid.path, bid.path, is_twin=True)
             else:

@@ -52,6 +52,7 @@ class Saver(Worker):
         self.index = Index(spec, attempt, self.node.name)
         self.index.begin_command()
         self.cut, self.moved = Cut(spec, self.index, moved), moved
+        self.cut.pins_all, self._keeps_older = attempt.terms.is_archive, False
 
     def attach(self, attempt: Attempt, is_own_process: bool) -> bool:
         """Whether this node sees the DEST that the caller does."""
@@ -109,6 +110,12 @@ class Saver(Worker):
     def review(self, verifies: bool, is_new_dest: bool, is_rescue: bool = False) -> bool:
         """Whether this node has anything to commit."""
         with self._busy:
+            if self.attempt.terms.is_archive:
+                from slurm_scratch.staging.save import archive
+
+                held = archive.Holdings(self.cut, self.index, self.attempt)
+                self.changes, self._keeps_older = held.changes, held.loses
+                return held.has_changes
             review = Review(
                 self.cut,
                 Dest(self.attempt),
@@ -141,8 +148,10 @@ class Saver(Worker):
     def upload(self, generation: str, may_append: bool, seconds: float | None = None) -> Uploaded:
         """Writes this node's part last. After `seconds`, it begins no more files."""
         with self._busy:
-            if not self.sees(f"{generation}/tree"):
+            if not self.sees(generation):
                 raise ScratchError(f"{self.attempt.root} is no longer the directory that it was")
+            if self.attempt.terms.is_archive:
+                return self._pack(generation)
             dest = Dest(self.attempt)
             stage = Stage(os.fsencode(f"{generation}/tree"), dest)
             upload = Upload(self.cut, dest, stage, self.place, self._whole, self.node.meter)
@@ -163,6 +172,28 @@ class Saver(Worker):
             self._has_news = bool(due) or any(not change.was for change in self._part)
             usage.count(saved=uploaded.bytes)
             return uploaded
+
+    def _pack(self, generation: str) -> Uploaded:
+        from slurm_scratch.staging.save import archive
+
+        attempt, name, is_joined = self.attempt, self.node.name, archive.is_one_for_all(self.attempt)
+        is_last = not is_joined or name == attempt.terms.nodes[-1]
+        self._part, uploaded = archive.write(
+            archive.pack_in(generation, name),
+            self.changes,
+            self.cut,
+            attempt,
+            self.node.meter,
+            is_last=is_last,
+        )
+        if uploaded.has_part:
+            self.cut.release()
+        if uploaded.has_part and is_joined:
+            renamed = Spool(Change, (change for change in self._part if change.name != change.entry.path))
+            spool.write(f"{generation}/part-{name}", PartHeader(name), renamed, durable=False)
+        self._has_news = True
+        usage.count(saved=uploaded.bytes)
+        return uploaded._replace(keeps_older=self._keeps_older)
 
     def expect_commit(self) -> None:
         with self._busy:
@@ -191,21 +222,26 @@ class Saver(Worker):
                 return Rescued()
             with waiting.shown_as_busy(directory, name, meter):
                 self.look(is_final=True)
-                self.review(verifies=True, is_new_dest=is_new_dest, is_rescue=True)
-                part, uploaded = rescue.upload_to(
-                    attempt.aside(self.place),
-                    self.changes,
-                    self.cut,
-                    Dest(attempt),
-                    self.place,
-                    self._whole,
-                    meter,
-                )
+                has_changes = self.review(verifies=True, is_new_dest=is_new_dest, is_rescue=True)
+                part, uploaded = self._upload_alone(has_changes)
             if fault := uploaded.unwritable or uploaded.spoilt:
                 raise ScratchError(fault)
             fault = rescue.CRASHED if has_crashed else uploaded.unreadable
-            header = PartHeader(name, self.cut.new_mode, attempt.terms, ending, fault)
+            header = PartHeader(name, self.cut.new_mode, attempt.terms, ending, fault, self._keeps_older)
             return self._hand_in(header, part, uploaded)
+
+    def _upload_alone(self, has_changes: bool) -> tuple[Spool[Change], Uploaded]:
+        attempt, place, meter = self.attempt, self.place, self.node.meter
+        if not attempt.terms.is_archive:
+            return rescue.upload_to(
+                attempt.aside(place), self.changes, self.cut, Dest(attempt), place, self._whole, meter
+            )
+        from slurm_scratch.staging.save import archive
+
+        is_saved = not has_changes and os.path.exists(attempt.dest_of(self.node.name))
+        if self.cut.listing.is_empty or (is_saved and not archive.is_one_for_all(attempt)):
+            return Spool(Change), Uploaded()
+        return archive.rescue(self.changes, self.cut, Dest(attempt), place, meter)
 
     def copy_apart(self, directory: bytes, listing: Listing, changes: Iterable[Change]) -> None:
         """Copies files that are not results to a directory in rescued-*."""

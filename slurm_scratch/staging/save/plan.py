@@ -134,10 +134,15 @@ class Plan:
     def _judge(self, item: tuple[int, Change]) -> _Judged:
         (place, change), dest = item, self._dest
         self._meter.steps += 1
+        entry = change.entry
         if self.is_diverted:
-            below = change.name.removeprefix(self._attempt.prefixes[place])
+            below = (
+                entry.path
+                if self._terms.is_archive
+                else change.name.removeprefix(self._attempt.prefixes[place])
+            )
             change = replace(change, name=b"%b/%b" % (self._attempt.apart("failed", place), below), was=None)
-        entry, found = change.entry, dest.stat(change.name)
+        found = dest.stat(change.name)
         judged = _Judged(place, change, Verdict.FREE, dest.stamp(change.name, found))
         if change.action is Action.REMOVE:
             judged.verdict = self._judge_removal(change, found, judged.found)
@@ -282,7 +287,11 @@ class Plan:
         change, place, entry = judged.change, judged.place, judged.change.entry
         self._has_new_names |= not judged.found
         if change.name != self._attempt.prefixes[place] + entry.path:
-            if not (self.is_diverted or is_below(change.name, self._attempt.aside(place))):
+            if not (
+                self.is_diverted
+                or self._terms.is_archive
+                or is_below(change.name, self._attempt.aside(place))
+            ):
                 self.listed.add(Listed(change.name, entry.path, place))
         elif self._terms.lists_results:
             self.listed.add(Listed(change.name))

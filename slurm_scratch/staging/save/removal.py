@@ -5,12 +5,12 @@ import os
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents.protocol import Worker
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import descriptors, open_files
 from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.save.cut import Cut
-from slurm_scratch.staging.save.dest import Dest, stamp_of
+from slurm_scratch.staging.save.dest import Dest, key, stamp_of
 from slurm_scratch.staging.save.formats import Action, Change, Entry
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.node import Saver
@@ -25,7 +25,7 @@ class Remover(Worker):
         cut, index, listing = saver.cut, saver.index, saver.cut.listing
         kept, unlinked = Tally(), set[int]()
         # All are verified before any is removed, since removing one name of a file moves its ctime.
-        verified = _verified(cut, Dest(saver.attempt) if can_read_back else None, kept)
+        verified = _verified(cut, Dest(saver.attempt) if can_read_back else None, kept, self.node)
         index.note_moved(verified)
         for entry in reversed(verified):
             try:
@@ -43,8 +43,12 @@ class Remover(Worker):
         return str(kept)
 
 
-def _verified(cut: Cut, dest: Dest | None, kept: Tally) -> Spool[Entry]:
-    busy = open_files.Writers()
+def _verified(cut: Cut, dest: Dest | None, kept: Tally, node: NodeContext) -> Spool[Entry]:
+    busy, packed = open_files.Writers(), None
+    if dest and dest.attempt.terms.is_archive:
+        from slurm_scratch.staging.save import archive
+
+        packed = archive.digests(dest.attempt.dest_of(node.name), node.meter)
 
     def is_saved(change: Change) -> bool:
         entry = change.entry
@@ -55,6 +59,8 @@ def _verified(cut: Cut, dest: Dest | None, kept: Tally) -> Spool[Entry]:
                 return False
             if not dest:
                 return not is_inherited(change)
+            if packed is not None:
+                return packed.get(key(change.name)) == cut.digest(entry)
             found = dest.stamp(change.name, dest.stat(change.name))
             if entry.kind == SYMLINK:
                 return dest.has(found, stamp_of(entry))

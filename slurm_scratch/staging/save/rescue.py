@@ -20,7 +20,7 @@ from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, job
 from slurm_scratch.staging.save.contents import digest_of
 from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import Dest, ancestors
-from slurm_scratch.staging.save.formats import Action, Change, CommitHeader, Ending, PartHeader
+from slurm_scratch.staging.save.formats import Action, Change, CommitHeader, Ending, Listed, PartHeader
 from slurm_scratch.staging.save.plan import Blocked, Part, Plan
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage
@@ -130,7 +130,14 @@ class Parts:
         if change.action is not Action.PUT or change.entry.kind == DIRECTORY:
             return True
         found = dest.stat(change.upload)
-        return bool(found and (change.entry.kind != FILE or found.st_size == change.entry.size))
+        return bool(
+            found
+            and (
+                change.entry.kind != FILE
+                or dest.attempt.terms.is_archive
+                or found.st_size == change.entry.size
+            )
+        )
 
     def commit(self, *, is_partial: bool = False) -> Applied | None:
         """None if someone else is doing it. Raises Blocked."""
@@ -184,7 +191,26 @@ class Parts:
         )
         is_renamed = any(ruling.name and not ruling.is_twin for each in rulings.values() for ruling in each)
         plan = Plan(dest, Ages(self._directory), ending, self._meter, is_partial=is_partial)
+        if attempt.terms.is_archive:
+            return self._plan_archive(plan, dest, {part.place: Spool(Change, part.changes) for part in parts})
         return plan.make(parts, moves_trees=not (is_partial or is_renamed))
+
+    def _plan_archive(self, plan: Plan, dest: Dest, settled: dict[int, Spool[Change]]) -> Plan:
+        from slurm_scratch.staging.save import archive
+
+        attempt, loses = dest.attempt, any(header.keeps_older for header in self._headers.values())
+        packed = {place: part for place, part in settled.items() if any(change.upload for change in part)}
+        uploads = {place: archive.rescued_name(attempt, place) for place in packed}
+        if packed and archive.is_one_for_all(attempt):
+            joined = os.path.join(self._directory, f"joined.{os.urandom(4).hex()}")
+            archive.join_rescues(os.fsencode(joined), packed, dest, self._meter)
+            uploads = {0: os.fsencode(os.path.relpath(joined, attempt.root))}
+            plan.listed = Spool(Listed, archive.aliases(packed))
+        parts = (
+            archive.part_for(dest, self._directory, place, dest.root, upload, loses)
+            for place, upload in uploads.items()
+        )
+        return plan.make(parts, moves_trees=False)
 
     def close(self) -> None:
         """After the commit. All that is left in rescued-* is what could not take its name."""
@@ -209,6 +235,11 @@ class Parts:
             if not change.upload:
                 continue
             directories.update(ancestors(change.upload))
+            if attempt.terms.is_archive:  # Unless it is the one that was set aside, it has been joined.
+                with contextlib.suppress(OSError):
+                    if not (aside and (change.upload in aside or not attempt.terms.nodes.index(node))):
+                        os.unlink(dest.path(change.upload))
+                break
             if change.entry.kind == DIRECTORY:
                 directories.add(change.upload)
             elif change.upload not in aside and change.upload != change.name and self._is_twin(dest, change):
@@ -216,7 +247,9 @@ class Parts:
                     os.unlink(dest.path(change.upload))
         with contextlib.suppress(OSError):
             os.unlink(dest.path(top) + REPORT_SUFFIX.encode())
-        for directory in sorted(directories - aside - dest.typed, key=len, reverse=True):
+        for directory in sorted(
+            directories - aside - (set() if attempt.terms.is_archive else dest.typed), key=len, reverse=True
+        ):
             with contextlib.suppress(OSError):
                 os.rmdir(dest.path(directory))
 

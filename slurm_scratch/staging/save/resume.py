@@ -2,12 +2,13 @@
 
 import contextlib
 import fcntl
+import functools
 import glob
 import os
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -33,6 +34,7 @@ from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.sources.open import open_source
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
 from slurm_scratch.text import say
@@ -95,14 +97,24 @@ class _State(OnDisk):
         return entry._replace(owner=row.place, detail=None if entry.kind == FILE else entry.detail)
 
 
+def _open(attempt: Attempt, node: str, name: str, follow_symlinks: bool) -> Any:
+    if not attempt.terms.is_archive:
+        return _State(attempt, node, name, follow_symlinks, attempt.terms.lists_results)
+    source = open_source(attempt.dest_of(node), extract=True, follow_symlinks=False)
+    source.name = name
+    return source
+
+
 def has_files(attempt: Attempt) -> bool:
     def holds_some(directory: str) -> bool:
+        if attempt.terms.is_archive:
+            return os.path.isfile(directory)
         names = map(os.fsencode, entries_of(directory))
         return any(not (name.startswith(b".scratch-") or SET_APART.fullmatch(name)) for name in names)
 
     found = {node: holds_some(attempt.dest_of(node)) for node in _one_for_each_dest(attempt)}
     if any(found.values()) and (
-        missing := [node for node in found if not os.path.isdir(attempt.dest_of(node))]
+        missing := [node for node in found if not os.path.exists(attempt.dest_of(node))]
     ):
         raise ScratchError(
             f"there is no {attempt.dest_of(missing[0])} to resume from, though other nodes have theirs",
@@ -128,10 +140,10 @@ def bring(
 
     def for_node(node: str) -> Brought:
         own = agents.only([node]) if paths.NODE in attempt.terms.dest else agents.channel()
-        only_listed, exclude, seen = attempt.terms.lists_results, list(left_out), set()
+        exclude, seen = list(left_out), set()
         for tries_left in reversed(range(_TRIES)):
             source = own.here(
-                "opening DEST", lambda: _State(attempt, node, name, given.follow_symlinks, only_listed)
+                "opening DEST", functools.partial(_open, attempt, node, name, given.follow_symlinks)
             )
             options = StageInOptions(directory or None, given.via, exclude=exclude)
             try:
@@ -144,7 +156,7 @@ def bring(
                     say(f"{error.path} keeps changing, so COMMAND's directory will not have it")
                     exclude.append(pattern_for(error.path, source.label))
                 seen.add(error.path)
-        return Brought(staged.files, staged.bytes, source.left_out)
+        return Brought(staged.files, staged.bytes, source.left_out if isinstance(source, _State) else 0)
 
     each = list(parallel.ordered(for_node, _one_for_each_dest(attempt), config.staging.readers))
     return Brought(*map(sum, zip(*each, strict=True)))
@@ -203,12 +215,14 @@ class Resumer(Worker):
         inputs, others, doomed, kept = Tally(), Tally(), Spool(Entry), Spool(Change)
         pairs = spool.joined(((entry.path, entry) for entry in listing), self._staged())
         judged = dest.each(lambda pair: self._judge(dest, listing, *pair, is_exact), pairs)
+        if saver.attempt.terms.is_archive:
+            judged = self._unpacked(judged)
         for entry, is_input in filter(None, judged):
             doomed.add(entry)
             if entry.kind != DIRECTORY:
                 (inputs if is_input else others).add(listing.describe(entry.path))
             if not is_input:
-                kept.add(Change(Action.PUT, entry, saver.index.prefix + entry.path))
+                kept.add(Change(Action.PUT, entry, saver.attempt.prefixes[saver.place] + entry.path))
         if listing.problems:
             raise ScratchError(str(listing.problems))
         top = saver.attempt.aside(saver.place) + b".in-the-way"
@@ -224,6 +238,15 @@ class Resumer(Worker):
             elif not os.listdir(listing.source(entry)):
                 os.rmdir(listing.source(entry))
         return Cleared(str(inputs), str(others), dest.describe(top))
+
+    def _unpacked(self, judged: Iterator[tuple[Entry, bool] | None]) -> Iterator[tuple[Entry, bool] | None]:
+        """What an earlier `run` of this job packed, and has not changed since, needs no keeping."""
+        saved = ((row.entry.path, row) for row in self._saver.index.rows)
+        for found, row in spool.joined(((each[0].path, each) for each in judged if each), saved):
+            if found and row and not row.is_in_doubt and index.looks_the_same(found[0], row.entry):
+                yield found[0], True
+            else:
+                yield found
 
     def _staged(self) -> Iterator[tuple[bytes, Entry]]:
         spec = self._saver.spec
@@ -243,6 +266,8 @@ class Resumer(Worker):
         is_input = 0 < self._opened <= entry.ctime or bool(
             staged and index.looks_the_same(entry, replace(staged, inode=0))
         )
+        if dest.attempt.terms.is_archive:
+            return entry, is_input
         if not (found := dest.stamp(name, dest.stat(name))):
             return (entry, is_input) if is_exact or dest.obstacle(name) else None
         if entry.kind != FILE or found.kind != FILE:
@@ -255,24 +280,41 @@ class Resumer(Worker):
     def adopt(self) -> None:
         """After the stage-in: gives this node's own files their paths, and all files their order."""
         saver, top = self._saver, os.fsencode(self._saver.spec.full_path)
-        rows = state.rows(state.path_of(saver.attempt)) if self._is_resuming() else ()
-        aliases = {row.name: row.path for row in rows if row.path and row.place == saver.place}
+        rows = (
+            [row for row in state.rows(state.path_of(saver.attempt)) if row.path]
+            if self._is_resuming()
+            else []
+        )
+        aliases, is_archive = (
+            {row.name: row.path for row in rows if row.place == saver.place},
+            saver.attempt.terms.is_archive,
+        )
+        _order_ctimes(top, self._times())
+        for row in rows:
+            if os.path.lexists(own := os.path.join(top, row.name.removeprefix(saver.index.prefix))):
+                if row.name in aliases:
+                    remove_tree(os.fsdecode(os.path.join(top, row.path)))
+                    os.rename(own, os.path.join(top, row.path))
+                elif is_archive:
+                    os.unlink(own)
+        if is_archive:
+            saver.index.replace(())
+            saver.index.adopt(Listing(saver.spec, self.node.meter), aliases)
+        else:
+            saver.index.add_staged_in(as_of=time.time_ns(), aliases=aliases)
+
+    def _times(self) -> Iterator[tuple[int, int, bytes]]:
+        """The ctime and mtime that each file has at DEST, and its path. An archive has only the mtime."""
+        saver = self._saver
+        if saver.attempt.terms.is_archive:
+            files = (entry for entry in Listing(saver.spec, self.node.meter) if entry.kind == FILE)
+            return ((entry.mtime, entry.mtime, entry.path) for entry in files)
         from_dest = filter(saver.index.is_from_dest, origins.read_all(saver.spec.scratch))
-        if latest := max(from_dest, key=lambda origin: origin.when, default=None):
-            items = index.staged_items(saver.spec, latest)
-            _order_ctimes(
-                top,
-                (
-                    (item.ctime_ns, item.mtime_ns, path)
-                    for path, item, _ in items
-                    if item.kind in (FILE, HARDLINK)
-                ),
-            )
-        for name, path in aliases.items():
-            if os.path.lexists(own := os.path.join(top, name.removeprefix(saver.index.prefix))):
-                remove_tree(os.fsdecode(os.path.join(top, path)))
-                os.rename(own, os.path.join(top, path))
-        saver.index.add_staged_in(as_of=time.time_ns(), aliases=aliases)
+        latest = max(from_dest, key=lambda origin: origin.when, default=None)
+        items = index.staged_items(saver.spec, latest) if latest else ()
+        return (
+            (item.ctime_ns, item.mtime_ns, path) for path, item, _ in items if item.kind in (FILE, HARDLINK)
+        )
 
     def _is_resuming(self) -> bool:
         return self._saver.attempt.terms.resumes and self._saver.sees(state.path_of(self._saver.attempt))

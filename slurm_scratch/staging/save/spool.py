@@ -15,7 +15,7 @@ import msgspec
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import chunks
-from slurm_scratch.staging.save.formats import FORMAT
+from slurm_scratch.staging.save.formats import FORMAT, Action, Change
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -104,6 +104,15 @@ def joined(
     while other:
         yield None, other[1]
         other = next(others, None)
+
+
+def merged_by_path(*listings: Iterable[Change]) -> Iterator[Change]:
+    """Of two changes to one path, a removal comes first."""
+    return heapq.merge(*listings, key=change_order)
+
+
+def change_order(change: Change) -> tuple[bytes, bool]:
+    return order(change.entry.path), change.action is not Action.REMOVE
 
 
 def write(path: str, header: msgspec.Struct, rows: Spool[Any] | None = None, *, durable: bool = True) -> None:

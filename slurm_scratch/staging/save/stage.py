@@ -156,7 +156,7 @@ class StagedFile:
                 descriptors.write_all(self._file.fd, data[start:at], offset + start)
                 start = at + _PAGE
 
-    def finish(self, size: int, mtime: int, flush: bool) -> None:
+    def finish(self, size: int, mtime: int | None, flush: bool) -> None:
         if self.is_sparse:
             os.ftruncate(self._file.fd, size)
         if flush:  # Data first: on a file server, writes that are flushed later would set the time again.
@@ -166,7 +166,8 @@ class StagedFile:
         elif self.mode is not None:
             with if_supported():
                 os.fchmod(self._file.fd, self.mode)
-        set_time(self._file.fd, mtime)
+        if mtime is not None:
+            set_time(self._file.fd, mtime)
         self._file.close()
         if self.final_path != self._path:
             os.rename(self._path, self.final_path)

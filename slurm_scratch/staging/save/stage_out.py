@@ -100,6 +100,8 @@ def not_shared(attempt: Attempt, nodes: list[str]) -> ScratchError:
 def _indirect_nodes(agents: Agents, save: Save, via: str) -> list[str]:
     """The nodes whose files must go through sgather."""
     sights = save.ask(Saver.attach, save.attempt, not agents.is_in_process)
+    if save.attempt.terms.is_archive and (via == "sgather" or not all(sights.values())):
+        raise UsageError("an archive cannot be saved through sgather", "give a DEST that all nodes share")
     if via == "sgather" and not agents.is_in_process:
         return list(sights)
     blind = [node for node, sees in sights.items() if not sees]

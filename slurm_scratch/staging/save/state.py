@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.save import spool
 from slurm_scratch.staging.save.attempt import Attempt, owned
-from slurm_scratch.staging.save.formats import Listed, StateHeader
+from slurm_scratch.staging.save.formats import Listed, Mode, StateHeader
 from slurm_scratch.staging.save.spool import Spool
 
 # The number of a run's last cut, whether the run itself commits it or its rescue.
@@ -25,9 +25,8 @@ def path_of(attempt: Attempt) -> str:
 
 def is_kept(attempt: Attempt) -> bool:
     terms = attempt.terms
-    return attempt.is_run and (
-        attempt.is_whole or terms.is_seeded or terms.lists_results or paths.NODE in terms.dest
-    )
+    is_wanted = terms.mode is Mode.WHOLE or terms.is_seeded or terms.lists_results or paths.NODE in terms.dest
+    return attempt.is_run and is_wanted
 
 
 def headers(hidden: str) -> dict[str, StateHeader]:
@@ -69,7 +68,7 @@ def merged(listed: Iterable[Listed], unlisted: Iterable[bytes] = ()) -> Spool[Li
 def has_commit(attempt: Attempt) -> bool:
     """Whether a run has ever saved to DEST, so that a resume takes its files for the whole state."""
     with contextlib.suppress(OSError):
-        return bool(os.getxattr(attempt.root, _SAVED))
+        return attempt.terms.is_archive or bool(os.getxattr(attempt.root, _SAVED))
     return bool(header(attempt).saved_at)
 
 
@@ -85,8 +84,8 @@ def tidy(attempt: Attempt, has_saved: bool, has_succeeded: bool) -> None:
     terms, path = attempt.terms, path_of(attempt)
     is_needed = paths.NODE in terms.dest or any(True for _ in rows(path))
     if has_saved or header(attempt).saved_at:
-        is_marked = terms.is_here or (attempt.is_run and _mark(attempt))
-        is_needed |= not is_marked or (attempt.is_whole and not has_succeeded)
+        is_marked = terms.is_here or terms.is_archive or (attempt.is_run and _mark(attempt))
+        is_needed |= not is_marked or (terms.mode is Mode.WHOLE and not has_succeeded)
     if not is_needed or (has_succeeded and terms.is_here and not terms.resumes):
         with contextlib.suppress(OSError):
             os.unlink(path)

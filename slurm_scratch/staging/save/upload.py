@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import heapq
 import itertools
 import math
 import os
@@ -49,6 +48,9 @@ class Uploaded(NamedTuple):
     is_dest_full: bool = False
     has_more: bool = False
     has_part: bool = True
+    # For an archive: whether it has been made anew, and whether the older one must be kept.
+    is_packed: bool = True
+    keeps_older: bool = False
 
 
 class Upload:
@@ -78,7 +80,7 @@ class Upload:
         batches = parallel.ordered(self._save_batch, self._batches(changes, workers.count), workers)
         part = Spool(Change, itertools.chain.from_iterable(batches))
         if self._linked:
-            part = Spool(Change, heapq.merge(part, self._save_linked(workers), key=_by_path))
+            part = Spool(Change, spool.merged_by_path(part, self._save_linked(workers)))
         if self._failed_groups:
             part = Spool(Change, filter(self._has_its_group, part))
         if self._unflushed:
@@ -123,7 +125,7 @@ class Upload:
         by_inode = spool.in_order(Change, self._linked, lambda change: change.entry.inode)
         files = (list(group) for _, group in itertools.groupby(by_inode, lambda change: change.entry.inode))
         saved = itertools.chain.from_iterable(parallel.ordered(self._save_names, files, workers))
-        return spool.in_order(Change, saved, _by_path)
+        return spool.in_order(Change, saved, spool.change_order)
 
     def _save_names(self, changes: list[Change]) -> list[Change]:
         """All names of one file become links to its first copy, which DEST may have already."""
@@ -337,7 +339,3 @@ class Upload:
         with self._lock:
             self._files, self._bytes = self._files + 1, self._bytes + size
             self._unflushed += not flushes
-
-
-def _by_path(change: Change) -> tuple[bytes, bool]:
-    return spool.order(change.entry.path), change.action is not Action.REMOVE

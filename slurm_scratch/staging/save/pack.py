@@ -1,0 +1,195 @@
+"""Writes and reads a pack: some members of a tar archive, compressed on their own.
+
+Packs that are joined end to end are one archive, as gzip and zstd both allow. Only the last has an end mark.
+"""
+
+import contextlib
+import functools
+import os
+import tarfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files import holes
+from slurm_scratch.staging.files.frames import BLOCK
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.files.reader import SECOND
+from slurm_scratch.staging.save.formats import Entry
+
+Blocks = Iterable[tuple[int, bytes]]
+# The offset and length of each stretch of a file that is not a hole.
+Runs = list[tuple[int, int]]
+
+_RECORD, _PAGE = tarfile.BLOCKSIZE, 4096
+_TYPES = {FILE: tarfile.REGTYPE, DIRECTORY: tarfile.DIRTYPE, SYMLINK: tarfile.SYMTYPE}
+# What a plain header can hold.
+_LONGEST_NAME, _LARGEST, _LARGEST_ID = 99, 8**11, 8**7
+
+
+class _Plain:
+    compress = bytes
+
+    def flush(self) -> bytes:
+        return b""
+
+
+def _compressor(archive: str) -> Any:
+    if archive.endswith(".zst"):
+        import zstandard
+
+        return zstandard.ZstdCompressor(write_checksum=True, threads=min(4, parallel.cpus())).compressobj()
+    return zlib.compressobj(wbits=31) if archive.endswith("gz") else _Plain()
+
+
+class Pack:
+    """`archive` is the name whose ending says how to compress."""
+
+    def __init__(self, archive: str, write: Callable[[bytes], object]) -> None:
+        self._compressor, self._write, self._buffer = _compressor(archive), write, bytearray()
+        self._member = tarfile.TarInfo()
+        self._member.uid, self._member.gid = os.getuid(), os.getgid()
+        # For each file with several names: the first of them.
+        self._firsts: dict[int, bytes] = {}
+
+    def _put(self, data: bytes) -> None:
+        self._buffer += data
+        if len(self._buffer) >= BLOCK:
+            self._write(self._compressor.compress(self._buffer))
+            self._buffer = bytearray()
+
+    def add_link(self, name: bytes, entry: Entry) -> bool:
+        """False unless it is a later name of a file that is in this pack."""
+        first = self._firsts.setdefault(entry.inode, name) if entry.has_other_names else name
+        if first != name:
+            self._header(name, entry, tarfile.LNKTYPE, 0, first)
+        return first != name
+
+    def forget_links(self) -> None:
+        """For the files of another node, whose inodes are its own."""
+        self._firsts.clear()
+
+    def add(self, name: bytes, entry: Entry, blocks: Blocks = (), runs: Runs | None = None) -> None:
+        """`blocks` must cover `runs`, or without those the whole file."""
+        size = entry.size if entry.kind == FILE else 0
+        if runs is None:
+            self._header(name, entry, _TYPES[entry.kind], size, entry.link)
+            for _, data in blocks:
+                self._put(data)
+        else:
+            size = self._sparse_header(name, entry, runs)
+            for data in _stretches(blocks, runs):
+                self._put(data)
+        self._put(bytes(-size % _RECORD))
+
+    def _sparse_header(self, name: bytes, entry: Entry, runs: Runs) -> int:
+        """GNU's format 1.0, in which a map of the runs comes before the data. Returns the size of both."""
+        numbers = [len(runs) + 1, *(number for run in runs for number in run), entry.size, 0]
+        text = "".join(f"{number}\n" for number in numbers).encode()
+        text += bytes(-len(text) % _RECORD)
+        size = len(text) + sum(length for _, length in runs)
+        fields = {"major": "1", "minor": "0", "name": os.fsdecode(name), "realsize": str(entry.size)}
+        sparse = {f"GNU.sparse.{field}": value for field, value in fields.items()}
+        self._header(b"GNUSparseFile.0/file", entry, tarfile.REGTYPE, size, b"", sparse)
+        self._put(text)
+        return size
+
+    def _header(
+        self,
+        name: bytes,
+        entry: Entry,
+        kind: bytes,
+        size: int,
+        link: bytes,
+        more: dict[str, str] | None = None,
+    ) -> None:
+        member = self._member
+        member.name, member.linkname, member.type = os.fsdecode(name), os.fsdecode(link), kind
+        member.mode, member.size, member.mtime = entry.mode, size, entry.mtime // SECOND
+        whole, part = divmod(abs(entry.mtime), SECOND)
+        time = f"{'-' if entry.mtime < 0 else ''}{whole}.{part:09}"
+        is_plain = (name + link).isascii() and max(len(name), len(link)) <= _LONGEST_NAME
+        fits = size < _LARGEST and 0 <= member.mtime < _LARGEST and max(member.uid, member.gid) < _LARGEST_ID
+        if is_plain and fits and not more:
+            # The library would make the extended header anew, which takes twice as long as all else.
+            self._put(_time_header(len(time)).replace(b"T" * len(time), time.encode()) if part else b"")
+            self._put(member.tobuf(tarfile.USTAR_FORMAT))
+        else:
+            member.pax_headers = {"mtime": time, **(more or {})}
+            self._put(member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
+
+    def close(self, is_last: bool) -> None:
+        self._buffer += bytes(2 * _RECORD if is_last else 0)
+        self._write(self._compressor.compress(self._buffer) + self._compressor.flush())
+
+
+@functools.cache
+def _time_header(length: int) -> bytes:
+    """An extended header whose mtime is so many Ts. A header's checksum does not cover its fields."""
+    member = tarfile.TarInfo()
+    member.pax_headers = {"mtime": "T" * length}
+    return member.tobuf(tarfile.PAX_FORMAT)[:-_RECORD]
+
+
+def runs_in(blocks: Blocks) -> Runs:
+    runs: Runs = []
+    for offset, data in blocks:
+        for at in range(0, len(data), _PAGE):
+            if not holes.is_zeros(page := data[at : at + _PAGE]):
+                start, length = runs.pop() if runs and sum(runs[-1]) == offset + at else (offset + at, 0)
+                runs.append((start, length + len(page)))
+    return runs
+
+
+def _stretches(blocks: Blocks, runs: Runs) -> Iterator[bytes]:
+    waiting = runs[::-1]
+    for offset, data in blocks:
+        while waiting and waiting[-1][0] < offset + len(data):
+            start, length = waiting.pop()
+            yield (some := data[start - offset : start - offset + length])
+            if len(some) < length:
+                waiting.append((start + len(some), length - len(some)))
+                break
+
+
+@contextlib.contextmanager
+def members(path: str) -> Iterator[Iterator[tuple[tarfile.TarInfo, Blocks]]]:
+    """Each with its data, which must be read before the next member is taken."""
+    with (
+        open(path, "rb") as file,
+        tarfile.open(fileobj=_decompressed(path, file), mode="r|", bufsize=BLOCK // 16) as archive,
+    ):
+        yield _each_member(archive)
+
+
+def _decompressed(path: str, file: IO[bytes]) -> Any:
+    if path.endswith(".zst"):
+        import zstandard
+
+        return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+    import gzip
+
+    return gzip.open(file) if path.endswith("gz") else file
+
+
+def _each_member(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, Blocks]]:
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]
+        yield member, _blocks(archive, member) if member.isreg() else ()
+
+
+def runs_of(member: tarfile.TarInfo) -> Runs | None:
+    return None if member.sparse is None else [run for run in member.sparse if run[1]]  # type: ignore[index,misc]
+
+
+def _blocks(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Blocks:
+    """Whole blocks, as a digest needs them, but for those that are all hole."""
+    file, end = archive.extractfile(member), 0
+    assert file
+    for start, length in [(0, member.size)] if (runs := runs_of(member)) is None else runs:
+        for offset in range(max(end, start - start % BLOCK), start + length, BLOCK):
+            # The buffer around it would ask a stream whether it can seek.
+            file.raw.seek(offset)  # type: ignore[attr-defined]
+            yield offset, file.raw.read(BLOCK)  # type: ignore[attr-defined]
+            end = offset + BLOCK

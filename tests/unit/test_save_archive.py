@@ -1,0 +1,179 @@
+"""A DEST that is one archive."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.rigs import trees
+from tests.rigs.local_job import LocalJob
+
+pytestmark = pytest.mark.needs("tar", "bsdtar", "zstd")
+
+
+def unpacked(archive, program="tar"):
+    top = archive.parent.parent / f"unpacked-{os.urandom(3).hex()}"
+    top.mkdir()
+    subprocess.run([program, "-xpf", archive, "-C", top], check=True, env={**os.environ, "LC_ALL": "C.UTF-8"})
+    return top
+
+
+def texts(archive):
+    return trees.read(unpacked(archive))
+
+
+def run(scratch, script, *options, dest="x.tar.zst", **expected):
+    shutil.rmtree(scratch.dir)
+    scratch.dir.mkdir()
+    return scratch(
+        "run",
+        "--out",
+        f"o:{dest}",
+        *options,
+        "--",
+        "bash",
+        "-c",
+        f"cd $LOCAL_SCRATCH/o; {script}",
+        **expected,
+    )
+
+
+def dies(job):
+    os.killpg(0, 9)
+
+
+@pytest.mark.parametrize(("seed", "ending"), enumerate([".tar", ".tar.gz", ".tgz", ".tar.zst"]))
+def test_it_unpacks_to_what_a_directory_would_have_held(scratch, seed, ending):
+    trees.make_random(scratch.dir / "out", seed, entries=60)
+    scratch("stage-out", "out", "plain")
+    scratch("stage-out", "out", f"x{ending}")
+    assert sorted(os.listdir(scratch.home)) == ["plain", f"x{ending}"]
+    for program in "tar", "bsdtar":
+        assert trees.describe(unpacked(scratch.home / f"x{ending}", program)) == trees.describe(
+            scratch.home / "plain"
+        )
+
+
+def test_a_resume_gives_back_what_was_packed(scratch):
+    trees.make_random(scratch.home / "tree", 7, entries=60)
+    run(scratch, "cp -a ~/tree .", "--resume")
+    before = (scratch.home / "x.tar.zst").stat()
+    run(scratch, "cp -a tree ~/seen", "--resume")
+    assert trees.describe(scratch.home / "seen") == trees.describe(scratch.home / "tree")
+    assert (scratch.home / "x.tar.zst").stat().st_ino == before.st_ino
+
+
+def test_a_directory_of_that_name_stays_one(scratch):
+    (scratch.home / "x.tar").mkdir()
+    run(scratch, "echo 1 >f", dest="x.tar")
+    assert trees.read(scratch.home / "x.tar") == {"f": "1\n"}
+
+
+def test_it_replaces_an_older_one_and_a_failed_run_keeps_that(scratch):
+    run(scratch, "echo good >a")
+    run(scratch, "echo stump >b; exit 1", status=1)
+    assert texts(scratch.home / "x.tar.zst") == {"b": "stump\n"}
+    assert texts(scratch.home / "x.tar.zst.d/replaced-local.0/x.tar.zst") == {"a": "good\n"}
+    shutil.rmtree(next(scratch.home.glob("x.tar.zst.d/unpacked-*")))
+    run(scratch, "echo better >c")
+    assert os.listdir(scratch.home) == ["x.tar.zst"] and texts(scratch.home / "x.tar.zst") == {
+        "c": "better\n"
+    }
+
+
+def test_on_success_and_a_conflict_leave_the_archive_that_is_there(scratch):
+    run(scratch, "echo 1 >f; echo theirs >~/x.tar", dest="x.tar", status=74)
+    run(scratch, "echo 2 >f; exit 3", "--on-success", dest="x.tar", status=3)
+    assert (scratch.home / "x.tar").read_text() == "theirs\n"
+    assert texts(next(scratch.home.glob("x.tar.d/rescued-*/*/x.tar"))) == {"f": "1\n"}
+    assert texts(scratch.home / "x.tar.d/failed-local.0/x.tar") == {"f": "2\n"}
+
+
+@pytest.mark.parametrize("mirror", ["--mirror", "--no-mirror"])
+def test_every_follows_removals_and_a_path_that_is_emptied_removes_nothing(scratch, mirror):
+    wait = "until tar -tf ~/x.tar 2>/dev/null | grep -q $n; do sleep 0.05; done"
+    run(
+        scratch,
+        f"for n in 1 2; do rm -f *; echo >$n; {wait}; done; rm 2",
+        "--every=0.1s",
+        mirror,
+        dest="x.tar",
+    )
+    assert texts(scratch.home / "x.tar") == {"2": "\n"}
+    kept = [texts(path) for path in scratch.home.glob("x.tar.d/removed-*/*.tar")]
+    assert kept == ([{"1": "\n"}] if mirror == "--no-mirror" else [])
+
+
+def test_no_one_can_read_it_who_could_not_read_all_of_its_files(scratch):
+    run(scratch, "echo 1 >f", dest="open.tar")
+    run(scratch, "echo 1 >f; mkdir -m 750 d", dest="group.tar")
+    run(scratch, "echo 1 >f; chmod 600 f", dest="open.tar.gz")
+    modes = [
+        (scratch.home / name).stat().st_mode & 0o777 for name in ("open.tar", "group.tar", "open.tar.gz")
+    ]
+    assert modes == [0o644, 0o640, 0o600]
+
+
+def test_remove_deletes_what_the_archive_is_read_back_to_hold(scratch):
+    trees.make_random(scratch.dir / "out", 5)
+    subprocess.run(["chmod", "-R", "u+w", scratch.dir / "out"], check=True)
+    before = trees.describe(scratch.dir / "out")
+    scratch("stage-out", "--remove", "out", "x.tar.zst")
+    assert (
+        not (scratch.dir / "out").exists() and trees.describe(unpacked(scratch.home / "x.tar.zst")) == before
+    )
+
+
+@pytest.mark.parametrize("ending", ["saves", "is rescued"])
+@pytest.mark.parametrize("name", ["x.tar", "x.tar.gz", "x.tar.zst"])
+def test_nodes_make_one_archive_and_resume_their_own_files_from_it(tmp_path, ending, name):
+    def first(job):
+        for node, path in job.paths.items():
+            trees.write(path, {"same": "s", "log": node, f"d/{node}": "1", "gone": "g", "state": "1"})
+            os.link(path / f"d/{node}", path / f"link-{node}")
+            os.truncate(path / "state", 1 << 22)
+        return dies(job) if ending == "is rescued" else None
+
+    def second(job):
+        (job.paths["n2"] / "gone").unlink()
+        job.save()
+        trees.write(job.paths["n2"], {"state": "2"})
+        return dies(job) if ending == "is rescued" else None
+
+    for number, command in enumerate([first, second]):
+        job = LocalJob(tmp_path, job=7 + number, dest=f"home/{name}")
+        events = job.start(command).wait()
+        assert not events.get("failure") and job.rescue("n2") and job.rescue("n1"), job.said
+    assert [events["resumed"][node]["log"] for node in ("n1", "n2")] == ["n1", "n2"]
+    own = {name: "1" for node in ("n1", "n2") for name in (f"d/{node}", f"link-{node}")}
+    top = unpacked(job.dest)
+    assert trees.read(top) == own | {"same": "s", "log": "n1", "log.n2": "n2", "state": "2"}
+    assert (top / "link-n2").samefile(top / "d/n2") and not (tmp_path / f"home/{name}.d").exists()
+
+
+@pytest.mark.parametrize("is_rescued", [False, True])
+def test_with_the_nodes_name_each_has_an_archive_of_its_own(tmp_path, is_rescued):
+    def command(job):
+        for node, path in job.paths.items():
+            trees.write(path, {"f": node})
+        return dies(job) if is_rescued else None
+
+    (job := LocalJob(tmp_path, dest="home/\0.tar")).start(command).wait()
+    assert job.rescue("n1") and job.rescue("n2")
+    assert [texts(tmp_path / f"home/{node}.tar") for node in ("n1", "n2")] == [{"f": "n1"}, {"f": "n2"}]
+    resumed = LocalJob(tmp_path, job=8, dest="home/\0.tar").start(lambda _: None).wait()["resumed"]
+    assert resumed == {"n1": {"f": "n1"}, "n2": {"f": "n2"}}
+
+
+def test_a_rescue_that_lacks_a_node_leaves_a_whole_archive_of_its_own(tmp_path):
+    def command(job):
+        trees.write(job.paths["n1"], {"f": "1"})
+        job.save()
+        trees.write(job.paths["n1"], {"f": "22"})
+        dies(job)
+
+    (job := LocalJob(tmp_path, dest="home/x.tar")).start(command).wait()
+    assert job.rescue("n1") and texts(job.dest) == {"f": "1"}
+    assert texts(tmp_path / "home/x.tar.d/rescued-7.0/n1/x.tar") == {"f": "22"}
+    assert job.rescue("n2") and texts(job.dest) == {"f": "22"}
