@@ -26,6 +26,8 @@ class Job:
     id: str
     # The nodes of each component. Only a heterogeneous job has more than one.
     groups: tuple[tuple[str, ...], ...]
+    # The job may have more nodes than these.
+    is_part: bool = False
 
     @property
     def nodes(self) -> list[str]:

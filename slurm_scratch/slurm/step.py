@@ -68,7 +68,8 @@ class Step:
         for number, group in enumerate(job.groups):
             if nodes := [node for node in group if node not in seen]:
                 component = [f"--het-group={number}"] if len(job.groups) > 1 else []
-                self._start([*_srun(job, len(group)), *component, *agent], step_env(job), nodes)
+                chosen = [f"--nodelist={hostlist.fold(group)}"] if job.is_part else []
+                self._start([*_srun(job, len(group)), *component, *chosen, *agent], step_env(job), nodes)
                 seen.update(nodes)
 
     def _start(self, command: list[str], env: dict[str, str], nodes: list[str]) -> None:
@@ -123,6 +124,9 @@ class Step:
                     with contextlib.suppress(ScratchError):
                         for node in hostlist.expand(failed[1]):
                             self._receive(node, {"lost": "the job has lost this node"})
+                elif failed := re.match(r"srun: error: Task launch for \S+ failed on node (\S+): (.*)", line):
+                    why = f"Slurm cannot start a task there: {failed[2].lower()}"
+                    self._receive(failed[1], {"lost": why, "is_unreachable": True})
                 elif line and not _CHATTER.search(line):
                     last_words = line
         reader.join()

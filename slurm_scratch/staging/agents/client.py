@@ -123,6 +123,9 @@ class Agents:
     def bytes_done(self) -> int:
         return sum(progress.bytes for progress in list(self._progress.values()))
 
+    def files_done(self) -> int:
+        return sum(progress.files for progress in list(self._progress.values()))
+
     def on(self, nodes: Sequence[str] | None = None, beside: Callable[[], object] | None = None) -> "Call":
         """The nodes for a call, if not all, and what the caller does meanwhile."""
         return Call(self, self.nodes if nodes is None else nodes, beside)

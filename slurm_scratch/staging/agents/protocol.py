@@ -56,28 +56,30 @@ class Progress(NamedTuple):
     bytes: int = 0
     steps: int = 0
     file: str = ""
+    files: int = 0
 
 
 class Meter:
     """Counts work for progress reports and to notice a stall, and is where work learns to stop."""
 
     def __init__(self) -> None:
-        self.bytes = self.steps = 0
+        self.bytes = self.steps = self.files = 0
         self.file = ""
         self.stopped = False
         self._lock = threading.Lock()
         # For each resource: the threads that wait for it, since when, and the seconds before that.
         self._waits: dict[Resource, tuple[int, float, float]] = {}
 
-    def advance(self, size: int, file: str | None = None) -> None:
+    def advance(self, size: int, file: str | None = None, files: int = 0) -> None:
+        """`files` is how many have been completed."""
         if self.stopped:
             raise Stopped
         with self._lock:
-            self.bytes, self.steps = self.bytes + size, self.steps + 1
+            self.bytes, self.steps, self.files = self.bytes + size, self.steps + 1, self.files + files
             self.file = self.file if file is None else file
 
     def progress(self) -> Progress:
-        return Progress(self.bytes, self.steps, self.file[-200:])
+        return Progress(self.bytes, self.steps, self.file[-200:], self.files)
 
     def waiting_for(self, resource: Resource) -> contextlib.AbstractContextManager[None]:
         """Under SCRATCH_DEBUG, counts the time in which at least one thread is inside."""

@@ -84,6 +84,7 @@ def write(
                     except _CannotOpen as error:
                         unreadable.add(str(error))
                         continue
+                    meter.files += change.entry.kind == FILE
                     files, size = files + (change.entry.kind == FILE), size + change.entry.size
                     if change.name != change.entry.path:
                         renamed.add(os.fsdecode(change.name))

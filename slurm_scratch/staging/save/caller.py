@@ -185,7 +185,10 @@ class Save:
         self.saved.copied_files = self.saved.copied_bytes = 0
         if not is_looked_at:
             self.look()
-        with progress.shown(os.path.basename(self.saved.path), self.saved.bytes, self.agents.bytes_done):
+        files = progress.Files(self.saved.files, self.agents.files_done)
+        with progress.shown(
+            os.path.basename(self.saved.path), self.saved.bytes, self.agents.bytes_done, files
+        ):
             while True:
                 try:
                     self.review(verifies)

@@ -80,6 +80,19 @@ class IndexHeader(Struct):
     mode: int | None = None
 
 
+class BaseHeader(Struct):
+    # When each PATH was last synced or resumed.
+    times: dict[str, int] = {}
+    has_synced: bool = False
+
+
+class SinceSync(enum.IntEnum):
+    NEVER_SYNCED = 0
+    SAME = 1
+    # Or removed.
+    CHANGED = 2
+
+
 class Action(enum.IntEnum):
     KEEP = 0
     PUT = 1
@@ -114,6 +127,7 @@ class Change(Row):
     plain_mode: int | None = None
     # For an archive: the older one holds files that a directory would have kept.
     keeps_older: bool = False
+    since_sync: SinceSync = SinceSync.NEVER_SYNCED
 
 
 class Mode(str, enum.Enum):

@@ -2,6 +2,7 @@
 
     n1: conf, n2: conf (the same)   →   conf
     n1: log,  n2: log (different)   →   log  log.n2
+    n1: best, as `sync` left it,  n2: best, changed or removed since   →   as on n2
 
 A node keeps the name that it has, so that a file which grows stays in its place.
 """
@@ -16,8 +17,8 @@ from msgspec.structs import replace
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.save import spool
-from slurm_scratch.staging.save.dest import Dest, folded, key
-from slurm_scratch.staging.save.formats import Action, Change, Entry, Row
+from slurm_scratch.staging.save.dest import Dest, folded, key, stamps_of
+from slurm_scratch.staging.save.formats import Action, Change, Entry, Known, Row, SinceSync
 from slurm_scratch.staging.save.review import is_inherited
 from slurm_scratch.staging.save.spool import Spool
 
@@ -36,6 +37,9 @@ class Bid(Row):
     # Empty unless it differs from the path.
     name: bytes = b""
     is_put_back: bool = False
+    since_sync: SinceSync = SinceSync.NEVER_SYNCED
+    # For a name that has been synced or removed, what this node knows of it at DEST.
+    was: Known | None = None
 
 
 class Ruling(Row):
@@ -45,6 +49,8 @@ class Ruling(Row):
     # Another node saves the same contents under that name.
     is_twin: bool = False
     is_for_removal: bool = False
+    # In place of the node's own.
+    was: Known | None = None
 
 
 def alias(path: bytes, label: str, is_taken: Callable[[bytes], bool] = lambda _: False) -> bytes:
@@ -64,7 +70,9 @@ def bids(changes: Iterable[Change], prefix: bytes, taken: Iterable[bytes] = ()) 
     def bid(change: Change) -> Bid:
         entry, name = change.entry, change.name.removeprefix(prefix)
         own = b"" if name == entry.path else name
-        return Bid(entry.path, entry.kind, change.action, entry.digest, own, change.is_put_back)
+        since = SinceSync.NEVER_SYNCED if own else change.since_sync
+        was = change.was if since or (change.action is Action.REMOVE and not own) else None
+        return Bid(entry.path, entry.kind, change.action, entry.digest, own, change.is_put_back, since, was)
 
     made = (bid(change) for change in changes if not is_inherited(change))
     return heapq.merge(
@@ -126,11 +134,27 @@ class Names:
         rulings = {place: Spool(Ruling) for place in self._offers}
         for group in self._by_path():
             if len(group) > 1 or self._terms.folds_case:
-                for place, ruling in self._settle(
+                for place, ruling in self._settle_synced(
                     [(place, bid) for place, bid in group if bid.action is not None]
                 ):
                     rulings[place].add(ruling)
         return rulings
+
+    def _settle_synced(self, group: Sequence[tuple[int, Bid]]) -> Iterator[tuple[int, Ruling]]:
+        """A synced name is one file, which any of the nodes may have saved last."""
+        is_changed = any(bid.since_sync is SinceSync.CHANGED for _, bid in group)
+        stale = {place: bid for place, bid in group if is_changed and bid.since_sync is SinceSync.SAME}
+        yield from ((place, Ruling(bid.path)) for place, bid in stale.items())
+        others = [(place, bid) for place, bid in group if place not in stale]
+        rulings = list(self._settle(others))
+        yield from rulings
+        decided = {(place, ruling.is_for_removal) for place, ruling in rulings}
+        known = [bid.was for _, bid in group if bid.was]
+        for place, bid in others:
+            is_removal = bid.action is Action.REMOVE
+            is_due = bid.since_sync if is_removal else bid.action is Action.PUT and not bid.name
+            if is_due and (place, is_removal) not in decided and (was := _pooled(bid, known)):
+                yield place, Ruling(bid.path, bid.path, is_for_removal=is_removal, was=was)
 
     def _settle(self, group: Sequence[tuple[int, Bid]]) -> Iterator[tuple[int, Ruling]]:
         holders = [(place, bid) for place, bid in group if bid.action is not Action.REMOVE]
@@ -174,6 +198,20 @@ class Names:
         return is_given or self._dest.is_spelt_otherwise(name)
 
 
+def _pooled(bid: Bid, known: list[Known]) -> Known | None:
+    """What all nodes know of a name at DEST, if that is more than the bid's node does."""
+    alike = [each for each in known if (each.entry.kind == DIRECTORY) == (bid.kind == DIRECTORY)]
+    stamps = list(stamps_of(bid.was))
+    for stamp in (stamp for each in alike for stamp in stamps_of(each)):
+        if stamp not in stamps:
+            stamps.append(stamp)
+    return (
+        replace(bid.was or alike[0], stamps=stamps, is_in_doubt=True)
+        if stamps != stamps_of(bid.was)
+        else None
+    )
+
+
 def _is_twin(bid: Bid, keeper: Bid) -> bool:
     is_open_question = bid.action is Action.PUT or bool(bid.name)
     return is_open_question and bid.kind == keeper.kind and bid.digest == keeper.digest != 0
@@ -202,4 +240,4 @@ def ruled(changes: Iterable[Change], rulings: Iterable[Ruling], prefix: bytes) -
                 yield Change(Action.REMOVE, change.was.entry, change.was.name, change.was)
             yield Change(Action.KEEP, change.entry, prefix + ruling.name, upload=change.upload)
         elif ruling.name:
-            yield replace(change, name=prefix + ruling.name, was=None)
+            yield replace(change, name=prefix + ruling.name, was=ruling.was)

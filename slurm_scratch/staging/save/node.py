@@ -13,7 +13,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import FILE
-from slurm_scratch.staging.save import commit, names, rescue, spool, waiting
+from slurm_scratch.staging.save import commit, names, rescue, spool, synced, waiting
 from slurm_scratch.staging.save.attempt import Attempt, cannot_write, make_root, mount_point, owned
 from slurm_scratch.staging.save.cut import Cut, Look, Verdict
 from slurm_scratch.staging.save.dest import Dest, is_full
@@ -74,6 +74,7 @@ class Saver(Worker):
             if is_new_pass:
                 self.index.reload()
                 self.cut.begin_pass()
+            self._synced = synced.of_last_sync(self.spec.scratch)
             found = self.cut.look(self.node.meter, is_final)
             if is_final:
                 self.cut.seize()
@@ -134,10 +135,16 @@ class Saver(Worker):
         if undigested:
             paths, dest = spool.unpack(bytes, undigested), Dest(self.attempt) if self.sees_dest else None
             self.changes = Spool(Change, names.with_digests(self.changes, paths, self.cut.digest, dest))
+        else:
+            self._mark_synced()
         endings = tuple(b"." + os.fsencode(label) for label in self.attempt.terms.labels)
         inherited = (row.entry.path for row in self.index.rows if row.origin is Origin.FROM_DEST)
         taken = [path for path in inherited if path.endswith(endings)]
         return list(Spool(names.Bid, names.bids(self.changes, self.index.prefix, taken)).packed())
+
+    def _mark_synced(self) -> None:
+        if self._synced and not self.index.prefix:
+            self.changes = Spool(Change, synced.marked(self.changes, self._synced, self.cut, self.index))
 
     def obey(self, rulings: dict[str, list[bytes]]) -> None:
         if own := rulings.get(self.node.name):
@@ -223,6 +230,7 @@ class Saver(Worker):
             with waiting.shown_as_busy(directory, name, meter):
                 self.look(is_final=True)
                 has_changes = self.review(verifies=True, is_new_dest=is_new_dest, is_rescue=True)
+                self._mark_synced()
                 part, uploaded = self._upload_alone(has_changes)
             if fault := uploaded.unwritable or uploaded.spoilt:
                 raise ScratchError(fault)

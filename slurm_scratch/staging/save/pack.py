@@ -89,7 +89,7 @@ class Pack:
         text = "".join(f"{number}\n" for number in numbers).encode()
         text += bytes(-len(text) % _RECORD)
         size = len(text) + sum(length for _, length in runs)
-        fields = {"major": "1", "minor": "0", "name": os.fsdecode(name), "realsize": str(entry.size)}
+        fields = {"major": "1", "minor": "0", "name": os.fsdecode(_spelt(name)), "realsize": str(entry.size)}
         sparse = {f"GNU.sparse.{field}": value for field, value in fields.items()}
         self._header(b"GNUSparseFile.0/file", entry, tarfile.REGTYPE, size, b"", sparse)
         self._put(text)
@@ -104,7 +104,7 @@ class Pack:
         link: bytes,
         more: dict[str, str] | None = None,
     ) -> None:
-        member = self._member
+        member, name, link = self._member, _spelt(name), _spelt(link) if kind == tarfile.LNKTYPE else link
         member.name, member.linkname, member.type = os.fsdecode(name), os.fsdecode(link), kind
         member.mode, member.size, member.mtime = entry.mode, size, entry.mtime // SECOND
         whole, part = divmod(abs(entry.mtime), SECOND)
@@ -122,6 +122,11 @@ class Pack:
     def close(self, is_last: bool) -> None:
         self._buffer += bytes(2 * _RECORD if is_last else 0)
         self._write(self._compressor.compress(self._buffer) + self._compressor.flush())
+
+
+def _spelt(name: bytes) -> bytes:
+    """bsdtar would take the a: of a:b for a drive, and drop it."""
+    return b"./" + name if name[1:2] == b":" else name
 
 
 @functools.cache
@@ -176,6 +181,9 @@ def _decompressed(path: str, file: IO[bytes]) -> Any:
 def _each_member(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, Blocks]]:
     while member := archive.next():
         archive.members.clear()  # type: ignore[attr-defined]
+        member.name = member.name.removeprefix("./")
+        if member.islnk():
+            member.linkname = member.linkname.removeprefix("./")
         yield member, _blocks(archive, member) if member.isreg() else ()
 
 

@@ -57,7 +57,7 @@ class Passes:
     """`agents` is a channel on which `Pauser.expect` has been called."""
 
     def __init__(self, agents: Agents, saves: Sequence[Save], every: float) -> None:
-        self._agents, self._saves, self._every = agents, saves, every
+        self._agents, self._saves, self._interval = agents, saves, every
         # COMMAND has ended, so no more cuts are made; and the final saves can wait no longer.
         self.ended, self._is_given_up = threading.Event(), False
         self._turns = {save: threading.Lock() for save in saves}
@@ -88,8 +88,9 @@ class Passes:
                 raise result
         return [result for result in results if not isinstance(result, ScratchError)]
 
-    def save(self) -> bool:
-        """One pass. True if it has saved something."""
+    def save(self, is_asked_for: bool = False) -> bool:
+        """One pass. True if it has saved something. One that a user waits for is less patient."""
+        self._every = 0 if is_asked_for else self._interval
         self._start, self._longest_quiet, self._is_new_pass = time.monotonic(), 0.0, True
         first = _TRIES - 1 if self._needs_pause else 0
         try:

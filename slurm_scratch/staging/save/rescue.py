@@ -19,8 +19,8 @@ from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, job_of, remove_tree
 from slurm_scratch.staging.save.contents import digest_of
 from slurm_scratch.staging.save.cut import Cut
-from slurm_scratch.staging.save.dest import Dest, ancestors
-from slurm_scratch.staging.save.formats import Action, Change, CommitHeader, Ending, Listed, PartHeader
+from slurm_scratch.staging.save.dest import Dest, ancestors, key
+from slurm_scratch.staging.save.formats import Action, Change, CommitHeader, Ending, Listed, PartHeader, SinceSync
 from slurm_scratch.staging.save.plan import Blocked, Part, Plan
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage
@@ -189,11 +189,11 @@ class Parts:
             )
             for place, node in nodes.items()
         )
-        is_renamed = any(ruling.name and not ruling.is_twin for each in rulings.values() for ruling in each)
+        is_overruled = any(not ruling.is_twin for each in rulings.values() for ruling in each)
         plan = Plan(dest, Ages(self._directory), ending, self._meter, is_partial=is_partial)
         if attempt.terms.is_archive:
             return self._plan_archive(plan, dest, {part.place: Spool(Change, part.changes) for part in parts})
-        return plan.make(parts, moves_trees=not (is_partial or is_renamed))
+        return plan.make(parts, moves_trees=not (is_partial or is_overruled))
 
     def _plan_archive(self, plan: Plan, dest: Dest, settled: dict[int, Spool[Change]]) -> Plan:
         from slurm_scratch.staging.save import archive
@@ -216,19 +216,19 @@ class Parts:
         """After the commit. All that is left in rescued-* is what could not take its name."""
         assert self.attempt
         attempt, dest = self.attempt, Dest(self.attempt)
-        aside = {
-            step.upload
-            for step in commit.steps_of(f"{self._directory}/{commit.RESCUES}")
-            if step.action is Action.SET_ASIDE
-        }
+        aside, planned = set[bytes](), set[int]()
+        for step in commit.steps_of(f"{self._directory}/{commit.RESCUES}"):
+            planned.add(key(step.upload))
+            if step.action is Action.SET_ASIDE:
+                aside.add(step.upload)
         for node in self._headers:
-            self._tidy(dest, node, aside)
+            self._tidy(dest, node, aside, planned)
         state.tidy(
             attempt, has_saved=self.has_changes() and not attempt.terms.needs_success, has_succeeded=False
         )
         discard(self._directory)
 
-    def _tidy(self, dest: Dest, node: str, aside: set[bytes]) -> None:
+    def _tidy(self, dest: Dest, node: str, aside: set[bytes], planned: set[int]) -> None:
         attempt, directories = dest.attempt, set[bytes]()
         top = attempt.aside(attempt.terms.nodes.index(node))
         for change in self._changes(node):
@@ -240,9 +240,12 @@ class Parts:
                     if not (aside and (change.upload in aside or not attempt.terms.nodes.index(node))):
                         os.unlink(dest.path(change.upload))
                 break
+            # Another node has changed or removed it since the last sync, or has the same.
+            has_given_way = change.since_sync is SinceSync.SAME and key(change.upload) not in planned
+            is_left = change.upload not in aside and change.upload != change.name
             if change.entry.kind == DIRECTORY:
                 directories.add(change.upload)
-            elif change.upload not in aside and change.upload != change.name and self._is_twin(dest, change):
+            elif is_left and (has_given_way or self._is_twin(dest, change)):
                 with contextlib.suppress(OSError):
                     os.unlink(dest.path(change.upload))
         with contextlib.suppress(OSError):

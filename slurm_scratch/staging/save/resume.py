@@ -23,7 +23,7 @@ from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.selection import Filter, with_parents
 from slurm_scratch.staging.files.walk import Tally, Walk, join_hard_links
 from slurm_scratch.staging.files.writer import TEMPORARY
-from slurm_scratch.staging.save import index, spool, state
+from slurm_scratch.staging.save import index, spool, state, synced
 from slurm_scratch.staging.save.attempt import SET_APART, Attempt, entries_of, remove_tree
 from slurm_scratch.staging.save.contents import Contents, digest_of
 from slurm_scratch.staging.save.cut import TICK, resolution
@@ -333,6 +333,9 @@ class Resumer(Worker):
 
         saver.index.mode = stat.S_IMODE(listing.found.st_mode) if listing.found else None
         is_seeded = saver.index.begin_run(listing, saver.attempt.terms.began, digest)
+        terms = saver.attempt.terms
+        if len(terms.nodes) > 1 and (terms.resumes or terms.is_here):
+            synced.note_resume(saver.spec, saver.index, listing, time.time_ns())
         if saver.index.rows:  # So that a change from now on gives another time.
             time.sleep(resolution(os.stat(listing.top).st_ctime_ns) / 1e9)
         return is_seeded

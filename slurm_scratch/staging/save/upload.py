@@ -339,3 +339,4 @@ class Upload:
         with self._lock:
             self._files, self._bytes = self._files + 1, self._bytes + size
             self._unflushed += not flushes
+            self._meter.files += 1
