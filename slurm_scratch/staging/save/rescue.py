@@ -20,7 +20,15 @@ from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, job
 from slurm_scratch.staging.save.contents import digest_of
 from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import Dest, ancestors, key
-from slurm_scratch.staging.save.formats import Action, Change, CommitHeader, Ending, Listed, PartHeader, SinceSync
+from slurm_scratch.staging.save.formats import (
+    Action,
+    Change,
+    CommitHeader,
+    Ending,
+    Listed,
+    PartHeader,
+    SinceSync,
+)
 from slurm_scratch.staging.save.plan import Blocked, Part, Plan
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage
@@ -172,9 +180,12 @@ class Parts:
     def _plan(self, dest: Dest, ending: Ending, is_partial: bool) -> Plan:
         attempt = dest.attempt
         nodes = {place: node for place, node in enumerate(attempt.terms.nodes) if node in self._headers}
+        prefixes = (
+            dict.fromkeys(nodes, b"") if attempt.terms.is_archive else dict(enumerate(attempt.prefixes))
+        )
 
         def offer(place: int) -> Iterator[names.Bid]:
-            return names.bids(present(place), attempt.prefixes[place])
+            return names.bids(present(place), prefixes[place])
 
         def present(place: int) -> Iterator[Change]:
             changes = self._changes(nodes[place])
@@ -184,7 +195,7 @@ class Parts:
         parts = (
             Part(
                 place,
-                names.ruled(present(place), rulings[place], attempt.prefixes[place]),
+                names.ruled(present(place), rulings[place], prefixes[place]),
                 self._headers[node].mode,
             )
             for place, node in nodes.items()
