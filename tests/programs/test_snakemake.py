@@ -31,7 +31,7 @@ def test_it_finishes_with_the_right_outputs_and_meets_no_lock_that_it_had_remove
     files = {"seed.txt": f"seed {seed}\n", "phase": "unlocked\n", "round": "0\n"}
     trees.write(dest, files | {"Snakefile": (HERE / "Snakefile").read_text()})
     killer.cluster.give(dest, killer.user)
-    script = f"cd {dest.name}; scratch run --here --every 1s --resume {'--mirror' * (seed % 2)}"
+    script = f"cd {dest.name}; scratch run --here --every 1s --resume {'--no-mirror' * (seed % 2)}"
     script += f" -- bash ~/workflow.sh {PYTHON} {BIN}/snakemake"
 
     def progress():

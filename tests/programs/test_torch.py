@@ -32,7 +32,7 @@ def check_latest(dest):
     step = dest / pointer.split()[0].decode()
     lacking = [name for name in ("__0_0.distcp", "__1_0.distcp") if pointer not in read(step / name)]
     lacking += [".metadata"] * (not read(step / ".metadata"))
-    # --mirror may have removed the step since.
+    # A save may have removed the step since.
     assert not lacking or read(dest / "latest") != pointer, f"latest names {pointer}, which lacks {lacking}"
     return int(step.name.removeprefix("step-"))
 
@@ -65,7 +65,7 @@ def check_resume(output, least):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_resume_is_of_one_step_and_latest_never_lacks_a_shard(killer, seed):
     dest, least = killer.home / f"torch-{seed}", 0
-    script = f"scratch run --out ckpt:{dest.name} --every 1s --resume {'--mirror' * (seed % 2)}"
+    script = f"scratch run --out ckpt:{dest.name} --every 1s --resume {'--no-mirror' * (seed % 2)}"
     script += f" -- srun {PYTHON} train.py"
     with watching(dest):
         for killed in killer.kills(seed, script, dest, lambda: read(dest / "latest")):
