@@ -126,3 +126,27 @@ def test_a_parked_result_that_links_into_the_cache_outlasts_a_clear(cluster):
 
     wait_until(is_rescued, "the rescue")
     assert [path.read_text() for path in dest.rglob("weights") if not path.is_symlink()] == ["weights\n"]
+
+
+def test_a_resume_finds_files_that_the_nodes_remember_as_missing(cluster):
+    names = [f"sub/{number}" for number in range(6)]
+    write(cluster, {"deep/sub/first": "1\n"})
+    for node in cluster.nodes:
+        cluster.on(node, f"cd /home/alice/deep; ! stat {' '.join(names)}")
+    write(cluster, {f"deep/{name}": "1\n" for name in names})
+    said = cluster.run(run("deep", "echo has $(ls sub | wc -l)", "--resume"), "--nodes=3", timeout=60)
+    assert said.count("has 7\n") == 3
+
+
+def test_a_resume_ends_when_one_node_cannot_read_its_part(cluster):
+    write(cluster, {f"hidden/sub/{number}": "1\n" for number in range(6)})
+    cluster.on("n2", "mount -t tmpfs tmpfs /home/alice/hidden/sub")
+    job = cluster.submit(
+        run("hidden", "echo has $(ls sub | wc -l)", "--resume"), "--nodes=2", "--nodelist=n[1-2]"
+    )
+    try:
+        has_succeeded = job.wait(60) == "COMPLETED"
+    finally:
+        cluster.shell(f"scancel {job.id}", check=False)
+    assert job.output.count("has 6\n") == 2 if has_succeeded else "hidden/sub" in job.output, job.output
+    assert len(trees.results(cluster.home() / "hidden")) == 6
