@@ -1,5 +1,6 @@
 """Reads the files of a tree on disk, in parallel, and notices any that is not as the manifest says."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -119,10 +120,19 @@ class Tree:
             and 0 < (left := entry.ctime_ns + _SETTLED - time.time_ns()) < 3 * SECOND
         ):
             time.sleep(left / SECOND)
+        with contextlib.suppress(OSError):
+            file = self._open(entry)
+            if not self.is_on_server or is_as_listed(entry, os.fstat(file.fd)):
+                return file
+        # Another node made the listing. This one may remember a name on the way as missing, or as another's.
+        fresh.refresh_way_to(self.full_path(entry.path))
         try:
-            return Handle(os.open(entry.path or self._name, self._flags, dir_fd=self.top.fd))
+            return self._open(entry)
         except OSError as error:
             raise self.failure(entry, error) from None
+
+    def _open(self, entry: Entry) -> Handle:
+        return Handle(os.open(self.relative(entry.path), self._flags, dir_fd=self.top.fd))
 
     def failure(self, entry: Entry, error: OSError) -> ScratchError:
         if error.errno in (errno.ENOENT, errno.ESTALE):

@@ -127,6 +127,8 @@ class Destination:
         if not self._hidden or len(data) != entry.size:
             self.fill(entry, length, lambda fd: _write(fd, data, offset), not data, alone=not self._durable)
             return
+        if self._closed:
+            raise ScratchError("the copy was stopped")
         try:
             directory, name = self.place(entry.path)
             fd = self._create(directory, name, entry)

@@ -139,9 +139,10 @@ def bring(
     directory, name = os.path.split(spec.path)
 
     def for_node(node: str) -> Brought:
-        own = agents.only([node]) if paths.NODE in attempt.terms.dest else agents.channel()
         exclude, seen = list(left_out), set()
         for tries_left in reversed(range(_TRIES)):
+            # Each try has workers of its own, which no thread of a failed one can reach.
+            own = agents.only([node]) if paths.NODE in attempt.terms.dest else agents.channel()
             source = own.here(
                 "opening DEST", functools.partial(_open, attempt, node, name, given.follow_symlinks)
             )

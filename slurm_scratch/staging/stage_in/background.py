@@ -23,10 +23,8 @@ from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.subset import Siblings
 from slurm_scratch.staging.stage_in import claims, visibility
 from slurm_scratch.staging.stage_in.caller import Staged, StageIn, StageInOptions
-from slurm_scratch.staging.stage_in.node import Receiver
 from slurm_scratch.staging.stage_in.spec import BackgroundSpec, TransferSpec
 from slurm_scratch.staging.stage_in.swaps import Swapper
-from slurm_scratch.staging.transports.ring import Ring
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_duration, format_size
 
@@ -171,8 +169,6 @@ class Background:
         except (ScratchError, OSError) as error:
             why = f"the copy failed: {as_failure(error)}"
         is_whole = self._report(why)
-        for release in (Ring.close, Receiver.close):
-            self._copying.on().attempt(release)
         if is_whole and not self._is_closing:
             self._check_sources(self._agents.channel())
             self._is_settled = True

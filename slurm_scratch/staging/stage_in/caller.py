@@ -213,29 +213,45 @@ class StageIn:
         staged: Staged,
     ) -> bytes:
         """Fills in `staged`. For `Siblings`, returns a bitmap of the files that some node lacked."""
-        agents, copied = self._agents, b""
-        if states := claim.take(transfer, self._asked):
-            staged.cached_nodes = sum(state == "cached" for state in states.values())
-            if nodes := self._lacking(source, staged.path, states):
-                # A share, or an environment that is adapted to its place, is of no use to another node.
-                is_portable = not (transfer["is_sharded"] or transfer["adapter"])
-                holders = [node for node, state in states.items() if state == "cached" and is_portable]
-                with page_cache.bounded(transfer["memory"]):
-                    if transfer["background"] and transfer["background"].is_linking:
-                        staged.via = self._delivery.links(listed(), nodes)
-                    else:
-                        self._deliver(source, listed(), nodes, holders, staged)
-                copied = union(agents.on(nodes).call(Receiver.finish).values())
-            if transfer["cache"]:
-                agents.call(Receiver.use_cache)
-            agents.call(Receiver.release, True)
-            agents.meter.file = ""
+        try:
+            states = claim.take(transfer, self._asked)
+            copied = self._fill(source, transfer, states, listed, staged) if states else b""
+        except (ScratchError, OSError):
+            # The nodes that did not fail still wait for data and hold the target, and agents may live on.
+            self._delivery.abandon()
+            raise
         staged.seconds = round(time.monotonic() - self._start, 3)
         is_quiet = transfer["overlays"] or transfer["background"] or (transfer["adapter"] and not staged.via)
         if staged.cached_nodes == staged.nodes:
             say(f"found {source.title} in the cache on {counted(staged.nodes, 'node')}")
         elif states and not is_quiet:
             say(_closing_line(source.title, listed(), staged))
+        return copied
+
+    def _fill(
+        self,
+        source: Source,
+        transfer: TransferSpec,
+        states: dict[str, State],
+        listed: Callable[[], Manifest],
+        staged: Staged,
+    ) -> bytes:
+        agents, copied = self._agents, b""
+        staged.cached_nodes = sum(state == "cached" for state in states.values())
+        if nodes := self._lacking(source, staged.path, states):
+            # A share, or an environment that is adapted to its place, is of no use to another node.
+            is_portable = not (transfer["is_sharded"] or transfer["adapter"])
+            holders = [node for node, state in states.items() if state == "cached" and is_portable]
+            with page_cache.bounded(transfer["memory"]):
+                if transfer["background"] and transfer["background"].is_linking:
+                    staged.via = self._delivery.links(listed(), nodes)
+                else:
+                    self._deliver(source, listed(), nodes, holders, staged)
+            copied = union(agents.on(nodes).call(Receiver.finish).values())
+        if transfer["cache"]:
+            agents.call(Receiver.use_cache)
+        agents.call(Receiver.release, True)
+        agents.meter.file = ""
         return copied
 
     def _list(self, source: Listed) -> Manifest:

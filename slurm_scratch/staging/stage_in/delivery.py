@@ -70,6 +70,13 @@ class Delivery:
 
         return Sbcast(agents, nodes, Receiver, self._scratch, self._settings.stall_timeout)
 
+    def abandon(self) -> None:
+        """After a failure, have each node that still answers drop its links and its claim."""
+        from slurm_scratch.staging.transports.ring import Ring
+
+        for let_go in (Ring.close, Receiver.close):
+            self._agents.on().attempt(let_go)
+
     def _chosen(self, name: str, why: str) -> str:
         """`why` is the reason if it was left to `auto` or `direct` to choose."""
         if name == "local":
