@@ -11,6 +11,7 @@ from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.save import stage_out as stage_out_caller
 from slurm_scratch.staging.stage_in import caller as stage_in_caller
+from slurm_scratch.staging.sync import caller as sync_caller
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,7 +35,7 @@ def _patterns(given: str | Sequence[str]) -> Sequence[str]:
 def job_dir() -> Path:
     """This job's scratch directory, which has the same path on each of its nodes."""
     with _our_errors():
-        return location.job_dir()
+        return location.path()
 
 
 class _StageInKeywords(TypedDict, total=False):
@@ -119,3 +120,12 @@ def stage_out(
     with _our_errors():
         stage_out_caller.stage_out(os.fspath(path), os.fspath(dest), options, config.load())
         return Path(paths.common_part(paths.destination(os.fspath(dest))))
+
+
+def sync(path: _Path) -> Path:
+    """Give every node what the others have made, changed or removed in `path`, and return its full path.
+
+    One rank may call it, or all at once. Raises ScratchError.
+    """
+    with _our_errors():
+        return Path(sync_caller.sync(os.fspath(path), config.load()).path)

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from slurm_scratch import __version__
-from slurm_scratch.cli import bench, cache, disks, health, hooks, staging
+from slurm_scratch.cli import bench, cache, disks, health, hooks, inside, staging, sync
 from slurm_scratch.errors import ScratchError, explain_with_path
 from slurm_scratch.text import say
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (staging, cache, health, bench, disks, hooks):
+for group in (staging, sync, inside, cache, health, bench, disks, hooks):
     app.add_typer(group.app)
 
 

@@ -1,0 +1,107 @@
+"""`scratch rescue`: a user's request that a job's parked results be tried again now, or go to another DEST.
+
+Only a job gets a user onto a node, so a short one runs this module there. Its epilog starts the try.
+"""
+
+import os
+import sys
+from typing import TypedDict
+
+from slurm_scratch import config, process
+from slurm_scratch.admin.status import job_status
+from slurm_scratch.errors import ScratchError, UsageError, explain, explain_with_path
+from slurm_scratch.jobs import parked, settings
+from slurm_scratch.slurm import hostlist, ids
+from slurm_scratch.slurm.ids import JobId
+from slurm_scratch.slurm.job import client_env
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.run import journal
+from slurm_scratch.staging.run.journal import Name
+from slurm_scratch.staging.save.spec import output_spec
+
+# Seconds to wait for a node to take the job, and for that to end.
+_IMMEDIATE, _TIMEOUT = 10, 90
+_AT_ONCE = 8
+# A site may refuse a job that has none of these.
+_FOR_SUBMITTING = ("SLURM_ACCOUNT", "SLURM_QOS", "SLURM_RESERVATION")
+
+
+class Asked(TypedDict):
+    """What --json prints for a node."""
+
+    node: str
+    # now; later, at the node's own next try; or failed.
+    state: str
+    # Why not now.
+    reason: str | None
+
+
+def ask(text: str, to: str | None, nodelist: str | None) -> list[Asked]:
+    wanted, dest = ids.parse(text), "" if to is None else _made(to)
+    parts = _parked_parts(wanted)
+    nodes = sorted({name.node for name in parts}) if nodelist is None else hostlist.expand(nodelist)
+    if not nodes:
+        hint = f"see `scratch status {text.strip()}`; if your home is full, name the job's nodes with -w"
+        raise ScratchError(f"no parked results of job {text.strip()} are on record", hint)
+
+    def ask_node(node: str) -> Asked:
+        own = [name for name in parts if name.node == node]
+        unwritten = [name for name in own if dest and not journal.set_other_dest(name, dest)]
+        try:
+            _run_on(node, dest, {name.job for name in own} or {wanted.number})
+        except ScratchError as error:
+            return Asked(node=node, state="later" if own and not unwritten else "failed", reason=str(error))
+        return Asked(node=node, state="now", reason=None)
+
+    return list(parallel.ordered(ask_node, nodes, _AT_ONCE))
+
+
+def _made(to: str) -> str:
+    """It is made here, so that a DEST which will not do is refused at once."""
+    root = config.load().root
+    if "%" in to.replace("%%", ""):
+        raise UsageError("--to takes no patterns", "write %% for a percent sign")
+    dest = output_spec(root, f"{root}/scratch", ".", to).dest
+    try:
+        os.makedirs(dest, exist_ok=True)
+    except OSError as error:
+        raise ScratchError(f"cannot make {dest}: {explain(error)}") from None
+    if not os.access(dest, os.W_OK | os.X_OK):
+        raise ScratchError(f"you cannot write in {dest}")
+    return dest
+
+
+def _parked_parts(wanted: JobId) -> list[Name]:
+    parts = []
+    for entries in job_status.read_journal(wanted, is_slurm_silent=False)[0].values():
+        is_task = any(wanted.has_task(entry.task) for entry in entries.values())
+        for name, entry in entries.items():
+            is_meant = is_task if wanted.tasks else wanted.number in (name.job, name.array)
+            if is_meant and name.node and entry.state in ("parked", "rescuing"):
+                parts.append(name)
+    return parts
+
+
+def _run_on(node: str, dest: str, jobs: set[int]) -> None:
+    env = client_env() | {name: os.environ[name] for name in _FOR_SUBMITTING if name in os.environ}
+    sinfo = ["sinfo", "--noheader", f"--nodes={node}", "--Node", "--format=%R"]
+    if not (partitions := process.run(sinfo, timeout=_TIMEOUT, env=env).stdout.split()):
+        raise ScratchError("it is in no partition that you can use")
+    srun = ["srun", "--job-name=scratch-rescue", f"--nodelist={node}", f"--partition={','.join(partitions)}"]
+    srun += ["--nodes=1", "--ntasks=1", "--time=1", f"--immediate={_IMMEDIATE}", "--chdir=/", "--quiet"]
+    process.run([*srun, sys.executable, "-m", __name__, dest, *map(str, jobs)], timeout=_TIMEOUT, env=env)
+
+
+def _ask_here(dest: str, *jobs: str) -> None:
+    items = [item for each in settings.each_root(config.load()) for item in parked.read_all(each.root)]
+    if not (own := [item for item in items if item.record.job in jobs and item.record.uid == os.getuid()]):
+        raise ScratchError("it holds no parked results of that job")
+    for item in own:
+        parked.ask_for_retry(item, dest)
+
+
+if __name__ == "__main__":
+    try:
+        _ask_here(*sys.argv[1:])
+    except (OSError, ScratchError) as failure:
+        sys.exit(explain_with_path(failure))

@@ -1,0 +1,172 @@
+"""A node's side of a look inside a running job."""
+
+import contextlib
+import glob
+import os
+import signal
+import stat
+from typing import IO, NamedTuple
+
+from slurm_scratch import layout, location
+from slurm_scratch.errors import ScratchError, UsageError, explain
+from slurm_scratch.slurm.job import job_id
+from slurm_scratch.staging import paths, requests
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker
+from slurm_scratch.units import KiB
+
+# Everything goes through srun's stdio, which is slow.
+MOST_LISTED = 10_000
+_MOST_READ, _STEP = 512 * KiB, 64 * KiB
+_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+
+
+class Item(NamedTuple):
+    # Names are bytes, since they need not be UTF-8.
+    name: bytes
+    kind: str
+    size: int
+    modified: float
+    target: bytes
+
+
+class Listed(NamedTuple):
+    items: list[Item]
+    omitted: int
+
+
+class Text(NamedTuple):
+    data: bytes
+    has_more: bool
+    # The file has been replaced or cut short, and this is from its start.
+    is_anew: bool = False
+
+
+class Inspector(Worker):
+    def __init__(self, node: NodeContext) -> None:
+        super().__init__(node)
+        self._file: IO[bytes] | None = None
+
+    def list_path(self, given: str) -> Listed | None:
+        """What is in a directory, one file, or what a pattern matches. None if there is no such thing."""
+        if (path := _find(given)) and os.path.isdir(path):
+            top, names = path, [name for name in os.listdir(path) if not _is_ours(name)]
+        elif path:
+            top, names = os.path.dirname(path), [os.path.basename(path)]
+        else:
+            matches = (
+                (top, glob.glob(os.path.relpath(path, top), root_dir=top)) for top, path in _places(given)
+            )
+            top, names = next(((top, names) for top, names in matches if names), ("", []))
+        items = (_item(top, name) for name in sorted(names)[:MOST_LISTED])
+        return Listed(list(filter(None, items)), max(0, len(names) - MOST_LISTED)) if top else None
+
+    def read_end(self, given: str, lines: int) -> Text | None:
+        """The start of a file's last lines. None if there is no such file."""
+        self._given, self._file = given, _open(given)
+        if not self._file:
+            return None
+        self._file.seek(self._start_of_last(self._file, lines))
+        return self._read(self._file)
+
+    def end_with_job(self) -> None:
+        """Agents ignore SIGTERM, so one that follows a file would hold up the job's end for KillWait."""
+        import ctypes
+
+        ctypes.CDLL(None).signal(signal.SIGTERM, None)  # Python lets only its main thread do this.
+
+    def read_on(self) -> Text | None:
+        """What has been added since. It follows the name, once the file that had that is read to its end."""
+        old = self._file
+        if old and os.fstat(old.fileno()).st_size < old.tell():
+            old.seek(0)
+            return self._read(old)._replace(is_anew=True)
+        text = self._read(old) if old else None
+        if (text and text.data) or not (new := _open(self._given)):
+            return text
+        if old and os.path.sameopenfile(old.fileno(), new.fileno()):
+            new.close()
+            return text
+        self.close()
+        self._file = new
+        return self._read(new)._replace(is_anew=bool(old))
+
+    def _read(self, file: IO[bytes]) -> Text:
+        self.node.meter.advance(0)
+        data = file.read(_MOST_READ)
+        return Text(data, len(data) == _MOST_READ)
+
+    def _start_of_last(self, file: IO[bytes], lines: int) -> int:
+        size = os.fstat(file.fileno()).st_size
+        # A newline that ends the file begins no line.
+        for end in range(size - 1, 0, -_STEP) if lines else ():
+            self.node.meter.advance(0)
+            start = max(0, end - _STEP)
+            block = os.pread(file.fileno(), end - start, start)
+            if block.count(b"\n") >= lines:
+                return start + len(block.rsplit(b"\n", lines)[0]) + 1
+            lines -= block.count(b"\n")
+        return 0 if lines else size
+
+    def ask_runs(self, job: str) -> list[requests.Answer]:
+        return requests.ask_each(location.real_dir(job) or str(location.path()), self.node.meter)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _is_ours(name: str) -> bool:
+    return name.startswith(".scratch-")
+
+
+def _places(given: str) -> list[tuple[str, str]]:
+    """Each directory that `given` may be relative to, and the path that it then means."""
+    if not os.path.isdir(scratch := str(location.path())):
+        raise ScratchError("the job has no directory here")
+    real, places = os.path.realpath(scratch), []
+    for top in [*_here_copies(scratch), real]:
+        with contextlib.suppress(UsageError):
+            places.append((top, os.path.join(real, paths.inside(scratch, os.path.join(top, given)))))
+    if not places:
+        raise UsageError(f"{given} is not inside {scratch}", "give a path relative to the job's scratch")
+    return places
+
+
+def _here_copies(scratch: str) -> list[str]:
+    """Where the COMMAND of a `run --here` is working."""
+    job_dir, copies = location.real_dir(job_id() or "") or scratch, []
+    if os.path.isdir(f"{job_dir}/{layout.NOTES}"):
+        from slurm_scratch.staging.run import notes
+
+        for name in notes.names(job_dir):
+            with contextlib.suppress(ScratchError):
+                if (save := notes.read(job_dir, name).save) and save.terms.is_here:
+                    copies.append(os.path.realpath(os.path.join(save.spec.scratch, save.spec.path)))
+    return copies
+
+
+def _find(given: str) -> str:
+    return next((path for _, path in _places(given) if os.path.lexists(path)), "")
+
+
+def _item(directory: str, name: str) -> Item | None:
+    path = os.fsencode(os.path.join(directory, name))
+    try:
+        found = os.lstat(path)
+        target = os.readlink(path) if stat.S_ISLNK(found.st_mode) else b""
+    except FileNotFoundError:
+        return None
+    kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
+    return Item(os.fsencode(name), kind, found.st_size if kind == "file" else 0, found.st_mtime, target)
+
+
+def _open(given: str) -> IO[bytes] | None:
+    try:
+        # To open a FIFO would wake its writer, and to read it would take the job's data.
+        if not stat.S_ISREG(os.stat(path := _find(given)).st_mode):
+            raise ScratchError(f"{given} is not a regular file", "`scratch ls` shows what is in a directory")
+        return open(path, "rb", buffering=0)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ScratchError(f"cannot read {given}: {explain(error)}") from None
