@@ -194,6 +194,13 @@ def run(
         str | None, typer.Option(metavar="TIME", help="Also save what has changed this often.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="First bring each DEST back to its PATH.")] = False,
+    requeue: Annotated[
+        bool, typer.Option("--requeue", help="Carry on past the time limit. It implies --resume.")
+    ] = False,
+    grace: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="With --requeue: how early to warn COMMAND."),
+    ] = None,
     mirror: Annotated[
         bool | None,
         typer.Option(
@@ -243,6 +250,9 @@ def run(
     seconds = parsed("--every", every, units.parse_duration)
     if seconds == 0:
         raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
+    grace_seconds = parsed("--grace", grace, units.parse_duration)
+    if grace_seconds == 0:
+        raise UsageError("--grace needs a time above 0", "a checkpoint and its save must fit in it")
     _tidy_up_on_signals()
     staging = StageInOptions(
         None,
@@ -264,13 +274,15 @@ def run(
         given,
         outputs or (),
         seconds,
-        resume,
+        resume or requeue,
         mirror,
         here,
         include or (),
         exclude or (),
         per_node,
         on_success,
+        requeue,
+        grace_seconds,
     )
     raise typer.Exit(caller.run(request, config.load()))
 

@@ -59,6 +59,18 @@ def current_job(env: Mapping[str, str] = os.environ) -> Job | None:
     return Job(found, tuple(tuple(hostlist.expand(nodes or "")) for nodes in lists))
 
 
+def ranks_group(env: Mapping[str, str] = os.environ) -> str:
+    """Names the ranks that were started together with this process; empty if it is not one of several."""
+
+    def is_several(name: str) -> bool:
+        return env.get(name, "").isdecimal() and int(env[name]) > 1
+
+    # Open MPI's mpirun starts the ranks on its own node outside any step.
+    if is_several("SLURM_STEP_NUM_TASKS") and "OMPI_COMM_WORLD_SIZE" not in env:
+        return f"step {env.get('SLURM_STEP_ID')}"
+    return "mpirun" if is_several("OMPI_COMM_WORLD_SIZE") or is_several("PMI_SIZE") else ""
+
+
 def client_env(env: Mapping[str, str] = os.environ) -> dict[str, str]:
     """All that Slurm's commands need. They would read some ninety other variables as options."""
     kept = {name: env[name] for name in _CLIENT_VARIABLES if name in env}

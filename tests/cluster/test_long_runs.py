@@ -1,4 +1,4 @@
-"""One path from job to job, --on-success, --requeue and `run` inside srun, on two nodes."""
+"""One path from job to job, --on-success, and `run` inside srun, on two nodes."""
 
 import shutil
 
@@ -160,3 +160,100 @@ def test_on_success_lets_a_rescue_finish_the_save_of_a_command_that_succeeded(cl
     settle(cluster)
     assert "each node will rescue what it holds" in job.output
     assert results(cluster) == {"n1.bam": "", "n2.bam": ""}
+
+
+# Each rank counts for a second longer than the one before.
+COUNTS = """cd $LOCAL_SCRATCH/o; rank=${PMI_RANK:-$SLURM_PROCID}; count=$(cat $rank 2>/dev/null || echo 0)
+for _ in $(seq $((4 * rank + 4))); do sleep 0.25; count=$((count + 1)); printf $count >$rank; done"""
+
+
+@pytest.mark.parametrize("shape", ["-N1 -n3", "-N2 -n3"])
+def test_the_ranks_of_a_step_act_as_one_run(cluster, shape):
+    trees.write(cluster.home(), {"counts.sh": COUNTS, "data/x": ""})
+    run = "scratch run --in data --out o:r --every 1s --resume -- bash counts.sh $LOCAL_SCRATCH/o/"
+    for times in 1, 2:
+        output = cluster.run(f"srun {run}", *shape.split())
+        assert results(cluster) == {str(rank): str(times * (4 * rank + 4)) for rank in range(3)}, output
+        assert output.count("staged data") == output.count("scratch: saved") == 1, output
+        assert "left processes" not in output and "not the path" not in output
+
+
+@pytest.mark.needs("mpiexec")
+def test_so_do_those_of_mpiexec(cluster):
+    trees.write(cluster.home(), {"counts.sh": COUNTS})
+    output = cluster.run("mpiexec -launcher fork -n 2 scratch run --out o:r -- bash counts.sh", "-n2", "-N1")
+    assert results(cluster) == {"0": "4", "1": "8"} and output.count("scratch: saved") == 1, output
+
+
+def test_ranks_join_only_on_the_same_outputs_and_wait_for_no_other(cluster):
+    ranks = """run() {
+            scratch run --out $1:$1 $2 -- sh -c "$3; echo \\$SCRATCH_IN >$LOCAL_SCRATCH/$1/$SLURM_PROCID"
+        }
+        case $SLURM_PROCID in
+        0) until [ -e r/3 ]; do sleep 0.1; done; run r "" : ;;
+        1) run s "" : ;;
+        2) run r "--in a" "touch at-work; until [ -e joined ]; do sleep 0.1; done" && test -e r/3 ;;
+        3) until [ -e at-work ]; do sleep 0.1; done; run r "--in b" "touch joined; sleep 1" ;;
+        esac"""
+    trees.write(cluster.home(), {"ranks.sh": ranks, "a": "", "b": ""})
+    output = cluster.run("srun bash ranks.sh", "-N2", "-n4", "--ntasks-per-node=2", timeout=40)
+    inputs = {rank: text.strip()[-1:] for rank, text in results(cluster).items()}
+    assert (inputs, set(results(cluster, "s"))) == ({"0": "", "2": "a", "3": "b"}, {"1"}), output
+    assert output.count("scratch: saved") == 3
+
+
+def test_here_inside_srun_is_one_copy_on_each_node(cluster):
+    script = "mkdir r; cd r; srun scratch run --here -- sh -c 'sleep 1; pwd -P >$SLURM_PROCID'"
+    cluster.run(script, "-N2", "-n3")
+    assert set(results(cluster)) == set("012") and len(set(results(cluster).values())) == 1
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_one_rank_that_fails_is_a_failure_of_the_run(cluster, failing):
+    script = f"touch $LOCAL_SCRATCH/o/$SLURM_PROCID; sleep 1; [ $SLURM_PROCID != {failing} ] || exit 3"
+    job = cluster.submit(f"srun scratch run --out o:r --on-success -- sh -c '{script}'", "-N2")
+    job.wait()
+    assert job.field("ExitCode") == "3:0"
+    assert set(results(cluster)) == {f"failed-{job.id}.0/{rank}" for rank in "01"}
+
+
+def test_a_bad_input_fails_every_rank(cluster):
+    line = "scratch run --in missing --out o:r -- touch started; echo status $?"
+    assert cluster.run(f"srun sh -c '{line}'", "-N2", "-n3").count("status 1") == 3
+    assert not (cluster.home() / "started").exists()
+
+
+def test_when_the_leading_rank_is_killed_no_rank_claims_success_and_nothing_is_lost(cluster):
+    script = """touch $LOCAL_SCRATCH/o/$SLURM_PROCID ready-$SLURM_PROCID
+        [ $SLURM_PROCID = 1 ] || { until [ -e ready-1 ]; do sleep 0.1; done; kill -KILL $PPID; }"""
+    trees.write(cluster.home(), {"rank.sh": script})
+    output = cluster.run("srun sh -c 'scratch run --out o:r -- sh rank.sh; echo status $?'", "-N2")
+    settle(cluster)
+    assert "status 74" in output and "status 137" in output and set(results(cluster)) == {"0", "1"}
+
+
+def test_a_killed_runs_results_are_rescued_before_the_next_run_uses_its_path(cluster):
+    trees.write(cluster.home() / "b", {"earlier": ""})
+    cluster.give(cluster.home() / "b")
+    first = """'srun sh -c "touch $LOCAL_SCRATCH/o/a\\$SLURM_PROCID"; kill -KILL $PPID'"""
+    second = "'cd $LOCAL_SCRATCH/o; rm -f a?; cp earlier b$SLURM_PROCID'"
+    script = (
+        f"scratch run --out o:a -- sh -c {first} || scratch run --out o:b --resume -- srun sh -c {second}"
+    )
+    output = cluster.run(script, "-N2")
+    settle(cluster)
+    assert set(results(cluster, "a")) == {"a0", "a1"}, output
+    assert {name for name in results(cluster, "b") if "/" not in name} == {"earlier", "b0", "b1"}, output
+
+
+def test_a_job_carries_on_past_its_time_limit(cluster):
+    """tests/programs has the other cases of --requeue, which all wait for a limit."""
+    work = """cd $LOCAL_SCRATCH/o; echo "works in $(pwd -P)"; [ ! -e $SLURM_PROCID ] || exit 0
+        trap 'touch $SLURM_PROCID; exit' TERM; while :; do sleep 0.1; done"""
+    trees.write(cluster.home(), {"work.sh": work})
+    line = "exec scratch run --requeue --grace 55s --out o:r -- srun bash work.sh"
+    job = cluster.submit(line, "--nodes=2", "--time=1", "--open-mode=truncate")
+    job.wait_for("is requeued for attempt 1", 30)
+    job.restart()
+    assert (job.wait(40), job.field("Restarts")) == ("COMPLETED", "1"), job.output
+    assert job.output.count(f"works in {FIXED}/o\n") == 4 and set(results(cluster)) == {"0", "1"}

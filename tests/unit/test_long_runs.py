@@ -1,11 +1,12 @@
-"""One path from job to job, --on-success and a PATH that stays empty, with no Slurm."""
+"""One path from job to job, --on-success, --requeue and a PATH that stays empty, with no Slurm."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-from slurm_scratch.staging.run import fixed_path
+from slurm_scratch.slurm import requeue
+from slurm_scratch.staging.run import fixed_path, logs, time_limit
 from tests.rigs import trees
 
 # The index names its checkpoint by resolved path, as Lightning's and TensorFlow's do.
@@ -97,7 +98,16 @@ def test_on_success_under_here_leaves_the_directory_as_it_was(laptop):
     assert trees.results(laptop.home) == {"changed": "old", "removed": "old", **failed}
 
 
-@pytest.mark.parametrize("options", [["--on-success", "--every", "1m"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--on-success", "--every", "1m"],
+        ["--on-success", "--requeue"],
+        ["--grace", "1m"],
+        ["--grace", "0", "--requeue"],
+        ["--grace", "5", "--requeue"],
+    ],
+)
 def test_options_that_do_not_go_together(laptop, options):
     assert options[0] in laptop("run", "--out", "o:d", *options, "touch", "started", status=2).stderr
     assert not os.listdir(laptop.home)
@@ -114,3 +124,41 @@ def test_a_path_that_stayed_empty_names_the_places_that_were_written(laptop):
 def test_temporary_files_beside_results_are_not_named(laptop):
     said = laptop("run", "--out", "o:d", "--", "sh", "-c", "cd $LOCAL_SCRATCH; touch o/r temporary").stderr
     assert "temporary" not in said.replace(str(laptop.home.parent), "")
+
+
+def test_with_no_slurm_requeue_only_resumes(laptop):
+    for _ in range(2):
+        laptop("run", "--out", "ckpt:d", "--requeue", "--grace", "1m", "--", "bash", "-c", TRAIN)
+    assert (laptop.home / "d/model-200").exists()
+
+
+@pytest.mark.parametrize(
+    ("limit", "save", "grace"),
+    [(86400, 0, 300), (86400, 60, 300), (600, 1, 60), (86400, 600, 1350), (600, 600, 300)],
+)
+def test_the_default_grace(limit, save, grace):
+    assert time_limit.default_grace(limit, save) == grace
+
+
+@pytest.mark.parametrize(("restarts", "is_last"), [(98, False), (99, True)])
+def test_the_hundredth_attempt_is_the_last(restarts, is_last):
+    job = requeue.Standing("7", "RUNNING", restarts, 60, 5, True, True, False)
+    assert ("100 attempts" in str(time_limit.obstacle(job))) == is_last
+
+
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_a_log_has_each_attempts_output_once_whatever_its_open_mode(tmp_path, mocker, mode):
+    log, wanted = tmp_path / "job.out", ""
+    mocker.patch.object(requeue, "log_files", return_value=[str(log)])
+    mocker.patch.object(logs, "own_files", return_value=[])
+    for attempt in range(3):
+        with open(log, mode) as file:
+            file.write(before := "modules loaded\n" * 1000)
+        kept = logs.KeptLogs("7", str(tmp_path / "scratch"))
+        with open(log, "a") as file:
+            file.write(after := f"attempt {attempt}\n")
+        wanted += before + after
+        kept.keep()
+        assert log.read_text() == wanted
+    kept.discard()
+    assert os.listdir(tmp_path) == ["job.out"]

@@ -14,19 +14,28 @@ from slurm_scratch.slurm.job import current_job
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.run import fixed_path, here, inputs, journal, leftovers, misplaced, signals
+from slurm_scratch.staging.run import (
+    earlier,
+    fixed_path,
+    here,
+    inputs,
+    journal,
+    leftovers,
+    misplaced,
+    ranks,
+    signals,
+)
 from slurm_scratch.staging.run.launch import Launch
-from slurm_scratch.staging.run.node import CommandWatcher
+from slurm_scratch.staging.run.node import CommandWatcher, Killer
 from slurm_scratch.staging.run.output import Output
 from slurm_scratch.staging.run.outputs import Outputs
-from slurm_scratch.staging.run.request import Request, check_apart, split_output
+from slurm_scratch.staging.run.request import NOT_SAVED, Request, check_apart, split_output
+from slurm_scratch.staging.run.time_limit import UNFINISHED, TimeLimit
 from slurm_scratch.staging.save import processes
 from slurm_scratch.staging.save.attempt import remove_tree
 from slurm_scratch.staging.save.spec import output_spec
 from slurm_scratch.staging.stage_in import background
 from slurm_scratch.text import say
-
-NOT_SAVED = os.EX_IOERR
 
 
 def run(request: Request, config: Config) -> int:
@@ -34,6 +43,11 @@ def run(request: Request, config: Config) -> int:
     inputs.check(request.inputs, request.command, request.here)
     request.check()
     job = current_job()
+    if job and (key := ranks.key_for(request, scratch := str(location.job_dir(config)))):
+        rank = ranks.meet(request, config, job, scratch, key)
+        if isinstance(rank, ranks.Follower):
+            return rank.run(config, job)
+        return Run(request, config, rank.agents, scratch, rank).run()
     if request.here and job:
         here.check(request.command, len(job.nodes), request.per_node)
     # No step can start once a job is being killed, so the agents that will save are started now.
@@ -56,9 +70,17 @@ def run(request: Request, config: Config) -> int:
 
 
 class Run:
-    def __init__(self, request: Request, config: Config, agents: Agents, scratch: str) -> None:
+    def __init__(
+        self,
+        request: Request,
+        config: Config,
+        agents: Agents,
+        scratch: str,
+        leader: ranks.Leader | None = None,
+    ) -> None:
         self._request, self._config, self._agents, self._scratch = request, config, agents, scratch
-        self._token = os.urandom(6).hex()
+        self._token, self._leader = os.urandom(6).hex(), leader
+        self._limit: TimeLimit | None = None
         self._outputs = Outputs(agents, [], None)
         self._background: background.Background | None = None
 
@@ -75,12 +97,18 @@ class Run:
             launch = Launch(self._scratch, self._scratch, self._token, self._stage_inputs())
             if not self._background:
                 stack.close()  # Nothing is left for the agents to do, and swait would wait for their step.
-            return self._run_command(launch, stack.enter_context(signals.signals_caught()))
+            status, _ = self._run_command(launch, stack.enter_context(signals.signals_caught()))
+            return status
 
     def _run_and_save(self) -> int:
+        job, request = self._agents.job, self._request
         with contextlib.ExitStack() as stack:
             stack.callback(journal.flush)
             stack.enter_context(self._agents)
+            if self._leader:
+                stack.enter_context(self._leader)
+            if job and request.requeue:
+                self._limit = stack.enter_context(TimeLimit(job.id, self._scratch, request.grace))
             try:
                 self._outputs = self._read_outputs()
                 real, other_names = self._name_directory()
@@ -91,9 +119,11 @@ class Run:
                 self._outputs.withdraw()
                 raise
             command = processes.Command(self._token, processes.now())
-            status = self._run_command(launch, caught)
-            is_saved = self._save(command, has_failed=status != 0)
-            return status if is_saved else status or NOT_SAVED
+            status, has_failed = self._run_command(launch, caught)
+            outcome = self._conclude(self._save(command, has_failed), has_failed, caught)
+            if self._leader:
+                self._leader.status = outcome
+            return status or outcome
 
     def _read_outputs(self) -> Outputs:
         agents, request, root, outputs = self._agents, self._request, self._config.root, []
@@ -129,6 +159,8 @@ class Run:
         agents, request, directory = self._agents, self._request, ""
         slurm_command.warn_of_swait(request.command)
         agents.call(CommandWatcher.expect, self._token)
+        if job_dir := location.own_dir(self._config):
+            earlier.rescue(agents, job_dir, [output.spec.full_path for output in self._outputs])
         self._outputs.claim(self._token)
         if request.here:
             copy = next(iter(self._outputs))
@@ -150,15 +182,45 @@ class Run:
             self._background = background.Background(agents, places)
         return inputs.stage(agents, self._scratch, self._config, given, background=self._background)
 
-    def _run_command(self, launch: Launch, caught: signals.Caught) -> int:
-        if self._background:
-            self._background.start()
+    def _run_command(self, launch: Launch, caught: signals.Caught) -> tuple[int, bool]:
+        """Its status, and whether it has failed in any rank."""
+        leader, limit, background = self._leader, self._limit, self._background
+        if background:
+            background.start()
+        if leader:
+            leader.admit(launch)
+        if limit:
+            limit.watch(lambda: self._outputs.longest_save, lambda: self._warn(caught), self._kill)
         status = launch.run(self._request.command, caught, self._outputs.start_saving)
+        has_failed = bool(leader and leader.wait(status)) or status != 0
         self._outputs.stop_saving()
-        if self._background and (failure := self._background.close(has_succeeded=not status)):
+        if limit:
+            limit.stop()
+        has_time = not caught.has_had_term
+        if background and (failure := background.close(has_succeeded=has_time and not has_failed)):
             say(str(failure), failure.hint)
-            return status or failure.exit_status
-        return status
+            return status or failure.exit_status, True
+        return status, has_failed
+
+    def _warn(self, caught: signals.Caught) -> None:
+        if self._leader:
+            self._leader.warn()
+        signals.warn(caught)
+
+    def _kill(self) -> None:
+        self._agents.channel().on().attempt(Killer.kill, self._token)
+
+    def _conclude(self, is_saved: bool, has_failed: bool, caught: signals.Caught) -> int:
+        """The status of a run whose COMMAND exited with 0."""
+        is_unfinished = bool(self._limit and self._limit.has_warned)
+        self._outputs.tidy(has_succeeded=is_saved and not (has_failed or is_unfinished))
+        if self._limit and is_unfinished:
+            journal.flush()
+            self._limit.go_on(is_saved, any(output.save.has_saved for output in self._outputs))
+            self._limit.await_end(caught)
+        if not is_saved:
+            return NOT_SAVED
+        return UNFINISHED if is_unfinished else 0
 
     def _save(self, command: processes.Command, has_failed: bool) -> bool:
         """True if everything is saved."""
@@ -182,7 +244,9 @@ class Run:
         def on_this_host() -> None:
             found.append(leftovers.wait(command, directories, has_failed, Meter()))
 
-        beside = None if self._agents.is_in_process else on_this_host
-        waited = self._agents.on(beside=beside).attempt(CommandWatcher.wait, directories, has_failed)
+        # The caller may be on a login host. A rank is on a node, whose agent looks.
+        beside = None if self._agents.is_in_process or self._leader else on_this_host
+        pids = self._leader.pids if self._leader else {}
+        waited = self._agents.on(beside=beside).attempt(CommandWatcher.wait, directories, has_failed, pids)
         found += [*waited[0].values(), leftovers.Leftovers()]
         return max(found, key=lambda left: (bool(left.writing), left.processes))

@@ -1,5 +1,6 @@
-"""What `run` and the rescue put in the journal. None of these waits for the home, or fails with it."""
+"""What `run` and the rescue keep in the journal. None of these hangs with the home, or fails with it."""
 
+import contextlib
 import os
 import threading
 import time
@@ -65,6 +66,27 @@ def ended(save: Save, failure: ScratchError | None, unsaved: Sequence[str]) -> N
         unsaved=hostlist.fold(unsaved),
         **(_last_save(save) if is_saved else {}),
     )
+
+
+def took(save: Save, seconds: float) -> None:
+    """The longest that a save of the run has taken so far."""
+    journal.update(save.attempt.name, seconds=seconds)
+
+
+def longest_save(job: str) -> float:
+    """Of a job's attempts so far, as far as the home says in time."""
+    found = [0.0]
+
+    def look() -> None:
+        with contextlib.suppress(OSError):
+            directory = journal.open_directory()
+            for name in os.listdir(directory.fd):
+                with contextlib.suppress(ScratchError):
+                    if name.startswith(f"{job}."):
+                        found.append(journal.read(directory, name).seconds)
+
+    parallel.spawn(look).join(journal.PATIENCE)
+    return max(found)
 
 
 def rescued(saver: Saver, outcome: Rescued, entry: str = "") -> None:

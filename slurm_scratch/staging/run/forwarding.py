@@ -21,30 +21,27 @@ from slurm_scratch.text import say
 _SRUN_PASSES_ON = (signal.SIGUSR1, signal.SIGUSR2)
 # A process that ends within this many seconds of a signal is taken to have ended because of it.
 _SOON = 5
-# How long what it leaves behind may take over the signal. Slurm's KillWait is 30 s by default, and the
-# results are still to be saved.
-_GRACE = 20
 _CONTROLLER_TIMEOUT = 10
 
 
-def forward(pid: int, number: int) -> threading.Thread | None:
+def forward(pid: int, number: int, patience: float) -> threading.Thread | None:
     """Signal a process. The thread signals any children that it leaves by ending, and waits for them."""
     try:
         command = psutil.Process(pid)
     except psutil.NoSuchProcess:
         return None
     children = _send(command, number)
-    return parallel.spawn(_follow, command, children, number) if children else None
+    return parallel.spawn(_follow, command, children, number, patience) if children else None
 
 
-def _follow(command: psutil.Process, children: list[psutil.Process], number: int) -> None:
+def _follow(command: psutil.Process, children: list[psutil.Process], number: int, patience: float) -> None:
     start = time.monotonic()
     while _is_running(command):
         if time.monotonic() > start + _SOON:
             return
         time.sleep(0.02)
     left = {command: children}
-    while left and time.monotonic() < start + _GRACE:
+    while left and time.monotonic() < start + patience:
         for ended in [parent for parent in left if not _is_running(parent)]:
             left |= {child: _send(child, number) for child in left.pop(ended) if _is_running(child)}
         time.sleep(0.02)

@@ -31,11 +31,13 @@ class _Process(NamedTuple):
     writing: str
 
 
-def wait(command: Command, directories: Sequence[str], has_failed: bool, meter: Meter) -> Leftovers:
+def wait(
+    command: Command, directories: Sequence[str], has_failed: bool, meter: Meter, ignored: Sequence[int] = ()
+) -> Leftovers:
     tops = tuple(os.path.join(os.path.realpath(directory), "") for directory in directories)
     start = busy_at = looked_at = time.monotonic()
     used = float("inf")
-    while found := list(_find(command, tops)):
+    while found := list(_find(command, tops, ignored)):
         meter.advance(0)
         if (moment := time.monotonic()) > looked_at + 1:
             before, used = used, sum(process.seconds for process in found)
@@ -50,12 +52,30 @@ def wait(command: Command, directories: Sequence[str], has_failed: bool, meter: 
     return Leftovers()
 
 
-def _find(command: Command, tops: tuple[str, ...]) -> Iterator[_Process]:
+def marked(token: str) -> set[int]:
+    """The processes that bear a run's token, and their descendants. No other is taken for COMMAND's."""
+    candidates = processes.started_since(0)
+    found = {pid for pid, process in candidates.items() if token in (process.tokens or ())}
+    found = {pid for pid in found if _is_in_this_job(pid)}
+    while children := {pid for pid, process in candidates.items() if process.parent in found} - found:
+        found |= children
+    return found
+
+
+def _is_in_this_job(pid: int) -> bool:
+    """A job that COMMAND has submitted inherits the token."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        ids = {item for item in file.read().split(b"\0") if item.startswith(b"SLURM_JOB_ID=")}
+        return ids <= {b"SLURM_JOB_ID=" + os.environb.get(b"SLURM_JOB_ID", b"")}
+    return False
+
+
+def _find(command: Command, tops: tuple[str, ...], ignored: Sequence[int]) -> Iterator[_Process]:
     candidates = processes.started_since(command.since)
     members = {process.pid: process for process in processes.of(command, candidates)}
     for process in (candidates | members).values():
         # One that has cleared its environment and left its parent is known only by where it works.
-        if process.pid in members or process.tokens is None:
+        if process.pid in members or (process.tokens is None and process.pid not in ignored):
             writing = _open_result(process.pid, tops)
             if writing or process.pid in members or _works_in(process.pid, tops):
                 yield _Process(process.seconds, process.is_task, writing)

@@ -18,6 +18,7 @@ from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.save import legacy
 from slurm_scratch.staging.save.formats import Pending
+from slurm_scratch.staging.stage_in.target import work_directory
 from slurm_scratch.text import as_lines
 
 FORMAT = 3
@@ -31,6 +32,7 @@ class _Stored(msgspec.Struct):
     run: str = "0"
     job_dir: str = ""
     other_names: tuple[str, ...] = ()
+    is_reused: bool = False
 
 
 class Note(NamedTuple):
@@ -46,15 +48,39 @@ class Note(NamedTuple):
     job_dir: str
     other_names: tuple[str, ...]
     save: Pending | None
+    # A later run has worked in PATH, so what that holds must not be committed as this run's.
+    is_reused: bool = False
+
+    def check_place(self) -> None:
+        """Raises if the results were outside the job's directory, by all names that it is known to have had,
+        in a scratch that is not there. That may be yet another name, so they are not known to have gone."""
+        if self.save and os.path.isabs(self.outputs[0][0]) and not os.path.isdir(self.save.spec.scratch):
+            raise ScratchError(f"cannot find {self.save.spec.scratch}, where the results were")
 
 
-def write(save: Pending, job_dir: str, log: str, other_names: tuple[str, ...]) -> str:
-    path, token = os.path.join(save.spec.scratch, save.spec.path), save.terms.name.rpartition(".")[2]
+def path_for(save: Pending, job_dir: str) -> str:
+    return f"{job_dir}/{layout.NOTES}/{_token(save)}.json"
+
+
+def _token(save: Pending) -> str:
+    return save.terms.name.rpartition(".")[2]
+
+
+def lock_for(path: str) -> descriptors.Handle:
+    """The note's run holds this for as long as it may save."""
+    notes, name = os.path.split(path)
+    return work_directory(os.path.dirname(notes), f"/note/{name}")
+
+
+def write(
+    save: Pending, job_dir: str, log: str, other_names: tuple[str, ...], is_reused: bool = False
+) -> str:
+    path, token = os.path.join(save.spec.scratch, save.spec.path), _token(save)
     # What COMMAND writes in .. is saved too.
     path = os.path.dirname(path) if save.terms.is_here else path.rstrip("/")
     top = next((name for name in (job_dir, *other_names) if paths.is_within(path, name)), None)
     outputs = [(os.path.relpath(path, top) if top else path, save.spec.dest)]
-    stored = _Stored(FORMAT, outputs, token, log, save.terms.run or "0", job_dir, other_names)
+    stored = _Stored(FORMAT, outputs, token, log, save.terms.run or "0", job_dir, other_names, is_reused)
     text = json.dumps(msgspec.to_builtins(stored) | {"save": msgspec.to_builtins(save)})
     job, name = descriptors.open_directory(job_dir), f"{token}.json"
     while True:
@@ -65,7 +91,7 @@ def write(save: Pending, job_dir: str, log: str, other_names: tuple[str, ...]) -
         os.stat(job_dir)
     os.fsync(directory.fd)
     os.fsync(job.fd)
-    return f"{job_dir}/{layout.NOTES}/{name}"
+    return path_for(save, job_dir)
 
 
 def remove(path: str) -> None:
@@ -93,7 +119,14 @@ def read(job_dir: str, name: str) -> Note:
         is_sound = all(os.path.isabs(dest) and "\0" not in path for path, dest in stored.outputs)
         if is_sound and stored.token.isalnum() and stored.run.isalnum():
             return Note(
-                stored.outputs, stored.token, stored.log, stored.run, stored.job_dir, stored.other_names, save
+                stored.outputs,
+                stored.token,
+                stored.log,
+                stored.run,
+                stored.job_dir,
+                stored.other_names,
+                save,
+                stored.is_reused,
             )
     except (OSError, ValueError, TypeError, KeyError, RecursionError, msgspec.MsgspecError):
         pass

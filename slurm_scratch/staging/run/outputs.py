@@ -1,8 +1,10 @@
 """All the outputs of one `run`, from their claims to their final saves."""
 
 import collections
+import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -38,6 +40,8 @@ class Outputs:
         self._passes = Passes(self._pausers, [output.save for output in outputs], every or 0)
         self._passing = threading.Lock()
         self._can_rescue = self.has_unsaved = False
+        # In seconds.
+        self.longest_save = 0.0
 
     def __iter__(self) -> Iterator[Output]:
         return iter(self._outputs)
@@ -99,9 +103,17 @@ class Outputs:
     def stop_saving(self) -> None:
         self._passes.ended.set()
 
-    def _pass(self) -> bool:
-        with self._passing:
-            has_saved = not self._passes.ended.is_set() and self._passes.save()
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        if (seconds := time.monotonic() - start) > self.longest_save:
+            self.longest_save = seconds
+            events.took(self._outputs[0].save, seconds)
+
+    def _pass(self, is_asked_for: bool = False) -> bool:
+        with self._passing, self._timed():
+            has_saved = not self._passes.ended.is_set() and self._passes.save(is_asked_for)
             for output in self._outputs if has_saved else ():
                 events.saved_meanwhile(output.save)
         return has_saved
@@ -109,7 +121,7 @@ class Outputs:
     def _save_on_request(self) -> requests.Answer:
         if self._outputs[0].terms.needs_success:
             raise ScratchError("--on-success saves nothing before COMMAND has ended")
-        has_saved = self._pass()
+        has_saved = self._pass(is_asked_for=True)
         if not has_saved and self._passes.ended.is_set():
             raise ScratchError(requests.ENDED)
         for output in self._outputs:
@@ -146,10 +158,12 @@ class Outputs:
             with self._passes.taken_over(output.save):
                 return FinalSave(output).make(ending, keeps_notes, self._can_rescue)
 
-        is_saved = self._conclude(self._each(finish), left.writing)
+        with self._timed():
+            return self._conclude(self._each(finish), left.writing)
+
+    def tidy(self, has_succeeded: bool) -> None:
         if not self.has_unsaved:
-            self._each(lambda output: output.tidy(has_succeeded=is_saved and not has_failed))
-        return is_saved
+            self._each(lambda output: output.tidy(has_succeeded))
 
     def _conclude(self, outcomes: list[Outcome], still_open: str) -> bool:
         self.has_unsaved = any(outcome.has_unsaved for outcome in outcomes)

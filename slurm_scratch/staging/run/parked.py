@@ -101,6 +101,7 @@ def trim(parked: str, was_at: str) -> None:
     if any(paths.is_within(mount.point, os.path.realpath(parked)) for mount in mounts.read_all()):
         raise ScratchError("something is mounted in it")
     for note in found:
+        note.check_place()
         for path, _ in note.outputs:
             results.add(path)
     for path in list(results.others()):

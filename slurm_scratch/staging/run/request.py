@@ -11,6 +11,8 @@ from slurm_scratch.staging.run.inputs import Inputs
 from slurm_scratch.staging.save.formats import Mode, Terms
 from slurm_scratch.staging.save.spec import OutputSpec
 
+NOT_SAVED = os.EX_IOERR
+
 
 @dataclass(frozen=True)
 class Request:
@@ -26,6 +28,9 @@ class Request:
     exclude: Sequence[str] = ()
     per_node: bool = False
     on_success: bool = False
+    # With it, `resume` is set too.
+    requeue: bool = False
+    grace: float | None = None
 
     @property
     def saves(self) -> bool:
@@ -39,6 +44,7 @@ class Request:
     def check(self) -> None:
         of_saves = {
             "--every": self.every,
+            "--requeue": self.requeue,
             "--resume": self.resume,
             "--mirror": self.mirror,
             "--no-mirror": self.mirror is False,
@@ -51,8 +57,11 @@ class Request:
                 raise UsageError(f"{option} needs an --out, or --here")
         if self.per_node and not self.here:
             raise UsageError("--per-node needs --here")
-        if self.on_success and self.every:
-            raise UsageError("--on-success saves nothing before COMMAND has ended, so it cannot have --every")
+        if self.grace and not self.requeue:
+            raise UsageError("--grace needs --requeue")
+        if self.on_success and (self.every or self.requeue):
+            option = "--every" if self.every else "--requeue"
+            raise UsageError(f"--on-success saves nothing of unfinished work, so it cannot have {option}")
 
     def terms(self, token: str) -> Terms:
         return Terms(

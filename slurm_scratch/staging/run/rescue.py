@@ -70,11 +70,13 @@ class NodeRescue:
         name = note.save.terms.name if note.save else f"{self._job}.{self._attempt}.0.{_digest(dest)}"
         report = events.Try(saver, name, path, dest, self._parked, self._until)
         try:
+            note.check_place()
             spec = OutputSpec(*astuple(note.save.spec)) if note.save else OutputSpec(*self._split(path), dest)
             if to := journal.other_dest(f"{name}@{self._node}") or self._to:
                 spec = replace(spec, dest=os.path.join(to, os.path.basename(spec.path)).rstrip("/"))
                 os.makedirs(to, exist_ok=True)
-            save = note.save if note.save and not to else self._on_its_own(spec, _umask(note))
+            may_commit = not (to or note.is_reused)
+            save = note.save if note.save and may_commit else self._on_its_own(spec, _umask(note))
             outcome = self._rescue(saver, note, save)
             failure = ScratchError(outcome.fault) if outcome.fault else None
         except (ScratchError, OSError) as error:

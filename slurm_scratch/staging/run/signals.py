@@ -5,6 +5,7 @@ The signal does not say which it was, but a second, idle child does: it is signa
 """
 
 import contextlib
+import math
 import os
 import queue
 import signal
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
@@ -32,8 +34,21 @@ os.read(0, 1)
 """
 
 
-# Each signal's number, and when it came.
-Caught = queue.SimpleQueue[tuple[int, float]]
+class Arrival(NamedTuple):
+    # 0 stands for COMMAND's end.
+    number: int
+    when: float
+    # How long the programs that a script leaves behind may take over it. Slurm's KillWait is 30 s by
+    # default, and the results are still to be saved.
+    patience: float = 20
+
+
+class Caught(queue.SimpleQueue[Arrival]):
+    has_had_term = False
+
+    def add(self, arrival: Arrival) -> None:
+        self.has_had_term |= arrival.number == signal.SIGTERM
+        self.put(arrival)
 
 
 class CannotStart(ScratchError):
@@ -43,16 +58,21 @@ class CannotStart(ScratchError):
 @contextlib.contextmanager
 def signals_caught() -> Iterator[Caught]:
     """Meanwhile no signal but SIGKILL ends this process."""
-    caught: Caught = queue.SimpleQueue()
+    caught = Caught()
     before = {number: signal.getsignal(number) for number in _PASSED_ON}
     for number, handler in before.items():
         if handler != signal.SIG_IGN:  # As under nohup, which COMMAND should inherit.
-            signal.signal(number, lambda number, _: caught.put((number, time.monotonic())))
+            signal.signal(number, lambda number, _: caught.add(Arrival(number, time.monotonic())))
     try:
         yield caught
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def warn(caught: Caught) -> None:
+    """Gives COMMAND a TERM at once. Whoever does this must also kill a COMMAND that takes too long."""
+    caught.add(Arrival(signal.SIGTERM, time.monotonic() - _SAME_MOMENT, math.inf))
 
 
 def run(
@@ -86,12 +106,12 @@ def run(
 
 def _wake_at_end(child: "subprocess.Popen[bytes]", caught: Caught) -> None:
     child.wait()
-    caught.put((0, 0))
+    caught.add(Arrival(0, 0))
 
 
 def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]") -> None:
     witnessed: dict[int, float] = {}
-    waiting: list[tuple[int, float]] = []
+    waiting: list[Arrival] = []
     followers = []
     while child.returncode is None:
         # The timeout also lets a handler run when another thread took the signal.
@@ -99,11 +119,12 @@ def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]") -> 
             waiting.append(caught.get(timeout=0.02 if waiting else 0.2))
         with contextlib.suppress(BlockingIOError):
             witnessed.update(dict.fromkeys(os.read(witness, 256), time.monotonic()))
-        for number, when in list(waiting):
+        for arrival in list(waiting):
+            number, when, patience = arrival
             if not number or witnessed.get(number, float("-inf")) > when - _SAME_MOMENT:
-                waiting.remove((number, when))
+                waiting.remove(arrival)
             elif time.monotonic() > when + _SAME_MOMENT and child.returncode is None:
-                waiting.remove((number, when))
-                followers.append(forwarding.forward(child.pid, number))
+                waiting.remove(arrival)
+                followers.append(forwarding.forward(child.pid, number, patience))
     for follower in filter(None, followers):
         follower.join()

@@ -1,0 +1,160 @@
+"""Where the ranks on one node meet the `run` that one rank of their step leads for them all.
+
+Over a socket in the job's directory, a rank gets a `Welcome`, perhaps a `TimeIsUp`, and last a `Verdict`.
+It sends its COMMAND's status. A connection that is closed with no verdict was not admitted, or has lost its
+leader.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from slurm_scratch.staging import parallel
+from slurm_scratch.staging.agents import codec
+from slurm_scratch.staging.agents.protocol import NodeContext, Worker
+from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.run.launch import Launch
+from slurm_scratch.staging.stage_in.target import try_lock, work_directory
+
+_CREDENTIALS = struct.Struct("3i")
+
+
+class Welcome(Struct, tag=True):
+    launch: Launch
+    # The leader's, to compare with the rank's own.
+    inputs: str
+    options: str
+
+
+class TimeIsUp(Struct, tag=True):
+    pass
+
+
+class Verdict(Struct, tag=True):
+    # For a rank whose COMMAND has succeeded.
+    status: int
+    # Why COMMAND cannot start.
+    failure: str = ""
+    hint: str | None = None
+
+
+class Count(NamedTuple):
+    at_work: int
+    has_failed: bool
+    # Of the ranks' own `scratch run`.
+    pids: list[int]
+
+
+def address(directory: Handle) -> str:
+    """A socket's path ends at 107 bytes."""
+    return f"/proc/self/fd/{directory.fd}/socket"
+
+
+def messages(connection: socket.socket) -> Iterator[Welcome | TimeIsUp | Verdict]:
+    with contextlib.suppress(OSError), connection.makefile("rb") as lines:
+        for line in lines:
+            yield codec.decode(Welcome | TimeIsUp | Verdict, json.loads(line))
+
+
+def _send(connection: socket.socket, message: Struct) -> None:
+    with contextlib.suppress(OSError):
+        connection.sendall(json.dumps(codec.encode(message)).encode() + b"\n")
+
+
+class Hub(Worker):
+    def __init__(self, node: NodeContext) -> None:
+        super().__init__(node)
+        self._listener, self._lock = socket.socket(socket.AF_UNIX), threading.Lock()
+        self._lead: Handle | None = None
+        # None while no rank is admitted.
+        self._welcome: Welcome | None = None
+        self._waiting: list[socket.socket] = []
+        self._admitted: list[socket.socket] = []
+        self._pids: list[int] = []
+        self._at_work, self._has_failed, self._is_time_up = 0, False, False
+
+    def elect(self, scratch: str, key: str) -> bool:
+        """On the job's first node. False if another rank leads."""
+        self._lead = work_directory(scratch, f"{key}/lead")
+        return try_lock(self._lead)
+
+    def open(self, scratch: str, key: str) -> None:
+        directory = work_directory(scratch, key)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(address(directory))
+        self._listener.bind(address(directory))
+        self._listener.listen(socket.SOMAXCONN)
+        parallel.spawn(self._accept)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection = self._listener.accept()[0]
+                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                with self._lock:
+                    self._pids.append(_CREDENTIALS.unpack(peer)[0])
+                    self._waiting.append(connection)
+                    self._admit_waiting()
+
+    def admit(self, welcome: Welcome) -> None:
+        """Those that are waiting, and any that come."""
+        with self._lock:
+            self._welcome = welcome
+            self._admit_waiting()
+
+    def _admit_waiting(self) -> None:
+        while self._welcome and self._waiting:
+            self._admitted.append(connection := self._waiting.pop())
+            self._at_work += 1
+            _send(connection, self._welcome)
+            if self._is_time_up:
+                _send(connection, TimeIsUp())
+            parallel.spawn(self._await_status, connection)
+
+    def _await_status(self, connection: socket.socket) -> None:
+        status = b""
+        with contextlib.suppress(OSError):
+            status = connection.recv(16)
+        with self._lock:
+            self._at_work -= 1
+            self._has_failed |= status != b"0"
+
+    def count(self, then_shut: bool) -> Count:
+        with self._lock:
+            self._welcome = None if then_shut else self._welcome
+            return Count(self._at_work, self._has_failed, list(self._pids))
+
+    def warn(self) -> None:
+        with self._lock:
+            self._is_time_up = True
+            for connection in self._admitted:
+                _send(connection, TimeIsUp())
+
+    def dismiss(self, verdict: Verdict) -> None:
+        """A rank that came too late will try again, unless it would fail in the same way."""
+        with self._lock:
+            for connection in self._admitted + (self._waiting if verdict.failure else []):
+                _send(connection, verdict)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        with self._lock:
+            self._welcome = None
+            for each in self._listener, *self._admitted, *self._waiting:
+                with contextlib.suppress(OSError), each:
+                    each.shutdown(socket.SHUT_RDWR)
+
+    def abandoned(self) -> None:
+        """The node saves alone once the job's processes have ended, so no rank may wait for that."""
+        self.close()
+
+    def close(self) -> None:
+        self._hang_up()
+        self._lead = None

@@ -1,0 +1,147 @@
+"""Unmodified programs from job to job, across real time limits, and inside srun."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.programs.kills import BIN
+from tests.rigs import trees
+from tests.rigs.cluster import NEEDS, Cluster, Job, wait_until
+
+pytestmark = [pytest.mark.needs(*NEEDS), pytest.mark.timeout(900)]
+
+# Under the rig's proctrack/linuxproc, a requeue's TERM would also reach each process below the script.
+SETUP = "sed -i 's|proctrack/linuxproc|proctrack/pgid|' /etc/slurm/slurm.conf"
+FIT = f"{BIN}/python fit.py"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2, setup=SETUP) as cluster:
+        for name in "fit.py", "counts.py":
+            shutil.copy(Path(__file__).with_name(name), cluster.home())
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def in_place(cluster):
+    found = best(cluster.run(f"mkdir in-place; {FIT} in-place 6", timeout=300))
+    assert found.startswith("best-epoch=1.ckpt")
+    return found
+
+
+def best(output):
+    return re.findall("^best: (.*)", output, re.MULTILINE)[-1]
+
+
+def restart(job, count):
+    wait_until(lambda: job.field("Restarts") == str(count), f"requeue {count}", 120)
+    job.restart()
+
+
+def test_lightning_has_the_same_best_model_over_three_jobs_as_in_place(cluster, in_place):
+    for epochs, node in (2, "n1"), (4, "n2"), (6, "n1"):
+        line = f'exec scratch run --out ckpt:~/three --resume -- {FIT} "$LOCAL_SCRATCH/ckpt" {epochs}'
+        output = cluster.run(line, f"--nodelist={node}", timeout=300)
+    assert best(output) == in_place
+    assert set(trees.describe(cluster.home() / "three")) == set(trees.describe(cluster.home() / "in-place"))
+
+
+@pytest.mark.parametrize("option", ["--resume", "--requeue"])
+def test_lightning_requeues_itself(cluster, in_place, option):
+    line = f'exec scratch run --out ckpt:~/own{option} {option} -- srun {FIT} "$LOCAL_SCRATCH/ckpt" 6 3'
+    job = cluster.submit(line, "--time=10")
+    job.wait_for("pausing", 200)
+    cluster.shell(f"scancel --batch --signal=USR1 {job.id}")
+    restart(job, 1)
+    assert (job.wait(300), job.field("Restarts")) == ("COMPLETED", "1"), job.output
+    assert re.search("Restoring states from .*hpc_ckpt", job.output) and best(job.output) == in_place
+
+
+def test_lightning_is_requeued_although_it_exits_with_0_on_term(cluster, in_place):
+    line = f'exec scratch run --requeue --out ckpt:~/limit -- srun {FIT} "$LOCAL_SCRATCH/ckpt" 6 3'
+    job = cluster.submit(line, "--time=1")
+    restart(job, 1)
+    assert job.wait(300) == "COMPLETED" and best(job.output) == in_place, job.output
+
+
+def counts(cluster, dest, steps):
+    job = Job(cluster, cluster.shell(f"{BIN}/python counts.py {dest} {steps}").stdout.strip(), "alice")
+    wanted = {f"rank-{rank}": "".join(f"{n}\n" for n in range(steps * (rank + 1))) for rank in range(3)}
+    return job, wanted
+
+
+def logs(cluster, job):
+    return "".join(path.read_text() for path in cluster.home().glob(f"logs/{job.id}_*_log.*"))
+
+
+def test_submitit_with_three_ranks(cluster):
+    job, wanted = counts(cluster, "ranks", 4)
+    assert job.wait() == "COMPLETED" and trees.results(cluster.home() / "ranks") == wanted, logs(cluster, job)
+    assert logs(cluster, job).count("scratch: saved") == 1
+
+
+def test_submitit_requeues_itself(cluster):
+    job, wanted = counts(cluster, "again", 40)
+    wait_until((cluster.home() / "again/rank-2").exists, "a save")
+    cluster.shell(f"scancel --signal=USR2 {job.id}")
+    restart(job, 1)
+    assert job.wait() == "COMPLETED" and trees.results(cluster.home() / "again") == wanted, logs(cluster, job)
+    assert "resumed with 3 files" in logs(cluster, job)
+
+
+def test_a_program_that_always_crashes_runs_once(cluster):
+    line = (
+        "exec scratch run --requeue --out o:~/crash -- sh -c 'echo ran >>$LOCAL_SCRATCH/o/log; kill -SEGV $$'"
+    )
+    job = cluster.submit(line, "--time=1")
+    assert (job.wait(), job.field("Restarts")) == ("FAILED", "0")
+    assert trees.results(cluster.home() / "crash") == {"log": "ran\n"}
+
+
+def test_a_script_has_all_of_its_grace_and_a_program_that_ignores_term_is_killed_in_time(cluster):
+    programs = {
+        "slow": "trap 'sleep 25; touch $LOCAL_SCRATCH/o/state; exit' TERM",
+        "deaf": "trap '' TERM; touch $LOCAL_SCRATCH/o/state",
+    }
+    jobs = {}
+    for name, start in programs.items():
+        trees.write(cluster.home(), {f"{name}.sh": f"{start}; while :; do sleep 0.2; done"})
+        line = f"exec scratch run --requeue --grace 50s --out o:~/{name} -- sh -c 'bash {name}.sh; true'"
+        jobs[name] = cluster.submit(line, "--time=1")
+    for name, job in jobs.items():
+        wait_until(lambda: job.field("JobState") == "PENDING" and job.output, "the requeue")  # noqa: B023
+        cluster.shell(f"scancel {job.id}")
+        assert trees.results(cluster.home() / name) == {"state": ""}, job.output
+        assert ("is killed" in job.output) == (name == "deaf")
+
+
+@pytest.mark.needs("gmx")
+def test_gromacs_finishes_across_three_time_limits(cluster):
+    topology = '#include "oplsaa.ff/forcefield.itp"\n#include "oplsaa.ff/spc.itp"\n'
+    topology += "[system]\nwater\n[molecules]\n"
+    settings = "nsteps = -1\ncoulombtype = reaction-field\nrcoulomb = 0.7\nrvdw = 0.7\n"
+    cluster.give(trees.write(cluster.home() / "setup", {"topol.top": topology, "grompp.mdp": settings}))
+    prepare = "gmx solvate -cs -box 1.9 -o conf.gro -p topol.top; gmx grompp -maxwarn 2 -o ../water/md.tpr"
+    cluster.shell(f"set -e; mkdir water; cd setup; {prepare}")
+    log = cluster.home() / "water/md.log"
+
+    script = "cd water; exec scratch run --requeue --here -- gmx mdrun -nt 1 -deffnm md -cpi"
+    job = cluster.submit(script, "--time=1", "--open-mode=truncate")
+    restart(job, 1)
+    restart(job, 2)
+    # How many steps fit in a limit depends on the machine, so the run is given its end only now.
+    wait_until(lambda: job.field("Restarts") == "3", "the third requeue", 120)
+    stops = list(map(int, re.findall(r"Writing checkpoint, step (\d+)", log.read_text())))
+    last = stops[-1] + 1000
+    cluster.shell(
+        f"cd water; gmx convert-tpr -s md.tpr -nsteps {last} -o ../setup/end.tpr; mv ../setup/end.tpr md.tpr"
+    )
+    job.restart()
+
+    assert (job.wait(), job.field("Restarts")) == ("COMPLETED", "3"), job.output
+    assert re.findall(r"continuing from step (\d+)", job.output) == list(map(str, stops)) and len(stops) == 3
+    assert f"Writing checkpoint, step {last}" in log.read_text() and log.with_name("md.gro").exists()
+    assert log.read_text().count("Restarting from checkpoint, appending") == 3
