@@ -11,6 +11,7 @@ NAMES = (
     "broadcast",
     "copying",
     "saving",
+    "small_files",
     "memory",
     "cache",
     "background",

@@ -2,6 +2,7 @@
 
 import json
 
+from benchmarks.jobs import AT_WORK
 from benchmarks.result import Result
 from tests.rigs.cluster import Cluster
 from tests.rigs.node import HOOKS, Node
@@ -24,7 +25,7 @@ for job in range(100, 100 + rounds):
         times[name].append(time.perf_counter() - start)
 print(json.dumps({name: statistics.median(each) for name, each in times.items()}))
 """
-_SETTLE = "while pgrep -f 'slurm_scratch[.]jobs[.]' >/dev/null; do sleep 0.02; done"
+_SETTLE = f"while {AT_WORK}; do sleep 0.02; done"
 _FILL = f"for d in {{1..100}}; do mkdir -p $d; (cd $d; touch {{1..{FILES // 100}}}); done; sync -f ."
 
 

@@ -7,12 +7,13 @@ from benchmarks.turns import touch_memory
 from tests.rigs import slowfs
 from tests.rigs.cluster import wait_until
 
+# Succeeds while there is a sweep or a rescue. The sampler of peaks lives on for as long as jobs keep coming.
+AT_WORK = "pgrep -af 'slurm_scratch[.]jobs[.]' | grep -qv 'jobs[.]peaks'"
+
 
 def timed(cluster, command, *, before=":", check=":", slow=False):
     """With `slow`, /slow on the first node is a new mount of the user's home, at 1 ms an operation."""
-    wait_until(
-        lambda: cluster.on("login", "pgrep -f 'scratch[.]jobs'", check=False).returncode, "sweeps", 600
-    )
+    wait_until(lambda: cluster.on("login", AT_WORK, check=False).returncode, "sweeps", 600)
     if slow:
         cluster.on("n1", f"umount /slow; rmdir /slow; {slowfs.mount('slow')}")
     touch_memory()

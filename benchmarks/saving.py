@@ -3,9 +3,10 @@
 import re
 import statistics
 
+from benchmarks import release
 from benchmarks.jobs import timed
 from benchmarks.result import Result
-from tests.rigs import dataset, first_release, slowfs
+from tests.rigs import dataset, slowfs
 from tests.rigs.cluster import Cluster
 
 MiB = 1 << 20
@@ -32,11 +33,11 @@ with open(os.environ["LOCAL_SCRATCH"] + "/out/log", "wb", buffering=0) as log:
 """
 
 
-def _final_save(cluster, scratch, name, has_older):
+def _final_save(cluster, name, has_older):
     """The seconds from COMMAND's end to run's."""
     # Older versions have the same sizes, as a program's earlier checkpoints do.
     older = "cp -a ~/older ~/out" if has_older else ":"
-    command = f"{scratch} run --out out:/slow/out -- bash -c 'mv {name} out; date +%s.%N >~/times'"
+    command = f"scratch run --out out:/slow/out -- bash -c 'mv {name} out; date +%s.%N >~/times'"
     timed(
         cluster,
         f"{command}; date +%s.%N >>~/times",
@@ -48,27 +49,31 @@ def _final_save(cluster, scratch, name, has_older):
     return end - start
 
 
-def final(scale=1, rounds=3):
-    assert first_release.is_available(), first_release.MISSING
-    programs = "scratch", first_release.environment() / "bin/scratch"
-    with Cluster(1, local="xfs") as cluster:
-        home = cluster.home()
-        files = list(dataset.make("images", home, scale / 4).rglob("*.jpg"))
-        for path in files:
-            (older := home / "older" / path.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
-            older.write_bytes(path.read_bytes()[::-1])
-        size = dataset.size_of(dataset.make("model", home, scale * 4))
-        cluster.give(home)
+def _furnish(cluster, scale):
+    """Returns the number of small files, and the size of the large one."""
+    home = cluster.home()
+    files = list(dataset.make("images", home, scale / 4).rglob("*.jpg"))
+    for path in files:
+        (older := home / "older" / path.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
+        older.write_bytes(path.read_bytes()[::-1])
+    size = dataset.size_of(dataset.make("model", home, scale * 4))
+    cluster.give(home)
+    return len(files), size
+
+
+def final(scale=1, rounds=5):
+    """Each release has a cluster of its own, with its own hooks."""
+    with Cluster(1, local="xfs") as today, Cluster(1, local="xfs", bin=release.environment() / "bin") as last:
+        count, size = _furnish(today, scale)
+        _furnish(last, scale)
         for work, name, has_older in (
-            (f"{len(files):,} small files to a new DEST", "images", False),
-            (f"{len(files):,} small files over older versions", "images", True),
+            (f"{count:,} small files to a new DEST", "images", False),
+            (f"{count:,} small files over older versions", "images", True),
             (f"one file of {size // MiB:,} MiB", "model", False),
         ):
-            times = [
-                [_final_save(cluster, each, name, has_older) for each in programs] for _ in range(rounds)
-            ]
+            times = [[_final_save(each, name, has_older) for each in (today, last)] for _ in range(rounds)]
             ours, peer = map(statistics.median, zip(*times, strict=True))
-            yield Result(f"final save of {work}", ours, f"release {first_release.VERSION}", peer, 1.15)
+            yield Result(f"final save of {work}", ours, f"release {release.VERSION}", peer, 1.15)
 
 
 def passes(mebibytes=1024):

@@ -37,7 +37,7 @@ def medians(directory, rounds, commands, env=None, check=lambda name, output: No
     env = {"PATH": os.defpath, "HOME": str(directory), "LOCAL_SCRATCH": str(output)} | (env or {})
     for turn in range(rounds):
         for name, command in commands.items():
-            with _new_filesystem(image, output):
+            with new_filesystem(image, output):
                 touch_memory()
                 start = time.perf_counter()
                 done = subprocess.run(command, cwd=output, env=env, capture_output=True, check=False)
@@ -49,7 +49,7 @@ def medians(directory, rounds, commands, env=None, check=lambda name, output: No
 
 
 @contextlib.contextmanager
-def _new_filesystem(image, mount_point):
+def new_filesystem(image, mount_point):
     """A filesystem that has just had many files deleted is slow to make new ones."""
     with open(image, "wb") as file:
         file.truncate(8 << 30)
