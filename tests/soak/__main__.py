@@ -39,11 +39,11 @@ def soak(cluster, given):
     furnish_homes(cluster, seed)
     for node in cluster.nodes:
         cluster.on(node, f"install -D /dev/null {audit.SITE_FILE}")
-    workload = Workload(cluster, seed, in_queue=3 if given.quotas else 14)
+    workload = Workload(cluster, seed, in_queue=3 if given.quotas else given.in_queue)
     nodes, start, slowness = Nodes(cluster, seed), time.monotonic(), _EMULATION if given.quotas else 1
     plans = plan.with_quotas(seed) if given.quotas else plan.short_jobs(seed, given.first_release)
     deadline = start + given.minutes * 60
-    for resident in plan.residents(cluster.nodes):
+    for resident in plan.residents(cluster.nodes, given.first_release):
         workload.submit(resident)
     try:
         with nodes.watched(slowness) if given.quotas else nodes.troubled():
@@ -63,10 +63,18 @@ def soak(cluster, given):
 def report(cluster, workload, nodes):
     left, entries, logs = audit.leftovers(cluster), audit.ledger(cluster), audit.logs(cluster)
     plans = {job.plan.name: job.plan for job in workload.jobs}
-    dests = {name: storage.from_outside(cluster, each.dest) for name, each in plans.items()}
-    results = [(each, audit.where_saved(dests[each.job], each)) for each in audit.declared_results(entries)]
+    dests = {name: storage.from_outside(cluster, each.directory) for name, each in plans.items()}
+    (unpacked := cluster.home("unpacked")).mkdir()
+    contents = {
+        name: audit.unpack(dest, unpacked / name) if plans[name].is_archive else dest
+        for name, dest in dests.items()
+    }
+    results = [
+        (each, audit.where_saved(contents[each.job], each, plans[each.job].is_archive))
+        for each in audit.declared_results(entries)
+    ]
     assert results, "no job made a result"
-    judged = saves.Saves(dests, plans, entries, results, logs)
+    judged = saves.Saves(contents, plans, entries, results, logs, cluster.home)
     untidy = [plans[name] for name, dest in dests.items() if saves.temporaries(dest)]
     workload.use_again(untidy)
 
@@ -77,6 +85,10 @@ def report(cluster, workload, nodes):
     limited = [name for name, each in plans.items() if each.size]
     facts = workload.events + nodes.events + judged.facts
     facts.update(f"jobs of kind {job.plan.kind}" for job in workload.jobs)
+    facts.update(f"jobs with {option}" for job in workload.jobs for option in job.plan.options)
+    facts["jobs with an archive as DEST"] = sum(job.plan.is_archive for job in workload.jobs)
+    facts["requeues by --requeue"] = sum(log.count("is requeued for attempt") for log in logs.values())
+    facts["tasks that read another member's cache entry"] = len(reported("shared"))
     facts.update(f"jobs {job.state.lower()}" for job in workload.jobs)
     facts.update(f"declared results {outcome}" for _, outcome in results if outcome != "lost")
     facts["jobs that failed though not cancelled or killed"] = len(failed)
@@ -92,6 +104,7 @@ def report(cluster, workload, nodes):
         "drained nodes": nodes.drains,
         "live files deleted": sorted(set(map(str, reported("deleted")))) + audit.bystanders_deleted(cluster),
         "declared results lost": [result for result, outcome in results if outcome == "lost"],
+        "names that differ from the same job in place": judged.different,
         "resumes from a state that never existed": judged.impossible,
         "newer files overwritten": judged.overwritten,
         '"saved" reported falsely': judged.false,
@@ -122,7 +135,7 @@ def report(cluster, workload, nodes):
 def _print(title, counts):
     print(title)
     for name, count in counts.items():
-        print(f"  {name:<48}{count:>8}")
+        print(f"  {name:<60}{count:>8}")
 
 
 def keep_evidence(cluster):
@@ -152,6 +165,7 @@ def new_cluster(given):
 def main():
     parser = argparse.ArgumentParser(prog="tests.soak", description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000, help="0 leaves out the counting run")
+    parser.add_argument("--in-queue", type=int, default=14, help="the most jobs that run or wait at a time")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=60, help="fail if the jobs take longer")
     parser.add_argument("--submit-minutes", type=float, default=math.inf, help="submit no job after this")

@@ -1,18 +1,23 @@
 """Compares what the jobs say they wrote with what is on the disks."""
 
+import subprocess
 import time
 from typing import NamedTuple
 
 from tests.rigs.cluster import USERS
 from tests.soak.nodes import SWEEP
+from tests.soak.plan import ARCHIVE
 
+REPLACED = "replaced by a later attempt's archive"
 SITE_FILE = "/local/home/site-file"
 # An idle node should hold only the top directories, an empty one for each user, the reserve, the usage
-# log, and the records of jobs that may come back.
+# log, the node's name, and the records of jobs that may come back.
 _LEFTOVERS = """
 exec 2>&1; cd /local
 find scratch cache .slurm-scratch -mindepth 2 \\
-  -regex '.slurm-scratch/\\(reserve\\|usage\\|requeued\\|ended\\)/.*' -prune -o -printf '%s %p\\n'
+  -regextype egrep -regex '.slurm-scratch/(reserve|usage|nodes|users|requeued|ended)/.*' -prune \\
+  -o -type d -regex '(cache/.groups|.slurm-scratch/leases)/[^/]*' -o -printf '%s %p\\n'
+[ ! -d .job ] || find .job -mindepth 1 -printf '%s %p\\n'
 find /run/slurm-scratch/jobs -type f -printf '%s %p\\n'
 """
 
@@ -46,18 +51,34 @@ def declared_results(entries):
     return [entry for entry in entries if entry.what == "made" and (entry.job, entry.attempt) in declared]
 
 
-def where_saved(dest, result):
-    """'saved', 'rescued' or 'lost'. Only the documented names count, and only with every byte right."""
+def unpack(directory, top):
+    """Makes `top` what a directory DEST would be, from the archive in `directory` and those beside it."""
+    beside = directory / f"{ARCHIVE}.d"
+    places = {path: top / path.parent.relative_to(beside) for path in beside.glob(f"*/**/{ARCHIVE}")}
+    top.mkdir()
+    for archive, place in ({directory / ARCHIVE: top} | places).items():
+        if archive.exists():
+            place.mkdir(parents=True, exist_ok=True)
+            subprocess.run(["tar", "-xpf", archive, "-C", place], check=True)
+    return top
+
+
+def where_saved(dest, result, is_archive):
+    """Only the documented names count, and only with every byte right."""
     stem, size = result.details
     expected = f"{result.job} {result.attempt} {result.node} {stem}".ljust(int(size))
     name = f"{stem}.{result.attempt}"
     places = {
         "saved": [dest / name, dest / f"{name}.{result.node}"],
         "rescued": dest.glob(f"rescued-*.{result.attempt}/{result.node}/{name}"),
+        "kept as a last good copy": dest.glob(f"replaced-*/{name}*"),
     }
     for outcome, paths in places.items():
         if any(path.is_file() and path.read_text() == expected for path in paths):
             return outcome
+    attempts = (int(path.suffix[1:]) for path in dest.glob("first-*"))
+    if is_archive and max(attempts, default=0) > int(result.attempt):
+        return REPLACED
     return "lost"
 
 

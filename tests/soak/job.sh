@@ -8,12 +8,17 @@
 #   stage      scratch stage-in, the work, scratch stage-out
 #   resident   the same, but the work is to watch its files until ~/stop exists
 #   task       what srun starts on each node
+#
+# Each attempt also does its work in place, in a directory of ~/in-place/NAME, for the audit to compare.
 set -u
 kind=$1 name=$2 dest=$3 mess=$4 seconds=$5
 shift 5
 attempt=${SLURM_RESTART_COUNT:-0}
 # Several jobs carry on one training.
 [[ $kind != train ]] || attempt=$SLURM_JOB_ID.$attempt
+in_place=~/in-place/$name/$attempt
+data=~/data
+[[ $* != *--group=lab* ]] || data=/home/lab/data
 report() { echo "$1 $attempt $SLURMD_NODENAME ${*:2}" >>~/ledger/"$name"; }
 
 # The audit works out the same bytes from the name and the size.
@@ -22,6 +27,28 @@ make_result() {
   # As a workflow engine does: the result is a link to a file that goes with the job's directory.
   [[ $mess != links ]] || ln -sf "$TMPDIR/$1.$attempt" "$file"
   printf "%-$2s" "$name $attempt $SLURMD_NODENAME $1" >"$file" && report made "$1" "$2"
+  # Of a name that all nodes have, the versions of all but the first are kept beside it.
+  local ending=
+  [[ $1 != same || $SLURM_PROCID == 0 ]] || ending=.$SLURMD_NODENAME
+  printf "%-$2s" "$name $attempt $SLURMD_NODENAME $1" >"$in_place/$1.$attempt$ending"
+}
+
+begin_work() {
+  mkdir -p old/inner empty && echo old >old/inner/file && echo begun | tee log draft doomed script kind >secret &&
+    ln -s draft latest
+}
+
+# A pass of --every may have saved all that this changes.
+end_work() {
+  echo ended >>log && mv draft paper && ln -sfn paper latest && ln paper twin && mv old new && rm doomed kind &&
+    mkdir kind && echo inside >kind/file && chmod 755 script && chmod 600 secret
+}
+
+both_ways() {
+  local top
+  for top in "$out" "$in_place"; do
+    (mkdir -p "$top/work-$SLURMD_NODENAME.$attempt" && cd "$top/work-$SLURMD_NODENAME.$attempt" && "$1") || exit
+  done
 }
 
 look_at_files() {
@@ -64,26 +91,31 @@ task() {
   [[ ! -e $LOCAL_SCRATCH/.scratch-rebooted ]] || { report rebooted; exit 1; }
   files=("$LOCAL_SCRATCH/canary" "$TMPDIR/canary")
   out=${SOAK_OUT:-$LOCAL_SCRATCH/out}
-  mkdir -p "$out"
+  mkdir -p "$out" "$in_place"
   for file in "${files[@]}"; do : >"$file"; done
   if [[ -n ${SCRATCH_IN-} ]]; then
     files+=("$SCRATCH_IN/large" "$SCRATCH_IN/small/0")
-    diff --recursive ~/data "$SCRATCH_IN"
+    diff --recursive "$SOAK_DATA" "$SCRATCH_IN"
     (($? != 1 && $? != 2)) || report miscopied "$SCRATCH_IN"
+    [[ $SOAK_DATA == ~/data || -O $SCRATCH_IN/large ]] || report shared
   fi
   # A last checkpoint, as a training job writes one.
   trap 'trap "" TERM; look_at_files; make_result last 5000; exit 143' TERM
   report began
   make_result "first-$SLURMD_NODENAME" 300000
-  make_result same 100
+  # Under --here, different files of one name are a conflict.
+  [[ $out == . && $mess != rival ]] || make_result same 100
+  both_ways begin_work
   ((SLURM_PROCID)) || edit_beside_job
   (leave_a_mess)
   sleep "$seconds"
   while [[ $name == resident* && ! -e ~/stop ]]; do look_at_files; sleep 1; done
   make_result "final-$SLURMD_NODENAME" 2000
+  both_ways end_work
   look_at_files
 }
 
+[[ $kind == task ]] || export SOAK_DATA=$data
 srun=(srun --quiet --ntasks-per-node=1)
 work=("${srun[@]}" ~/job.sh task "$name" "$dest" "$mess" "$seconds")
 [[ -d $LOCAL_SCRATCH ]] || { report homeless; exit 1; }
@@ -92,7 +124,7 @@ task) task ;;
 run | periodic)
   [[ $kind == run ]] || set -- "$@" --every 1s
   report declared
-  scratch run --in ~/data "$@" --out "out:$dest" -- "${work[@]}" && report succeeded
+  scratch run --in "$data" "$@" --out "out:$dest" -- "${work[@]}" && report succeeded
   ;;
 here)
   mkdir -p "$dest" && cd "$dest" && echo start >>settings && echo start >>notes && report declared &&
@@ -102,13 +134,18 @@ train)
   exec &>>~/logs/"$name.$attempt"
   train=(python -IS ~/train.py)
   report declared
-  mkdir -p "$dest" && { [[ -e $dest/settings ]] || echo start >>"$dest/settings"; } &&
+  # The first attempt works until it is warned, and the next one finishes.
+  if [[ -n ${SOAK_GRACE-} && $attempt == *.0 ]]; then
+    seconds=60
+    set -- "$@" "--grace=$SOAK_GRACE"
+  fi
+  { [[ $dest == *.tar.zst || -e $dest/settings ]] || { mkdir -p "$dest" && echo start >>"$dest/settings"; }; } &&
     scratch run --out "ckpt:$dest" --every 1s --resume "$@" -- \
       "${srun[@]}" --kill-on-bad-exit "${train[@]}" work "$name" "$attempt" "$dest" "$seconds" &&
-    "${train[@]}" verify "$name" "$attempt" "$dest" "$@"
+    "${train[@]}" verify "$name" "$attempt" "$dest"
   ;;
 stage | resident)
-  SCRATCH_IN=$(scratch stage-in ~/data "$@") && export SCRATCH_IN && "${work[@]}" &&
+  SCRATCH_IN=$(scratch stage-in "$data" "$@") && export SCRATCH_IN && "${work[@]}" &&
     scratch stage-out out "$dest" && report declared && report succeeded
   ;;
 esac

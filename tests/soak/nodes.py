@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.rigs.cluster import USERS
 from tests.rigs.node import Node
+from tests.soak.plan import GROUP
 from tests.soak.storage import Storage
 
 # What the timer's unit runs.
@@ -23,12 +24,15 @@ while grep -qsE '^State:\\s+[^Z]' "/proc/$pid/status"; do sleep 0.05; done
 slurmd </dev/null &>/dev/null
 """
 # Root finds the topmost directories of each user, wherever they are, and then the other two try them.
+# Of shared cache entries it is each entry that must be shut, and only to those outside the group.
 _TRY_OTHERS_DIRECTORIES = """
-find /local -ignore_readdir_race -type d ! -uid 0 -printf '%U %p\\n' -prune >/run/owned
+find /local -ignore_readdir_race -type d ! -uid 0 ! -regex '/local/cache/[.]groups/[^/]*' \\
+  -printf '%U %p\\n' -prune >/run/owned
 for uid in {uids}; do
   setpriv --reuid=$uid --regid=$uid --init-groups bash -c '
     while read -r owner path; do
       ((owner != UID)) || continue
+      [[ $path != /local/cache/.groups/* || " $(id -Gn) " != *" {group} "* ]] || continue
       if [[ -r $path || -x $path ]]; then echo "open $path"; else echo shut; fi
     done' </run/owned
 done
@@ -137,7 +141,7 @@ class Nodes:
                 else:
                     self.drains.append(line)
                 self._cluster.on("login", f"scontrol update node={line.split()[0]} state=resume", check=False)
-        script = _TRY_OTHERS_DIRECTORIES.format(uids=" ".join(map(str, USERS.values())))
+        script = _TRY_OTHERS_DIRECTORIES.format(uids=" ".join(map(str, USERS.values())), group=GROUP)
         with self._up[node]:
             tries = self._cluster.on(node, script).stdout.splitlines()
         self.exposed.update(f"{node}: {line}" for line in tries if line != "shut")

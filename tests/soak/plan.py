@@ -13,6 +13,16 @@ FATES = {"none": 50, "cancel": 15, "requeue": 10, "kill agent": 10, "kill caller
 KINDS = {"run": 3, "periodic": 1, "stage": 2, "here": 2, "train": 4}
 # A training job that does not complete is submitted again, up to so many jobs in all.
 _TRIES = 4
+ARCHIVE = "all.tar.zst"
+# Its members share cache entries. The third user is not one.
+GROUP, MEMBERS = "lab", ("alice", "bob")
+_STAGING = {
+    (): 5,
+    ("--cache",): 2,
+    ("--cache", f"--group={GROUP}"): 2,
+    ("--via=sbcast",): 1,
+    ("--background",): 3,
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Planned:
     options: tuple[str, ...] = ()
     # Whether DEST is on the filesystem that fills and stalls.
     on_project: bool = False
+    is_archive: bool = False
     only_on: str = ""
     # What it asks for with --gres, if anything.
     size: int = 0
@@ -36,9 +47,14 @@ class Planned:
     at_work: bool = False
 
     @property
-    def dest(self):
+    def directory(self):
+        """DEST, or the directory that holds it if it is an archive."""
         top = f"{storage.MOUNT}/{self.user}" if self.on_project else f"/home/{self.user}/results"
         return f"{top}/{self.name}"
+
+    @property
+    def dest(self):
+        return f"{self.directory}/{ARCHIVE}" if self.is_archive else self.directory
 
     def arguments(self):
         return [self.kind, self.name, self.dest, self.mess, f"{self.seconds:.1f}", *self.options]
@@ -59,8 +75,20 @@ def _fate(rng):
     return rng.choices(list(FATES), list(FATES.values()))[0]
 
 
+def _can_stage(job):
+    if "--background" in job.options:
+        return job.kind != "stage"
+    return job.user in MEMBERS or f"--group={GROUP}" not in job.options
+
+
+def _for_first_release(job):
+    """It has no --here and no archives, and few of the options."""
+    options = tuple(option for option in job.options if option in ("--cache", "--via=sbcast"))
+    return dataclasses.replace(job, kind=job.kind.replace("here", "run"), options=options, is_archive=False)
+
+
 def short_jobs(seed, first_release=False):
-    """Without end. The first release has no --here and no --mirror."""
+    """Without end."""
     rng = random.Random(seed)
     for number in itertools.count():
         fate, kind = _fate(rng), rng.choices(list(KINDS), list(KINDS.values()))[0]
@@ -71,33 +99,35 @@ def short_jobs(seed, first_release=False):
             kind=kind,
             mess=rng.choice(MESSES),
             seconds=rng.uniform(0, 1) if fate == "none" else rng.uniform(1, 3),
-            options=rng.choices([(), ("--cache",), ("--via=sbcast",)], [6, 3, 1])[0],
+            options=rng.choices(list(_STAGING), list(_STAGING.values()))[0],
+            is_archive=kind != "here" and rng.random() < 0.3,
             on_project=rng.random() < 0.4,
             fate=fate,
             delay=rng.uniform(0, 2.5),
             at_work=rng.random() < 0.7,
         )
+        if not _can_stage(job):
+            job = dataclasses.replace(job, options=())
         if kind == "here":
             options, mess = rng.choice([(), ("--every=1s",)]), rng.choice(["none", "rival"])
             job = dataclasses.replace(job, options=options, mess=mess)
         elif kind == "train":
+            options = rng.choice([(), ("--no-mirror",), ("--requeue",)])
             job = dataclasses.replace(
                 job,
                 nodes=rng.choices([1, 2, 3], [1, 7, 2])[0],
-                options=rng.choice([(), ("--mirror",)]),
-                # Only a job that is stopped has anything to resume.
-                fate=_fate(rng) if fate == "none" else fate,
+                options=options,
+                # Only a job that is stopped has anything to resume. One with --requeue stops itself.
+                fate=_fate(rng) if fate == "none" and "--requeue" not in options else fate,
                 seconds=rng.uniform(4, 7),
                 delay=rng.uniform(0.5, 6),
                 at_work=True,
             )
-        if kind in ("run", "periodic") and rng.random() < 0.25:
+        if kind in ("run", "periodic") and not job.is_archive and rng.random() < 0.25:
             job = dataclasses.replace(job, mess="rival")
         if job.on_project and rng.random() < 0.3:
             job = dataclasses.replace(job, fate="kill saving")
-        if first_release and kind in ("here", "train"):
-            job = dataclasses.replace(job, kind=kind.replace("here", "run"), options=())
-        yield job
+        yield _for_first_release(job) if first_release else job
 
 
 def with_quotas(seed):
@@ -119,9 +149,12 @@ def with_quotas(seed):
         )
 
 
-def residents(nodes):
-    """One user's files are live on every node throughout. The others come and go, and so leave strays."""
+def residents(nodes, first_release=False):
+    """One user's files are live on every node throughout. The others come and go, and so leave strays.
+
+    Every other one keeps an entry in the cache that the group can find."""
+    shared = () if first_release else (f"--group={GROUP}",)
     return [
-        Planned(f"resident-{node}", "alice", 1, "resident", options=("--cache",), only_on=node)
-        for node in nodes
+        Planned(f"resident-{node}", "alice", 1, "resident", options=("--cache", *more), only_on=node)
+        for node, more in zip(nodes, itertools.cycle([shared, ()]))
     ]

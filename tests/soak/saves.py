@@ -4,23 +4,32 @@ import os
 import re
 from collections import Counter, defaultdict
 
+from tests.rigs import trees
 from tests.soak import train
 
 # What `run --resume` says when it knows that it has less than a whole save.
-_WARNED = re.compile("which may be incomplete|the last save left out")
+_WARNED = re.compile("which may be incomplete")
 _SAID_SAVED = re.compile(r"^scratch: saved ", re.MULTILINE)
 _HIDDEN = ".scratch-saves"
 # What the hidden directory may keep for a later job.
-_KEPT = re.compile(r"(record|rescue|replaced|shut)-.*(?<!\.tmp)")
+_KEPT = re.compile(r"(state|replaced|shut)-.*(?<!\.tmp)")
+# What an ended attempt keeps while some node's rescue may still come.
+_AWAITING = re.compile(r"claim|due|directories|packed|(part|busy)-n\d+(@\w+)?")
+_SET_APART = re.compile(r"(rescued|removed|replaced)-\d+\.\d+")
+# A plain job's names end in the attempt that made them. The user's edits are judged on their own.
+_OF_ATTEMPT = re.compile(r"[\w-]+\.(\d+)(\.n\d+)?")
+_EDITED = re.compile(r"settings|notes(\.\d+)?")
 
 
 class Saves:
-    """Each list is of one kind of harm. `results` pairs each declared result with where it was found."""
+    """Each list is of one kind of harm. `results` pairs each declared result with where it was found.
 
-    def __init__(self, dests, plans, entries, results, logs):
-        self._dests, self._logs = dests, logs
+    `homes` gives a user's home."""
+
+    def __init__(self, dests, plans, entries, results, logs, homes):
+        self._dests, self._logs, self._homes = dests, logs, homes
         self.facts = Counter()
-        self.impossible, self.overwritten, self.false = [], [], []
+        self.impossible, self.overwritten, self.false, self.different = [], [], [], []
         by_job = defaultdict(list)
         for entry in entries:
             by_job[entry.job].append(entry)
@@ -29,10 +38,36 @@ class Saves:
             if plans[name].kind == "train":
                 self._check_resumes(own)
                 self._check_last_state(plans[name], own)
+            self._compare_with_in_place(plans[name], own)
         self.false += [
             f"{result} is {outcome}"
             for result, outcome in results
-            if outcome != "saved" and self._was_told_saved(result, by_job[result.job])
+            if outcome in ("lost", "rescued") and self._was_told_saved(result, by_job[result.job])
+        ]
+
+    def _compare_with_in_place(self, plan, entries):
+        """If the job's last attempt succeeded."""
+        attempts = list(dict.fromkeys(each.attempt for each in entries if each.what in ("declared", "began")))
+        last = max(attempts, key=lambda attempt: [*map(int, attempt.split("."))], default=None)
+        if not any(each.what in ("succeeded", "verified") and each.attempt == last for each in entries):
+            return
+        had_one_attempt = len(attempts) == 1 and last.rpartition(".")[2] == "0"
+
+        def counts(name):
+            top = name.partition("/")[0]
+            if _SET_APART.fullmatch(top):
+                return had_one_attempt and not (top.startswith("removed") and "--no-mirror" in plan.options)
+            made_by = _OF_ATTEMPT.fullmatch(top)
+            return not _EDITED.fullmatch(top) and (not made_by or made_by[1] == last)
+
+        found = trees.state(self._dests[plan.name])
+        expected = trees.state(self._homes(plan.user) / "in-place" / plan.name / last)
+        assert expected, f"{plan.name} did nothing in place"
+        self.facts["DESTs compared with the same job in place"] += 1
+        self.different += [
+            f"{plan.name}: {name} is {found.get(name, 'missing')}; in place, {expected.get(name, 'missing')}"
+            for name in sorted(filter(counts, found | expected))
+            if found.get(name) != expected.get(name)
         ]
 
     def _was_told_saved(self, result, entries):
@@ -88,10 +123,7 @@ class Saves:
                     saved = entry
         if saved:
             dest = self._dests[plan.name]
-            latest, flaw = (
-                train.read(dest, "latest"),
-                train.flaw(dest, plan.nodes, "--mirror" in plan.options),
-            )
+            latest, flaw = train.read(dest, "latest"), train.flaw(dest, plan.nodes)
             if flaw or latest != saved.details[0]:
                 self.overwritten.append(f"{saved} was saved, but DEST now has {latest!r} {flaw}")
 
@@ -111,4 +143,4 @@ def temporaries(dest):
 
 
 def _holds_only_marks(path):
-    return os.path.isdir(path) and all(re.fullmatch(r"claim|rescued-n\d+", name) for name in os.listdir(path))
+    return os.path.isdir(path) and all(map(_AWAITING.fullmatch, os.listdir(path)))

@@ -1,10 +1,11 @@
 """A training job in miniature, whose ranks keep one state in several files on several nodes.
 
     train.py work NAME RUN DEST SECONDS   what srun starts on each node
-    train.py verify NAME RUN DEST OPTION...   after `scratch run` has exited with 0
+    train.py verify NAME RUN DEST         after `scratch run` has exited with 0
 
 In each step every rank writes its files, all meet, rank 0 writes `latest`, all meet, and all remove
 old steps. Every file holds its step and the run that wrote it, so `flaw` can tell a state that never existed.
+Each run does the same in place too, in a copy of what it resumed from.
 It runs in the cluster, where there is only the standard library.
 """
 
@@ -12,6 +13,7 @@ import contextlib
 import os
 import random
 import shutil
+import subprocess
 import sys
 import time
 
@@ -36,7 +38,7 @@ def steps_in(directory):
     return [int(name[5:]) for name in os.listdir(directory) if name.startswith("step-")]
 
 
-def flaw(directory, ranks, removals=True):
+def flaw(directory, ranks):
     """Why the ranks never held these files at one moment, or nothing."""
     latest = read(directory, "latest")
     step = step_of(latest)
@@ -50,7 +52,7 @@ def flaw(directory, ranks, removals=True):
         if step and latest not in read(directory, f"log-{rank}").split():
             return f"mixed: latest is {latest!r}, which log-{rank} lacks"
     old = [number for number in steps_in(directory) if number < step - _KEPT]
-    if removals and any(os.listdir(f"{directory}/step-{number}") for number in old):
+    if any(os.listdir(f"{directory}/step-{number}") for number in old):
         return f"removed: latest is {latest!r}, beside steps {sorted(old)}"
     return ""
 
@@ -68,6 +70,7 @@ class Rank:
         self._name, self._run, self._dest = name, run, dest
         self._rank, self._ranks = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_JOB_NUM_NODES"])
         self._home, self._meetings = os.path.expanduser("~"), 0
+        self._in_place = f"{self._home}/in-place/{name}/{run}"
 
     def _report(self, what, *details):
         with open(f"{self._home}/ledger/{self._name}", "a") as ledger:
@@ -95,6 +98,8 @@ class Rank:
         latest = read(".", "latest")
         self._report("resumed", latest or "0@", flaw(".", self._ranks))
         self._report("began")
+        if not self._rank:
+            shutil.copytree(".", self._in_place)
         self._meet()
         shared, own = random.Random(self._name), random.Random(f"{self._name} {self._rank}")
         step, left = step_of(latest), float(seconds)
@@ -107,26 +112,38 @@ class Rank:
             self._checkpoint(step, f"{step}@{self._run}")
             time.sleep(pause if left > 0 else 0)
 
+    def _write(self, name, text, mtime=None):
+        write(name, text, mtime)
+        with open(f"{self._in_place}/{name}", "w") as file:
+            file.write(text)
+
     def _checkpoint(self, step, stamp):
-        os.makedirs(f"step-{step}", exist_ok=True)
-        write(f"step-{step}/shard-{self._rank}", stamp.ljust(_SHARD))
-        write(f"optimizer-{self._rank}", stamp)
+        for top in ".", self._in_place:
+            os.makedirs(f"{top}/step-{step}", exist_ok=True)
+        self._write(f"step-{step}/shard-{self._rank}", stamp.ljust(_SHARD))
+        self._write(f"optimizer-{self._rank}", stamp)
         # As `cp -p` or an archive can leave it: new contents, with the size and the time of the old.
-        write(f"best-{self._rank}", stamp.ljust(100), 1_700_000_000 if "0" in self._name else None)
-        with open(f"log-{self._rank}", "a") as log:
-            log.write(f"{stamp}\n")
+        self._write(f"best-{self._rank}", stamp.ljust(100), 1_700_000_000 if "0" in self._name else None)
+        for top in ".", self._in_place:
+            with open(f"{top}/log-{self._rank}", "a") as log:
+                log.write(f"{stamp}\n")
         self._meet()
         if not self._rank:
-            write("latest", stamp)
+            self._write("latest", stamp)
             self._report("reached", stamp)
         self._meet()
         for old in steps_in("."):
             if old <= step - _KEPT:
                 shutil.rmtree(f"step-{old}")
+                if not self._rank:
+                    shutil.rmtree(f"{self._in_place}/step-{old}")
 
-    def verify(self, *options):
-        ours, theirs = read(f"{os.environ['LOCAL_SCRATCH']}/ckpt", "latest"), read(self._dest, "latest")
-        why = flaw(self._dest, self._ranks, removals="--mirror" in options)
+    def verify(self):
+        if os.path.isfile(dest := self._dest):
+            os.mkdir(dest := f"{os.environ['TMPDIR']}/unpacked")
+            subprocess.run(["tar", "-xf", self._dest, "-C", dest], check=True)
+        ours, theirs = read(f"{os.environ['LOCAL_SCRATCH']}/ckpt", "latest"), read(dest, "latest")
+        why = flaw(dest, self._ranks)
         self._report("verified", ours, why if theirs == ours else f"DEST's latest is {theirs!r}")
 
 

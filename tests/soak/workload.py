@@ -13,16 +13,20 @@ from pathlib import Path
 from tests.rigs import trees
 from tests.rigs.cluster import ENDED, USERS
 from tests.soak import storage
-from tests.soak.plan import Planned
+from tests.soak.plan import GROUP, MEMBERS, Planned
 
 _VICTIMS = {"kill agent": "slurm_scratch[.]staging[.]agent", "kill caller": "bin/scratch (run|stage-)"}
 _VICTIMS["kill both"] = _VICTIMS["kill saving"] = "|".join(_VICTIMS.values())
 # srun can wait for ever for a task whose node has rebooted.
 _MINUTES = 8
+# With --requeue, a job's first attempt is warned so many seconds after its start.
+_WARNED_AFTER = 12
+_GID = 61100
 # DEST is held still from the first sight of an upload until the kill. `read` pauses without a fork.
 _KILL_SAVING = """
 exec 3<> <(:)
-until compgen -G '{dest}/.scratch-tmp*' || compgen -G '{dest}/.scratch-saves/run-*/*/tree/*'; do
+saves='{dest}/.scratch-saves*/run-*/*'
+until compgen -G "$saves/tree/*" || compgen -G "$saves/pack-*" || compgen -G '{dest}/.scratch-tmp*'; do
   ((SECONDS < 15)) || exit 1
   read -rt 0.005 -u 3
 done
@@ -42,16 +46,22 @@ class Submitted:
 
     @property
     def should_complete(self):
-        return not self.struck or self.plan.fate == "requeue"
+        return self.plan.mess != "rival" and (not self.struck or self.plan.fate == "requeue")
+
+
+def _data(rng):
+    return {"large": rng.randbytes(1 << 20)} | {f"small/{n}": rng.randbytes(3000) for n in range(20)}
 
 
 def furnish_homes(cluster, seed):
-    rng = random.Random(seed)
+    rng, shared = random.Random(seed), f"/home/{GROUP}"
+    trees.write(cluster.home(GROUP) / "data", _data(rng))
+    cluster.on("login", f"echo {GROUP}:x:{_GID}:{','.join(MEMBERS)} >>/etc/group")
+    cluster.on("login", f"chgrp -R {_GID} {shared} && chmod -R g+rX,o= {shared}")
     for user in USERS:
         home = cluster.home(user)
-        data = {"large": rng.randbytes(1 << 20)} | {f"small/{n}": rng.randbytes(3000) for n in range(20)}
-        trees.write(home / "data", data)
-        for name in ("ledger", "results", "logs", "meetings"):
+        trees.write(home / "data", _data(rng))
+        for name in ("ledger", "results", "logs", "meetings", "in-place"):
             (home / name).mkdir()
         for name in ("job.sh", "train.py"):
             shutil.copy(Path(__file__).with_name(name), home)
@@ -70,6 +80,9 @@ class Workload:
         sbatch += [f"--nodelist={plan.only_on}"] * bool(plan.only_on)
         sbatch += [f"--time={_MINUTES}"] * (plan.kind != "resident")
         sbatch += [f"--gres=scratch:{plan.size}"] * bool(plan.size)
+        sbatch += [f"--export=ALL,SOAK_GRACE={_MINUTES * 60 - _WARNED_AFTER}s"] * (
+            "--requeue" in plan.options
+        )
         command = shlex.join([*sbatch, f"--nodes={plan.nodes}", "job.sh", *plan.arguments()])
         self.jobs.append(Submitted(plan, self._cluster.shell(command, plan.user).stdout.strip()))
 
@@ -147,7 +160,7 @@ class Workload:
             self.events[plan.fate] += job.struck
 
     def _kill_saving(self, job):
-        dest = job.plan.dest.replace(storage.MOUNT, storage.BACKING, 1)
+        dest = job.plan.directory.replace(storage.MOUNT, storage.BACKING, 1)
         script = _KILL_SAVING.format(dest=dest, victims=self._find_victims(job))
         job.struck = not self._root(f"server={storage.SERVER}{script}").returncode
         self.events[job.plan.fate] += job.struck
