@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_scratch import layout
 from tests.rigs.cluster import Job, wait_until
 from tests.rigs.installed import CACHE
 
@@ -14,8 +15,9 @@ BIN = CACHE / "torch/bin"
 PYTHON = "python -IS $HOME/preload.py"
 SEEDS, KILLS = range(5), 10
 WAYS = ("everything", "agent", "caller", "scancel")
-# What the next job finds: a rescue that may still be running, one that has ended, or one that is lost.
-RESCUES = ("not awaited", "awaited", "awaited", "lost")
+# What the next job finds: a rescue that may still be running, one that has ended, or one that cannot be
+# committed, as a node seems to have crashed.
+RESCUES = ("not awaited", "awaited", "awaited", "crashed")
 
 
 @dataclass
@@ -69,12 +71,14 @@ class Killer:
                 wait_until(lambda job=job: self._pids("staging[.]agent") or job.output, "the job to start")
             time.sleep(rng.uniform(0, 1.5))
             caller = wait_until(lambda job=job: self._caller(job), "scratch run")
+            if (rescue := rng.choice(RESCUES)) == "crashed":
+                self._feign_crash(job, rng.choice(self.nodes))
             self._kill(job, way, caller, rng)
             job.wait()
-            if (rescue := rng.choice(RESCUES)) != "not awaited":
+            if rescue != "not awaited":
                 self._await_rescue(job)
-            if rescue == "lost":
-                shutil.rmtree(dest / f"rescued-{job.id}.0" / rng.choice(self.nodes), ignore_errors=True)
+            if rescue == "awaited":
+                assert not (dest / f"rescued-{job.id}.0").exists(), f"it was not committed:\n{job.output}"
             print(killed := Killed(job, way, awaits_save, rescue), flush=True)
             assert "BAD RESUME" not in job.output, job.output
             yield killed
@@ -111,6 +115,12 @@ class Killer:
             self.cluster.kill("KILL", agent)
             time.sleep(rng.uniform(0, 1.5))  # COMMAND and the other node go on.
             (self.home / f"end-{job.id}").touch()
+
+    def _feign_crash(self, job, node):
+        """Its note is made to be of another boot. A real crash would end the preloaded programs too."""
+        notes = f"/local/scratch/{self.user}/{job.id}/{layout.NOTES}/*.json"
+        rewrite = f'sed -i "s/$(</proc/sys/kernel/random/boot_id)/another/" {notes}'
+        wait_until(lambda: not self.cluster.on(node, rewrite, check=False).returncode, "the note")
 
     def _await_rescue(self, job):
         places = f"scratch/{self.user}/{job.id}", f".slurm-scratch/parked/{job.id}.*"
