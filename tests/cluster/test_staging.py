@@ -107,7 +107,7 @@ with concurrent.futures.ThreadPoolExecutor() as pool:
     assert pool.submit(s.stage_in, "data").result() == s.job_dir() / "data"
     print(pool.submit(s.stage_out, "data/sub", "~/r/%N").result())
 """
-    assert cluster.run(f"python - <<'E'{program}E", "--nodes=2") == "/home/alice/r\n"
+    assert cluster.run(f"python - <<'E'{program}E", FIRST_TWO) == "/home/alice/r\n"
     assert trees.read(home / "r") == {"n1/b": "2", "n2/b": "2"}
 
 

@@ -149,7 +149,8 @@ def test_nodes_make_one_archive_and_resume_their_own_files_from_it(tmp_path, end
     own = {name: "1" for node in ("n1", "n2") for name in (f"d/{node}", f"link-{node}")}
     top = unpacked(job.dest)
     assert trees.read(top) == own | {"same": "s", "log": "n1", "log.n2": "n2", "state": "2"}
-    assert (top / "link-n2").samefile(top / "d/n2") and not (tmp_path / f"home/{name}.d").exists()
+    assert (top / "link-n2").samefile(top / "d/n2")
+    assert [str(path) for path in tmp_path.glob(f"home/{name}.d/**/*") if "replaced-" not in str(path)] == []
 
 
 @pytest.mark.parametrize("is_rescued", [False, True])

@@ -161,6 +161,12 @@ class Copy(Worker):
         saver.index.add_staged_in()
         for entry in (listing := Listing(everything, meter)):
             reached = os.path.normpath(os.path.join(os.path.dirname(entry.path), entry.link))
+            if entry.kind != SYMLINK and entry.mode >> 3 & ~entry.mode & 0o7:
+                # Its group has more say than others, and must go with it if COMMAND renames it.
+                with contextlib.suppress(OSError):
+                    original = os.lstat(os.path.join(os.fsencode(everything.dest), entry.path))
+                    if not entry.source and original.st_gid != os.getegid():
+                        os.chown(listing.source(entry), -1, original.st_gid)
             if entry.kind == SYMLINK and reached.split(b"/")[0] == b"..":
                 with contextlib.suppress(OSError):
                     os.unlink(link := listing.source(entry))

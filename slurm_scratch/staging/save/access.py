@@ -51,6 +51,11 @@ def give(path: bytes | int, wanted: Access) -> None:
             os.chmod(path, mode)
 
 
+def give_group(path: bytes | int, group: int | None) -> None:
+    if group is not None:
+        give(path, of(path, os.stat(path))._replace(group=group))
+
+
 def asked_for(mode: int, umask: int) -> int:
     """The mode that a program gave to open() or mkdir(), so that a default ACL has the same say."""
     return next((full for full in (0o666, 0o777) if mode & 0o777 == full & ~umask), mode & 0o777)
@@ -75,3 +80,9 @@ def when_replacing(old: Access, mode: int, before: int) -> Access:
     # No one may run it who may not read it.
     runners = added & _RUN & (kept | mode & 0o700) >> 2
     return old._replace(mode=kept | runners | added & ~_RUN | mode & 0o600)
+
+
+def for_directory(now: int, mode: int, before: int) -> int:
+    """The same for a directory. It keeps the setgid bit, through which a project hands down its group."""
+    has_only_lost_bits = before >= 0 and not mode & ~before
+    return (mode & (now | 0o700) if has_only_lost_bits else mode) | now & stat.S_ISGID

@@ -22,8 +22,16 @@ from slurm_scratch.staging.files.descriptors import if_supported
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.save import access, moves
-from slurm_scratch.staging.save.attempt import SET_APART
-from slurm_scratch.staging.save.dest import Dest, ancestors, key, lstat, make_directories, parent, stamp_of
+from slurm_scratch.staging.save.dest import (
+    Dest,
+    ancestors,
+    is_below,
+    key,
+    lstat,
+    make_directories,
+    parent,
+    stamp_of,
+)
 from slurm_scratch.staging.save.formats import Action, CommitHeader, Ending, Entry, Step
 from slurm_scratch.staging.save.plan import IN_ORDER
 from slurm_scratch.staging.save.stage import Stage, hard_link, set_new_directory_mode, set_time
@@ -135,8 +143,7 @@ class Apply:
                 if not moves.extend(self._dest.path(step.name), self._upload(step), step, self._meter):
                     self._outcome.unsaved.add(key(step.name))
             case Action.MAKE_DIRECTORY:
-                self._make_way_to(step.name, step)
-                self._make(step.name, access.asked_for(step.entry.mode, self._attempt.terms.umask) | 0o700)
+                self._make_directory(step)
             case Action.PUT_TREE:
                 self._put_tree(step)
             case Action.FINISH:
@@ -167,19 +174,28 @@ class Apply:
             raise NotADirectoryError(errno.ENOTDIR, f"{self._dest.describe(name)} is not a directory")
         self._made.add(name)
 
-    def _make_way_to(self, name: bytes, step: Step) -> None:
-        """Makes the directories that lead to a name that the step's file is to have."""
-        if parent(name) in self._made:
+    def _make_directory(self, step: Step) -> None:
+        self._make_way_to(step)
+        if stage := self._stage_of(step):
+            stage.make_directory(step.entry.path, step.entry)
+        self._make(step.name, access.asked_for(step.entry.mode, self._attempt.terms.umask) | 0o700)
+
+    def _make_way_to(self, step: Step) -> None:
+        """Makes the directories that lead to the step's name."""
+        if parent(step.name) in self._made:
             return
-        directory, prefix = parent(step.entry.path), self._attempt.prefixes[step.place]
-        if (
-            SET_APART.match(name, len(prefix))
-            and parent(name).endswith(directory)
-            and name != prefix + step.entry.path
-        ):
-            self._stage(parent(name).removesuffix(directory).rstrip(b"/"), step.place).directory(directory)
-        for each in reversed([each for each in ancestors(name) if each not in self._made]):
+        if stage := self._stage_of(step):
+            stage.directory(parent(step.entry.path))
+        for each in reversed([each for each in ancestors(step.name) if each not in self._made]):
             self._make(each)
+
+    def _stage_of(self, step: Step) -> Stage | None:
+        """For a name in rescued-* or failed-*."""
+        if step.name != self._attempt.prefixes[step.place] + step.entry.path:
+            for top in self._attempt.aside(step.place), self._attempt.apart("failed", step.place):
+                if is_below(step.name, top):
+                    return self._stage(top, step.place)
+        return None
 
     def _stage(self, top: bytes, place: int) -> Stage:
         """A tree that is set apart. Its directories give no more access than those that they stand for."""
@@ -213,7 +229,7 @@ class Apply:
 
     def _put(self, step: Step) -> None:
         upload, path = self._upload(step), self._dest.path(step.name)
-        self._make_way_to(step.name, step)
+        self._make_way_to(step)
         found = self._look(step.name)
         stamp = self._dest.stamp(step.name, found)
         if (found and stamp != step.expected) or (step.place, step.group) in self._groups_aside:
@@ -250,7 +266,7 @@ class Apply:
         """Renames between directories take turns across a whole filesystem, so this is one for many."""
         if not lstat(self._upload(step)):
             return
-        self._make_way_to(step.name, step)
+        self._make_way_to(step)
         with contextlib.suppress(OSError):
             if not self._look(step.name):
                 self._unlocking(
@@ -293,7 +309,8 @@ class Apply:
     def _keep(self, step: Step, *, stays: bool) -> None:
         """What has the step's name now. Unless it `stays` until it is replaced, it loses that name."""
         path = self._dest.path(step.name)
-        if stays and (lstat(kept := self._place_to_keep(step)) or hard_link(path, kept)):
+        # In this order, as someone else may be taking the same step.
+        if stays and (hard_link(path, kept := self._place_to_keep(step)) or lstat(kept)):
             return
         # Not every file server has hard links. The name is then empty for a moment.
         with contextlib.suppress(FileNotFoundError):
@@ -301,18 +318,23 @@ class Apply:
         self._keep_what_was_taken(step)
 
     def _keep_what_was_taken(self, step: Step) -> None:
-        if step.keep and lstat(self._taken(step)):
-            with contextlib.suppress(FileNotFoundError):
-                moves.move(self._taken(step), self._place_to_keep(step))
+        taken, dest = self._taken(step), self._dest
+        with contextlib.suppress(FileNotFoundError):
+            stamp = dest.stamp(os.path.relpath(taken, dest.path(b"")), os.lstat(taken))
+            # A later file took the name between the look and the move.
+            if step.expected and not dest.has(stamp, step.expected) and not self._look(step.name):
+                moves.move(taken, dest.path(step.name))
+            elif step.keep:
+                moves.move(taken, self._place_to_keep(step, must_be_free=True))
 
-    def _place_to_keep(self, step: Step) -> bytes:
+    def _place_to_keep(self, step: Step, must_be_free: bool = False) -> bytes:
         hidden = os.fsencode(os.path.basename(self._attempt.hidden)) + b"/"
         if not step.keep.startswith(hidden):
             prefix = self._attempt.prefixes[step.place]
             top = prefix + step.keep.removeprefix(prefix).partition(b"/")[0]
             stage, name = self._stage(top, step.place), step.keep.removeprefix(top + b"/")
             stage.directory(parent(name))
-            if os.path.isdir(stage.path(name)) and not os.path.islink(stage.path(name)):
+            if (found := lstat(stage.path(name))) and (must_be_free or stat.S_ISDIR(found.st_mode)):
                 stage.make_way(name)
             self._outcome.kept_in.add(self._dest.describe(top))
             return stage.path(name)
@@ -339,6 +361,7 @@ class Apply:
             with contextlib.suppress(OSError):  # It may hold what is not ours.
                 if found and os.path.isdir(self._generation):
                     self._unlocking(step.name, lambda: os.rmdir(path))
+                    self._unlocked.pop(step.name, None)
         elif found and self._dest.stamp(step.name, found) == step.expected:
             self._unlocking(step.name, lambda: self._keep(step, stays=False))
         else:
@@ -363,7 +386,8 @@ class Apply:
             set_new_directory_mode(path, entry.mode, access.of(above, os.stat(above)))
         elif step.sets_mode:
             with if_supported():
-                os.chmod(path, entry.mode | found.st_mode & stat.S_ISGID)
+                os.chmod(path, access.for_directory(found.st_mode, entry.mode, step.mode_before))
+        access.give_group(path, entry.group)
 
     def _give_up(self, step: Step, error: OSError) -> None:
         self._outcome.blocked.add(self._dest.cannot_write(step.name, error))
@@ -381,7 +405,7 @@ class Apply:
             self._outcome.unsaved.add(key(step.name))
             return
         if step.entry.kind == DIRECTORY:
-            stage.make_directory(path, step.entry.mode)
+            stage.make_directory(path, step.entry)
         elif self._upload(step) != stage.path(path) and lstat(self._upload(step)):
             stage.directory(parent(path))
             if lstat(stage.path(path)):

@@ -24,10 +24,9 @@ from slurm_scratch.staging.save.contents import Unreadable
 from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import Dest, flush_one, is_full, key, make_directories, stamp_of
 from slurm_scratch.staging.save.formats import Action, Change, Entry, Header, Known, Listed, Origin, Stamp
-from slurm_scratch.staging.save.index import Index
+from slurm_scratch.staging.save.index import Index, is_inherited
 from slurm_scratch.staging.save.pack import Pack
 from slurm_scratch.staging.save.plan import Part
-from slurm_scratch.staging.save.review import is_inherited
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage, StagedFile
 from slurm_scratch.staging.save.upload import Uploaded
@@ -143,6 +142,8 @@ def _add(packed: Pack, change: Change, cut: Cut, links: bool) -> int:
         packed.add(change.name, entry, cut.counted(file.blocks()), runs)
         change.entry.digest = file.digest()
     may_read = entry.mode & (entry.mode << 2 if entry.kind == DIRECTORY else 0o777) & 0o044
+    if entry.group is not None:  # The archive has another group.
+        may_read = 0o044 if may_read == 0o044 else 0
     return 0o700 | may_read | may_read >> 1
 
 

@@ -37,7 +37,7 @@ from slurm_scratch.staging.save.formats import FORMAT, Mode, Terms
 
 LOCAL = "local"
 # The directories at the top of DEST that hold what is not part of its state.
-SET_APART = re.compile(rb"(rescued|removed|failed)-(\d+|local)\.\d+")
+SET_APART = re.compile(rb"(rescued|removed|failed)-([1-9]\d*|local)\.(0|[1-9]\d*)")
 _OWNED = re.compile(r"([a-z]+)-((?:\d+|local)\.\d+\.\d+\.[0-9a-f]+)")
 
 
@@ -144,6 +144,17 @@ def hidden_directory(dest: str, is_archive: bool = False) -> str:
         return hidden
     pattern = os.path.relpath(paths.on_node(dest, "%N"), root)
     return f"{hidden}.{xxhash.xxh3_64_hexdigest(os.fsencode(pattern))}"
+
+
+def holds_results(directory: str) -> bool:
+    with (
+        contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        os.scandir(os.fsencode(directory)) as items,
+    ):
+        return any(
+            not (item.name.startswith(b".scratch-") or SET_APART.fullmatch(item.name)) for item in items
+        )
+    return False
 
 
 def job_of(name: str) -> str:

@@ -100,6 +100,8 @@ class Save:
         self._said: set[str] = set()
         self._generation, self._is_new_dest, self._may_append = "", False, True
         self._ages: Ages | None = None
+        # Files and bytes that more than one node has counted.
+        self._repeated: list[tuple[int, int]] = []
         # Work at DEST that was given up as stalled may yet go on.
         self._at_dest = threading.Lock()
 
@@ -157,6 +159,9 @@ class Save:
         self.saved.nodes = len(self.holders)
         self.saved.files = sum(look.files for look in looks.values())
         self.saved.bytes = sum(look.bytes for look in looks.values())
+        # Every node has what came from DEST, so the one that has changed most of it says what is left.
+        inherited = sorted(look.inherited for look in looks.values() if look.exists)
+        self._repeated = inherited[1:]
         if is_final:
             self._tell_of_oddities(looks)
         return looks
@@ -201,6 +206,9 @@ class Save:
                     if not (tries_left := tries_left - 1):
                         raise
                 self.look(is_new_pass=False)
+        if self.attempt.is_run:
+            self.saved.files -= sum(files for files, _ in self._repeated)
+            self.saved.bytes -= sum(size for _, size in self._repeated)
         self.saved.seconds = round(time.monotonic() - start, 3)
         return self.saved
 
@@ -245,7 +253,7 @@ class Save:
             self._settle_names()
             self._uploads = self._upload(ending)
             if any(done.is_dest_full for done in self._uploads.values()) and self._here(
-                "making room", self._make_room
+                "making room", lambda: self._make_room(ending)
             ):
                 self._uploads = self._upload(ending)
             self._judge_uploads(tolerates_spoilt)
@@ -262,8 +270,9 @@ class Save:
             with contextlib.suppress(ScratchError):
                 self._here("clearing up", lambda: commit.remove_generation(generation))
 
-    def _make_room(self) -> bool:
-        if has_made_room := copies.make_room(self.attempt):
+    def _make_room(self, ending: Ending) -> bool:
+        has_gone_on = self.attempt.terms.resumes and ending is not Ending.FAILED and not self.has_saved
+        if has_made_room := copies.make_room(Dest(self.attempt), has_gone_on):
             commit.remove_generation(self._generation)
         return has_made_room
 
@@ -283,6 +292,7 @@ class Save:
         if undigested := found.undigested():
             found = gathered(list(undigested.packed()))
         rulings = self._here("settling names", found.rulings)
+        self._repeated.append(found.twins())
         self.ask(
             Saver.obey, {terms.nodes[place]: list(own.packed()) for place, own in rulings.items() if own}
         )
@@ -347,8 +357,8 @@ class Save:
 
         def part(node: str) -> Part:
             path = f"{generation}/part-{node}"
-            mode = spool.read_header(path, PartHeader).mode
-            return Part(attempt.terms.nodes.index(node), spool.read_rows(path, Change), mode)
+            header, place = spool.read_header(path, PartHeader), attempt.terms.nodes.index(node)
+            return Part(place, spool.read_rows(path, Change), header.mode, header.mode_before)
 
         is_complete = len(uploads) == len(attempt.terms.nodes)
         is_partial = not is_complete or bool(self._faults) or any(done.has_more for done in uploads)
@@ -413,6 +423,8 @@ class Save:
         with contextlib.suppress(OSError):
             if attempt.terms.resumes and is_sound and plan.steps and not self.has_saved:
                 copies.move_on(Dest(attempt))
+            if attempt.is_run and plan.steps and not (self.has_saved or plan.is_diverted):
+                state.supersede(attempt)
             for node in (
                 self.holders if paths.NODE in attempt.terms.dest and not attempt.terms.is_archive else ()
             ):
@@ -470,5 +482,11 @@ class Save:
             if self._header.ending is not Ending.RUNNING:
                 raise SetAside(message, hint)
             self._say_once(conflicts.first, message, hint)
+        unseen = next(filter(None, (done.unseen for done in self._uploads.values())), "")
+        if unseen and self._header.ending is not Ending.RUNNING:
+            raise SetAside(
+                f"COMMAND removed or moved {unseen} without having been given its files, so those stay",
+                "add it to --in; all that COMMAND wrote has been saved",
+            )
         if self.saved.renamed and terms.is_here and self._header.ending is not Ending.RUNNING:
             raise SetAside(self._renamed, "put each rank's number in the names of its files")

@@ -167,7 +167,8 @@ class Claim:
                 )
         except Blocked as error:
             raise ScratchError(
-                f"what was rescued of job {job_of(name)} cannot take its names: {error}", error.hint
+                f"what was rescued of job {job_of(name)} cannot take its names: {error}",
+                f"{error.hint}; or, to go on without them, move rescued-{tag(name)} out of {attempt.root}",
             ) from None
         if outcome and (
             why := outcome.blocked or (outcome.conflicts and f"{outcome.conflicts} has been written since")
@@ -185,7 +186,9 @@ class Claim:
             if is_awaited and not theirs:
                 self.notices.append(f"job {job} ended without a final save, and no rescue of it has come")
             return None
-        if theirs.terms.is_here or any(header.is_whole for header in state.headers(theirs.hidden).values()):
+        is_saved = os.path.isfile(theirs.terms.dest) if theirs.terms.is_archive else state.has_commit(theirs)
+        is_saved |= any(header.is_whole for header in state.headers(theirs.hidden).values())
+        if theirs.terms.is_here or is_saved:
             self.notices.append(
                 f"this takes the last whole save, and not what is in rescued-{tag(name)}: {parts.fault()}"
             )

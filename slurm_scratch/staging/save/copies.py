@@ -107,12 +107,15 @@ def move_on(dest: Dest) -> None:
             _forget_below(dest, os.fsencode(top), b"", if_at_dest=False)
 
 
-def make_room(attempt: Attempt) -> bool:
-    """False if there were no spare copies."""
-    spare = [entry for entry in entries_of(attempt.hidden) if entry.endswith(_SPARE)]
+def make_room(dest: Dest, has_gone_on: bool) -> bool:
+    """False if no copy could go. `has_gone_on` if COMMAND has resumed, and has not failed."""
+    hidden = dest.attempt.hidden
+    spare = [entry for entry in entries_of(hidden) if entry.endswith(_SPARE)]
     for entry in spare:
-        remove_tree(f"{attempt.hidden}/{entry}")
-    return bool(spare)
+        remove_tree(f"{hidden}/{entry}")
+    if has_others := has_gone_on and bool(_of_others(dest.attempt)):
+        move_on(dest)
+    return bool(spare) or has_others
 
 
 def release(attempt: Attempt) -> None:

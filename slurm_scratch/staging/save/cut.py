@@ -22,8 +22,8 @@ from slurm_scratch.staging.files.reader import SECOND, Changed
 from slurm_scratch.staging.save import pins, spool, watch
 from slurm_scratch.staging.save.contents import Contents, Unreadable
 from slurm_scratch.staging.save.dest import is_below, parent
-from slurm_scratch.staging.save.formats import Action, Change, Entry, Known, Origin
-from slurm_scratch.staging.save.index import Index, diff
+from slurm_scratch.staging.save.formats import Action, Change, Entry
+from slurm_scratch.staging.save.index import Index, diff, is_inherited
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.pins import NoRoom, Pins
 from slurm_scratch.staging.save.spec import OutputSpec
@@ -52,6 +52,8 @@ class Look(NamedTuple):
     rewritten_for: float | None
     special: str
     dangling: str
+    # The files and bytes that came from DEST and are unchanged.
+    inherited: tuple[int, int] = (0, 0)
 
 
 class Verdict(NamedTuple):
@@ -109,7 +111,7 @@ class Cut:
         self._recent_directories: set[bytes] = set()
         self._most_pinned = 0 if is_final else pins.most_pinned()
         was_open, self._open, self._ages = self._open, {}, dict[bool, float]()
-        self.changed_files = self.changed_bytes = files = size = 0
+        self.changed_files = self.changed_bytes = files = size = old_files = old_size = 0
         newest = top_changed = self.listing.found.st_ctime_ns if self.listing.found else 0
         may_have_changes = self.distrusts_times or self.new_mode is not None
         for change in self._diff(iter(self.listing)):
@@ -121,6 +123,8 @@ class Cut:
                 continue
             if entry.kind == FILE:
                 files, size = files + 1, size + entry.size
+                if is_inherited(change) and change.name == entry.path:
+                    old_files, old_size = old_files + 1, old_size + entry.size
                 if self._writers.has_name(entry.path):
                     self._note_writers(change, was_open)
             if change.action is Action.PUT or entry.is_unsure or (change.was and change.was.entry.is_unsure):
@@ -147,6 +151,7 @@ class Cut:
             rewritten_for=self._ages.get(False),
             special=str(listing.special),
             dangling=str(listing.dangling),
+            inherited=(old_files, old_size),
         )
 
     @property
@@ -326,9 +331,6 @@ class Cut:
         if not self._is_final:
             self._pins.watch(contents)
         return contents
-
-    def inherited_files(self) -> Iterator[Known]:
-        return (row for row in self._index.rows if row.origin is Origin.FROM_DEST and row.entry.kind == FILE)
 
     def digest(self, entry: Entry) -> int:
         """0 if it cannot be read."""

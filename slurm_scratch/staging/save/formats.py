@@ -10,6 +10,8 @@ import enum
 from msgspec import Struct
 
 FORMAT = 2
+# For a mode that is not known. No file has this one.
+NO_MODE = -1
 
 
 class Row(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -38,6 +40,8 @@ class Entry(Row):
     is_open: bool = False
     # Its times might not show the next change.
     is_unsure: bool = False
+    # Unless it is the one that any new file in scratch gets.
+    group: int | None = None
 
 
 class Stamp(Row):
@@ -72,6 +76,10 @@ class Known(Row):
     stamps: list[Stamp] | None = None
     # A save of it may or may not have been applied.
     is_in_doubt: bool = False
+    # The mode that it had before that save, if another.
+    mode_before: int | None = None
+    # It is an input that did not come from DEST.
+    is_foreign: bool = False
 
 
 class IndexHeader(Struct):
@@ -195,6 +203,8 @@ class PartHeader(Struct):
     # Why this is not all that the node held.
     fault: str = ""
     keeps_older: bool = False
+    # The mode that PATH had before.
+    mode_before: int = NO_MODE
 
 
 class Step(Row):
@@ -215,6 +225,8 @@ class Step(Row):
     is_new: bool = False
     # A removal without which another step would fail or do harm.
     makes_way: bool = False
+    # Of a directory in PATH, so that only what COMMAND did to it is done at DEST.
+    mode_before: int = NO_MODE
 
 
 class CommitHeader(Struct):

@@ -23,13 +23,19 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYML
 from slurm_scratch.staging.save import legacy, spool
 from slurm_scratch.staging.save.attempt import Attempt
 from slurm_scratch.staging.save.dest import is_below, key, stamp_of, stamps_of
-from slurm_scratch.staging.save.formats import Action, Change, Entry, Header, IndexHeader, Known, Origin
+from slurm_scratch.staging.save.formats import (
+    NO_MODE,
+    Action,
+    Change,
+    Entry,
+    Header,
+    IndexHeader,
+    Known,
+    Origin,
+)
 from slurm_scratch.staging.save.listing import link_key
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
-
-# For a name whose mode at DEST is in doubt. No file has this one.
-_NO_MODE = -1
 
 
 class Outcome(NamedTuple):
@@ -46,7 +52,7 @@ class Outcome(NamedTuple):
 
 def looks_the_same(entry: Entry, known: Entry) -> bool:
     """The one place that says so of two versions on a node."""
-    if entry.kind != known.kind or entry.mode != known.mode:
+    if entry.kind != known.kind or entry.mode != known.mode or (known.inode and entry.group != known.group):
         return False
     if entry.kind == FILE:
         # A program can set an mtime back, but not a ctime. Renaming a directory moves neither of a file's.
@@ -60,6 +66,14 @@ def looks_the_same(entry: Entry, known: Entry) -> bool:
     return entry.digest == known.digest if entry.kind == SYMLINK else entry.mtime == known.mtime
 
 
+def is_inherited(change: Change) -> bool:
+    """Whether it came from DEST and is unchanged, so that this node has no say in its name."""
+    was = change.was
+    return change.action is Action.KEEP and bool(
+        was and was.origin is Origin.FROM_DEST and not was.is_in_doubt
+    )
+
+
 def diff(
     entries: Iterable[Entry], index: Iterable[Known], prefix: bytes, has_lost: Callable[[Known], bool]
 ) -> Iterator[Change]:
@@ -68,13 +82,12 @@ def diff(
     swapped = b"/"
     pairs = spool.joined(((each.path, each) for each in entries), ((row.entry.path, row) for row in index))
     for entry, known in pairs:
-        was = known
-        if known and known.origin is Origin.REMOVED:
-            was = None
-        elif known and (not entry or (entry.kind == DIRECTORY) != (known.entry.kind == DIRECTORY)):
-            was = None
-            if entry or has_lost(known):
-                yield Change(Action.REMOVE, known.entry, known.name, known)
+        was = None
+        for row in _possible(known, entry):
+            if entry and (entry.kind == DIRECTORY) == (row.entry.kind == DIRECTORY):
+                was = row
+            elif entry or has_lost(row):
+                yield Change(Action.REMOVE, row.entry, row.name, row)
         if not entry:
             continue
         if not was:
@@ -87,6 +100,23 @@ def diff(
         elif not was.entry.inode and is_below(entry.path, swapped):
             is_same = False
         yield Change(Action.KEEP if is_same else Action.PUT, entry, was.name, was)
+
+
+def _possible(known: Known | None, entry: Entry | None) -> tuple[Known, ...]:
+    """What DEST has under a name. After a save that is in doubt, that may be a directory or a file."""
+    if not known or known.origin is Origin.REMOVED:
+        return ()
+    if not known.is_in_doubt:
+        return (known,)
+    if known.mode_before is not None:
+        mode = known.mode_before if entry and entry.mode == known.entry.mode else NO_MODE
+        known = replace(known, entry=replace(known.entry, mode=mode), mode_before=None)
+    is_directory = known.entry.kind == DIRECTORY
+    if not (others := [each for each in stamps_of(known) if (each.kind == DIRECTORY) != is_directory]):
+        return (known,)
+    last, alike = others[-1], [each for each in stamps_of(known) if each not in others]
+    other = Entry(known.entry.path, last.kind, NO_MODE, last.size, last.mtime, 0, 0, last.digest)
+    return replace(known, entry=other, stamps=others), replace(known, stamps=alike)
 
 
 class Index:
@@ -102,7 +132,8 @@ class Index:
         self._file = f"{self._directory}/index-{own:016x}"
         self.rows, self._written = Spool(Known), 0
         # The mode of PATH itself, and the symlinks that came from DEST.
-        self._usual_mode = 0o777 & ~attempt.terms.umask if attempt.is_run else None
+        self._umask = attempt.terms.umask
+        self._usual_mode = 0o777 & ~self._umask if attempt.is_run else None
         self.mode = self._usual_mode
         self.links: set[int] = set()
         if not self.reload():
@@ -175,7 +206,8 @@ class Index:
         def adopted(entry: Entry, known: Known | None) -> Known:
             if known and known.origin is Origin.FROM_DEST and entry.path not in names:
                 return Known(entry, known.name, Origin.FROM_DEST, stamps=stamps_of(known))
-            return Known(entry, names.get(entry.path, self.prefix + entry.path), Origin.FROM_DEST)
+            name = names.get(entry.path, self.prefix + entry.path)
+            return Known(entry, name, Origin.FROM_DEST, is_foreign=True)
 
         pairs = spool.joined(((entry.path, entry) for entry in entries), _by_path(self.rows))
         self._take(adopted(entry, known) for entry, known in pairs if entry)
@@ -199,7 +231,7 @@ class Index:
                 if was and change.action is Action.KEEP:
                     entry.is_unsure = was.entry.is_unsure
                     entry.digest = was.entry.digest or digest(entry)
-                    yield Known(entry, was.name, was.origin, began, was.stamps)
+                    yield replace(was, entry=entry, since=began)
                 elif was and change.action is Action.PUT:
                     yield replace(was, since=began, is_in_doubt=True)
 
@@ -217,12 +249,20 @@ class Index:
                 or (known and known.origin is Origin.REMOVED)
             ):
                 return known
-            if not known or known.name != change.name or known.entry.kind != entry.kind:
-                stamps = [*stamps_of(known), stamp_of(entry)]
-                return Known(entry, change.name, Origin.OURS, stamps=stamps, is_in_doubt=True)
-            before = known.entry if known.entry.mode == entry.mode else replace(known.entry, mode=_NO_MODE)
             stamps = [*stamps_of(known), stamp_of(entry)]
-            return replace(known, entry=before, stamps=stamps, is_in_doubt=True)
+            if known and change.action is Action.REMOVE:
+                return replace(known, is_in_doubt=True)
+            if not known or known.name != change.name or known.entry.kind != entry.kind:
+                known = Known(entry, change.name, Origin.OURS)
+            usual = (0o777 if entry.kind == DIRECTORY else 0o666) & ~self._umask
+            before = change.was.entry.mode if change.was else usual
+            return replace(
+                known,
+                entry=replace(known.entry, mode=entry.mode),
+                stamps=stamps,
+                is_in_doubt=True,
+                mode_before=None if before == entry.mode or entry.kind == SYMLINK else before,
+            )
 
         self.replace(self._updated(part, doubted))
 
@@ -244,7 +284,7 @@ class Index:
             if was and was.name == change.name and change.action is Action.KEEP and not was.is_in_doubt:
                 # It may have gained or lost a name, which moves its ctime at DEST too.
                 since = was.since if entry.ctime == was.entry.ctime else max(was.since, outcome.since)
-                return Known(entry, was.name, was.origin, since, was.stamps)
+                return replace(was, entry=entry, since=since)
             origin = Origin.ASIDE if is_below(change.name, self._aside) else Origin.OURS
             return Known(entry, change.name, origin, outcome.since)
 

@@ -62,6 +62,7 @@ class Listing:
             self.found: os.stat_result | None = os.stat(self.top)
         except (FileNotFoundError, NotADirectoryError):
             self.found = None
+        self._usual_groups = {os.getegid(), os.stat(self._scratch).st_gid if self.found else None}
         self.is_directory = not self.found or stat.S_ISDIR(self.found.st_mode)
         if self.found and not _is_within(self.top, self._scratch):
             message = f"{self._label} leads out of scratch, to {os.fsdecode(self.top)}"
@@ -179,6 +180,8 @@ class Listing:
         entry = Entry(path, FILE, mode, found.st_size, mtime, found.st_ctime_ns, inode_of(found))
         if is_followed:
             entry.source = real
+        if found.st_gid not in self._usual_groups:
+            entry.group = found.st_gid
         if kind == stat.S_IFREG:
             entry.has_other_names = is_followed or found.st_nlink > 1
             entry.is_sparse = found.st_blocks * 512 < entry.size

@@ -97,7 +97,7 @@ def commit(generation: str, meter: Meter) -> None:
             if row.node == place and row.state in (legacy.STAGED, legacy.DROPPED)
         )
         parts.append(Part(place, _still_due(_changes(rows, b"tree", by_name=True), generation, dest)))
-    plan = Plan(dest, Ages(directory), ending, meter, is_partial=False, is_committed=True)
+    plan = Plan(dest, Ages(directory), ending, meter, is_partial=False, may_go_on=True)
     for step in plan.make(parts, moves_trees=False).steps:
         steps.add(step)
     with contextlib.suppress(FileNotFoundError):

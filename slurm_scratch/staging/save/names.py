@@ -19,7 +19,7 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.save import spool
 from slurm_scratch.staging.save.dest import Dest, folded, key, stamps_of
 from slurm_scratch.staging.save.formats import Action, Change, Entry, Known, Row, SinceSync
-from slurm_scratch.staging.save.review import is_inherited
+from slurm_scratch.staging.save.index import is_inherited
 from slurm_scratch.staging.save.spool import Spool
 
 _NAME_MAX = 255
@@ -40,6 +40,8 @@ class Bid(Row):
     since_sync: SinceSync = SinceSync.NEVER_SYNCED
     # For a name that has been synced or removed, what this node knows of it at DEST.
     was: Known | None = None
+    # A digest passes over blocks of zeros.
+    size: int = 0
 
 
 class Ruling(Row):
@@ -72,7 +74,17 @@ def bids(changes: Iterable[Change], prefix: bytes, taken: Iterable[bytes] = ()) 
         own = b"" if name == entry.path else name
         since = SinceSync.NEVER_SYNCED if own else change.since_sync
         was = change.was if since or (change.action is Action.REMOVE and not own) else None
-        return Bid(entry.path, entry.kind, change.action, entry.digest, own, change.is_put_back, since, was)
+        return Bid(
+            entry.path,
+            entry.kind,
+            change.action,
+            entry.digest,
+            own,
+            change.is_put_back,
+            since,
+            was,
+            entry.size,
+        )
 
     made = (bid(change) for change in changes if not is_inherited(change))
     return heapq.merge(
@@ -125,6 +137,15 @@ class Names:
             ):
                 wanted.add(files[0].path)
         return wanted
+
+    def twins(self) -> tuple[int, int]:
+        """The files and bytes that are the same as another node's."""
+        files = size = 0
+        for group in self._by_path():
+            held = [(bid.size, bid.digest) for _, bid in group if bid.kind == FILE and bid.action in _HOLDING]
+            files += len(held) - len(set(held))
+            size += sum(each for each, _ in held) - sum(each for each, _ in set(held))
+        return files, size
 
     def rulings(self) -> dict[int, Spool[Ruling]]:
         """For each node, those of its changes that are not to be made as they are."""
@@ -214,7 +235,11 @@ def _pooled(bid: Bid, known: list[Known]) -> Known | None:
 
 def _is_twin(bid: Bid, keeper: Bid) -> bool:
     is_open_question = bid.action is Action.PUT or bool(bid.name)
-    return is_open_question and bid.kind == keeper.kind and bid.digest == keeper.digest != 0
+    return (
+        is_open_question
+        and (bid.kind, bid.size) == (keeper.kind, keeper.size)
+        and bid.digest == keeper.digest != 0
+    )
 
 
 def _with_each(

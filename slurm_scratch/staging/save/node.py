@@ -14,15 +14,22 @@ from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.save import commit, names, rescue, spool, synced, waiting
-from slurm_scratch.staging.save.attempt import Attempt, cannot_write, make_root, mount_point, owned
+from slurm_scratch.staging.save.attempt import (
+    Attempt,
+    cannot_write,
+    holds_results,
+    make_root,
+    mount_point,
+    owned,
+)
 from slurm_scratch.staging.save.cut import Cut, Look, Verdict
 from slurm_scratch.staging.save.dest import Dest, is_full
-from slurm_scratch.staging.save.formats import Action, Change, Ending, Origin, PartHeader
-from slurm_scratch.staging.save.index import Index, Outcome
+from slurm_scratch.staging.save.formats import NO_MODE, Action, Change, Ending, Origin, PartHeader
+from slurm_scratch.staging.save.index import Index, Outcome, is_inherited
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.rescue import Rescued
-from slurm_scratch.staging.save.review import Review, is_inherited
+from slurm_scratch.staging.save.review import Review
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage
@@ -40,7 +47,7 @@ class Saver(Worker):
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
         self.changes, self._whole = Spool(Change), set[bytes]()
-        self.sees_dest = True
+        self.sees_dest, self._unseen = True, ""
         # A call that the caller has given up may still be running when this node saves alone.
         self._busy = threading.RLock()
 
@@ -122,13 +129,19 @@ class Saver(Worker):
                 Dest(self.attempt),
                 self.node.meter,
                 verifies=verifies,
-                is_new_dest=is_new_dest,
+                is_new_dest=is_new_dest or (bool(self.index.rows) and self._is_dest_emptied()),
                 is_rescue=is_rescue,
             )
             self.changes, self._whole = review.run(), review.whole
+            if self.attempt.terms.lists_results and not self._unseen:
+                self._unseen = review.unseen(self.changes, self.index.rows)
             if review.has_news and not (review.has_changes or is_rescue):
                 self.index.settle(self.changes, Outcome())
             return review.has_changes or self.cut.new_mode is not None or bool(self.cut.listing.problems)
+
+    def _is_dest_emptied(self) -> bool:
+        """A file that someone has deleted from DEST is not put back, unless all have gone."""
+        return self.attempt.is_run and not holds_results(self.attempt.dest_of(self.node.name))
 
     def bids(self, undigested: list[bytes]) -> list[bytes]:
         """`undigested` are the packed paths of the files that must be compared with other nodes'."""
@@ -167,7 +180,7 @@ class Saver(Worker):
             if not uploaded.is_dest_full:
                 self.cut.release()
             due = Spool(Change, (change for change in self._part if change.action is not Action.KEEP))
-            header = PartHeader(self.node.name, self.cut.new_mode)
+            header = PartHeader(self.node.name, self.cut.new_mode, mode_before=self._mode_before)
             try:
                 spool.write(f"{generation}/part-{self.node.name}", header, due, durable=False)
             except OSError as error:
@@ -178,7 +191,11 @@ class Saver(Worker):
                 )
             self._has_news = bool(due) or any(not change.was for change in self._part)
             usage.count(saved=uploaded.bytes)
-            return uploaded
+            return uploaded._replace(unseen=self._unseen)
+
+    @property
+    def _mode_before(self) -> int:
+        return self.index.mode or NO_MODE
 
     def _pack(self, generation: str) -> Uploaded:
         from slurm_scratch.staging.save import archive
@@ -224,9 +241,11 @@ class Saver(Worker):
                 if attempt.terms.began:
                     os.makedirs(f"{attempt.hidden}/ended-{attempt.name}", 0o700, exist_ok=True)
             directory = commit.take_away(attempt.hidden, attempt.name, meter)
-            if os.path.isdir(f"{directory}/{commit.RESCUES}"):  # An earlier try got as far as the commit.
-                rescue.finish(directory, meter)
-                return Rescued()
+            if directory and os.path.isdir(f"{directory}/{commit.RESCUES}"):  # A commit has been begun.
+                is_in_it = rescue.Parts(directory, meter).has_all_of(name)
+                outcome, directory = rescue.finish(directory, meter), ""
+                if is_in_it and not (outcome and outcome.unsaved):
+                    return Rescued()
             with waiting.shown_as_busy(directory, name, meter):
                 self.look(is_final=True)
                 has_changes = self.review(verifies=True, is_new_dest=is_new_dest, is_rescue=True)
@@ -235,14 +254,23 @@ class Saver(Worker):
             if fault := uploaded.unwritable or uploaded.spoilt:
                 raise ScratchError(fault)
             fault = rescue.CRASHED if has_crashed else uploaded.unreadable
-            header = PartHeader(name, self.cut.new_mode, attempt.terms, ending, fault, self._keeps_older)
+            header = PartHeader(
+                name, self.cut.new_mode, attempt.terms, ending, fault, self._keeps_older, self._mode_before
+            )
             return self._hand_in(header, part, uploaded)
 
     def _upload_alone(self, has_changes: bool) -> tuple[Spool[Change], Uploaded]:
         attempt, place, meter = self.attempt, self.place, self.node.meter
         if not attempt.terms.is_archive:
             return rescue.upload_to(
-                attempt.aside(place), self.changes, self.cut, Dest(attempt), place, self._whole, meter
+                attempt.aside(place),
+                self.changes,
+                self.cut,
+                Dest(attempt),
+                place,
+                self._whole,
+                meter,
+                self.cut.new_mode,
             )
         from slurm_scratch.staging.save import archive
 
@@ -280,6 +308,8 @@ class Saver(Worker):
                 if directory == f"{attempt.hidden}/ended-{attempt.name}"
                 else None
             )
+            if outcome and outcome.unsaved:
+                raise ScratchError(f"{attempt.root} changed while the rescued files were taking their names")
             if outcome and place and not os.path.isdir(place):
                 is_diverted = attempt.terms.needs_success and header.ending is Ending.FAILED
                 place = (

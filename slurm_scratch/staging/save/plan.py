@@ -22,12 +22,24 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.files.origins import inode_of
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.save import access, contents, copies, spool
 from slurm_scratch.staging.save.age import Ages
 from slurm_scratch.staging.save.cut import TICK
 from slurm_scratch.staging.save.dest import Dest, ancestors, is_below, parent, stamp_of, stamps_of
-from slurm_scratch.staging.save.formats import Action, Change, Ending, Entry, Listed, Origin, Row, Stamp, Step
+from slurm_scratch.staging.save.formats import (
+    NO_MODE,
+    Action,
+    Change,
+    Ending,
+    Entry,
+    Listed,
+    Origin,
+    Row,
+    Stamp,
+    Step,
+)
 from slurm_scratch.staging.save.spool import Spool
 
 _POINTER_SIZE = 4096
@@ -41,6 +53,7 @@ class Part(NamedTuple):
     changes: Iterable[Change]
     # The mode that COMMAND has given PATH itself.
     mode: int | None = None
+    mode_before: int = NO_MODE
 
 
 class Blocked(ScratchError):
@@ -67,7 +80,8 @@ class _Judged(Row):
 
 
 class Plan:
-    """`is_partial` if the parts are not all of the cut, so that nothing may be removed."""
+    """`is_partial` if the parts are not all of the cut, so that nothing may be removed. With `may_go_on`,
+    a name that is blocked does not stop the others."""
 
     def __init__(
         self,
@@ -77,12 +91,12 @@ class Plan:
         meter: Meter,
         *,
         is_partial: bool,
-        is_committed: bool = False,
+        may_go_on: bool = False,
     ) -> None:
         self._dest, self._attempt, self._terms = dest, dest.attempt, dest.attempt.terms
         self._ages, self._ending, self._meter = ages, ending, meter
         self.is_partial, self.is_diverted = is_partial, self._terms.needs_success and ending is Ending.FAILED
-        self._must_be_whole, self.steps = self._attempt.is_whole and not is_committed, Spool(Step)
+        self._must_be_whole, self.steps = self._attempt.is_whole and not may_go_on, Spool(Step)
         # The names that a resume must be told of, and those that it no longer need be.
         self.listed, self.unlisted = Spool(Listed), Spool(bytes)
         # Names that someone else has written; why names cannot be given; and what is therefore not removed.
@@ -108,7 +122,9 @@ class Plan:
             if part.mode is not None and not self.is_diverted:
                 top = Entry(b"", DIRECTORY, part.mode, 0, 0, 0, 0)
                 name = self._attempt.prefixes[part.place].rstrip(b"/")
-                self._finishes.add(Step(Action.FINISH, name, top, part.place, sets_mode=True))
+                self._finishes.add(
+                    Step(Action.FINISH, name, top, part.place, sets_mode=True, mode_before=part.mode_before)
+                )
         if self._obstacles:
             removed = (each.change for each in judged if each.verdict is not Verdict.THEIRS)
             self._cleared = self._obstacles.intersection(
@@ -185,14 +201,21 @@ class Plan:
     def _judge_removal(self, change: Change, found: os.stat_result | None, stamp: Stamp | None) -> Verdict:
         if not found or not change.was:
             return Verdict.NEEDLESS
+        is_directory = change.entry.kind == DIRECTORY
+        if change.was.is_in_doubt and stat.S_ISDIR(found.st_mode) != is_directory:
+            return Verdict.NEEDLESS
         if not self._may_replace(change, found, stamp):
             return Verdict.THEIRS
-        # `mv` and `cp -p` from PATH to DEST leave a file there that looks just like the one that we saved.
-        since = change.was.since
-        is_plain = change.entry.kind == FILE and found.st_nlink == 1 and not change.entry.has_other_names
-        if change.was.is_in_doubt or not is_plain or not 0 < since < found.st_ctime_ns:
+        if is_directory or change.was.is_in_doubt or not 0 < change.was.since < found.st_ctime_ns:
             return Verdict.FREE
-        return Verdict.THEIRS if (fresh.born(self._dest.path(change.name)) or 0) > since else Verdict.TOUCHED
+        # `mv` and `cp -p` from PATH to DEST leave a file there that looks just like the one that we saved.
+        born = fresh.born(self._dest.path(change.name))
+        if (born or 0) > change.was.since:
+            return Verdict.THEIRS
+        # Our own links move a file's ctime too.
+        is_linked = found.st_nlink > 1 or change.entry.has_other_names
+        is_our_copy = born and inode_of(found) != change.entry.inode
+        return Verdict.FREE if is_linked and is_our_copy else Verdict.TOUCHED
 
     def _judge_journals(self, judged: _Judged) -> None:
         """Someone may have written to the database, and that may still be in its journal alone."""
@@ -276,12 +299,16 @@ class Plan:
         elif is_new and not self._tree_of(change):
             self._directories.add(replace(step, entry=entry))
         if change.was and not is_new:
-            sets_mode = change.was.entry.mode != change.entry.mode
+            before, sets_mode = change.was.entry.mode, change.was.entry.mode != change.entry.mode
         else:
+            before = 0o777 & ~self._terms.umask
             sets_mode = not access.is_usual(entry.mode & ~stat.S_ISGID, self._terms.umask)
-        self._finishes.add(
-            Step(Action.FINISH, change.name, entry, judged.place, sets_mode=sets_mode, is_new=is_new)
+        # In failed-*, it is made with the access of DEST's own.
+        is_new &= not (
+            self.is_diverted and self._dest.is_directory(self._attempt.prefixes[judged.place] + entry.path)
         )
+        finish = Step(Action.FINISH, change.name, entry, judged.place, sets_mode=sets_mode, is_new=is_new)
+        self._finishes.add(replace(finish, mode_before=before))
 
     def _plan_file(self, judged: _Judged) -> None:
         change, place, entry = judged.change, judged.place, judged.change.entry

@@ -12,9 +12,9 @@ from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import Dest, key, stamp_of
 from slurm_scratch.staging.save.formats import Action, Change, Entry
+from slurm_scratch.staging.save.index import is_inherited
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.node import Saver
-from slurm_scratch.staging.save.review import is_inherited
 from slurm_scratch.staging.save.spool import Spool
 
 

@@ -59,8 +59,10 @@ def upload_to(
     place: int,
     whole: set[bytes],
     meter: Meter,
+    top_mode: int | None = None,
 ) -> tuple[Spool[Change], Uploaded]:
     stage = Stage(dest.path(directory), dest, dest.attempt.prefixes[place], is_visible=True)
+    stage.narrow(b"", top_mode)
     return Upload(cut, dest, stage, place, whole, meter).run(changes)
 
 
@@ -114,9 +116,12 @@ class Parts:
             change.action is not Action.KEEP for node in self._headers for change in self._changes(node)
         )
 
+    def has_all_of(self, node: str) -> bool:
+        return node in self._headers and not self._headers[node].fault
+
     def lacking(self) -> list[str]:
         nodes = self.attempt.terms.nodes if self.attempt else ()
-        return [node for node in nodes if node not in self._headers or self._headers[node].fault]
+        return [node for node in nodes if not self.has_all_of(node)]
 
     def fault(self) -> str:
         """Why they are not a whole save, or nothing."""
@@ -135,7 +140,7 @@ class Parts:
 
     def _is_there(self, dest: Dest, change: Change) -> bool:
         self._meter.steps += 1
-        if change.action is not Action.PUT or change.entry.kind == DIRECTORY:
+        if change.action is not Action.PUT or not change.upload:
             return True
         found = dest.stat(change.upload)
         return bool(
@@ -197,11 +202,14 @@ class Parts:
                 place,
                 names.ruled(present(place), rulings[place], prefixes[place]),
                 self._headers[node].mode,
+                self._headers[node].mode_before,
             )
             for place, node in nodes.items()
         )
         is_overruled = any(not ruling.is_twin for each in rulings.values() for ruling in each)
-        plan = Plan(dest, Ages(self._directory), ending, self._meter, is_partial=is_partial)
+        plan = Plan(
+            dest, Ages(self._directory), ending, self._meter, is_partial=is_partial, may_go_on=is_partial
+        )
         if attempt.terms.is_archive:
             return self._plan_archive(plan, dest, {part.place: Spool(Change, part.changes) for part in parts})
         return plan.make(parts, moves_trees=not (is_partial or is_overruled))

@@ -24,7 +24,7 @@ from slurm_scratch.staging.files.selection import Filter, with_parents
 from slurm_scratch.staging.files.walk import Tally, Walk, join_hard_links
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.save import index, spool, state, synced
-from slurm_scratch.staging.save.attempt import SET_APART, Attempt, entries_of, remove_tree
+from slurm_scratch.staging.save.attempt import SET_APART, Attempt, holds_results, remove_tree
 from slurm_scratch.staging.save.contents import Contents, digest_of
 from slurm_scratch.staging.save.cut import TICK, resolution
 from slurm_scratch.staging.save.dest import Dest, key, stamp_of
@@ -106,12 +106,7 @@ def _open(attempt: Attempt, node: str, name: str, follow_symlinks: bool) -> Any:
 
 
 def has_files(attempt: Attempt) -> bool:
-    def holds_some(directory: str) -> bool:
-        if attempt.terms.is_archive:
-            return os.path.isfile(directory)
-        names = map(os.fsencode, entries_of(directory))
-        return any(not (name.startswith(b".scratch-") or SET_APART.fullmatch(name)) for name in names)
-
+    holds_some = os.path.isfile if attempt.terms.is_archive else holds_results
     found = {node: holds_some(attempt.dest_of(node)) for node in _one_for_each_dest(attempt)}
     if any(found.values()) and (
         missing := [node for node in found if not os.path.exists(attempt.dest_of(node))]

@@ -1,33 +1,22 @@
 """Compares a node's changes with DEST: what only looks changed is kept, and what was lost is put back."""
 
 import contextlib
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.save import access
 from slurm_scratch.staging.save.cut import Cut
-from slurm_scratch.staging.save.dest import Dest, stamp_of, stamps_of
-from slurm_scratch.staging.save.formats import Action, Change, Origin
-from slurm_scratch.staging.save.index import looks_the_same
+from slurm_scratch.staging.save.dest import Dest, parent, stamp_of, stamps_of
+from slurm_scratch.staging.save.formats import Action, Change, Known, Origin
+from slurm_scratch.staging.save.index import is_inherited, looks_the_same
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.together import database_of, is_database
-
-# If none of the first so many files that came from DEST is still there, DEST has been emptied.
-_SAMPLE = 100
-
-
-def is_inherited(change: Change) -> bool:
-    """Whether it came from DEST and is unchanged, so that this node has no say in its name."""
-    was = change.was
-    return change.action is Action.KEEP and bool(
-        was and was.origin is Origin.FROM_DEST and not was.is_in_doubt
-    )
 
 
 def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest) -> bool:
@@ -47,7 +36,7 @@ def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest)
             entry.mode, dest.attempt.terms.umask
         )
         is_alike = has_its_mode and not (entry.has_other_names and found.st_nlink == 1)
-    if not is_alike:
+    if not is_alike or entry.group not in (None, found.st_gid):
         return False
     contents = cut.contents(entry)
     if was and was.entry.digest and not was.is_in_doubt and dest.has(stamp, *stamps_of(was)):
@@ -67,15 +56,10 @@ class Review:
     ) -> None:
         self._cut, self._dest, self._meter, self._is_rescue = cut, dest, meter, is_rescue
         self._verifies = verifies or is_new_dest
-        self._puts_back = is_new_dest or (verifies and self._seems_emptied())
+        self._puts_back = is_new_dest
         # The paths of the files that must be uploaded whole, whatever DEST has.
         self.whole: set[bytes] = set()
         self.has_changes = self.has_news = False
-
-    def _seems_emptied(self) -> bool:
-        """A file that someone has deleted from DEST is not put back, unless they all seem to have gone."""
-        sample = [row.name for row in itertools.islice(self._cut.inherited_files(), _SAMPLE)]
-        return bool(sample) and not any(map(self._dest.stat, sample))
 
     def run(self) -> Spool[Change]:
         """Without what this node has no say in, unless the index or a hard link needs it."""
@@ -157,8 +141,36 @@ class Review:
         )
 
     def _look_for(self, change: Change) -> None:
-        if not is_inherited(change):
-            if self._verifies and not self._is_as_known(change):
+        assert change.was
+        entry, terms = change.entry, self._dest.attempt.terms
+        if is_inherited(change):
+            if self._puts_back and not change.was.is_foreign and not self._dest.stat(change.name):
+                change.action, change.is_put_back = Action.PUT, True
+            return
+        # A private directory that has gone must not come back as an open one, for a file's sake.
+        is_private = entry.kind == DIRECTORY and not access.is_usual(entry.mode, terms.umask)
+        if (self._verifies or is_private) and not self._is_as_known(change):
+            # What has replaced an earlier command's file stays, as this COMMAND has not touched that.
+            is_earlier = self._dest.attempt.is_run and 0 < change.was.since <= terms.began
+            if not (is_earlier and self._dest.stat(change.name)):
                 change.action = Action.PUT
-        elif self._puts_back and not self._dest.stat(change.name):
-            change.action, change.is_put_back = Action.PUT, True
+
+    def unseen(self, changes: Iterable[Change], rows: Iterable[Known]) -> str:
+        """A directory that COMMAND has removed or made anew, but in which DEST has what it was not given."""
+        held = {
+            change.name: set(os.listdir(self._dest.path(change.name)))
+            for change in changes
+            if self._is_replaced(change) and self._dest.is_directory(change.name)
+        }
+        for row in rows if held else ():
+            held.get(parent(row.name), set()).discard(os.path.basename(row.name))
+        return next((self._dest.describe(name) for name, names in held.items() if names), "")
+
+    def _is_replaced(self, change: Change) -> bool:
+        entry, was = change.entry, change.was
+        if not was or entry.kind != DIRECTORY or change.action is Action.KEEP:
+            return False
+        if change.action is Action.REMOVE or was.entry.inode not in (0, entry.inode):
+            return True
+        # A new directory may get the inode of the one that has just gone.
+        return (fresh.born(self._cut.listing.source(entry)) or 0) > was.entry.ctime

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
@@ -22,8 +23,8 @@ from slurm_scratch.staging.save import moves, spool
 from slurm_scratch.staging.save.attempt import Attempt
 from slurm_scratch.staging.save.dest import Dest
 from slurm_scratch.staging.save.formats import Action, Change, PartHeader
+from slurm_scratch.staging.save.index import is_inherited
 from slurm_scratch.staging.save.node import Saver
-from slurm_scratch.staging.save.review import is_inherited
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage, StagedFile
@@ -128,7 +129,7 @@ class _Unpacker:
                 renamed=done.renamed + 1, first_renamed=done.first_renamed or os.fsdecode(name)
             )
         if entry.kind == DIRECTORY:
-            stage.make_directory(name, mode)
+            stage.make_directory(name, replace(entry, mode=mode))
         elif entry.kind == SYMLINK:
             stage.make_symlink(name, entry)
         elif not first:

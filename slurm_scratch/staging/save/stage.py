@@ -31,6 +31,7 @@ class Stage:
         self.top, self._dest, self._prefix, self.is_visible = top, dest, prefix, is_visible
         self._umask, self._token = dest.attempt.terms.umask, os.urandom(4).hex().encode()
         self._made: dict[bytes, Access] = {}
+        self._narrowed: dict[bytes, int] = {}
 
     def path(self, name: bytes) -> bytes:
         return b"%b/%b" % (self.top, name)
@@ -56,13 +57,26 @@ class Stage:
             return above or access.of(path, os.stat(path))
         rules = access.of(self._dest.path(real), os.stat(self._dest.path(real)))
         access.give(path, rules._replace(mode=rules.mode | 0o700))
+        self.narrow(name, self._narrowed.get(name))
         return rules
 
-    def make_directory(self, name: bytes, mode: int) -> None:
+    def narrow(self, name: bytes, mode: int | None) -> None:
+        """For a directory that DEST has too: now or once it is made, it gives no more than PATH's does."""
+        if mode is not None and self.is_visible and not access.is_usual(mode, self._umask):
+            self._narrowed[name] = mode
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError), if_supported():
+                path = self.path(name).rstrip(b"/")
+                if stat.S_ISDIR(now := os.lstat(path).st_mode):
+                    os.chmod(path, stat.S_IMODE(now) & (mode | 0o2700))
+
+    def make_directory(self, name: bytes, entry: Entry) -> None:
         above = self.directory(parent(name))
         self.directory(name)
-        if not access.is_usual(mode, self._umask) and not self._dest.is_directory(self._prefix + name):
-            set_new_directory_mode(self.path(name), mode | 0o700, above)
+        if self._dest.is_directory(self._prefix + name):
+            self.narrow(name, entry.mode)
+        elif not access.is_usual(entry.mode, self._umask):
+            set_new_directory_mode(self.path(name), entry.mode | 0o700, above)
+        access.give_group(self.path(name), entry.group)
 
     def make_way(self, name: bytes, own_journals: tuple[bytes, ...] = JOURNALS) -> None:
         """Whatever has this name may be another run's only copy. Its journals go with it."""
@@ -91,7 +105,11 @@ class Stage:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         file = StagedFile(path, os.open(path, _CREATE, access.asked_for(mode, self._umask)))
-        file.is_sparse, file.final_path = change.entry.is_sparse, self.path(name)
+        file.is_sparse, file.group, file.final_path = (
+            change.entry.is_sparse,
+            change.entry.group,
+            self.path(name),
+        )
         before = change.was.entry if change.was else None
         is_made_anew = before and before.mode != mode and before.inode not in (0, change.entry.inode)
         if (
@@ -137,6 +155,7 @@ class StagedFile:
         self.final_path, self.is_sparse = path, False
         self.access: Access | None = None
         self.mode: int | None = None
+        self.group: int | None = None
         self._unflushed = 0
 
     def write(self, offset: int, data: bytes) -> None:
@@ -166,6 +185,7 @@ class StagedFile:
         elif self.mode is not None:
             with if_supported():
                 os.fchmod(self._file.fd, self.mode)
+        access.give_group(self._file.fd, self.group)
         if mtime is not None:
             set_time(self._file.fd, mtime)
         self._file.close()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.save import spool
-from slurm_scratch.staging.save.attempt import Attempt, owned
+from slurm_scratch.staging.save.attempt import Attempt, array_of, owned
 from slurm_scratch.staging.save.formats import Listed, Mode, StateHeader
 from slurm_scratch.staging.save.spool import Spool
 
@@ -48,6 +48,15 @@ def note_resume(attempt: Attempt) -> None:
     """COMMAND is about to start from DEST's files, so they are a state that it really had."""
     if not (before := header(attempt)).is_whole:
         spool.write(path_of(attempt), replace(before, is_whole=True), Spool(Listed, rows(path_of(attempt))))
+
+
+def supersede(attempt: Attempt) -> None:
+    """A later run has saved, so it no longer matters which cut an earlier one left here."""
+    running, array = owned(attempt.hidden, "run"), array_of(attempt.name)
+    for name, path in owned(attempt.hidden, "state").items():
+        is_sibling = array and array_of(name) == array
+        if name not in running and not is_sibling and (before := spool.read_header(path, StateHeader)).run:
+            spool.write(path, replace(before, run=""), Spool(Listed, rows(path)))
 
 
 def rows(path: str) -> Iterator[Listed]:

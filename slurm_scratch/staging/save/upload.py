@@ -25,6 +25,7 @@ from slurm_scratch.staging.save.contents import Contents, Unreadable, block_star
 from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import FEW, Dest, is_below, is_full, key, lstat, stamp_of, stamps_of
 from slurm_scratch.staging.save.formats import Action, Change
+from slurm_scratch.staging.save.index import is_inherited
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage, StagedFile
 from slurm_scratch.staging.save.together import JOURNALS, MAGIC
@@ -51,6 +52,8 @@ class Uploaded(NamedTuple):
     # For an archive: whether it has been made anew, and whether the older one must be kept.
     is_packed: bool = True
     keeps_older: bool = False
+    # Under --here --in, a directory that COMMAND removed without having seen all that it holds.
+    unseen: str = ""
 
 
 class Upload:
@@ -95,7 +98,7 @@ class Upload:
             if change.name != self._prefix + change.entry.path and change.action is not Action.REMOVE:
                 if is_below(change.name, self._aside):
                     aside.add(self._dest.describe(self._prefix + change.entry.path))
-                elif not review.is_inherited(change):
+                elif not is_inherited(change):
                     renamed.add(os.fsdecode(change.name))
         unreadable = self._unreadable or self._cut.listing.problems
         faults = str(self._spoilt), str(unreadable), str(self._unwritable)
@@ -234,8 +237,11 @@ class Upload:
         with contextlib.suppress(OSError):
             if rules := acl.read(self._cut.listing.source(entry)):
                 change.plain_mode = acl.plain_mode(entry.mode, rules)
-        if not self._dest.is_directory(change.name):
-            self._stage.make_directory(self._name_in_stage(change), change.plain_mode or entry.mode)
+        name, mode = self._name_in_stage(change), change.plain_mode or entry.mode
+        if self._dest.is_directory(change.name):
+            self._stage.narrow(name, mode)
+        else:
+            self._stage.make_directory(name, replace(entry, mode=mode))
             self._staged(change, 0)
         return change
 
@@ -304,7 +310,8 @@ class Upload:
         if not (self.may_append and was and found.st_size < entry.size) or entry.path in self._whole:
             return False
         is_plain = found.st_nlink == 1 and found.st_mode & 0o600 == 0o600
-        if not is_plain or entry.has_other_names or entry.is_sparse or entry.mode != was.entry.mode:
+        is_alike = (entry.mode, entry.group) == (was.entry.mode, was.entry.group)
+        if not (is_plain and is_alike) or entry.has_other_names or entry.is_sparse:
             return False
         if not self._dest.has(self._dest.stamp(change.name, found), *stamps_of(was)):
             return False
