@@ -91,6 +91,17 @@ def test_parked_results_of_here_do_not_replace_an_edit_to_a_file_that_the_job_ch
 
 
 @side_by_side
+@pytest.mark.parametrize("order", [("n1", "n2"), ("n2", "n1")], ids="-".join)
+def test_parked_results_of_two_nodes_commit_when_both_have_come(site, order):
+    saves.load(site, "parked_on_two_nodes")
+    rescue(site, order[0])
+    assert at_dest(site)["latest"] == "1\n"
+    rescue(site, order[1])
+    assert at_dest(site) == STEP_1 | STEP_2
+    assert_step_1_stays_and_never_comes_back(site)
+
+
+@side_by_side
 def test_parked_results_of_a_job_with_mirror_remove_what_it_removed(site):
     saves.load(site, "parked_with_mirror")
     rescue(site, "n1", "n2")
