@@ -527,3 +527,31 @@ def test_a_rescue_gives_each_runs_results_that_runs_umask(site):
         [0o640],
         [0o606],
     ]
+
+
+# A rescue that is cut short
+
+
+def rescue_until(site, job, node, pattern, changes=0):
+    faults = {"STOP_IN": f"/mnt/home/d/{pattern}", "STOP_AT": str(changes)}
+    rescue = site.start(site.rescue_command(job.job, node), nodes=[node], faults=faults)
+    assert rescue.wait_until(rescue.is_stopped), rescue.output
+    rescue.kill()
+
+
+@side_by_side
+def test_a_rescue_that_is_killed_as_it_writes_its_report_leaves_no_temporary_file(site):
+    job = kill_when_ready(site, run("echo 1 >f; echo ready; sleep 60"))
+    rescue_until(site, job, "n1", "rescued-7.0/n1.txt")
+    job.rescue()
+    assert list(trees.state(site.home / "d")) == ["f"]
+
+
+@side_by_side
+def test_a_rescue_that_runs_twice_still_commits_a_file_that_took_a_directorys_place(site):
+    site.run("mkdir -p d/sub; echo 1 >d/sub/f; sleep 0.05")
+    work = "[ $SLURM_PROCID = 1 ] || { rm -r sub; echo 2 >sub; echo ready; }; sleep 60"
+    job = kill_when_ready(site, run(work, "--resume", launcher="srun"), nodes=2)
+    site.rescue(7, "n1")
+    job.rescue()
+    assert at_dest(site) == {"sub": "2\n"}
