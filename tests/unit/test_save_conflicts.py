@@ -170,11 +170,7 @@ def test_one_node_puts_each_resumed_file_back_in_an_emptied_dest_and_none_revert
 
     job = LocalJob(tmp_path, nodes=3)
     assert job.start(command).wait().get("failure") == "", job.said
-    found = trees.results(job.dest)
-    # Once a pass has filled it again, DEST looks like one from which the user has deleted a file.
-    if not (passes and harm.endswith("*")):
-        assert found.pop("d/c") == "old"
-    assert found == {"a": "from n1", "b": "from n2"}
+    assert trees.results(job.dest) == {"a": "from n1", "b": "from n2", "d/c": "old"}
 
 
 @pytest.mark.parametrize("cause", ["rescue", "rm"])

@@ -1,6 +1,7 @@
 """Brings what an earlier release left in a DEST into today's form. Each step may be repeated."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -146,7 +147,11 @@ def records(attempt: Attempt) -> None:
             elif attempt.terms.lists_results and row.kind != DIRECTORY:
                 rows.add(Listed(row.name))
         has_commit, saved_at = headers[name].get("has_commit", False), headers[name].get("saved_at", 0)
-        spool.write(f"{hidden}/state-{name}", StateHeader("", (), 0, saved_at, has_commit), rows)
+        own, header = f"{hidden}/state-{name}", StateHeader("", (), 0, saved_at, has_commit)
+        if os.path.exists(own):  # Its rescue has been committed since.
+            header = spool.read_header(own, StateHeader)
+            header.is_whole |= has_commit
+        spool.write(own, header, state.merged(itertools.chain(rows, state.rows(own))))
         os.unlink(path)
 
 
@@ -177,7 +182,8 @@ def _list_of_rescue(path: str, hidden: str, record_headers: list[dict[str, objec
 def loose_rescues(attempt: Attempt) -> None:
     """A finished rescue that has no part is taken file by file, where it is newer, until a run has saved."""
     hidden = attempt.hidden
-    if any(header.run and header.saved_at for header in state.headers(hidden).values()):
+    has_saved = any(header.labels and header.saved_at for header in state.headers(hidden).values())
+    if has_saved or state.is_marked(attempt):
         return
     accounted = set(map(tag, owned(hidden, "run", "ended", "overtaken"))) - {tag(attempt.name)}
     for dest in dict.fromkeys(map(attempt.dest_of, attempt.terms.nodes)):

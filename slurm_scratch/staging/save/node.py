@@ -141,7 +141,7 @@ class Saver(Worker):
 
     def _is_dest_emptied(self) -> bool:
         """A file that someone has deleted from DEST is not put back, unless all have gone."""
-        return self.attempt.is_run and not holds_results(self.attempt.dest_of(self.node.name))
+        return not holds_results(self.attempt.dest_of(self.node.name))
 
     def bids(self, undigested: list[bytes]) -> list[bytes]:
         """`undigested` are the packed paths of the files that must be compared with other nodes'."""

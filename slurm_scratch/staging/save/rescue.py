@@ -11,7 +11,6 @@ from typing import NamedTuple
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.save import commit, names, spool, state
 from slurm_scratch.staging.save.age import Ages
@@ -19,7 +18,7 @@ from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, job_of, remove_tree
 from slurm_scratch.staging.save.contents import digest_of
 from slurm_scratch.staging.save.cut import Cut
-from slurm_scratch.staging.save.dest import Dest, ancestors, key
+from slurm_scratch.staging.save.dest import Dest, ancestors, flush_one, key
 from slurm_scratch.staging.save.formats import (
     Action,
     Change,
@@ -83,9 +82,11 @@ def line_for(attempt: Attempt, node: str, path: str, files: int, size: int, dire
 
 def write_report(directory: str, line: str) -> None:
     advice = "What was saved in time is two directories up. These join it once every node has been rescued."
-    parent = descriptors.open_directory(os.path.dirname(directory))
-    name = os.path.basename(directory) + REPORT_SUFFIX
-    descriptors.write_text(parent, name, f"{printable(line)}\n{advice}\n", durable=True)
+    # The next try has the same temporary name, so none is left behind.
+    with open(temporary := f"{directory}.tmp", "wb") as file:
+        file.write(os.fsencode(f"{printable(line)}\n{advice}\n"))
+    flush_one(temporary)
+    os.rename(temporary, directory + REPORT_SUFFIX)
 
 
 def write_part(directory: str, header: PartHeader, part: Spool[Change] | None = None) -> None:

@@ -30,7 +30,9 @@ def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest)
         has_its_names = was.entry.inode in (0, entry.inode) or not (
             entry.has_other_names or found.st_nlink > 1
         )
-        is_alike = was.entry.mode == entry.mode and has_its_names
+        now = access.Access(found.st_mode & 0o7777, found.st_gid, ())
+        is_applied = was.is_in_doubt and access.when_replacing(now, entry.mode, was.entry.mode) == now
+        is_alike = (was.entry.mode == entry.mode or is_applied) and has_its_names
     else:
         has_its_mode = entry.mode == found.st_mode & 0o7777 or access.is_usual(
             entry.mode, dest.attempt.terms.umask

@@ -76,9 +76,13 @@ def merged(listed: Iterable[Listed], unlisted: Iterable[bytes] = ()) -> Spool[Li
 
 def has_commit(attempt: Attempt) -> bool:
     """Whether a run has ever saved to DEST, so that a resume takes its files for the whole state."""
+    return attempt.terms.is_archive or is_marked(attempt) or bool(header(attempt).saved_at)
+
+
+def is_marked(attempt: Attempt) -> bool:
     with contextlib.suppress(OSError):
-        return attempt.terms.is_archive or bool(os.getxattr(attempt.root, _SAVED))
-    return bool(header(attempt).saved_at)
+        return bool(os.getxattr(attempt.root, _SAVED))
+    return False
 
 
 def _mark(attempt: Attempt) -> bool:
@@ -93,8 +97,8 @@ def tidy(attempt: Attempt, has_saved: bool, has_succeeded: bool) -> None:
     terms, path = attempt.terms, path_of(attempt)
     is_needed = paths.NODE in terms.dest or any(True for _ in rows(path))
     if has_saved or header(attempt).saved_at:
-        is_marked = terms.is_here or terms.is_archive or (attempt.is_run and _mark(attempt))
-        is_needed |= not is_marked or (terms.mode is Mode.WHOLE and not has_succeeded)
+        is_known = terms.is_here or terms.is_archive or (attempt.is_run and _mark(attempt))
+        is_needed |= not is_known or (terms.mode is Mode.WHOLE and not has_succeeded)
     if not is_needed or (has_succeeded and terms.is_here and not terms.resumes):
         with contextlib.suppress(OSError):
             os.unlink(path)
