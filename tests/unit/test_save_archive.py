@@ -72,7 +72,7 @@ def test_a_directory_of_that_name_stays_one(scratch):
 
 def test_it_replaces_an_older_one_and_a_failed_run_keeps_that(scratch):
     run(scratch, "echo good >a")
-    run(scratch, "echo stump >b; exit 1", status=1)
+    assert "its results replaced are kept" in run(scratch, "echo stump >b; exit 1", status=1).stderr
     assert texts(scratch.home / "x.tar.zst") == {"b": "stump\n"}
     assert texts(scratch.home / "x.tar.zst.d/replaced-local.0/x.tar.zst") == {"a": "good\n"}
     shutil.rmtree(next(scratch.home.glob("x.tar.zst.d/unpacked-*")))

@@ -33,7 +33,9 @@ def test_a_rescue_and_a_resume_can_apply_one_commit_at_once(tmp_path, monkeypatc
         dies_after(lambda paths: trees.write(paths["n1"], new))
     ).wait()
     rescuer = in_child(lambda: first.rescue("n1"))
-    while not any(first.dest.glob(".scratch-saves/*/rescues/commit")) and (first.dest / "0").stat().st_size == 3:
+    while (
+        not any(first.dest.glob(".scratch-saves/*/rescues/commit")) and (first.dest / "0").stat().st_size == 3
+    ):
         time.sleep(0.001)
     events = LocalJob(tmp_path, nodes=1, job=8, patience=30).start(lambda _: None).wait()
     os.waitpid(rescuer, 0)

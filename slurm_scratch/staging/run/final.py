@@ -53,7 +53,7 @@ class FinalSave:
         size = None if failure else save.saved.bytes
         usage.log_save("run", self._attempt.job, [save.saved.dest], str(failure or ""), size)
         for place in sorted(save.kept_in):
-            if place == copies.last_good(self._attempt) and ending is Ending.FAILED:
+            if copies.is_last_good(self._attempt, place) and ending is Ending.FAILED:
                 tell(
                     f"COMMAND did not succeed, so the files that its results replaced are kept in {place}",
                     None,

@@ -56,18 +56,9 @@ def marked(token: str) -> set[int]:
     """The processes that bear a run's token, and their descendants. No other is taken for COMMAND's."""
     candidates = processes.started_since(0)
     found = {pid for pid, process in candidates.items() if token in (process.tokens or ())}
-    found = {pid for pid in found if _is_in_this_job(pid)}
     while children := {pid for pid, process in candidates.items() if process.parent in found} - found:
         found |= children
     return found
-
-
-def _is_in_this_job(pid: int) -> bool:
-    """A job that COMMAND has submitted inherits the token."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
-        ids = {item for item in file.read().split(b"\0") if item.startswith(b"SLURM_JOB_ID=")}
-        return ids <= {b"SLURM_JOB_ID=" + os.environb.get(b"SLURM_JOB_ID", b"")}
-    return False
 
 
 def _find(command: Command, tops: tuple[str, ...], ignored: Sequence[int]) -> Iterator[_Process]:

@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from slurm_scratch.staging.save.attempt import Attempt, entries_of, remove_tree
+from slurm_scratch.staging.save.attempt import Attempt, entries_of, remove_tree, tag
 from slurm_scratch.staging.save.dest import Dest, ancestors, is_below
 from slurm_scratch.staging.save.formats import Action, Change, Ending, Origin, Step
 
@@ -20,6 +20,10 @@ _SPARE = ".spare"
 
 def last_good(attempt: Attempt) -> str:
     return f"{attempt.hidden}/replaced-{attempt.name}"
+
+
+def is_last_good(attempt: Attempt, place: str) -> bool:
+    return os.path.basename(place) in (f"replaced-{attempt.name}", f"replaced-{tag(attempt.name)}")
 
 
 def place_for(

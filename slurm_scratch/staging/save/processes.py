@@ -54,6 +54,9 @@ def started_since(since: int) -> dict[int, Process]:
                 continue
             with open(f"{directory}/environ", "rb") as file:
                 env = dict(os.fsdecode(item).partition("=")[::2] for item in file.read().split(b"\0"))
+            tokens = env[VARIABLE].split() if VARIABLE in env else None
+            # A job that COMMAND has submitted inherits them.
+            is_another_job = env.get("SLURM_JOB_ID") not in (None, os.environ.get("SLURM_JOB_ID"))
             found[pid] = Process(
                 pid,
                 parent=int(fields[1]),
@@ -62,7 +65,7 @@ def started_since(since: int) -> dict[int, Process]:
                 is_stopped=fields[0] in (b"T", b"t"),
                 has_terminal=fields[4] != b"0",
                 seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
-                tokens=env[VARIABLE].split() if VARIABLE in env else None,
+                tokens=[] if is_another_job else tokens,
                 is_task=env.get("SLURM_STEP_ID", "").isdigit(),
                 is_in_job="SLURM_JOB_ID" in env,
             )
