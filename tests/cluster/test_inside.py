@@ -67,6 +67,7 @@ def test_ls_and_tail_show_any_job_with_the_node_of_each_file(cluster):
 
     assert "there is no typo on n[1-2]" in refusal(cluster, f"tail {job.id} typo")
     assert "is not a regular file" in refusal(cluster, f"tail {job.id} pipe")
+    assert "is not a path" in refusal(cluster, f"tail {job.id} ''", 2)
     assert "is not inside" in refusal(cluster, f"ls {job.id} ../..", 2)
     assert "its nodes are n[1-2]" in refusal(cluster, f"ls -w n3 {job.id}", 2)
     assert "you have no running job" in refusal(cluster, f"ls {job.id}", user="bob")

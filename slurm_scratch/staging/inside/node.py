@@ -121,6 +121,8 @@ def _is_ours(name: str) -> bool:
 
 def _places(given: str) -> list[tuple[str, str]]:
     """Each directory that `given` may be relative to, and the path that it then means."""
+    if not given:
+        raise UsageError("'' is not a path", "check that the variable that holds it is set")
     if not os.path.isdir(scratch := str(location.path())):
         raise ScratchError("the job has no directory here")
     real, places = os.path.realpath(scratch), []
