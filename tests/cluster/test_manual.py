@@ -94,15 +94,13 @@ TRAINED = below("results/JOB", {"task0": "ab from /local/scratch", "task1": "ab 
 TESTED_APART = ["scontrol requeue", *manual.WITH_REAL_PROGRAMS]
 RESULTS = {
     "--out ~/results/$SLURM_JOB_ID": Result({"results/JOB/task0": "ab from /home/project"}),
-    "8:00:00\nscratch run --in /project/images": Result(
+    "8:00:00\nexec scratch run --in /project/images": Result(
         {"results/JOB/task0": "ab from /local/scratch"},
         printed=(
             r"^scratch: staged images \(.* to 1 node in ",
             "^scratch: saved .*/JOB/ckpt .* from 1 node to ",
         ),
     ),
-    "--every 15m --resume": Result({f"results/JOB/task{n}": "ab from /local/cache" for n in range(2)}),
-    "--env ~/venv --in": Result(TRAINED, printed=("^scratch: .* venv ",)),
     "--container-image": Result(TRAINED),
     "--every 10m -- srun python train.py": Result(TRAINED),
     "--in README.md": Result(
@@ -125,12 +123,8 @@ RESULTS = {
     "import mypackage": Result(printed=("^n1 imported /local/cache/", "^n2 imported /local/cache/")),
     "rserver": Result({"ondemand-work/JOB/session": "history\n"}),
     "matlab": Result({"ondemand-work/JOB/figure": "plot\n"}),
-    "imagenet.tar.zst": Result(
-        {"results/JOB/task0": "ab from /local/scratch"},
-        staged=below("imagenet", IMAGES)
-        | below("speech", IMAGES)
-        | {"llama-70b/weights": "w", "ckpt/task0": "ab from /local/scratch"},
-    ),
+    "imagenet.tar.zst": Result(staged=below("imagenet", IMAGES) | {"llama-70b/weights": "w"}),
+    "speech.tar": Result({"results/JOB/task0": "ab from /local/scratch"}),
 }
 
 
