@@ -91,7 +91,7 @@ def below(directory, files):
 
 TRAINED = below("results/JOB", {"task0": "ab from /local/scratch", "task1": "ab from /local/scratch"})
 # By words that only one example has. A new example needs an entry, here or in RESULTS.
-TESTED_APART = ["scontrol requeue", *manual.WITH_REAL_PROGRAMS]
+TESTED_APART = manual.WITH_REAL_PROGRAMS
 RESULTS = {
     "--out ~/results/$SLURM_JOB_ID": Result({"results/JOB/task0": "ab from /home/project"}),
     "8:00:00\nexec scratch run --in /project/images": Result(
@@ -185,8 +185,8 @@ def test_an_example_for_users(cluster, script):
         assert re.search(pattern.replace("JOB", job.id), job.output, re.M), job.output
 
 
-def test_a_run_that_outlasts_the_time_limit(cluster):
-    job = cluster.submit(manual.example("docs/recipes.md", "scontrol requeue"))
+def test_a_script_that_requeues_itself(cluster):
+    job = cluster.submit(manual.REQUEUES_ITSELF)
     job.wait_for("working")
     # As Slurm's own warning does, this goes to every step but the batch script.
     cluster.shell(f"scancel --signal=USR1 {job.id}")

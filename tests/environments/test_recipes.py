@@ -164,7 +164,7 @@ def test_snakemake_is_killed_and_the_next_job_runs_what_is_left(cluster):
 def test_slurms_warning_of_the_time_limit_leads_to_a_requeue(cluster):
     trees.write(cluster.home(), {"long.py": manual.LONG})
     # Slurm looks at limits every 30 s, and may warn up to a minute early.
-    job = submit(cluster, "scontrol requeue", changes=[("24:00:00", "3"), ("@600", "@110")])
+    job = cluster.submit(manual.REQUEUES_ITSELF.replace("24:00:00", "3").replace("@600", "@110"))
     job.wait_for("scratch: saved", timeout=150)
     job.restart()
     finish(job)

@@ -13,7 +13,14 @@ WITH_REAL_PROGRAMS = [
     "apptainer exec",
     "jupyter lab",
 ]
-# The long.py of the recipe for the time limit. It needs two attempts.
+# How the manual of release 0.2 got past the time limit. Scripts like it must go on working.
+REQUEUES_ITSELF = """#!/bin/bash
+#SBATCH --time=24:00:00 --signal=USR1@600 --requeue --open-mode=append
+scratch run --out ckpt:~/results/%j --every 30m --resume -- \\
+    srun python long.py "$LOCAL_SCRATCH/ckpt" || exit
+[[ -e ~/results/$SLURM_JOB_ID/done ]] || scontrol requeue "$SLURM_JOB_ID"
+"""
+# Its long.py, which needs two attempts.
 LONG = """
 import os, pathlib, signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
