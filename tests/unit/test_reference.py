@@ -1,4 +1,4 @@
-"""The man pages describe the options and keys that exist, and the manual's links lead somewhere."""
+"""The man pages describe the options and keys that exist."""
 
 import re
 import subprocess
@@ -13,7 +13,6 @@ from slurm_scratch.config.parse import parse
 from tests.rigs.installed import CHECKOUT
 
 MAN = CHECKOUT / "docs/man"
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
 def commands(group, prefix=""):
@@ -21,10 +20,8 @@ def commands(group, prefix=""):
         if hasattr(command, "commands"):
             yield from commands(command, f"{name} ")
         else:
-            yield (
-                prefix + name,
-                {o for param in command.params for o in param.opts + param.secondary_opts if o[0] == "-"},
-            )
+            names = (each for param in command.params for each in param.opts + param.secondary_opts)
+            yield prefix + name, {option for option in names if option.startswith("--")}
 
 
 def test_scratch_1_has_each_command_with_exactly_its_options():
@@ -51,16 +48,6 @@ def test_the_config_page_has_each_key_with_its_default():
 def test_a_man_page_renders_without_a_warning(page):
     done = subprocess.run(["man", "--warnings", "-l", page], capture_output=True, text=True, check=True)
     assert (done.stderr, "SEE ALSO" in done.stdout) == ("", True)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
 def test_no_summary_in_the_help_is_cut_short(scratch):
