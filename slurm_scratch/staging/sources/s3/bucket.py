@@ -4,6 +4,7 @@ botocore's messages are not passed on, as a server's answer may quote the creden
 """
 
 import datetime
+import email.utils
 import itertools
 import os
 import random
@@ -97,6 +98,7 @@ class Bucket:
         self._credentials: Any = None if self._is_unsigned else session.get_credentials()
         config = botocore.config.Config(
             signature_version="s3v4" if self._credentials else botocore.UNSIGNED,
+            parameter_validation=False,
             retries={"total_max_attempts": 1},
             connect_timeout=_CONNECT_TIMEOUT,
             read_timeout=_READ_TIMEOUT,
@@ -259,9 +261,11 @@ def _trouble(error: Exception) -> str:
 
 
 def _time(text: Any) -> Any:
-    """botocore's own parser would take most of the time of a long listing."""
+    """botocore's own parser would take most of the time of a long listing, and a tenth of a GET's."""
     if isinstance(text, str) and re.fullmatch(r"\d{4}-[\d-]{5}T[\d:]{8}(\.\d{3})?Z", text):
         return datetime.datetime.fromisoformat(f"{text[:-1]}+00:00")
+    if isinstance(text, str) and re.fullmatch(r"\w{3}, \d\d \w{3} \d{4} [\d:]{8} GMT", text):
+        return email.utils.parsedate_to_datetime(text)
     return botocore.utils.parse_timestamp(text)
 
 
