@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 
 import pytest
 
@@ -24,6 +25,9 @@ def gated(self, entry):
     time.sleep(0.002)
     return real(self, entry)
 reader.Tree.open = gated
+if os.path.exists("unfinishable"):
+    from slurm_scratch.staging.stage_in.node import Receiver
+    Receiver._finish = lambda self: os.stat("missing")
 """
 READER = """
 import os, random, sys
@@ -96,9 +100,31 @@ def test_a_copy_that_fails_only_warns(job, data):
     assert (done.stdout, "the copy failed: n1: cannot read" in done.stderr) == ("a", True)
 
 
-@pytest.mark.parametrize("script", ["echo >data/a; rm gate; sleep 0.5", "echo >data/a", "rm data/train/b"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo >data/a; rm gate; sleep 0.5",
+        "echo >data/a",
+        "rm data/train/b",
+        "mv data old",
+        "mv data old; cp -r old data",
+    ],
+)
 def test_a_source_that_changes_fails_the_run(job, data, script):
     assert "may have read two versions" in behind(job, script, status=1).stderr
+
+
+def test_a_run_whose_links_another_has_just_made_still_notices_a_change(job, data):
+    behind(job, "true")
+    for receipt in job.dir.glob(".*/*/receipt"):  # As if it had been written while the next run was listing.
+        os.utime(receipt, (time.time() + 60,) * 2)
+    assert "may have read two versions" in behind(job, "echo >data/a", status=1).stderr
+
+
+def test_a_copy_that_fails_at_its_last_step_is_not_called_local(job, data):
+    (job.home / "unfinishable").touch()
+    said = behind(job, "rm gate; sleep 1", "--in", "data/a").stderr
+    assert "the copy failed" in said and "all of a" not in said
 
 
 def test_a_large_file_that_is_never_opened_again_is_named(job, data):

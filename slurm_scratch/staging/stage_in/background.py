@@ -14,6 +14,7 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import as_failure
+from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import FILE, Entry, Manifest
 from slurm_scratch.staging.files.reader import Changed, Tree, is_as_listed
 from slurm_scratch.staging.files.walk import Tally
@@ -64,9 +65,10 @@ class _Linking(StageIn):
         linking = transfer.copy()
         linking["background"], linking["receipt"] = spec, f"{transfer['receipt']} links"
         self._run(source, listing, linking, staged)
-        if staged.via:
+        # Another caller may have made the links, and may end first.
+        if staged.via or not (staged.cached_nodes or _overlap(source.label, os.path.realpath(self._scratch))):
             transfer["background"] = spec._replace(is_linking=False)
-            transfer["receipt"] += " what fits"
+            transfer["receipt"] = os.urandom(8).hex()  # Each caller finds out for itself what is local.
             self.linked.append(_Linked(self, source, listing, transfer))
         return self._results(source, listing, staged, b"")
 
@@ -114,6 +116,7 @@ class Background:
         self._reporting = threading.Lock()
         self._has_reported = self._is_closing = self._is_settled = False
         self._failure: ScratchError | None = None
+        self._has_failed = False
 
     def link(
         self, scratch: str, config: Config, options: StageInOptions, given: Sequence[str]
@@ -166,8 +169,8 @@ class Background:
             pass
         except Changed as error:
             why, self._failure = "a source has changed", _mixed(error)
-        except (ScratchError, OSError) as error:
-            why = f"the copy failed: {as_failure(error)}"
+        except Exception as error:
+            why, self._has_failed = f"the copy failed: {as_failure(error)}", True
         is_whole = self._report(why)
         if is_whole and not self._is_closing:
             self._check_sources(self._agents.channel())
@@ -186,13 +189,15 @@ class Background:
             local += _local(linked, sizes)
             total += linked.listing.size
         where = f"on {counted(len(self._agents.nodes), 'node')}"
-        if local == total:
+        if local == total and self._has_failed:
+            say(f"some of {self._title} may be read in place: {why_not_all}")
+        elif local == total:
             seconds = format_duration(time.monotonic() - self._start)
             say(f"all of {self._title} ({format_size(total)}) is local {where} after {seconds}")
         else:
             amount = f"{format_size(local)} of {self._title} ({format_size(total)})"
             say(f"{amount} is local {where}, and the rest is read in place: {why_not_all}")
-        return local == total
+        return local == total and not self._has_failed
 
     def _check_sources(self, agents: Agents) -> None:
         """The copy itself notices a change only in a file that it has yet to read."""
@@ -208,7 +213,7 @@ class Background:
 
         def check_all() -> None:
             for linked in self._linked:
-                tree = linked.source.tree
+                tree = _as_it_is_now(linked.source)
                 batches = parallel.batched((entry for entry in linked.listing if entry.kind == FILE), 16)
                 parallel.for_each(functools.partial(check, tree), batches, tree.workers)
 
@@ -218,6 +223,14 @@ class Background:
             self._failure = _mixed(error)
         except ScratchError as error:
             say(f"cannot tell whether the inputs have changed: {error}")
+
+
+def _as_it_is_now(source: OnDisk) -> Tree:
+    """Links go by its path, which may no longer lead to the directory that was listed."""
+    fresh.refresh_way_to(source.label)
+    if not os.path.exists(source.label):
+        raise Changed(f"{source.label} vanished while it was being copied")
+    return Tree(source.label, source.tree.follow)
 
 
 def _local(linked: _Linked, sizes: list[int]) -> int:
