@@ -29,7 +29,8 @@ from slurm_scratch.boot import boot_id
 
 FORMAT = 1
 DATA, PINS, DESCRIPTION = "data", "pins", "entry.json"
-GROUPS, KERNELS, ENVIRONMENT = ".groups", "kernels-", "env-"
+GROUPS = os.path.basename(layout.SHARED_CACHE)
+KERNELS, ENVIRONMENT = "kernels-", "env-"
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OUR_NAMES = r"[0-9a-f]{32}(-[0-9]+)?-[0-9a-f]{8}|removing-[0-9a-f]{12}"
@@ -122,12 +123,15 @@ def running_jobs(root: str, user: str) -> list[str]:
 
 
 def _pinning(root: str, user: str, pins: int, is_shared: bool) -> Iterator[str]:
-    """The jobs that have a pin, and are running or parked."""
-    for job in (*running_jobs(root, user), *_names(f"{layout.state_dir(root)}/parked-jobs")):
-        if _owner(job, pins) is not None:
-            yield job
-    if not is_shared:
-        return
+    """The jobs that have a pin, and are running or parked. A job may go from the one to the other."""
+    yield from (job for job in running_jobs(root, user) if _owner(job, pins) is not None)
+    if is_shared:
+        yield from _members_pinning(pins)
+    parked = _names(f"{layout.state_dir(root)}/parked-jobs")
+    yield from (job for job in parked if _owner(job, pins) is not None)
+
+
+def _members_pinning(pins: int) -> Iterator[str]:
     # Only root can list other users' jobs, or read whose they are. Anyone can ask whether one exists.
     for job in filter(str.isdecimal, _names(layout.EXPORTS) if os.geteuid() == 0 else os.listdir(pins)):
         if (uid := _owner(job, pins)) is not None and os.path.exists(f"{layout.EXPORTS}/{job}"):

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from slurm_scratch import layout
 from tests.rigs import dataset, slowfs, trees
 from tests.rigs.cluster import USERS, Cluster, wait_until
 
@@ -152,6 +153,25 @@ def test_an_entry_stays_while_another_members_job_uses_it(cluster):
     cluster.run(script, "--nodelist=n1")
     sweep_with_no_room(cluster)
     assert not os.listdir(cluster.local("n1") / "cache/.groups/alice")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        f"rm {layout.EXPORTS}/{{job}}",  # As for a job whose prolog was skipped.
+        "cd /local/cache/.groups/alice/*/pins; touch {job}; chown --reference=. {job}",
+    ],
+)
+def test_a_member_whose_pin_would_not_count_makes_an_entry_of_his_own(cluster, spoil):
+    script = shared_in_lab(cluster)
+    cluster.run(script, "--nodelist=n1")
+    job = cluster.submit(
+        f"echo ready; until [[ -e /project/go ]]; do sleep 0.1; done; {script}", "-wn1", user="bob"
+    )
+    job.wait_for("ready\n")
+    cluster.on("n1", spoil.format(job=job.id))
+    cluster.shell("touch /project/go")
+    assert job.wait() == "COMPLETED" and "/local/cache/.groups/bob/" in job.output, job.output
 
 
 @pytest.mark.parametrize(

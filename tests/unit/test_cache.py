@@ -1,13 +1,20 @@
 """What a new cache entry takes from an older one, what keeps an entry, and who may share one."""
 
+import fcntl
 import json
 import os
 import shutil
 import struct
 import subprocess
+import time
 
 import pytest
 
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.manifest import Manifest
+from slurm_scratch.staging.files.selection import Filter
+from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.stage_in import audience
 from tests.rigs import trees
 
@@ -120,3 +127,37 @@ def test_an_nfs4_acl_is_read_in_order(entries, is_granted):
     for kind, flags, who in entries:
         packed += struct.pack(">IIII", kind, flags, 1, len(who)) + who.encode() + bytes(-len(who) % 4)
     assert audience.nfs4_grants(packed, LAB.gid, LAB, os.R_OK) == is_granted
+
+
+@pytest.fixture
+def shared(job, data):
+    """The options that share an entry with a group, which may read whatever the user can."""
+    (job.cache.parent / ".groups" / job.cache.name).mkdir(parents=True)
+    lenient = "from slurm_scratch.staging.stage_in import audience; audience.grants = lambda *_: True"
+    job.env["PYTHONPATH"] = str(trees.write(job.home / "site", {"sitecustomize.py": lenient}))
+    return ["--group", str(os.getgid())]
+
+
+@pytest.mark.parametrize("sources", [["data/a"], ["data/a", "data/b"]])
+def test_a_member_who_holds_an_entrys_lock_does_not_hold_up_its_maker(job, data, shared, sources):
+    trees.write(data, {"a": "the largest", "b": "b"})
+    job("stage-in", "--cache", *shared, "data/a")
+    entry = descriptors.open_directory((job.dir / "a").resolve().parents[1])
+    fcntl.flock(entry.fd, fcntl.LOCK_SH)
+    job.next()
+    with job.start("stage-in", "--cache", *shared, *sources) as child:
+        try:
+            assert child.wait(30) == 0
+        finally:
+            child.kill()
+    assert (job.dir / "a").read_text() == "the largest"
+
+
+def test_what_is_checked_for_a_group_is_the_file_that_was_listed(data, monkeypatch):
+    monkeypatch.setattr(audience, "grants", lambda *_: True)
+    source = OnDisk(str(data), follow_symlinks=False)
+    listing = Manifest(source.entries(Filter(), hard_links=True))
+    assert audience.objection(source, listing, LAB, Meter()) is None
+    time.sleep(0.02)
+    os.rename(shutil.copy2(data / "a", data / "decoy"), data / "a")
+    assert audience.objection(source, listing, LAB, Meter()) == f"{data}/a has just changed"

@@ -10,11 +10,12 @@ import pytest
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.files.copying import Copier, is_current, same_contents
+from slurm_scratch.staging.files.copying import Copier, digest, is_current
 from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.files.reader import SECOND, Changed, Tree
 from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.files.writer import Destination
+from slurm_scratch.staging.sources.blob import FileBlob
 from slurm_scratch.units import GiB, MiB
 
 
@@ -41,6 +42,10 @@ def copy(source, **options):
     finally:
         target.close()
     return source.parent.parent / "to/f"
+
+
+def digest_of(path):
+    return digest(descriptors.Handle(os.open(path, os.O_RDONLY)), path.stat().st_size, Meter())
 
 
 def sparse(path, size, parts):
@@ -102,9 +107,9 @@ def test_a_large_hole_is_neither_read_nor_held_in_memory(scratch, source, offset
     assert copied.stat().st_size == 100 * GiB and copied.stat().st_blocks * 512 < MiB
     with open(copied, "r+b") as file:
         assert all(os.pread(file.fileno(), 4, offset) == b"data" for offset in offsets)
-        assert same_contents(*listed(source), destination(source), b"f", Meter())
+        assert digest_of(source) == digest_of(copied)
         os.pwrite(file.fileno(), b"x", 77 * GiB + MiB)
-    assert not same_contents(*listed(source), destination(source), b"f", Meter())
+    assert digest_of(source) != digest_of(copied)
 
 
 def test_a_copy_made_within_the_second_of_a_coarse_source_is_not_taken_for_current(source):
@@ -112,7 +117,7 @@ def test_a_copy_made_within_the_second_of_a_coarse_source_is_not_taken_for_curre
     os.utime(source, (1e9, 1e9))
     copied, (_, entry) = copy(source).stat(), listed(source)
     second = copied.st_ctime_ns - copied.st_ctime_ns % SECOND
-    assert is_current(entry._replace(ctime_ns=second), copied) is None
+    assert is_current(entry._replace(ctime_ns=second), copied) is False
     assert is_current(entry._replace(ctime_ns=second - SECOND), copied) is True
 
 
@@ -149,3 +154,16 @@ def test_another_name_for_a_file_is_no_change(source, event):
     else:
         copier.copy([entry], 1, 3)
         assert (source.parent.parent / "to/f").read_text() == "old"
+
+
+def test_an_archive_may_gain_a_name_but_not_be_rewritten_with_its_time_set_back(source):
+    source.write_text("old")
+    blob, before = FileBlob(str(source)), source.stat()
+    time.sleep(0.02)
+    os.link(source, source.parent / "other")
+    assert blob.read(0, 1) == b"o"
+    time.sleep(0.02)
+    source.write_text("new")
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(Changed):
+        blob.read(1, 3)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import random
 import socket
 import tarfile
@@ -20,7 +21,8 @@ from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Piece
 from slurm_scratch.staging.files.manifest import FILE, Entry
-from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.reader import Changed, Tree
+from slurm_scratch.staging.parallel import Growing
 from slurm_scratch.staging.stage_in import visibility
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.staging.transports import dialing, networks
@@ -236,3 +238,28 @@ def test_a_link_outlasts_its_patience_while_the_peer_only_waits_for_storage():
     thread.join()
     sender.close()
     receiver.close()
+
+
+@pytest.mark.parametrize("via", ["relay", "direct"])
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_a_hard_linked_file_whose_ctime_moves_midway_is_compared(
+    stage, large, monkeypatch, via, is_rewritten
+):
+    file, real = large / "a", Tree.check
+    os.link(file, large.parent / "other")
+    before = file.stat()
+
+    def check_and_meddle(self, entry, *arguments):
+        real(self, entry, *arguments)
+        if entry.path == b"a" and not os.path.exists(large.parent / "done"):
+            (large.parent / "done").touch()
+            time.sleep(0.02)
+            with open(file, "r+b") as opened:
+                opened.write(b"new" * (before.st_size // 3) if is_rewritten else b"")
+            os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    monkeypatch.setattr(Tree, "check", check_and_meddle)
+    monkeypatch.setattr(Tree, "plan", lambda self, spans, *_: (self._tasks(spans, 1, Growing()), 1))
+    with pytest.raises(Changed, match="large/a changed") if is_rewritten else contextlib.nullcontext():
+        stage(large, 1, via=via)
+    assert are_copies(stage(large, 2, via=via)[1], large)

@@ -4,6 +4,8 @@ import os
 import stat
 from collections.abc import Iterable
 
+import xxhash
+
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import holes, page_cache, reader
@@ -14,8 +16,8 @@ from slurm_scratch.staging.files.reader import SECOND, Span, Task, Tree
 from slurm_scratch.staging.files.writer import Destination
 
 
-def is_current(entry: Entry, copy: os.stat_result | None) -> bool | None:
-    """Whether `copy` has the entry's contents. None where only reading both can tell."""
+def is_current(entry: Entry, copy: os.stat_result | None) -> bool:
+    """Whether `copy` is sure to have the entry's contents."""
     if not copy or not stat.S_ISREG(copy.st_mode) or copy.st_size != entry.size:
         return False
     # A program can set an mtime back, but not a ctime: the copy must be younger than the last change.
@@ -24,32 +26,22 @@ def is_current(entry: Entry, copy: os.stat_result | None) -> bool | None:
     is_exact = entry.ctime_ns % SECOND or isinstance(entry.detail, ObjectVersion)
     changed = entry.ctime_ns if is_exact else entry.ctime_ns + SECOND
     if copy.st_mtime_ns == entry.mtime_ns and copy.st_ctime_ns % SECOND:
-        return copy.st_ctime_ns > changed or None
+        return copy.st_ctime_ns > changed
     if copy.st_mtime_ns == entry.mtime_ns - entry.mtime_ns % SECOND:
-        return copy.st_ctime_ns > entry.ctime_ns + SECOND or None
+        return copy.st_ctime_ns > entry.ctime_ns + SECOND
     return False
 
 
-def same_contents(source: Tree, entry: Entry, destination: Destination, path: bytes, meter: Meter) -> bool:
-    found = destination.stat(path)
-    if not found or not stat.S_ISREG(found.st_mode) or found.st_size != entry.size:
-        return False
-    original = source.open(entry)
-    try:
-        directory, name = destination.place(path, None)
-        copy = Handle(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory.fd))
-        offset = 0
-        while offset < entry.size:
-            if entry.stored < entry.size:
-                offset = min(holes.next_data(file, offset, entry.size) for file in (original, copy))
-            if os.pread(original.fd, BLOCK, offset) != os.pread(copy.fd, BLOCK, offset):
-                return False
-            offset += BLOCK
-            meter.advance(0)
-    except OSError:
-        return False
-    source.check(entry, original)
-    return True
+def digest(file: Handle, size: int, meter: Meter) -> str:
+    """Of a file's contents, whether its zeros are stored or are holes."""
+    hashed, offset = xxhash.xxh3_128(), 0
+    while offset < size and (offset := holes.next_data(file, offset, size)) < size:
+        offset -= offset % BLOCK
+        if not holes.is_zeros(data := reader.read_at(file, offset, BLOCK)):
+            hashed.update(b"%d " % offset + data)
+        offset += BLOCK
+        meter.advance(0)
+    return hashed.hexdigest()
 
 
 class Copier:

@@ -106,7 +106,8 @@ def remove(parent: Handle, name: str | bytes) -> None:
         elif found.st_dev != top.st_dev:
             os.rmdir(names.pop(), dir_fd=directory.fd)
         else:
-            if found.st_mode & 0o700 != 0o700:
+            # chmod follows links, and another user could put one in place of a directory of theirs.
+            if found.st_mode & 0o700 != 0o700 and found.st_uid == os.geteuid():
                 os.chmod(names[-1], 0o700, dir_fd=directory.fd)
             directory = below(directory, names[-1], None)
             levels.append((os.fstat(directory.fd), list(os.listdir(directory.fd))))

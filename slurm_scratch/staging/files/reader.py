@@ -77,6 +77,8 @@ class Tree:
             raise ScratchError(f"cannot read {path}: {explain(error)}") from None
         # O_NONBLOCK, since a file may have become a FIFO.
         self._flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if follow else os.O_NOFOLLOW)
+        # The numbers of the files whose ctime had moved when they were read, perhaps only for a hard link.
+        self.doubted: set[int] = set()
 
     @functools.cached_property
     def workers(self) -> int:
@@ -124,7 +126,7 @@ class Tree:
             file = self._open(entry)
             if not self.is_on_server or is_as_listed(entry, os.fstat(file.fd)):
                 return file
-        # Another node made the listing. This one may remember a name on the way as missing, or as another's.
+        # Another node made the listing. This one may remember the file, or a name on the way, as it once was.
         fresh.refresh_way_to(self.full_path(entry.path))
         try:
             return self._open(entry)
@@ -142,12 +144,12 @@ class Tree:
     def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
         """Call this after every read, so that a copy never mixes two versions of a file."""
         # Opening a file asks the server too, and a small one is read at once.
-        if complete and entry.size <= _SMALL_BATCH and is_as_listed(entry, os.fstat(file.fd)):
-            return
-        if self.is_on_server:
+        if self.is_on_server and entry.size > _SMALL_BATCH:
             fresh.refresh(b"", file.fd)
-        if not complete or not is_as_listed(entry, os.fstat(file.fd)):
+        if not complete or not is_as_listed(entry, now := os.fstat(file.fd)):
             raise self.changed(entry)
+        if now.st_ctime_ns != entry.ctime_ns:
+            self.doubted.add(entry.number)
 
     def plan(
         self, spans: Iterable[Span], files: int, size: int, workers: int

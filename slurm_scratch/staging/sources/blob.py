@@ -3,6 +3,7 @@
 import abc
 import os
 import re
+import threading
 from collections.abc import Iterator, Sequence
 
 from slurm_scratch.errors import ScratchError
@@ -77,13 +78,20 @@ class FileBlob(Blob):
         self.entry = listed or next(iter(Walk(self._tree)))
         self._file = self._tree.open(self.entry)
         self.workers = min(self._tree.workers, 24)
+        self._seen, self._looking = os.fstat(self._file.fd), threading.Lock()
 
     def read(self, start: int, end: int) -> bytes:
         try:
             data = read_at(self._file, start, end - start)
             self._tree.check(self.entry, self._file, len(data) == end - start)
+            with self._looking:
+                before, now = self._seen, os.fstat(self._file.fd)
+                self._seen = now
         except OSError as error:
             raise self._tree.failure(self.entry, error) from None
+        # No copy of an archive is kept to compare, so only a name that came or went excuses a new ctime.
+        if now.st_ctime_ns != before.st_ctime_ns and now.st_nlink == before.st_nlink:
+            raise self._tree.changed(self.entry)
         return data
 
 

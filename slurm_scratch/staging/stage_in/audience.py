@@ -10,10 +10,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
-from slurm_scratch.errors import UsageError, explain_with_path
+from slurm_scratch.errors import UsageError, explain
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import acl
+from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK, Manifest
 from slurm_scratch.staging.sources.base import Source
 from slurm_scratch.staging.sources.disk import OnDisk
@@ -41,42 +42,57 @@ def find_group(name: str) -> Group:
     return Group(found.gr_name, found.gr_gid)
 
 
+class Audience:
+    def __init__(self, group: Group) -> None:
+        self._group, self._entered = group, set[str]()
+
+    def why_not(self, file: Handle) -> str | None:
+        """Why the group may not have an open file or directory, going by where that really is."""
+        group, opened = self._group, f"/proc/self/fd/{file.fd}"
+        path = os.readlink(opened)
+        if (parent := os.path.dirname(path)) not in self._entered:
+            for directory in map(str, reversed(PurePath(path).parents)):
+                if directory not in self._entered and not grants(directory, group, os.X_OK):
+                    return f"{group.name} cannot enter {directory}"
+            self._entered.add(parent)
+        access = os.R_OK | os.X_OK if stat.S_ISDIR(os.fstat(file.fd).st_mode) else os.R_OK
+        if not os.access(opened, access):
+            return f"you cannot read {path}"
+        return None if grants(opened, group, access) else f"{group.name} cannot read {path}"
+
+
 def objection(source: Source, listing: Manifest, group: Group, meter: Meter) -> str | None:
     """Why the source must be cached privately, or None if the group may share it."""
-    needs: Iterable[tuple[str, int]]
+    files: Iterable[tuple[str, int | None]]
     if isinstance(source, OnDisk):
-        tops, needs = [source.label], _needs(source, listing)
+        files = _listed(source, listing)
     elif source.archive_paths:
-        tops, needs = list(source.archive_paths), [(path, os.R_OK) for path in source.archive_paths]
+        files = [(path, None) for path in source.archive_paths]
     else:
         return "nothing shows who else may read it"
-    entered: set[PurePath] = set()
+    audience = Audience(group)
 
-    def why_not(path: str, access: int) -> str | None:
+    def why_not(path: str, ctime_ns: int | None) -> str | None:
         meter.advance(0, path)
-        if path in tops or os.path.islink(path):
-            path = os.path.realpath(path)
-            for directory in reversed(PurePath(path).parents):
-                if directory not in entered and not grants(str(directory), group, os.X_OK):
-                    return f"{group.name} cannot enter {directory}"
-                entered.add(directory)
-        if not os.access(path, access):
-            return f"you cannot read {path}"
-        return None if grants(path, group, access) else f"{group.name} cannot read {path}"
+        try:
+            file = Handle(os.open(path, os.O_PATH))
+            # The copy vouches for the file that was listed, so that must be the one that is checked.
+            if ctime_ns is not None and os.fstat(file.fd).st_ctime_ns != ctime_ns:
+                return f"{path} has just changed"
+            return audience.why_not(file)
+        except OSError as error:
+            return f"cannot check {path}: {explain(error)}"
 
     workers = source.tree.workers if isinstance(source, OnDisk) else 1
-    try:
-        return next(filter(None, parallel.ordered(lambda need: why_not(*need), needs, workers)), None)
-    except OSError as error:
-        return f"cannot check {explain_with_path(error)}"
+    return next(filter(None, parallel.ordered(lambda file: why_not(*file), files, workers)), None)
 
 
-def _needs(source: OnDisk, listing: Manifest) -> Iterator[tuple[str, int]]:
-    """A link's text is no secret from those who can list its directory."""
+def _listed(source: OnDisk, listing: Manifest) -> Iterator[tuple[str, int | None]]:
+    """Each path, with its ctime if it is a file. A link's text is no secret from those who can list it."""
     for entry in listing:
         if entry.kind != SYMLINK:
-            access = os.R_OK | os.X_OK if entry.kind == DIRECTORY else os.R_OK
-            yield os.fsdecode(source.tree.full_path(entry.path)), access
+            path = os.fsdecode(source.tree.full_path(entry.path))
+            yield path, None if entry.kind == DIRECTORY else entry.ctime_ns
 
 
 def grants(path: str, group: Group, access: int) -> bool:

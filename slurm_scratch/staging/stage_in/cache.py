@@ -45,11 +45,15 @@ class CacheSlot:
     def try_lock(self) -> bool:
         return cachedir.try_lock(self._cache.fd, self._key, self.directory.fd)
 
+    def is_open_to_group(self) -> bool:
+        """Any member can then take its lock, and keep it."""
+        return self._is_shared and bool(os.fstat(self.directory.fd).st_mode & stat.S_IXGRP)
+
     def is_whole(self, name: str) -> bool:
         entry = cachedir.read_entry(self._root, self.user, self._key, self.directory.fd)
         if entry.newer:
             raise Unusable("a later version of slurm-scratch wrote its cache entry")
-        is_sealed = not self._is_shared or os.fstat(self.directory.fd).st_mode & stat.S_IXGRP
+        is_sealed = not self._is_shared or self.is_open_to_group()
         return entry.whole and bool(
             is_sealed and descriptors.lstat(self.directory, f"{cachedir.DATA}/{name}")
         )
@@ -123,12 +127,13 @@ class CacheSlot:
             os.chmod(name, directories.get(name, 0o700 if is_directory else 0o640), dir_fd=self.directory.fd)
         os.fchmod(self.directory.fd, 0o2750)
 
-    def pin(self, job: str) -> None:
-        """Keep the entry for as long as `job` runs, or is parked."""
+    def pin(self, job: str) -> bool:
+        """Keep the entry for as long as `job` runs, or is parked. False if the pin is another user's."""
         pins = descriptors.below(self.directory, cachedir.PINS, 0o700)
         with contextlib.suppress(FileExistsError):
             os.close(os.open(job, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=pins.fd))
         os.utime(pins.fd)
+        return os.lstat(job, dir_fd=pins.fd).st_uid == os.geteuid()
 
 
 def _held(entry: Handle, key: str, wanted: Mapping[str, str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 
-from slurm_scratch import cachedir, usage
+from slurm_scratch import cachedir, layout, usage
 from slurm_scratch.boot import boot_id
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
@@ -46,6 +46,8 @@ class CacheClaim:
 
     def find(self) -> State:
         """Use a whole entry, if there is one. It is "claimed" if there is none, and ours to fill."""
+        if self._slot.is_open_to_group() and not _lock_soon(self._slot):
+            raise Unusable("another member of the group is keeping its entry locked")
         if not self._slot.try_lock():
             return "busy"
         found = self._slot if self._slot.is_whole(self._name) else None
@@ -62,7 +64,9 @@ class CacheClaim:
             return state
         if self._keys:
             self._largest = self._own(_this_boots(self._spec["largest"]))
-            if not self._largest.try_lock():
+            if self._largest.is_open_to_group():  # It is whole, so there is no copy to wait for.
+                self._largest = None
+            elif not self._largest.try_lock():
                 self._largest = None
                 return "busy"
         self._check_room()
@@ -83,8 +87,8 @@ class CacheClaim:
         return "claimed"
 
     def _makers(self) -> list[str]:
-        """Whose entries this transfer may use."""
-        if self._spec["group"] is None:
+        """Whose entries this transfer may use. To others, a job whose prolog was skipped does not show."""
+        if self._spec["group"] is None or not os.path.exists(f"{layout.EXPORTS}/{self._spec['job']}"):
             return [self._spec["user"]]
         return cachedir.owners(self._transfer["root"], is_shared=True)
 
@@ -95,20 +99,12 @@ class CacheClaim:
         return None
 
     def _pin_if_whole(self, slot: CacheSlot) -> bool:
-        for _ in range(_TRIES):
-            if slot.try_lock():
-                break
-            time.sleep(_PAUSE)
-        else:
-            return False
         try:
-            if is_whole := slot.is_whole(self._name):
-                slot.pin(self._spec["job"])
+            return _lock_soon(slot) and slot.is_whole(self._name) and slot.pin(self._spec["job"])
         except (OSError, Unusable):
             return False
         finally:
             unlock(slot.directory)
-        return is_whole
 
     def _older_entries(self) -> Iterator[cachedir.CacheEntry]:
         root, is_shared = self._transfer["root"], self._spec["group"] is not None
@@ -179,6 +175,14 @@ class CacheClaim:
         if self._slot.try_lock():
             self._slot.remove_if_empty()
         unlock(self._slot.directory)
+
+
+def _lock_soon(slot: CacheSlot) -> bool:
+    for _ in range(_TRIES):
+        if slot.try_lock():
+            return True
+        time.sleep(_PAUSE)
+    return False
 
 
 def _this_boots(key: str) -> str:

@@ -25,7 +25,7 @@ from slurm_scratch.staging.sources.base import Listed, Source, Stream
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.open import open_source
 from slurm_scratch.staging.sources.subset import FromList, Siblings
-from slurm_scratch.staging.stage_in import audience, claims
+from slurm_scratch.staging.stage_in import audience, claims, doubts
 from slurm_scratch.staging.stage_in.delivery import Delivery
 from slurm_scratch.staging.stage_in.node import Receiver, marked, union
 from slurm_scratch.staging.stage_in.plan import TransferPlan
@@ -247,6 +247,8 @@ class StageIn:
                     staged.via = self._delivery.links(listed(), nodes)
                 else:
                     self._deliver(source, listed(), nodes, holders, staged)
+                    if isinstance(source, OnDisk):
+                        doubts.settle(agents, nodes, source.tree, listed(), _audience(transfer))
             copied = union(agents.on(nodes).call(Receiver.finish).values())
         if transfer["cache"]:
             agents.call(Receiver.use_cache)
@@ -396,6 +398,11 @@ class StageIn:
         amount = f"{counted(listing.files, 'file')}, {format_size(listing.size)}"
         say(f"would stage {source.title} ({amount}) to {counted(len(self._agents.nodes), 'node')}")
         return listing
+
+
+def _audience(transfer: TransferSpec) -> audience.Audience | None:
+    gid = transfer["cache"]["group"] if transfer["cache"] else None
+    return None if gid is None else audience.Audience(audience.find_group(str(gid)))
 
 
 def _key(label: str, name: str, version: str, shares: int, group: int | None) -> str:

@@ -14,7 +14,7 @@ from slurm_scratch import location, usage
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
 from slurm_scratch.staging.files import descriptors, origins, page_cache, reader
-from slurm_scratch.staging.files.copying import Copier, is_current
+from slurm_scratch.staging.files.copying import Copier, digest, is_current
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
 from slurm_scratch.staging.files.manifest import (
@@ -84,6 +84,7 @@ class Receiver(Sink):
         self._cache: CacheClaim | None = None
         self._needed: bytearray | None = None
         self._share: Iterable[Batch] | None = None
+        self._read_from: Tree | None = None
         self._files = self._size = 0
         self._cannot_resume = self._is_streamed = False
         self._versions = Versions(None)
@@ -351,7 +352,8 @@ class Receiver(Sink):
 
     def fetch(self, path: str, follow_symlinks: bool) -> None:
         """Copy what this node needs straight from a tree that it can see."""
-        self._fetch(Tree(path, follow_symlinks))
+        self._read_from = Tree(path, follow_symlinks)
+        self._fetch(self._read_from)
 
     def _fetch(self, source: Tree) -> None:
         assert self._needed is not None
@@ -368,7 +370,7 @@ class Receiver(Sink):
         spans = reader.share(files, index, count, reading["size"] + reading["files"])
         self._read_here = reading["size"] // count
         if reading["path"]:
-            source = Tree(reading["path"], reading["follow_symlinks"])
+            self._read_from = source = Tree(reading["path"], reading["follow_symlinks"])
         else:
             assert self._cache
             source = CachedTree(self._cache.path)
@@ -377,6 +379,21 @@ class Receiver(Sink):
     def take_share(self) -> Iterable[Batch] | None:
         share, self._share = self._share, None
         return share
+
+    def doubted(self) -> list[int]:
+        return list(self._read_from.doubted) if self._read_from else []
+
+    def drop_unlike(self, digests: list[tuple[int, str]]) -> list[int]:
+        """Delete the copies that do not have the digest which goes with their number, and return those."""
+        expected, unlike = dict(digests), []
+        for entry in self._mine(entry for entry in self.manifest if entry.number in expected):
+            if (found := self._destination.stat(entry.path)) and stat.S_ISREG(found.st_mode):
+                directory, name = self._destination.place(entry.path)
+                copy = Handle(os.open(name, os.O_RDONLY, dir_fd=directory.fd))
+                if digest(copy, entry.size, self.node.meter) != expected[entry.number]:
+                    os.unlink(name, dir_fd=directory.fd)
+                    unlike.append(entry.number)
+        return unlike
 
     def finish(self) -> bytes:
         """For sources that travel together, a bitmap of the files that were copied."""
