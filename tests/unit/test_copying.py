@@ -56,7 +56,7 @@ def sparse(path, size, parts):
 
 
 @pytest.mark.parametrize("size", [0, 10, 3 * MiB])
-@pytest.mark.parametrize("options", [{}, {"durable": True}, {"hidden": True}])
+@pytest.mark.parametrize("options", [{}, {"hidden": True}])
 def test_an_error_at_close_fails_the_file_before_it_has_its_name(source, monkeypatch, size, options):
     source.write_bytes(os.urandom(size))
     to, real_close = source.parent.parent / "to", os.close

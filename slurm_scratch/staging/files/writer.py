@@ -15,14 +15,11 @@ from slurm_scratch.staging.files import descriptors, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import Piece
 from slurm_scratch.staging.files.manifest import DIRECTORY, HARDLINK, SYMLINK, Entry
-from slurm_scratch.units import MiB
 
 TEMPORARY = b".scratch-tmp."
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _OPEN_DIRECTORIES = 128
-# Flushing now and then keeps the last fsync short enough not to look like a stall.
-_FLUSH_EVERY = 256 * MiB
 
 
 class NoSpace(ScratchError):
@@ -33,7 +30,7 @@ class _Unfinished:
     """A file that is being written, and where it is meanwhile."""
 
     def __init__(self, size: int) -> None:
-        self.left, self.unflushed, self.lock = size, 0, threading.Lock()
+        self.left, self.lock = size, threading.Lock()
         self.writing = threading.Lock()
         self.opened: tuple[Handle, Handle, bytes] | None = None
 
@@ -49,7 +46,6 @@ class Watcher(Protocol):
 class Destination:
     """Entries go to `top`/PATH below `root`; `label` is that place as messages name it.
 
-    durable      flush each file before it takes its name
     hidden       nobody looks here yet, so a small file needs no temporary name
     for_group    the group may read all that the owner may, and nothing runs as the owner
     temporaries  where unfinished files are kept, if not beside their final names
@@ -61,14 +57,13 @@ class Destination:
         top: bytes,
         label: str,
         *,
-        durable: bool = False,
         hidden: bool = False,
         read_only: bool = False,
         for_group: bool = False,
         temporaries: Handle | None = None,
     ) -> None:
         self.root, self.label = root, label
-        self._top, self._durable, self._hidden, self._temporaries = top, durable, hidden, temporaries
+        self._top, self._hidden, self._temporaries = top, hidden, temporaries
         self._prefix = top + b"/" if top else b""
         self._mask = 0o7555 if read_only else 0o7777
         self._for_group = for_group
@@ -125,7 +120,7 @@ class Destination:
     def write(self, piece: Piece) -> None:
         entry, offset, length, data = piece
         if not self._hidden or len(data) != entry.size:
-            self.fill(entry, length, lambda fd: _write(fd, data, offset), not data, alone=not self._durable)
+            self.fill(entry, length, lambda fd: _write(fd, data, offset), not data, alone=True)
             return
         if self._closed:
             raise ScratchError("the copy was stopped")
@@ -175,11 +170,6 @@ class Destination:
                 write(file.fd)
             if sparse:
                 os.ftruncate(file.fd, entry.size)
-            elif self._durable:
-                unfinished.unflushed += length
-                if unfinished.unflushed >= _FLUSH_EVERY:
-                    unfinished.unflushed = 0
-                    os.fdatasync(file.fd)
             with unfinished.lock:  # After this, only the thread that brought the last bytes uses the file.
                 unfinished.left = left = unfinished.left - length
             if not left:
@@ -222,9 +212,6 @@ class Destination:
                 raise
 
     def _commit(self, entry: Entry, file: Handle, directory: Handle, temporary: bytes) -> None:
-        # Data first: on a file server, writes that are flushed later would set the time again.
-        if self._durable:
-            os.fsync(file.fd)
         self._stamp(file.fd, entry)
         file.close()
         parent, name = self.place(entry.path)
@@ -315,9 +302,6 @@ class Destination:
                     os.fchmod(directory.fd, self._mode(entry) | inherited)
                 with descriptors.if_supported():
                     os.utime(directory.fd, ns=(entry.mtime_ns, entry.mtime_ns))
-            if self._durable:
-                with descriptors.if_supported():
-                    os.fsync(directory.fd)
         except OSError as error:
             raise self.failure(entry, error) from None
 
