@@ -1,5 +1,6 @@
 """The job that this process belongs to, as its environment describes it."""
 
+import contextlib
 import os
 import pwd
 import re
@@ -66,9 +67,19 @@ def ranks_group(env: Mapping[str, str] = os.environ) -> str:
         return env.get(name, "").isdecimal() and int(env[name]) > 1
 
     # Open MPI's mpirun starts the ranks on its own node outside any step.
-    if is_several("SLURM_STEP_NUM_TASKS") and "OMPI_COMM_WORLD_SIZE" not in env:
+    if is_several("SLURM_STEP_NUM_TASKS") and "OMPI_COMM_WORLD_SIZE" not in env and not _is_in_script(env):
         return f"step {env.get('SLURM_STEP_ID')}"
     return "mpirun" if is_several("OMPI_COMM_WORLD_SIZE") or is_several("PMI_SIZE") else ""
+
+
+def _is_in_script(env: Mapping[str, str]) -> bool:
+    """A job that was submitted from a step inherits that step's variables. slurmstepd's title is its own."""
+    task = env.get("SLURM_TASK_PID")
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{task}/stat", "rb") as stat:
+        parent = int(stat.read().rpartition(b")")[2].split()[1])
+        with open(f"/proc/{parent}/cmdline", "rb") as title:
+            return b".batch" in title.read()
+    return False
 
 
 def client_env(env: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -208,6 +208,18 @@ def test_here_inside_srun_is_one_copy_on_each_node(cluster):
     assert set(results(cluster)) == set("012") and len(set(results(cluster).values())) == 1
 
 
+def test_a_job_that_a_rank_has_submitted_is_not_taken_for_a_rank(cluster):
+    inherited = "--export=ALL,SLURM_STEP_ID=0,SLURM_STEP_NUM_TASKS=2"
+    job = cluster.submit("mkdir r; cd r; scratch run --here -- sh -c true", "-N2", inherited)
+    assert job.wait() == "FAILED" and "--per-node" in job.output
+
+
+def test_ranks_with_the_same_outputs_must_agree_on_how_to_save_them(cluster):
+    line = "scratch run --out o:r --every 1${SLURM_PROCID}m -- sleep 2; echo status $?"
+    output = cluster.run(f"srun sh -c '{line}'", "-N1", "-n2")
+    assert "with other options" in output and "status 2" in output
+
+
 @pytest.mark.parametrize("failing", [0, 1])
 def test_one_rank_that_fails_is_a_failure_of_the_run(cluster, failing):
     script = f"touch $LOCAL_SCRATCH/o/$SLURM_PROCID; sleep 1; [ $SLURM_PROCID != {failing} ] || exit 3"

@@ -105,6 +105,14 @@ def test_a_command_that_requeues_the_job_itself_does_not_have_it_done_twice(clus
     assert ending(job) == ("COMPLETED", "0:0", "1") and "is warned" in job.output, job.output
 
 
+def test_a_save_that_ends_after_the_limit_still_leads_to_a_requeue(cluster):
+    """Slurm continues a stopped job when it sends its TERM."""
+    job = submit(cluster, f"ON_TERM='kill -STOP $PPID' {RUNS_ONCE}")
+    job.wait_for("DUE TO TIME LIMIT", 120)
+    job.restart()
+    assert ending(job) == ("COMPLETED", "0:0", "1"), job.output
+
+
 def test_a_limit_that_is_changed_is_noticed(cluster):
     job = submit(cluster, "exec scratch run --requeue --grace 53s --out o:r -- bash work.sh")
     job.wait_for("starts at 0")
