@@ -199,7 +199,7 @@ def test_ranks_join_only_on_the_same_outputs_and_wait_for_no_other(cluster):
     output = cluster.run("srun bash ranks.sh", "-N2", "-n4", "--ntasks-per-node=2", timeout=40)
     inputs = {rank: text.strip()[-1:] for rank, text in results(cluster).items()}
     assert (inputs, set(results(cluster, "s"))) == ({"0": "", "2": "a", "3": "b"}, {"1"}), output
-    assert output.count("scratch: saved") == 3
+    assert output.count("scratch: saved") == 3 and "left processes" not in output
 
 
 def test_here_inside_srun_is_one_copy_on_each_node(cluster):

@@ -246,7 +246,6 @@ class Run:
 
         # The caller may be on a login host. A rank is on a node, whose agent looks.
         beside = None if self._agents.is_in_process or self._leader else on_this_host
-        pids = self._leader.pids if self._leader else {}
-        waited = self._agents.on(beside=beside).attempt(CommandWatcher.wait, directories, has_failed, pids)
+        waited = self._agents.on(beside=beside).attempt(CommandWatcher.wait, directories, has_failed)
         found += [*waited[0].values(), leftovers.Leftovers()]
         return max(found, key=lambda left: (bool(left.writing), left.processes))

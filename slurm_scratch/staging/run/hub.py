@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import socket
-import struct
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,8 +21,6 @@ from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.run.launch import Launch
 from slurm_scratch.staging.stage_in.target import try_lock, work_directory
-
-_CREDENTIALS = struct.Struct("3i")
 
 
 class Welcome(Struct, tag=True):
@@ -48,8 +45,6 @@ class Verdict(Struct, tag=True):
 class Count(NamedTuple):
     at_work: int
     has_failed: bool
-    # Of the ranks' own `scratch run`.
-    pids: list[int]
 
 
 def address(directory: Handle) -> str:
@@ -77,7 +72,6 @@ class Hub(Worker):
         self._welcome: Welcome | None = None
         self._waiting: list[socket.socket] = []
         self._admitted: list[socket.socket] = []
-        self._pids: list[int] = []
         self._at_work, self._has_failed, self._is_time_up = 0, False, False
 
     def elect(self, scratch: str, key: str) -> bool:
@@ -97,9 +91,7 @@ class Hub(Worker):
         with contextlib.suppress(OSError):
             while True:
                 connection = self._listener.accept()[0]
-                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                 with self._lock:
-                    self._pids.append(_CREDENTIALS.unpack(peer)[0])
                     self._waiting.append(connection)
                     self._admit_waiting()
 
@@ -129,7 +121,7 @@ class Hub(Worker):
     def count(self, then_shut: bool) -> Count:
         with self._lock:
             self._welcome = None if then_shut else self._welcome
-            return Count(self._at_work, self._has_failed, list(self._pids))
+            return Count(self._at_work, self._has_failed)
 
     def warn(self) -> None:
         with self._lock:

@@ -31,13 +31,11 @@ class _Process(NamedTuple):
     writing: str
 
 
-def wait(
-    command: Command, directories: Sequence[str], has_failed: bool, meter: Meter, ignored: Sequence[int] = ()
-) -> Leftovers:
+def wait(command: Command, directories: Sequence[str], has_failed: bool, meter: Meter) -> Leftovers:
     tops = tuple(os.path.join(os.path.realpath(directory), "") for directory in directories)
     start = busy_at = looked_at = time.monotonic()
     used = float("inf")
-    while found := list(_find(command, tops, ignored)):
+    while found := list(_find(command, tops)):
         meter.advance(0)
         if (moment := time.monotonic()) > looked_at + 1:
             before, used = used, sum(process.seconds for process in found)
@@ -61,20 +59,22 @@ def marked(token: str) -> set[int]:
     return found
 
 
-def _find(command: Command, tops: tuple[str, ...], ignored: Sequence[int]) -> Iterator[_Process]:
+def _find(command: Command, tops: tuple[str, ...]) -> Iterator[_Process]:
     candidates = processes.started_since(command.since)
     members = {process.pid: process for process in processes.of(command, candidates)}
     for process in (candidates | members).values():
         # One that has cleared its environment and left its parent is known only by where it works.
-        if process.pid in members or (process.tokens is None and process.pid not in ignored):
+        if process.pid in members or process.tokens is None:
             writing = _open_result(process.pid, tops)
-            if writing or process.pid in members or _works_in(process.pid, tops):
+            if writing or process.pid in members or _works_in(process, tops):
                 yield _Process(process.seconds, process.is_task, writing)
 
 
-def _works_in(pid: int, tops: tuple[str, ...]) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        places = f"{os.readlink(f'/proc/{pid}/cwd')}/ {os.fsdecode(file.read())}"
+def _works_in(process: processes.Process, tops: tuple[str, ...]) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/cmdline", "rb") as file:
+        # One that has kept the job's variables may be another rank's `run`, which only waits for the save.
+        arguments = "" if process.is_in_job else os.fsdecode(file.read())
+        places = f"{os.readlink(f'/proc/{process.pid}/cwd')}/ {arguments}"
         return any(top in places for top in tops)
     return False
 

@@ -109,10 +109,8 @@ class CommandWatcher(Worker):
     def expect(self, token: str) -> None:
         self._command = processes.Command(token, processes.now())
 
-    def wait(self, directories: list[str], has_failed: bool, ranks: dict[str, list[int]]) -> Leftovers:
-        """`ranks` has the processes on each node that only wait for this run's save."""
-        waiting = ranks.get(self.node.name, [])
-        return leftovers.wait(self._command, directories, has_failed, self.node.meter, waiting)
+    def wait(self, directories: list[str], has_failed: bool) -> Leftovers:
+        return leftovers.wait(self._command, directories, has_failed, self.node.meter)
 
 
 class Killer(Worker):

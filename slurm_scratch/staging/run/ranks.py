@@ -103,8 +103,6 @@ class Leader:
         self._candidate, self._lock = candidate, threading.Lock()
         # For the ranks whose COMMAND succeeds.
         self.status = NOT_SAVED
-        # Each node's own `scratch run` processes.
-        self.pids: dict[str, list[int]] = {}
 
     def __enter__(self) -> "Leader":
         return self
@@ -144,9 +142,8 @@ class Leader:
             counts, failures = self._hubs.on().attempt(Hub.count, then_shut)
             # The ranks of an agent that is only stuck may be at work.
             stuck = 0 if self._hubs.has_lost_for_good else len(failures)
-        self.pids = {node: count.pids for node, count in counts.items()}
         has_failed = bool(failures) or any(count.has_failed for count in counts.values())
-        return Count(stuck + sum(count.at_work for count in counts.values()), has_failed, [])
+        return Count(stuck + sum(count.at_work for count in counts.values()), has_failed)
 
 
 class Follower:
