@@ -58,7 +58,8 @@ class Copier:
         for span in task.spans:
             self._copy(span, task.open(span.entry))
         done = sum(span.end - span.start for span in task.spans)
-        self._meter.advance(done, self._source.describe(task.spans[-1].entry.path))
+        files = sum(span.end == span.entry.size for span in task.spans)
+        self._meter.advance(done, self._source.describe(task.spans[-1].entry.path), files)
 
     def _copy(self, span: Span, file: Handle) -> None:
         entry = span.entry

@@ -38,6 +38,7 @@ class _Lack(NamedTuple):
     size: int
     # With each file counted for every node that lacks it.
     on_all_nodes: int
+    files_on_all_nodes: int
 
 
 class Delivery:
@@ -100,7 +101,8 @@ class Delivery:
         self._agents.on(nodes).call(Receiver.expect_stream, least)
         with contextlib.closing(self._transport(nodes, max(least, GiB // 4))) as transport:
             self._chosen(transport.name, "the caller unpacks the source")
-            with progress.shown(name, None, lambda: self._agents.bytes_done() / len(nodes)):
+            files = progress.Files(None, lambda: self._agents.files_done() / len(nodes))
+            with progress.shown(name, None, lambda: self._agents.bytes_done() / len(nodes), files):
                 transport.send(batches, in_order=True)
             transport.send(frames.manifest_batches(listing), in_order=True)
         return transport.name
@@ -118,13 +120,16 @@ class Delivery:
         files, size = int.from_bytes(needed, "little").bit_count(), listing.size
         if files < listing.files:
             size = sum(entry.size for entry in marked(listing, needed))
-        return _Lack(needed, files, size, sum(own for _, own in surveys))
+        copies = sum(int.from_bytes(bitmap, "little").bit_count() for bitmap, _ in surveys)
+        return _Lack(needed, files, size, sum(own for _, own in surveys), copies)
 
     def _progress(self, title: str, lack: _Lack) -> contextlib.AbstractContextManager[None]:
         if not self.shows_progress:
             return contextlib.nullcontext()
         scale = lack.size / max(1, lack.on_all_nodes)
-        return progress.shown(title, lack.size, lambda: self._agents.bytes_done() * scale)
+        share = lack.files / max(1, lack.files_on_all_nodes)
+        files = progress.Files(lack.files, lambda: self._agents.files_done() * share)
+        return progress.shown(title, lack.size, lambda: self._agents.bytes_done() * scale, files)
 
     def from_caches(
         self, source: Source, listing: Manifest, nodes: list[str], holders: list[str]
@@ -171,7 +176,7 @@ class Delivery:
         load = listing.count * _ENTRY_SIZE + (0 if is_direct else listing.footprint)
         with contextlib.closing(self._transport(nodes, load, not is_direct)) as transport:
             lack = self._survey(transport, listing, nodes)
-            needed, files, size, _ = lack
+            needed, files, size = lack.needed, lack.files, lack.size
             name = "direct" if is_direct else transport.name
             if not files:
                 return self._chosen(name, "no file is lacking"), 0, 0

@@ -325,7 +325,7 @@ class Receiver(Sink):
 
     def accept(self, batch: Batch) -> None:
         """Write the pieces that this node needs. Several threads may call this."""
-        done, needed, last = 0, self._needed, None
+        done, files, needed, last = 0, 0, self._needed, None
         with self._watching_space(), self.node.meter.waiting_for("disk"):
             for piece in batch:
                 entry = piece.entry
@@ -346,9 +346,12 @@ class Receiver(Sink):
                     continue
                 self._destination.write(piece)
                 done, last = done + piece.length, entry
+                files += entry.kind == FILE and piece.offset + piece.length == entry.size
         with self._counting:
             self._brought += done
-        self.node.meter.advance(done, last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/"))
+        self.node.meter.advance(
+            done, last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/"), files
+        )
 
     def fetch(self, path: str, follow_symlinks: bool) -> None:
         """Copy what this node needs straight from a tree that it can see."""
