@@ -78,7 +78,8 @@ def test_a_running_job_shows_its_use_and_last_save_and_then_where_it_saved(clust
     output = output_when(job, lambda output: (output["last_save"] or {}).get("bytes") == 2 << 20)
     assert output["state"] == "running"
     said = text(cluster, job.id)
-    assert re.findall(r"(n\d) +1 MiB +none", said) == ["n1", "n2"], said
+    # The node's own records of the save count too.
+    assert re.findall(r"(n\d) +1(?:\.1)? MiB +none", said) == ["n1", "n2"], said
     assert "last save: 2 files (2 MiB)" in said
     assert "nothing is known" in text(cluster, job.id, user="bob", check=False)
     assert finish(job) == "COMPLETED"
@@ -102,8 +103,10 @@ def test_agents_that_lost_their_caller_record_their_save(cluster):
     cluster.shell(f"scancel {job.id}")
     cluster.kill("KILL", caller + cluster.pids("n1", "^srun"))
     job.wait()
-    output = output_when(job, lambda output: output["state"] == "saved")
-    assert (output["last_save"]["files"], bool(output["started"])) == (2, True)
+    output = output_when(job, lambda output: output["state"] == "rescued")
+    rescued = [(node["directory"], node["bytes"]) for node in output["nodes"]]
+    assert rescued == [("/home/alice/r", 1 << 20)] * 2
+    assert (cluster.shell("ls r").stdout, bool(output["started"])) == ("n1\nn2\n", True)
 
 
 def test_results_are_parked_and_then_rescued_on_one_node_and_dropped_on_the_other(cluster):

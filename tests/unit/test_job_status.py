@@ -68,6 +68,14 @@ def test_one_rescued_node_does_not_speak_for_a_silent_one():
     assert states() == [("unknown", "rescued", "unknown")]
 
 
+def test_no_node_is_said_to_have_files_in_a_rescue_directory_that_the_last_has_emptied():
+    write("7.0.0.a", **RUN)
+    write("7.0.0.a@n1", state="rescued", directory="/d/rescued-7.0/n1")
+    assert "to /d/rescued-7.0/n1 at" in text()
+    write("7.0.0.a@n2", state="rescued", directory="/d")
+    assert "rescued-7.0" not in text()
+
+
 def test_a_drop_spares_what_was_saved_or_rescued():
     write("7.0.0.a", **RUN | {"state": "saved"})
     for name, state in ("7.0.0.b", "rescued"), ("7.0.0.c", "parked"):

@@ -1,5 +1,6 @@
 """What the journal's entries say of a job's results. Where they say nothing, neither does this."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
@@ -24,6 +25,7 @@ STATES = (
 FAILURES = STATES[: STATES.index("running")]
 # A rescue reports every few seconds. This leaves room for NFS's cache of attributes, and for clocks.
 _SILENCE = 120
+_RESCUE_DIRECTORY = re.compile(r"/rescued-[0-9][^/]*/[^/]+$")
 
 
 class LastSave(TypedDict):
@@ -99,6 +101,7 @@ def _of_output(
                 state = "dropped" if has_ended and not is_live else part.state
                 part = JournalEntry(state, "this node rescues nothing after a job")
         nodes.append(_of_node(node, part, now))
+    _follow_commit(nodes, run.dest)
     states = {node["state"] for node in nodes}
     own = run.state if has_ended else "running" if is_live else "unknown"
     # A node that has left a job is rescued while the others go on.
@@ -114,6 +117,15 @@ def _of_output(
         last_save=LastSave(time=run.saved, files=run.files, bytes=run.bytes) if run.saved else None,
         nodes=nodes,
     )
+
+
+def _follow_commit(nodes: list[NodeFate], dest: str) -> None:
+    """The last node to be rescued moves the files of all out of rescued-*, and notes only its own."""
+    rescued = [node for node in nodes if node["state"] == "rescued" and node["directory"]]
+    moved = [node for node in rescued if not _RESCUE_DIRECTORY.search(node["directory"] or "")]
+    for node in rescued:
+        if moved and node not in moved:
+            node["directory"] = dest if "%N" in dest else moved[0]["directory"]
 
 
 def _latest(own: JournalEntry | None, whole: JournalEntry | None, started: float) -> JournalEntry | None:
