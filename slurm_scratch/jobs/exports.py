@@ -20,13 +20,13 @@ _ATTEMPT = "\n# attempt "
 
 
 def publish(config: Config, record: Record, warning: str = "") -> None:
+    # Without the link, the task prolog gives TMPDIR its long name.
+    with suppress(OSError):
+        _link(layout.short_dir(config.root, record.job), record.directory(config.root))
     lines = lines_for(config, record, warning)
     if record.inode:
         lines.append(f"{jobdir.IDENTITY}{record.inode} {record.generation}")
     text = "\n".join(lines) + f"{_ATTEMPT}{record.attempt}\n"
-    # Without the link, the task prolog gives TMPDIR its long name.
-    with suppress(OSError):
-        _link(layout.short_dir(config.root, record.job), record.directory(config.root))
     # Tasks of a heterogeneous job see the leader's id, but an adopted ssh session sees the component's.
     for job in record.ids:
         places.write(f"{layout.EXPORTS}/{job}", text, reader=record)
@@ -34,15 +34,16 @@ def publish(config: Config, record: Record, warning: str = "") -> None:
 
 def _link(link: str, target: str) -> None:
     places.make_directory(parent := os.path.dirname(link), 0o711)
-    if not _is_ours(parent):
-        raise PermissionError
-    os.symlink(target, new := f"{parent}/.{os.urandom(4).hex()}")
-    os.rename(new, link)
+    if _is_safe(link):
+        os.symlink(target, new := f"{parent}/.{os.urandom(4).hex()}")
+        os.rename(new, link)
 
 
-def _is_ours(directory: str) -> bool:
-    """Where the root is open to all, a user may have made it."""
-    return os.lstat(directory).st_uid == os.geteuid()
+def _is_safe(link: str) -> bool:
+    """Where the root is open to all, another user may have made the link's directory."""
+    with suppress(OSError):
+        return os.lstat(os.path.dirname(link)).st_uid in (0, os.geteuid())
+    return False
 
 
 def lines_for(config: Config, record: Record, warning: str = "") -> list[str]:
@@ -60,7 +61,7 @@ def _variables(config: Config, record: Record) -> list[str]:
     named = directory if config.jobs.local_scratch == "job" else os.path.dirname(directory)
     lines = [f"export SLURM_TMPDIR={directory}", f"export LOCAL_SCRATCH={named}"]
     if config.jobs.tmpdir:
-        lines.append(f"export TMPDIR={short}/{layout.TMP}")
+        lines.append(f"export TMPDIR={short if _is_safe(short) else directory}/{layout.TMP}")
         # PyTorch would keep its compiled kernels below TMPDIR, and so compile them again in each job.
         kernels = f"{layout.cache_dir(config.root)}/{record.user}/kernels-inductor"
         lines.append(f"export TORCHINDUCTOR_CACHE_DIR={kernels}")
@@ -96,7 +97,7 @@ def withdraw(root: str, *jobs: str) -> None:
     for job in jobs:
         places.remove(f"{layout.EXPORTS}/{job}")
         with suppress(OSError):
-            if _is_ours(os.path.dirname(link := layout.short_dir(root, job))):
+            if _is_safe(link := layout.short_dir(root, job)):
                 os.unlink(link)
 
 

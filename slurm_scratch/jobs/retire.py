@@ -45,7 +45,8 @@ def retire(config: Config, record: Record, name: str = "") -> str:
 
     `name` is the directory's, if a later attempt has moved it aside and taken the job's id.
     """
-    exports.withdraw(config.root, *record.ids)
+    if not name:  # The later attempt's TMPDIR goes through the same link.
+        exports.withdraw(config.root, *record.ids)
     peaks.log(config.root, record)
     if record.project:
         from slurm_scratch.jobs import sizes

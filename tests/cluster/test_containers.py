@@ -122,12 +122,13 @@ def test_a_job_has_its_own_directory_though_slurmd_has_read_the_profile(cluster,
 
 def test_a_submitted_tmpdir_is_kept_only_if_it_is_the_users_own_and_elsewhere(cluster):
     script = f"""
-        mkdir -p ~/tmp /tmp/mine $SLURM_TMPDIR/../beside ~/old/5/.tmp; ln -sfn /tmp/mine ~/link
-        for given in ~/tmp ~/missing /var/tmp /tmp/mine ~/link $SLURM_TMPDIR/../beside ~/old/5/.tmp; do
+        own=(~/tmp ~/04182/alice/.tmp ~/1234567/.tmp) others=($SLURM_TMPDIR/../beside ~/old/.job/5/.tmp)
+        mkdir -p ${{own[@]}} ${{others[@]}} /tmp/mine; ln -sfn /tmp/mine ~/link
+        for given in ${{own[@]}} ${{others[@]}} ~/missing /var/tmp /tmp/mine ~/link; do
             TMPDIR=$given {HOOKS}/task-prolog | grep -c '^export TMPDIR=' || :
         done
     """
-    assert "".join(cluster.run(script).split()) == "0111111"
+    assert "".join(cluster.run(script).split()) == "000111111"
     kept = cluster.run("echo $TMPDIR; srun printenv TMPDIR", "--export=ALL,TMPDIR=/home/alice/tmp")
     assert kept == "/home/alice/tmp\n" * 2
 

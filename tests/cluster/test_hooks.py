@@ -384,6 +384,12 @@ def test_a_scratch_directory_that_is_open_to_all_stays_open_and_users_directorie
     assert node.run("stat -c %a /local/scratch{,/alice,/42}").stdout.split()[:2] == ["1777", "700"]
 
 
+def test_tmpdir_does_not_go_through_a_directory_that_another_user_has_made(node):
+    node.run("install -d -o bob -m 777 /local/.job{,/7,/7/.tmp}")
+    directory = node.prolog(7)
+    assert f"export TMPDIR={directory}/.tmp\n" in node.as_user(f"SLURM_JOB_ID=7 {HOOKS}/task-prolog").stdout
+
+
 @pytest.mark.parametrize("sign", ["fstab", "an earlier job", "no parent", "an empty parent"])
 def test_a_root_whose_mount_is_missing_refuses_jobs(node, sign):
     node.configure("root: /local/disk/root\n")
