@@ -30,18 +30,21 @@ def is_laid_out(root: str) -> bool:
 
 
 def mark_inherited(root: str, path: str) -> None:
-    """Keeps the sweep out of a directory in cache/ that no prolog made. In scratch/ it goes by leases."""
-    if os.path.dirname(path) == layout.cache_dir(root):
-        write(state(root, f"inherited{path.removeprefix(root)}"), "")
+    """Keeps the sweep out of a directory that no prolog made."""
+    write(_inherited(root, path), "")
+
+
+def _inherited(root: str, path: str) -> str:
+    return state(root, f"inherited{path.removeprefix(root)}")
 
 
 def why_foreign(root: str, path: str) -> str:
     """Why a directory among the users' is the site's to clean, if it is."""
+    if os.path.exists(mark := _inherited(root, path)):
+        return f"it was there before slurm-scratch; delete {mark} to have it cleaned"
     area, name = os.path.split(path)
     if area == layout.scratch_dir(root):
         return "" if os.path.isdir(state(root, f"leases/{name}")) else "no job of ours made what it holds"
-    if os.path.exists(mark := state(root, f"inherited{path.removeprefix(root)}")):
-        return f"it was there before slurm-scratch; delete {mark} to have it cleaned"
     with suppress(FileNotFoundError):
         if os.lstat(path).st_uid == 0 and name != "root":
             return "it belongs to root, so no prolog made it"
@@ -52,8 +55,9 @@ def lay_out(root: str) -> None:
     make_directory(root, 0o755)
     layout.lay_out(root)
     if not is_laid_out(root):
-        for name in names(layout.cache_dir(root)):
-            mark_inherited(root, f"{layout.cache_dir(root)}/{name}")
+        for area in layout.scratch_dir(root), layout.cache_dir(root):
+            for name in names(area):
+                mark_inherited(root, f"{area}/{name}")
     for name, mode in _MODES.items():
         make_directory(state(root, name), mode)
 

@@ -10,6 +10,8 @@ from slurm_scratch.lean import TYPE_CHECKING, dumps, loads
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+# The reason is the only record of who drained a node, and it survives a reboot or a new image.
+OUR_DRAIN = "scratch check: "
 _VARIABLES = ("SLURMD_NODENAME", "SLURM_CONF")
 
 

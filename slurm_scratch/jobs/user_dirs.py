@@ -3,6 +3,7 @@
 A user's directory in scratch/ is leased from the first prolog until their last job has gone. Only what the
 user adds in that time is cleaned, so never what an admin has put there. The lease is the directory
 leases/USER. It has an empty file for each name that was there before, since a power cut can empty a list.
+A directory that is older than the hooks is not cleaned at all, as jobs may count on what they leave there.
 """
 
 from __future__ import annotations
@@ -89,14 +90,22 @@ def keep_aside(root: str, user: str, directory: Directory, name: str) -> None:
 
 def strays(root: str, user: str, directory: Directory) -> Iterator[str]:
     """What may be cleaned once the user has no job here."""
-    if os.path.isdir(lease(root, user)):
+    if not places.why_foreign(root, layout.user_dir(root, user)):
         owner = os.fstat(directory.fd).st_uid
         with os.scandir(directory.fd) as entries:
             for entry in entries:
-                with suppress(FileNotFoundError):
-                    is_theirs = entry.stat(follow_symlinks=False).st_uid == owner
-                    if is_theirs and not is_kept(root, user, entry.name):
-                        yield entry.name
+                if not is_kept(root, user, entry.name) and _owner(entry, directory) == owner:
+                    yield entry.name
+
+
+def _owner(entry: os.DirEntry[str], directory: Directory) -> int | None:
+    """None if it has gone, or is a mount. A user's FUSE mount refuses root, or may never answer."""
+    with suppress(OSError):
+        if not entry.is_dir(follow_symlinks=False):
+            return entry.stat(follow_symlinks=False).st_uid
+        with Directory(entry.name, directory) as below:
+            return os.fstat(below.fd).st_uid
+    return None
 
 
 def is_in_use(root: str, user: str, directory: Directory) -> bool:

@@ -299,6 +299,34 @@ def test_a_node_that_results_fill_is_drained_until_they_are_saved(node):
     assert (rescued(node, 7), node.cluster.drained()) == (SAVED, "")
 
 
+def test_such_a_node_is_resumed_although_the_first_check_after_that_does_not_finish(node):
+    node.configure("health:\n  min_free: 40M\n")
+    end(node, 7, mib=70)
+    node.run("mkdir /run/slurm-scratch/fleet-failure")
+    node.configure("fleet:\n  directory: /missing\n")
+    node.as_user("mkdir /home/alice/later")
+    node.sweep()
+    node.configure("")
+    node.run("rmdir /run/slurm-scratch/fleet-failure")
+    assert (parked(node), "unsaved results fill" in node.cluster.drained()) == ([], True)
+    node.sweep()
+    assert (node.cluster.drained(), node.exists(f"{STATE}/crowded")) == ("", False)
+
+
+def test_a_mount_beside_a_jobs_directory_that_does_not_answer_holds_up_no_epilog_or_sweep(node, request):
+    mount = "/local/scratch/alice/dataset"
+    node.as_user(f"touch {node.prolog(7)}/../stray; mkdir {mount}")
+    node.run(f"mount --bind /slow {mount}")
+    resume = request.getfixturevalue("server")
+    try:
+        node.run(f"timeout -sKILL 20 {node.command('epilog', 7)}")
+        node.sweep()
+    finally:
+        resume()
+        node.run(f"umount {mount}")
+    assert node.names("/local/scratch/alice") == ["dataset"]
+
+
 def test_nothing_but_unsaved_results_outlives_a_job_in_ram(node):
     end(node, 7, mib=5, more="head -c 20M /dev/zero >input")
     node.as_user("head -c 20M /dev/zero >/home/bob/data", "bob")
@@ -325,6 +353,41 @@ def test_a_user_can_have_their_results_tried_again_now(node):
     for job in 8, 9:
         node.prolog(job), node.epilog(job), node.settle()
         assert tries(node, 7) == 2
+
+
+def test_a_user_can_have_their_results_sent_elsewhere(node):
+    end(node, 7)
+    ask = "from slurm_scratch.jobs import parked; "
+    ask += "parked.ask_for_retry(*parked.read_all('/local'), '/home/alice/else where')"
+    node.as_user(f'mkdir "/home/alice/else where"; python -c "{ask}"')
+    node.run(TIMER)
+    node.settle()
+    found = [path.read_text() for path in (node.cluster.home() / "else where").rglob("result")]
+    assert (found, parked(node)) == (["precious\n"], [])
+
+
+def test_results_that_link_through_any_of_the_directorys_names_are_rescued(node):
+    script = """
+        mkdir dest; scratch run --resume --out out:~/dest/r -- sh -ec '
+            real=$SLURM_TMPDIR own=/local/scratch/alice/$SLURM_JOB_ID; [ $real != $own ]
+            echo own >$own/own; echo real >$real/real; echo tmp >$TMPDIR/tmp
+            ln -s $own/own $real/real $TMPDIR/tmp $real/out; chmod -R a-w ~/dest'
+    """
+    job = node.cluster.submit(script)
+    job.wait_for("could not rescue", 30)
+    node.settle()
+    node.as_user("chmod -R u+w /home/alice/dest")
+    node.sweep()
+    saved = node.run("cd /home/alice/dest/r; cat own real tmp", check=False)
+    assert (saved.stdout, parked(node)) == ("own\nreal\ntmp\n", []), job.output + saved.stderr
+    assert node.names("/local/scratch/alice") == []
+
+
+def test_an_epilog_that_has_results_to_park_outwaits_a_slow_hook(node):
+    work(node, 7)
+    slow_hook = "exec 7</run/slurm-scratch/locks/jobs; flock 7; sleep 9 & exec 7<&-"
+    node.run(f"{slow_hook}; {node.command('epilog', 7)}")
+    assert parked(node) == ["7"]
 
 
 def test_a_reboot_can_wait_for_the_rescue(node):

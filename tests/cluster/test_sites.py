@@ -199,6 +199,7 @@ def test_nodes_that_share_a_root_run_jobs_but_refuse_to_stage():
         commands = "scratch stage-in in", "scratch run --out out:r/%N true"
         output = cluster.run("echo a >in" + "".join(f"; {line} || echo refused" for line in commands), "-N2")
         assert (output.count("n1 shares /local with n2"), output.count("refused\n")) == (2, 2), output
+        assert cluster.run("scratch path").startswith("/local/scratch/alice/")
         assert (cluster.drained(), (cluster.home() / "r").exists()) == ("", False)
 
 

@@ -149,11 +149,22 @@ def test_a_newer_versions_record_and_directory_are_left_alone(node):
     assert "is from a newer version" in node.log()
 
 
-@pytest.mark.parametrize("when", ["before the hooks", "between jobs"])
+def test_a_directory_from_before_the_hooks_keeps_what_jobs_add_until_the_admin_says(node):
+    node.run("install -d -o alice /local/scratch/alice{,/thesis}")
+    node.as_user(f"cd {node.prolog(900)}/..; mv thesis thesis.old; mkdir for-my-next-job")
+    node.epilog(900)
+    assert actions(node.sweep()) == [("keep", "/local/scratch/alice")]
+    assert node.names("/local/scratch/alice") == ["for-my-next-job", "thesis.old"]
+    node.run(f"rm {STATE}/inherited/scratch/alice")
+    node.as_user(f"touch {node.prolog(901)}/../stray")
+    node.epilog(901)
+    node.sweep()
+    assert node.names("/local/scratch/alice") == ["for-my-next-job", "thesis.old"]
+
+
 @pytest.mark.parametrize("owner", ["root", "alice"])
-def test_what_root_made_for_a_user_stays_and_what_their_jobs_add_goes(node, when, owner):
-    if when == "between jobs":
-        node.prolog(899), node.epilog(899), node.settle()
+def test_what_root_made_for_a_user_stays_and_what_their_jobs_add_goes(node, owner):
+    node.prolog(899), node.epilog(899), node.settle()
     made = "/local/scratch/{alice,alice/data,alice/900,alice-data,alice-data/x}"
     node.run(f"install -d -o {owner} {made}; touch /local/scratch/alice/900/file")
     assert {action for action, _ in actions(node.sweep())} <= {"keep"}
@@ -322,6 +333,19 @@ def test_a_job_that_comes_back_to_a_full_disk_keeps_the_old_directory(node, come
         node.run("mount -o remount,nr_inodes=1m /local")
     assert node.names("/local/scratch/alice") == [directory.rpartition("/")[2]]
     assert node.exists(f"{directory}/old/file")
+
+
+def test_a_job_that_came_back_has_its_tmpdir_all_the_while_that_root_catches_up(node):
+    node.as_user(f"cd {node.prolog(900)}/..; mv 900 .900.ended; mkdir -p 900/.tmp")
+    node.as_user('ln -s "$(</proc/sys/kernel/random/boot_id) 1" /local/scratch/alice/.900.started')
+    adopt = """
+import os, sys
+from slurm_scratch.jobs import requeued, settings
+seen = set()
+sys.addaudithook(lambda *_: seen.add(os.path.lexists("/local/.job/900")))
+print(requeued.adopt(settings.load(), "900"), seen)
+"""
+    assert node.run("python -", stdin=adopt).stdout == "True {True}\n"
 
 
 def test_an_old_mark_does_not_make_a_new_attempt_of_a_running_job(node):

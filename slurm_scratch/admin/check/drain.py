@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 from slurm_scratch import process
 from slurm_scratch.admin.fault import Fault
+from slurm_scratch.jobs.site import OUR_DRAIN
 from slurm_scratch.slurm.job import client_env
 from slurm_scratch.text import printable
-
-# The reason is the only record of who drained a node, and it survives a reboot or a new image.
-OURS = "scratch check: "
 
 
 def apply(node: str, faults: Sequence[Fault]) -> str | None:
@@ -19,11 +17,11 @@ def apply(node: str, faults: Sequence[Fault]) -> str | None:
     reason = found[1] if (found := re.search(r"^\s+Reason=(.*?)(?: \[\S+\])?$", shown, re.MULTILINE)) else ""
     critical = [fault for fault in faults if fault.critical]
     drained = any(flag.startswith("DRAIN") for flag in state)
-    if reason and not reason.startswith(OURS):
+    if reason and not reason.startswith(OUR_DRAIN):
         return f"left {node} as it is, with the reason '{reason}'" if critical else None
     if critical:
         more = f" (and {len(critical) - 1} more)" if critical[1:] else ""
-        wanted = OURS + printable(critical[0].message).replace('"', "'")[:200] + more
+        wanted = OUR_DRAIN + printable(critical[0].message).replace('"', "'")[:200] + more
         if drained and reason == wanted:
             return None
         _scontrol("update", f"NodeName={node}", "State=DRAIN", f"Reason={wanted}")

@@ -24,8 +24,7 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
     """
     comes_back, record, trashed = False, None, None
     try:
-        # The node takes no new job while an epilog runs.
-        with places.Lock(patience=5):
+        with _lock(config, job):
             config, record, is_adopted = _find(config, job)
             # The Epilog of a requeued job already sees the next attempt's count.
             comes_back = restarts not in ("", str(record.attempt if record else 0))
@@ -48,6 +47,17 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
     if comes_back:
         time.sleep(_REQUEUE_PAUSE)
     return outcome
+
+
+def _lock(config: Config, job: str) -> places.Lock:
+    """The node takes no new job while an epilog runs, so only unsaved results are worth a long wait."""
+    try:
+        return places.Lock(patience=5)
+    except TimeoutError:
+        # Slurm may power the node off before a sweep comes to them.
+        if (record := records.running(config.root, job)) and retire.fate(config, record) == "park":
+            return places.Lock(patience=25)
+        raise
 
 
 def _find(current: Config, job: str) -> tuple[Config, records.Record | None, bool]:

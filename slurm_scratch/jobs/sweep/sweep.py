@@ -13,7 +13,7 @@ from typing import Literal
 from slurm_scratch import process, readiness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import background, history, legacy, peaks, places, records, reserve, settings
+from slurm_scratch.jobs import background, history, legacy, peaks, places, records, reserve, settings, site
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.rescue import notices, retention
 from slurm_scratch.jobs.sweep import emptying, holdings, orphans, tmp_fs
@@ -21,6 +21,7 @@ from slurm_scratch.jobs.sweep import emptying, holdings, orphans, tmp_fs
 # A hook's sweep may follow any job, so it leaves alone what costs the controller or the disk more.
 # An admin's waits its turn behind the others, and retries rescues without their pause.
 Caller = Literal["hook", "timer", "admin"]
+_CHECK_TIMEOUT = 60
 
 
 def run(config: Config, caller: Caller, *, dry_run: bool = False) -> list[Outcome]:
@@ -66,25 +67,22 @@ def tidy(config: Config, report: Report, caller: Caller = "hook") -> None:
     """Free what may be freed, and drain the node if parked results fill it even so."""
     make_room = partial(emptying.make_room, config, report, thorough=caller != "hook")
     emptying.empty(config, report, patience=_patience(caller), then=make_room)
-    if report.dry_run or config.root != settings.load().root:
-        return
-    # A site need not have our health check, so the sweep runs it: while the disk is full, and then until the
-    # node has been resumed.
+    if not report.dry_run and config.root == settings.load().root:
+        # One at a time, or a slow check could drain the node after a later one has found it sound.
+        with contextlib.suppress(OSError, ScratchError), places.Lock("crowded", _CHECK_TIMEOUT):
+            _drain_while_crowded(config)
+
+
+def _drain_while_crowded(config: Config) -> None:
+    """A site need not have our health check, so the sweep runs it until the node has been resumed."""
     mark, is_crowded = places.state(config.root, "crowded"), retention.crowding(config)
-    if is_crowded or os.path.exists(mark):
-        with contextlib.suppress(OSError):
-            reserve.with_room(config.root, lambda: places.write(mark, ""))
-        check = [
-            sys.executable,
-            "-I",
-            "-m",
-            "slurm_scratch",
-            "check",
-            "--critical",
-            "--drain",
-            "--timeout=15",
-        ]
-        with contextlib.suppress(OSError, ScratchError):
-            process.run(check, timeout=60)
-            if not is_crowded:
-                places.remove(mark)
+    if not (is_crowded or os.path.exists(mark)):
+        return
+    with contextlib.suppress(OSError):
+        reserve.with_room(config.root, lambda: places.write(mark, ""))
+    check = [sys.executable, "-I", "-m", "slurm_scratch", "check", "--critical", "--drain", "--timeout=15"]
+    process.run(check, timeout=_CHECK_TIMEOUT)
+    # A check that could not finish finds no fault, but resumes nothing.
+    node = process.run(["scontrol", "show", "node", site.node()], timeout=10, env=site.client_env())
+    if not is_crowded and f"Reason={site.OUR_DRAIN}" not in node.stdout:
+        places.remove(mark)
