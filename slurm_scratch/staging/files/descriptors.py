@@ -24,9 +24,11 @@ class Handle:
         os.close(fd)
 
     def __del__(self) -> None:
-        with contextlib.suppress(OSError, TypeError, AttributeError):  # The interpreter may be exiting.
+        try:
             if self.fd >= 0:
                 os.close(self.fd)
+        except (OSError, TypeError, AttributeError):  # The interpreter may be exiting.
+            pass
 
 
 def open_directory(path: str | bytes) -> Handle:

@@ -93,6 +93,7 @@ class Dest:
         self.is_remote = bool(parallel.network_filesystem(device))
         self.can_sync = self.filesystem in _CAN_SYNC
         self._is_directory: dict[bytes, bool] = {}
+        self._last_obstacle = b"", b""
         self._spellings: tuple[bytes | None, dict[bytes, bytes]] = None, {}
 
     def path(self, name: bytes) -> bytes:
@@ -129,6 +130,8 @@ class Dest:
             return None
 
     def is_directory(self, name: bytes) -> bool:
+        if (answer := self._is_directory.get(name)) is not None:
+            return answer
         known, unknown = self._is_directory, [name]
         while (answer := known.get(unknown[-1])) is None and unknown[-1]:
             unknown.append(parent(unknown[-1]))
@@ -148,12 +151,15 @@ class Dest:
 
     def obstacle(self, name: bytes) -> bytes:
         """What has the name of one of its directories, and is something else; or nothing."""
+        if (last := self._last_obstacle)[0] == parent(name):
+            return last[1]
         highest = b""
         for directory in ancestors(name):
             if self.is_directory(directory):
                 break
             highest = directory
-        return highest if highest and self.stat(highest) else b""
+        self._last_obstacle = last = parent(name), highest if highest and self.stat(highest) else b""
+        return last[1]
 
     def stamp(self, name: bytes, found: os.stat_result | None) -> Stamp | None:
         if not found:

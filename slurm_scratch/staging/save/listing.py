@@ -73,7 +73,7 @@ class Listing:
             self.top = self._resolve(os.fsencode(self._label))
 
     def describe(self, path: bytes) -> str:
-        return os.path.join(self._label, os.fsdecode(path))
+        return f"{self._label.rstrip('/')}/{os.fsdecode(path)}"
 
     def source(self, entry: Entry) -> bytes:
         return entry.source or b"%b/%b" % (self.top, entry.path)

@@ -282,10 +282,10 @@ class Plan:
 
     def _tree_of(self, change: Change) -> Step | None:
         """The new directory whose one rename gives this its name too."""
-        if self._trees:
-            for directory in ancestors(change.name):
-                if (tree := self._trees.get(directory)) and is_below(change.upload, tree.upload):
-                    return tree
+        directory = change.name if self._trees else b""
+        while directory := parent(directory):
+            if (tree := self._trees.get(directory)) and is_below(change.upload, tree.upload):
+                return tree
         return None
 
     def _plan_directory(self, judged: _Judged) -> None:

@@ -64,12 +64,14 @@ class Review:
         self.has_changes = self.has_news = False
 
     def run(self) -> Spool[Change]:
-        """Without what this node has no say in, unless the index or a hard link needs it."""
-        changes = Spool(Change)
+        """Without what stays as it is, unless the index, a hard link or the choice of names needs it."""
+        changes, terms = Spool(Change), self._dest.attempt.terms
+        has_rivals = len(terms.nodes) > 1 or terms.folds_case
         for change, is_news in self._dest.each(self._reviewed, self._grouped()):
             self.has_changes |= change.action is not Action.KEEP
             self.has_news |= is_news
-            if is_news or change.entry.has_other_names or not is_inherited(change):
+            has_a_say = has_rivals or change.action is not Action.KEEP or change.name != change.entry.path
+            if is_news or change.entry.has_other_names or (has_a_say and not is_inherited(change)):
                 changes.add(change)
         return changes
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import heapq
+import itertools
 import json
 import os
 import struct
@@ -54,9 +55,7 @@ class Spool(Generic[T]):
         return self._sealed + len(self._last)
 
     def __iter__(self) -> Iterator[T]:
-        last = self._last
-        yield from unpack(self._kind, self._chunks.each())
-        yield from last
+        return itertools.chain(unpack(self._kind, self._chunks.each()), self._last)
 
     def __reversed__(self) -> Iterator[T]:
         yield from reversed(self._last)
@@ -72,8 +71,7 @@ class Spool(Generic[T]):
 
 def unpack(kind: type[T], packed: Iterable[bytes]) -> Iterator[T]:
     decoder = _decoder(kind)  # type: ignore[arg-type]
-    for chunk in packed:
-        yield from decoder.decode(zlib.decompress(chunk))
+    return itertools.chain.from_iterable(map(decoder.decode, map(zlib.decompress, packed)))
 
 
 def in_order(kind: type[T], rows: Iterable[T], by: Callable[[T], Any]) -> Iterator[T]:

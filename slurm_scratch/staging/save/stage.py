@@ -38,6 +38,8 @@ class Stage:
 
     def directory(self, name: bytes) -> Access:
         """Makes it, so that it hands down the group, the ACL and the striping that the real one would."""
+        if rules := self._made.get(name):
+            return rules
         made, missing = self._made, [name]
         while missing[-1] not in made and missing[-1]:
             missing.append(parent(missing[-1]))
