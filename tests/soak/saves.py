@@ -13,8 +13,8 @@ _SAID_SAVED = re.compile(r"^scratch: saved ", re.MULTILINE)
 _HIDDEN = ".scratch-saves"
 # What the hidden directory may keep for a later job.
 _KEPT = re.compile(r"(state|replaced|shut)-.*(?<!\.tmp)")
-# What an ended attempt keeps while some node's rescue may still come.
-_AWAITING = re.compile(r"claim|due|directories|packed|(part|busy)-n\d+(@\w+)?")
+# The records that an ended attempt keeps for as long as its rescues are not committed.
+_RECORD = re.compile(r"claim|due|directories|packed|plan|state|(part|busy)-n\d+(@\w+)?")
 _SET_APART = re.compile(r"(rescued|removed|replaced)-\d+\.\d+")
 # A plain job's names end in the attempt that made them. The user's edits are judged on their own.
 _OF_ATTEMPT = re.compile(r"[\w-]+\.(\d+)(\.n\d+)?")
@@ -134,7 +134,7 @@ def temporaries(dest):
     for top, directories, files in os.walk(dest):
         if os.path.basename(top).startswith(_HIDDEN):
             others = [f"{top}/{name}" for name in directories + files if not _KEPT.fullmatch(name)]
-            found += [path for path in others if not _holds_only_marks(path)]
+            found += [path for path in others if not _holds_only_records(path)]
             directories.clear()
         else:
             ours = (name for name in directories + files if name.startswith(".scratch-"))
@@ -142,5 +142,6 @@ def temporaries(dest):
     return found
 
 
-def _holds_only_marks(path):
-    return os.path.isdir(path) and all(map(_AWAITING.fullmatch, os.listdir(path)))
+def _holds_only_records(path):
+    names = (name for _, _, files in os.walk(path) for name in files)
+    return os.path.isdir(path) and all(map(_RECORD.fullmatch, names))
