@@ -80,6 +80,10 @@ def in_memory(name: str, file: str = "") -> str:
 
 def add_to_index(root: str, record: Record) -> None:
     places.write(f"{records.index_for(root, record)}/{record.name}", "")
+    keep_pins(root, record)
+
+
+def keep_pins(root: str, record: Record) -> None:
     places.write(places.state(root, f"parked-jobs/{record.job}"), "")
 
 

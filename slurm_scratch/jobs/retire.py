@@ -45,6 +45,10 @@ def retire(config: Config, record: Record, name: str = "") -> str:
 
     `name` is the directory's, if a later attempt has moved it aside and taken the job's id.
     """
+    # Its results may link into the cache, so its pins must count before it stops being a running job.
+    if fate(config, record) == "park":
+        with suppress(OSError):
+            parked.keep_pins(config.root, record)
     if not name:  # The later attempt's TMPDIR goes through the same link.
         exports.withdraw(config.root, *record.ids)
     peaks.log(config.root, record)

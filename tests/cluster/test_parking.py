@@ -390,6 +390,20 @@ def test_an_epilog_that_has_results_to_park_outwaits_a_slow_hook(node):
     assert parked(node) == ["7"]
 
 
+def test_a_jobs_pins_count_at_every_moment_of_its_parking(node):
+    work(node, 7)
+    retire = f"""
+import os, sys
+from slurm_scratch.jobs import records, retire, settings
+running, seen = ["/run/slurm-scratch/jobs/7", "/local/scratch/alice/7"], set()
+exists = os.path.exists
+sys.addaudithook(lambda *_: seen.add(all(map(exists, running)) or exists("{STATE}/parked-jobs/7")))
+retire.retire(settings.load(), records.running("/local", "7"))
+print(seen)
+"""
+    assert (node.run("python -", stdin=retire).stdout, parked(node)) == ("{True}\n", ["7"])
+
+
 def test_a_reboot_can_wait_for_the_rescue(node):
     node.configure("rescue:\n  retry: 1s\n")
     end(node, 7)
