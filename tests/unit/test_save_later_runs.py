@@ -67,6 +67,14 @@ def test_a_rescue_that_is_repeated_still_replaces_a_file_with_a_directory(tmp_pa
     assert all(map(job.rescue, ["n1", "n1", "n2"])) and trees.results(job.dest) == {"x/f": "2"}
 
 
+def test_a_part_that_was_handed_in_before_its_node_crashed_still_counts(tmp_path):
+    (job := LocalJob(tmp_path)).start(dies_after(lambda paths: trees.write(paths["n1"], {"f": "1"}))).wait()
+    assert job.rescue("n1")
+    (job.paths["n1"] / "f").write_text("")
+    assert job.rescue("n1", has_crashed=True) and job.rescue("n2")
+    assert trees.results(job.dest) == {"f": "1"}
+
+
 def test_a_checkpoint_that_one_node_removes_is_not_put_back_by_another(tmp_path):
     def command(job):
         (job.paths["n1"] / "step-10").rename(job.paths["n1"] / "step-20")

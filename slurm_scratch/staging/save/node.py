@@ -14,6 +14,7 @@ from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.save import commit, names, rescue, spool, synced, waiting
+from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.attempt import (
     Attempt,
     cannot_write,
@@ -241,11 +242,14 @@ class Saver(Worker):
                 if attempt.terms.began:
                     os.makedirs(f"{attempt.hidden}/ended-{attempt.name}", 0o700, exist_ok=True)
             directory = commit.take_away(attempt.hidden, attempt.name, meter)
-            if directory and os.path.isdir(f"{directory}/{commit.RESCUES}"):  # A commit has been begun.
-                is_in_it = rescue.Parts(directory, meter).has_all_of(name)
-                outcome, directory = rescue.finish(directory, meter), ""
-                if is_in_it and not (outcome and outcome.unsaved):
+            is_committed = bool(directory) and os.path.isdir(f"{directory}/{commit.RESCUES}")
+            has_part = bool(directory) and rescue.is_whole(directory, name)
+            # A part that was handed in before the node crashed is better than what its disk holds now.
+            if is_committed or (has_part and has_crashed):
+                outcome = rescue.finish(directory, meter) if is_committed else self._finish(directory)
+                if has_part and not (outcome and outcome.unsaved):
                     return Rescued()
+                directory = ""
             with waiting.shown_as_busy(directory, name, meter):
                 self.look(is_final=True)
                 has_changes = self.review(verifies=True, is_new_dest=is_new_dest, is_rescue=True)
@@ -302,20 +306,19 @@ class Saver(Worker):
                 directory, header, Spool(Change, (each for each in part if not is_inherited(each)))
             )
             self.index.doubt(part)
-        with contextlib.suppress(Blocked):
-            outcome = (
-                rescue.finish(directory, self.node.meter)
-                if directory == f"{attempt.hidden}/ended-{attempt.name}"
-                else None
-            )
-            if outcome and outcome.unsaved:
-                raise ScratchError(f"{attempt.root} changed while the rescued files were taking their names")
-            if outcome and place and not os.path.isdir(place):
-                is_diverted = attempt.terms.needs_success and header.ending is Ending.FAILED
-                place = (
-                    Dest(attempt).describe(attempt.apart("failed", self.place))
-                    if is_diverted
-                    else attempt.dest_of(node)
-                )
+        outcome = self._finish(directory)
+        if outcome and outcome.unsaved:
+            raise ScratchError(f"{attempt.root} changed while the rescued files were taking their names")
+        if outcome and place and not os.path.isdir(place):
+            place = attempt.dest_of(node)
+            if attempt.terms.needs_success and header.ending is Ending.FAILED:
+                place = Dest(attempt).describe(attempt.apart("failed", self.place))
         line = rescue.line_for(attempt, node, self.spec.path, files, size, place) if is_news else ""
         return Rescued(files, size, place, line, uploaded.unreadable)
+
+    def _finish(self, directory: str | None) -> Applied | None:
+        """Commits the rescues, if they are all there and no later attempt has overtaken them."""
+        with contextlib.suppress(Blocked):
+            if directory == f"{self.attempt.hidden}/ended-{self.attempt.name}":
+                return rescue.finish(directory, self.node.meter)
+        return None

@@ -97,6 +97,13 @@ def nodes_with_parts(directory: str) -> set[str]:
     return {entry.removeprefix("part-") for entry in entries_of(directory) if entry.startswith("part-")}
 
 
+def is_whole(directory: str, node: str) -> bool:
+    """Whether a node has handed in a part with all that it held."""
+    with contextlib.suppress(FileNotFoundError):
+        return not spool.read_header(f"{directory}/part-{node}", PartHeader).fault
+    return False
+
+
 class Parts:
     """The rescues of one attempt, whose directory this is."""
 
@@ -117,12 +124,9 @@ class Parts:
             change.action is not Action.KEEP for node in self._headers for change in self._changes(node)
         )
 
-    def has_all_of(self, node: str) -> bool:
-        return node in self._headers and not self._headers[node].fault
-
     def lacking(self) -> list[str]:
         nodes = self.attempt.terms.nodes if self.attempt else ()
-        return [node for node in nodes if not self.has_all_of(node)]
+        return [node for node in nodes if node not in self._headers or self._headers[node].fault]
 
     def fault(self) -> str:
         """Why they are not a whole save, or nothing."""
