@@ -211,5 +211,7 @@ def test_a_dead_node_is_named_and_the_others_answer(cluster):
         assert (done.returncode, rows(done.stdout)) == (1, [("n1", "out/n1"), ("n3", "out/n3")]), done.stderr
         assert re.fullmatch(r"scratch: n2: Slurm cannot start a task there: .*\n", done.stderr)
         assert cluster.shell(f"scratch tail -w n3 {job.id} out/n3").stdout == "own\n"
+        (report,) = json.loads(cluster.shell(f"scratch status --json {job.id}", check=False).stdout)["jobs"]
+        assert [use["node"] for use in report["nodes"] if use["problem"]] == ["n2"]
     finally:
         cluster.revive("n2")

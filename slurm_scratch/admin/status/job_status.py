@@ -15,8 +15,8 @@ from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import ids, queue
 from slurm_scratch.slurm.ids import JobId, QueuedJob
 from slurm_scratch.slurm.job import Job, client_env
-from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
+from slurm_scratch.staging.inside.visit import Visit
 from slurm_scratch.staging.run import journal
 from slurm_scratch.staging.run.journal import JournalEntry, Name
 
@@ -215,11 +215,10 @@ def _running_on(row: QueuedJob) -> tuple[str, ...]:
 
 
 def _ask_nodes(member: _Member) -> dict[str, NodeUse]:
-    os.chdir("/")  # srun refuses to start in a directory that has been deleted.
     job = Job(str(member.number), tuple(map(_running_on, member.listed)))
-    with Agents(job, _TIMEOUT, outlive=True) as agents:
-        uses, failures = agents.on().attempt(Gauge.use, job.id)
-    return uses | {node: _unknown(node, str(error)) for node, error in failures.items()}
+    with Visit(job) as visit:
+        uses = visit.ask(Gauge.use, job.id)
+    return uses | {node: _unknown(node, str(error)) for node, error in visit.failures.items()}
 
 
 def _unknown(node: str, problem: str) -> NodeUse:
