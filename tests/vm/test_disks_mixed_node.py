@@ -111,10 +111,11 @@ def test_blank_disks_are_striped_as_the_dry_run_said_and_no_other_changes(node):
     assert node.run("readlink /scratch/local").stdout == "/local/scratch\n"
     assert node.refusal() is None
 
-    node.run("rmdir /local/cache; chmod 777 /local/scratch")
+    node.run("rm -r /local/cache; chmod 777 /local/scratch; chmod 700 /local/home")
     assert "already mounted" in node.provision().stdout
     modes = node.run("cd /local; stat -c '%n %a' *; cat home/b").stdout
-    assert modes == "cache 755\nhome 755\nscratch 755\ndata\n"
+    # Running jobs may be writing in a scratch directory that is open, so it stays open.
+    assert modes == "cache 755\nhome 755\nscratch 1777\ndata\n"
     assert_others_untouched(node)
 
 
