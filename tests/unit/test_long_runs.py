@@ -1,6 +1,9 @@
 """One path from job to job, --on-success, --requeue and a PATH that stays empty, with no Slurm."""
 
 import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -162,3 +165,35 @@ def test_a_log_has_each_attempts_output_once_whatever_its_open_mode(tmp_path, mo
         assert log.read_text() == wanted
     kept.discard()
     assert os.listdir(tmp_path) == ["job.out"]
+
+
+# As `scratch run --requeue ... >log` does in one attempt.
+ATTEMPT = """import os, sys
+from slurm_scratch.staging.run import logs
+logs.requeue.log_files = lambda job: []
+kept = logs.KeptLogs("7", "/nowhere")
+os.write(1, sys.argv[1].encode())
+kept.keep()
+"""
+
+
+def test_a_log_that_the_shell_opened_goes_on_after_the_earlier_output(tmp_path):
+    for text in "the first attempt\n", "second\n":
+        with open(tmp_path / "log", "w") as log:
+            subprocess.run([sys.executable, "-c", ATTEMPT, text], stdout=log, check=True)
+    assert (tmp_path / "log").read_text() == "the first attempt\nsecond\n"
+
+
+def test_runs_that_start_together_put_the_earlier_output_back_once(tmp_path, mocker):
+    log, earlier = tmp_path / "job.out", b"earlier\n" * 1_000_000
+    mocker.patch.object(requeue, "log_files", return_value=[str(log)])
+    mocker.patch.object(logs, "own_files", return_value=[])
+    log.write_bytes(earlier)
+    logs.KeptLogs("7", "/nowhere").keep()
+    log.write_bytes(b"new\n")
+    with ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(logs.KeptLogs, "7777", ["/nowhere"] * 4))
+    for kept in runs:
+        kept.discard()
+    assert log.read_bytes().count(b"new\n") == 1
+    assert log.stat().st_size == len(earlier + b"new\n")

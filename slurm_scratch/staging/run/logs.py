@@ -4,10 +4,12 @@ A running job cannot change its mode. So --requeue keeps a copy beside the log, 
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 import stat
 import threading
+import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -26,11 +28,15 @@ _COMPARED = 4096
 
 def own_files() -> list[str]:
     """The files that stderr and stdout are."""
-    files = []
+    return list(_own_descriptors().values())
+
+
+def _own_descriptors() -> dict[int, str]:
+    files = {}
     for fd in (2, 1):
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.fstat(fd).st_mode):
-                files.append(os.readlink(f"/proc/self/fd/{fd}"))
+                files[fd] = os.readlink(f"/proc/self/fd/{fd}")
     return files
 
 
@@ -50,6 +56,10 @@ class KeptLogs:
             except OSError as error:
                 say(f"cannot put the earlier output back in {log}: {explain(error)}", f"it is in {copy}")
                 del self._copies[log]
+        # Slurm's descriptors append, but that of a shell's > would write over what has been put back.
+        for fd, file in _own_descriptors().items():
+            if file in self._copies:
+                os.lseek(fd, 0, os.SEEK_END)
         parallel.spawn(self._keep_up)
 
     def _keep_up(self) -> None:
@@ -103,17 +113,30 @@ def _append(log: str, copy: str) -> None:
         shutil.copyfileobj(source, kept)
 
 
+def _take_turn(kept: BinaryIO) -> None:
+    """Among a job's runs. Some filesystems have no locks, and NFS 3 keeps those of a node that has died."""
+    deadline = time.monotonic() + _PATIENCE
+    with contextlib.suppress(OSError):
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(kept, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(0.05)
+
+
 def _restore(log: str, copy: str) -> None:
     if not os.path.lexists(copy):
         return
-    with _opened(copy, 0) as kept, _opened(log, 0) as current:
+    with _opened(copy, 0) as kept, contextlib.ExitStack() as stack:
+        _take_turn(kept)
+        current = stack.enter_context(_opened(log, 0))  # Only now, so that NFS shows what another has done.
         size = kept.seek(0, os.SEEK_END)
         current.seek(kept.seek(max(0, size - _COMPARED)))
         if (tail := kept.read()) == current.read(len(tail)):
             return
         current.seek(0)
         shutil.copyfileobj(current, kept)
-        # Slurm's descriptors append, so what the job prints from now on lands after all of this.
+        # What the job prints from now on lands after all of this.
         current.truncate(kept.tell())
         kept.seek(current.seek(0))
         shutil.copyfileobj(kept, current)
