@@ -4,6 +4,7 @@ Exit status 0 means that everything is at its DEST. Otherwise the last line on s
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import os
@@ -44,6 +45,8 @@ class NodeRescue:
         self._until, self._to = until, to
         self._logs: set[str] = set()
         self._savers: list[Saver] = []
+        # The PATHs that have each last name.
+        self._named = collections.defaultdict[str, set[str]](set)
 
     def run(self) -> list[ScratchError]:
         failures, work = [], []
@@ -57,6 +60,8 @@ class NodeRescue:
                 continue
             self._logs.add(note.log)
             work += [(note, path, dest) for path, dest in note.outputs]
+        for note, path, _ in work:
+            self._named[_last_name(note, path)].add(path)
         parallel.spawn(self._show_progress)
         # A process has one umask. A note of format 1 does not give the job's, so its results stay private.
         for umask in {_umask(note) for note, _, _ in work}:
@@ -73,8 +78,7 @@ class NodeRescue:
             note.check_place()
             spec = OutputSpec(*astuple(note.save.spec)) if note.save else OutputSpec(*self._split(path), dest)
             if to := journal.other_dest(f"{name}@{self._node}") or self._to:
-                spec = replace(spec, dest=os.path.join(to, os.path.basename(spec.path)).rstrip("/"))
-                os.makedirs(to, exist_ok=True)
+                spec = replace(spec, dest=self._place_in(to, note, path))
             may_commit = not (to or note.is_reused)
             save = note.save if note.save and may_commit else self._on_its_own(spec, _umask(note))
             outcome = self._rescue(saver, note, save)
@@ -88,6 +92,15 @@ class NodeRescue:
         usage.log_save("rescue", self._job, [paths.on_node(dest, self._node)], str(failure or ""), size)
         usage.count(saved=size or 0, parked=self._parked)
         return failure
+
+    def _place_in(self, to: str, note: notes.Note, path: str) -> str:
+        """`scratch rescue` has made `to`. If this node made it too, it might be on the node's own disk."""
+        if not os.path.isdir(to):
+            raise ScratchError(f"{to} is not there")
+        name = _last_name(note, path)
+        place = os.path.normpath(f"{to}/{name if len(self._named[name]) == 1 else path}")
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        return place
 
     def _rescue(self, saver: Saver, note: notes.Note, save: Pending) -> Rescued:
         # A symlink may name the job's directory where it was.
@@ -149,6 +162,10 @@ class NodeRescue:
             os.close(os.open(f"{self._parked}/{_TOLD}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
             for log in self._logs:
                 notes.tell(log, message)
+
+
+def _last_name(note: notes.Note, path: str) -> str:
+    return os.path.basename(note.save.spec.path if note.save else path.rstrip("/"))
 
 
 def _umask(note: notes.Note) -> int:
