@@ -14,6 +14,7 @@ from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.staging.sync.caller import Sync
+from slurm_scratch.staging.sync.node import is_synced_since
 from slurm_scratch.staging.sync.plan import Conflict
 from tests.rigs.local_job import SCRATCH, LocalJob
 
@@ -266,3 +267,16 @@ def test_a_directory_that_one_node_removes_after_a_sync_leaves_dest(tmp_path):
 
     finished(job := LocalJob(tmp_path), command)
     assert tree(job.dest) == {"kept": None, "kept/b": "new", "other": "old"}
+
+
+def test_a_sync_does_not_stand_in_for_a_call_that_came_after_another_node_had_listed(job):
+    write(job, "n1", "a", "1")
+    with Agents(None, 60, launcher=LocalProcesses(job.roots)) as agents:
+        work, before = Sync(agents, SCRATCH, "out", Config()), time.time_ns()
+        work.take_turn()
+        # From now on n1 may list at any moment, however much later n2 does.
+        after = time.time_ns()
+        work.run()
+    scratch = str(job.paths["n2"].parent)
+    assert is_synced_since(scratch, "out", before)
+    assert not is_synced_since(scratch, "out", after)

@@ -65,7 +65,8 @@ class Syncer(Sink):
         while not try_lock(lock):
             self.node.meter.advance(0)
             time.sleep(0.05)
-        self._turn = lock
+        # No node lists PATH until all have their turn, so this is before the first does.
+        self._turn, self._has_turn_since = lock, time.time_ns()
 
     def bids(self, path: str) -> list[bytes]:
         self._path, self._top, self._began = path, os.fsencode(path), time.time_ns()
@@ -230,7 +231,8 @@ class Syncer(Sink):
         """Once all nodes have applied their orders. Until then, what one took counts as its own change."""
         with (base := synced.Base(self._scratch)).locked():
             base.replace(self._top, self._base, self._began, is_sync=True)
-        descriptors.write_text(work_directory(self._scratch, f"/sync/{self._path}"), _BEGAN, str(self._began))
+        directory = work_directory(self._scratch, f"/sync/{self._path}")
+        descriptors.write_text(directory, _BEGAN, str(self._has_turn_since))
 
     def _drop_incoming(self) -> None:
         if self._incoming:
