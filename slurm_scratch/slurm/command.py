@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from slurm_scratch.slurm.job import job_id
 from slurm_scratch.text import say
 
+# Programs that start their command on the job's nodes.
+LAUNCHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "ibrun")
 # srun passes on every variable whose name starts with SLURM. etc/hooks/task-prolog reads this one.
 _FOR_TASK_PROLOG = "SLURM_SCRATCH_EXPORTS"
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from slurm_scratch.config import Config
 from slurm_scratch.errors import UsageError
+from slurm_scratch.slurm.command import LAUNCHERS
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
@@ -28,14 +29,13 @@ from slurm_scratch.staging.save.spec import OutputSpec, output_spec
 from slurm_scratch.staging.stage_in.target import try_lock, work_directory
 
 NARROW = "work in a smaller directory, or name the files that COMMAND needs with --in"
-_LAUNCHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "ibrun")
 # Below the first level, a level is left out if it would bring the subdirectories past this number.
 _MOST_DIRECTORIES = 2000
 
 
 def check(command: Sequence[str], nodes: int, per_node: bool) -> None:
     """Each node has a copy of its own, so a script would not find what another node's ranks have written."""
-    if nodes > 1 and not per_node and os.path.basename(command[0]) not in _LAUNCHERS:
+    if nodes > 1 and not per_node and os.path.basename(command[0]) not in LAUNCHERS:
         raise UsageError(
             f"--here gives each of {nodes} nodes its own copy, so {command[0]} would miss the others' files",
             "make COMMAND the srun or mpirun itself; or add --per-node if no node reads what another writes",

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
+from slurm_scratch.slurm.command import LAUNCHERS
 from slurm_scratch.slurm.job import current_job, node_name
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.stage_in.background import Background
@@ -21,7 +22,6 @@ from slurm_scratch.text import say
 
 _NAMED = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _RESERVED = re.compile(r"LOCAL_SCRATCH|PATH|SLURM_.*")
-_LAUNCHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "ibrun")
 
 
 class _Input(NamedTuple):
@@ -170,7 +170,7 @@ def _check_for_stray_inputs(last: str, command: Sequence[str]) -> None:
 
 def _warn_of_login_host(command: Sequence[str]) -> None:
     """salloc starts its shell where it was called, unless the site has set use_interactive_step."""
-    if any(os.path.basename(word) in _LAUNCHERS for word in command):
+    if any(os.path.basename(word) in LAUNCHERS for word in command):
         return
     # In an ssh shell on a node whose host name is not its NodeName, only the directory tells.
     if os.path.isdir(os.environ.get("LOCAL_SCRATCH", "")) or not (job := current_job()):

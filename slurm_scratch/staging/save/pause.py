@@ -10,12 +10,11 @@ import threading
 import time
 
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm.command import LAUNCHERS
 from slurm_scratch.staging.save import processes
 from slurm_scratch.staging.save.processes import Command, Process
 
 LONGEST = 5.0
-# These write no results, and some would pass our CONT on to their tasks.
-_LAUNCHERS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun")
 # A process in the middle of a system call stops when that returns.
 _TIME_TO_STOP = 1.0
 # It continues the processes that it is told of, if this one dies or hangs.
@@ -60,10 +59,11 @@ class Pause:
     def _running(self) -> list[Process]:
         """What someone else has stopped is not ours to continue."""
         members = processes.of(self._command, processes.started_since(self._command.since))
+        # Launchers write no results, and some would pass our CONT on to their tasks.
         return [
             process
             for process in members
-            if not (process.is_stopped or process.pid in self._stopped or process.name in _LAUNCHERS)
+            if not (process.is_stopped or process.pid in self._stopped or process.name in LAUNCHERS)
         ]
 
     def _stop_all(self) -> None:
