@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.staging.run import parked
+from slurm_scratch.staging.run import leftovers, parked
 from tests.rigs import trees
 from tests.rigs.local_job import SCRATCH, LocalJob
 
@@ -25,23 +25,34 @@ def next_sample(job):
     (job.paths["n1"] / "b.bam").write_text("b")
 
 
-@pytest.mark.parametrize("is_reachable", [True, False])
-def test_a_killed_runs_dest_does_not_get_the_files_of_the_next_run_in_its_path(tmp_path, is_reachable):
+@pytest.mark.parametrize("obstacle", [None, "a process"])
+def test_a_killed_runs_dest_does_not_get_the_files_of_the_next_run_in_its_path(tmp_path, mocker, obstacle):
     job = LocalJob(tmp_path, nodes=1, dest="one/dest")
     job.start(killed_after_a_save).wait()
     first, job.dest = job.dest, tmp_path / "second"
-    if not is_reachable:
-        first.parent.rename(tmp_path / "away")
-        first.parent.touch()
+    if obstacle:
+        mocker.patch.object(leftovers, "marked", return_value={1})
     assert job.start(next_sample).wait()["status"] == 0
-    if not is_reachable:
-        first.parent.unlink()
-        (tmp_path / "away").rename(first.parent)
     assert job.rescue("n1")
     own = {name for name in trees.results(first) if not name.startswith("rescued-")}
-    assert own == ({"a.bam", "a.log"} if is_reachable else {"a.bam"})
+    assert own == ({"a.bam"} if obstacle else {"a.bam", "a.log"})
     assert trees.results(job.dest) == {"b.bam": "b"}
-    assert ("cannot rescue" in job.said) != is_reachable
+    assert ("cannot rescue" in job.said) == bool(obstacle)
+
+
+def test_no_run_for_another_dest_starts_in_a_path_whose_results_cannot_be_rescued(tmp_path):
+    job = LocalJob(tmp_path, nodes=1, dest="one/dest")
+    job.start(killed_after_a_save).wait()
+    first, job.dest = job.dest, tmp_path / "second"
+    first.parent.rename(tmp_path / "away")
+    first.parent.touch()
+    assert "status" not in job.start(next_sample).wait()
+    assert "COMMAND could overwrite" in job.said
+    first.parent.unlink()
+    (tmp_path / "away").rename(first.parent)
+    assert job.rescue("n1")
+    assert trees.results(first) == {"a.bam": "a", "a.log": "a"}
+    assert not job.dest.exists()
 
 
 def test_results_under_a_name_that_the_note_does_not_know_are_neither_trimmed_nor_called_rescued(tmp_path):

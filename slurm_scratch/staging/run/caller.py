@@ -160,7 +160,7 @@ class Run:
         slurm_command.warn_of_swait(request.command)
         agents.call(CommandWatcher.expect, self._token)
         if job_dir := location.own_dir(self._config):
-            earlier.rescue(agents, job_dir, [output.spec.full_path for output in self._outputs])
+            earlier.rescue(agents, job_dir, [output.spec for output in self._outputs])
         self._outputs.claim(self._token)
         if request.here:
             copy = next(iter(self._outputs))

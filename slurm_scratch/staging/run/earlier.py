@@ -27,21 +27,22 @@ from slurm_scratch.text import say
 _TO_NOTICE = 3.0
 
 
-def rescue(agents: Agents, job_dir: str, wanted: list[str]) -> None:
-    """`wanted` are this run's PATHs."""
+def rescue(agents: Agents, job_dir: str, wanted: list[OutputSpec]) -> None:
+    """`wanted` are this run's outputs."""
     said, failures = agents.channel().on().attempt(Predecessors.rescue, job_dir, wanted)
     for node, lines in said.items():
         for line in lines:
             say(f"{node}: {line}")
     if failures:
         reasons = hostlist.fold_messages({node: str(why) for node, why in failures.items()})
-        raise ScratchError(f"cannot settle what an earlier run of this job has left unsaved: {reasons}")
+        hint = "give this run another PATH; the earlier results are tried again when the job ends"
+        raise ScratchError(f"cannot rescue an earlier run of this job: {reasons}", hint)
 
 
 class Predecessors(Worker):
-    def rescue(self, job_dir: str, wanted: list[str]) -> list[str]:
+    def rescue(self, job_dir: str, wanted: list[OutputSpec]) -> list[str]:
         """Returns what to tell the user."""
-        lines, tops = [], [os.path.realpath(path) for path in wanted]
+        lines, tops = [], [os.path.realpath(spec.full_path) for spec in wanted]
         deadline = time.monotonic() + _TO_NOTICE
         for name in self._notes_on(job_dir, tops):
             lock = notes.lock_for(f"{job_dir}/{layout.NOTES}/{name}")
@@ -49,7 +50,7 @@ class Predecessors(Worker):
                 self.node.meter.advance(0)
                 time.sleep(0.05)
             if has_ended and name in self._notes_on(job_dir, tops):
-                lines.append(self._settle(job_dir, notes.read(job_dir, name)))
+                lines.append(self._settle(job_dir, notes.read(job_dir, name), [spec.dest for spec in wanted]))
         return lines
 
     def _notes_on(self, job_dir: str, tops: list[str]) -> list[str]:
@@ -66,26 +67,31 @@ class Predecessors(Worker):
                     found.append(name)
         return found
 
-    def _settle(self, job_dir: str, note: notes.Note) -> str:
+    def _settle(self, job_dir: str, note: notes.Note, dests: list[str]) -> str:
         assert note.save
-        file = notes.write(note.save, job_dir, note.log, note.other_names, is_reused=True)
         what = f"what an earlier run left unsaved in {os.path.join(job_dir, note.outputs[0][0])}"
         try:
-            self._rescue(note.save, dict.fromkeys(note.other_names, job_dir))
+            fault = self._rescue(note.save, dict.fromkeys(note.other_names, job_dir))
         except (ScratchError, OSError) as error:
-            fate = "what is there at the job's end will go to rescued-*"
-            return f"cannot rescue {what}: {as_failure(error)}; {fate}"
-        notes.remove(file)
+            fault = str(as_failure(error))
+            # For one DEST, the later run would have replaced those files there too.
+            if note.save.spec.dest not in dests:
+                raise ScratchError(f"COMMAND could overwrite {what}: {fault}") from None
+        if fault:
+            notes.write(note.save, job_dir, note.log, note.other_names, is_reused=True)
+            return f"cannot rescue {what}: {fault}; what is there at the job's end will go to rescued-*"
+        notes.remove(notes.path_for(note.save, job_dir))
         return f"rescued {what} to {paths.on_node(note.save.spec.dest, self.node.name)}"
 
-    def _rescue(self, save: Pending, moved: dict[str, str]) -> None:
+    def _rescue(self, save: Pending, moved: dict[str, str]) -> str:
+        """Returns why that is not complete, or nothing. Raises if DEST does not take it."""
         if leftovers.marked(save.terms.run):
-            raise ScratchError("its COMMAND is still at work")
+            return "its COMMAND is still at work"
         os.umask(save.terms.umask)
         saver = Saver(self.node)
         saver.open(OutputSpec(*astuple(save.spec)), Attempt(save.terms, save.hidden), moved)
         saver.mount = save.mount
-        if (rescued := saver.rescue(save.ending)).fault:
-            raise ScratchError(rescued.fault)
-        events.rescued(saver, rescued)
-        journal.flush()
+        if not (rescued := saver.rescue(save.ending)).fault:
+            events.rescued(saver, rescued)
+            journal.flush()
+        return rescued.fault
