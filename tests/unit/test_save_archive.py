@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from slurm_scratch.staging.save import commit
 from tests.rigs import trees
 from tests.rigs.local_job import LocalJob
 
@@ -178,3 +179,185 @@ def test_a_rescue_that_lacks_a_node_leaves_a_whole_archive_of_its_own(tmp_path):
     assert job.rescue("n1") and texts(job.dest) == {"f": "1"}
     assert texts(tmp_path / "home/x.tar.d/rescued-7.0/n1/x.tar") == {"f": "22"}
     assert job.rescue("n2") and texts(job.dest) == {"f": "22"}
+
+
+def kept(directory, kind="removed"):
+    return [texts(path) for path in sorted(directory.glob(f"*.d/{kind}-*/**/*.tar"))]
+
+
+def test_a_file_as_path_is_saved_again_and_rescued(scratch, tmp_path):
+    for text in "1", "22":
+        (scratch.dir / "f").write_text(text)
+        scratch("stage-out", "f", "x.tar")
+        assert texts(scratch.home / "x.tar") == {"f": text}
+
+    def command(job):
+        job.paths["n1"].rmdir()
+        job.paths["n1"].write_text("1")
+        dies(job)
+
+    (job := LocalJob(tmp_path, nodes=1, dest="d/x.tar")).start(command).wait()
+    assert job.rescue("n1") and texts(job.dest) == {"out": "1"}
+
+
+def test_patterns_that_leave_nothing_replace_nothing(scratch):
+    run(scratch, "echo 1 >f", dest="x.tar")
+    scratch("stage-out", "--include", "*.typo", "o", "x.tar")
+    run(scratch, "echo 2 >f", "--exclude", "f", dest="x.tar")
+    assert texts(scratch.home / "x.tar") == {"f": "1\n"}
+
+
+def test_what_remove_has_moved_into_it_outlives_the_next_save(scratch):
+    for name, options in ("a", ["--remove"]), ("b", []), ("c", []):
+        trees.write(scratch.dir / "o", {name: "1"})
+        assert ("removed-local.0" in scratch("stage-out", *options, "o", "x.tar").stderr) == (name == "b")
+    assert texts(scratch.home / "x.tar") == {"b": "1", "c": "1"} and kept(scratch.home) == [{"a": "1"}]
+
+
+def test_a_resume_keeps_the_archive_if_its_patterns_leave_some_of_that_out(scratch):
+    run(scratch, "echo 1 >a; echo 1 >b", dest="x.tar")
+    for text in "2", "3":
+        run(scratch, f"echo {text} >a", "--resume", "--exclude", "b", dest="x.tar")
+    assert texts(scratch.home / "x.tar") == {"a": "3\n"} and kept(scratch.home) == [{"a": "1\n", "b": "1\n"}]
+
+
+@pytest.mark.parametrize("name", ["x.tar", "\0.tar"])
+def test_a_node_that_empties_its_path_loses_nothing_that_it_resumed(tmp_path, name):
+    def first(job):
+        for node, path in job.paths.items():
+            trees.write(path, {"log": node})
+
+    def second(job):
+        (job.paths["n2"] / "log").unlink()
+        for text in "1", "22":
+            trees.write(job.paths["n1"], {"log": text})
+            job.save()
+
+    for number, command in enumerate([first, second]):
+        assert LocalJob(tmp_path, job=7 + number, dest=f"d/{name}").start(command).wait()["status"] == 0
+    if name == "x.tar":
+        assert kept(tmp_path / "d") == [{"log": "n1", "log.n2": "n2"}]
+    else:
+        assert [texts(tmp_path / f"d/{node}.tar") for node in ("n1", "n2")] == [{"log": "22"}, {"log": "n2"}]
+
+
+def test_no_mirror_keeps_each_archive_of_one_second(tmp_path):
+    def command(job):
+        for name in "abcd":
+            shutil.rmtree(job.paths["n1"])
+            trees.write(job.paths["n1"], {name: "1"})
+            job.save()
+
+    LocalJob(tmp_path, nodes=1, dest="d/x.tar", mirror=False).start(command).wait()
+    assert kept(tmp_path / "d") == [{name: "1"} for name in "abc"]
+
+
+@pytest.mark.parametrize("ending", ["saves", "is rescued"])
+def test_a_run_notices_that_its_last_pass_has_been_replaced(tmp_path, ending):
+    def command(job):
+        trees.write(job.paths["n1"], {"f": "1"})
+        job.save()
+        job.dest.write_text("theirs")
+        return dies(job) if ending == "is rescued" else None
+
+    events = (job := LocalJob(tmp_path, nodes=1, dest="d/x.tar")).start(command).wait()
+    assert job.rescue("n1") and events.get("status", 74) == 74
+    assert job.dest.read_text() == "theirs" and kept(tmp_path / "d", "rescued") == [{"f": "1"}]
+
+
+def test_a_copy_of_its_own_archive_is_no_conflict(tmp_path):
+    def command(job):
+        trees.write(job.paths["n1"], {"f": "1"})
+        job.save()
+        os.utime(job.dest, (1, 1))
+
+    assert LocalJob(tmp_path, nodes=1, dest="d/x.tar").start(command).wait()["status"] == 0
+
+
+def test_passes_that_meet_a_conflict_leave_one_archive(tmp_path):
+    def command(job):
+        job.dest.write_text("theirs")
+        for text in "1", "22", "333":
+            trees.write(job.paths["n1"], {"f": text})
+            job.save()
+
+    assert LocalJob(tmp_path, nodes=1, dest="d/x.tar").start(command).wait()["status"] == 74
+    assert kept(tmp_path / "d", "rescued") == [{"f": "333"}]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_rescue_that_loses_the_name_at_the_last_moment_keeps_its_archive(tmp_path, monkeypatch, nodes):
+    def command(job):
+        for node, path in job.paths.items():
+            trees.write(path, {node: "1"})
+        dies(job)
+
+    (job := LocalJob(tmp_path, nodes=nodes, dest="d/x.tar")).start(command).wait()
+    seal = commit.seal
+    monkeypatch.setattr(commit, "seal", lambda generation: (seal(generation), job.dest.write_text("theirs")))
+    assert all(map(job.rescue, job.paths)) and job.dest.read_text() == "theirs"
+    assert dict.fromkeys(job.paths, "1") in kept(tmp_path / "d", "rescued")
+
+
+def test_a_symlink_as_dest_is_followed_or_refused(scratch):
+    (scratch.home / "project").mkdir()
+    (scratch.home / "x.tar").symlink_to("project/y.tar")
+    for _ in range(2):
+        run(scratch, "echo 1 >>f", "--resume", dest="x.tar")
+    assert (scratch.home / "x.tar").is_symlink() and texts(scratch.home / "project/y.tar") == {"f": "1\n1\n"}
+    (scratch.home / "x.tgz").symlink_to("project/y.tar")
+    assert "x.tgz is a symlink" in run(scratch, "echo 2 >f", dest="x.tgz", status=1).stderr
+
+
+@pytest.mark.parametrize(("name", "magic"), [("X.TAR.GZ", b"\x1f\x8b"), ("x.tar.ZST", b"\x28\xb5")])
+def test_the_ending_may_be_in_any_case(scratch, name, magic):
+    trees.write(scratch.dir / "o", {"f": "1"})
+    scratch("stage-out", "--remove", "o", name)
+    assert (scratch.home / name).read_bytes().startswith(magic)
+    assert run(scratch, "cat f", "--resume", dest=name).stdout == "1"
+
+
+def test_a_private_path_makes_a_private_archive(scratch):
+    run(scratch, "echo 1 >f", dest="x.tar")
+    run(scratch, "chmod 700 .", "--resume", dest="x.tar")
+    assert (scratch.home / "x.tar").stat().st_mode & 0o777 == 0o600
+
+
+def test_nodes_count_what_they_resumed_once(tmp_path):
+    LocalJob(tmp_path, dest="d/x.tar").start(lambda job: trees.write(job.paths["n1"], {"f": "1"})).wait()
+    (job := LocalJob(tmp_path, job=8, dest="d/x.tar")).start(lambda _: None).wait()
+    assert "(1 file, 1 B) from 2 nodes" in job.said
+
+
+@pytest.mark.parametrize(
+    ("nodes", "every", "is_rescued", "most"),
+    [(1, False, False, 9), (2, True, False, 19), (4, True, True, 39), (1, True, True, 20)],
+)
+def test_it_takes_few_inodes_at_any_time(tmp_path, monkeypatch, nodes, every, is_rescued, most):
+    """Under ten for each node, but that --every and a rescue have some that do not depend on the nodes."""
+
+    def counting(call):
+        def counted(*arguments, **options):
+            with open(tmp_path / "counts", "a") as file:
+                print(sum(len(inner + files) for _, inner, files in os.walk(tmp_path / "d")), file=file)
+            return call(*arguments, **options)
+
+        return counted
+
+    def command(job):
+        for turn in range(3):
+            for node, path in job.paths.items():
+                trees.write(path, {f"{turn}/{node}-{number}": "1" for number in range(30)})
+            if every and turn < 2:
+                job.save()
+        return dies(job) if is_rescued else None
+
+    trees.write(tmp_path / "d", {"x.tar": "older"})
+    with monkeypatch.context() as patch:
+        for name in "rename", "unlink", "rmdir":  # The count is at its highest just before one of these.
+            patch.setattr(os, name, counting(getattr(os, name)))
+        job = LocalJob(tmp_path, nodes=nodes, dest="d/x.tar", is_whole=every, resumes=False)
+        job.start(command).wait()
+        assert all(map(job.rescue, job.paths))
+    assert len(texts(job.dest)) == 90 * nodes
+    assert max(map(int, (tmp_path / "counts").read_text().split())) <= most

@@ -117,7 +117,8 @@ class Output:
                 f", leaving out {brought.left_out:,} that COMMAND had removed" if brought.left_out else ""
             )
             say(f"resumed with {amount} from {dest}{removed}")
-            self.agents.here("noting the resume", lambda: state.note_resume(self.attempt))
+            note = functools.partial(state.note_resume, self.attempt)
+            self.agents.here("noting the resume", lambda: self.claim.guarded(note))
         else:
             why = "COMMAND had removed all that is in" if brought.left_out else "nothing has been saved in"
             hint = "only a requeued job keeps its id; to carry on in a new job, give a DEST without %j or %A"

@@ -2,6 +2,7 @@
 which is then the one change of an ordinary commit. What a directory would have kept apart goes in NAME.d/."""
 
 import contextlib
+import glob
 import os
 import stat
 import tarfile
@@ -28,7 +29,7 @@ from slurm_scratch.staging.save.index import Index, is_inherited
 from slurm_scratch.staging.save.pack import Pack
 from slurm_scratch.staging.save.plan import Part
 from slurm_scratch.staging.save.spool import Spool
-from slurm_scratch.staging.save.stage import Stage, StagedFile
+from slurm_scratch.staging.save.stage import REPLACED, Stage, StagedFile
 from slurm_scratch.staging.save.upload import Uploaded
 
 # In an attempt's directory: the versions of the archive that its passes have made.
@@ -40,9 +41,11 @@ class Holdings:
 
     def __init__(self, cut: Cut, index: Index, attempt: Attempt) -> None:
         terms, self.changes = attempt.terms, Spool(Change)
-        self.has_changes = bool(cut.listing.problems)
+        self.has_changes = bool(cut.listing.problems) or cut.new_mode is not None
+        # A PATH that is empty, or of which the patterns leave nothing, is no reason to replace an archive.
+        self.is_void = not cut.listing.problems
         # Whether the older archive has files that a directory would have kept.
-        self.loses = cut.listing.is_empty and any(row.origin is Origin.OURS for row in index.rows)
+        self.loses = index.is_sole_copy() or (cut.listing.is_empty and any(map(is_own, index.rows)))
         for change in spool.merged_by_path(cut.changes(), index.removals()):
             entry, was = change.entry, change.was
             if change.action is Action.KEEP and was:
@@ -56,9 +59,18 @@ class Holdings:
             self.has_changes |= change.action is not Action.KEEP and not (
                 was and was.origin is Origin.REMOVED
             )
+            if change.action is not Action.REMOVE or (
+                attempt.is_run and was and was.origin is not Origin.REMOVED
+            ):
+                self.is_void = False
             if change.action is Action.KEEP:
                 change.action, change.is_put_back = Action.PUT, is_inherited(change)
             self.changes.add(change)
+
+
+def is_own(row: Known) -> bool:
+    """Whether it is in the archive only for as long as this node packs it."""
+    return row.origin is Origin.OURS or (row.origin is Origin.FROM_DEST and row.name != row.entry.path)
 
 
 def write(
@@ -73,7 +85,9 @@ def write(
 ) -> tuple[Spool[Change], Uploaded]:
     """One node's pack, and the changes that are in it. It goes on past a file that cannot be opened."""
     part, unreadable, renamed, files, size, readers = Spool(Change), Tally(), Tally(), 0, 0, 0o777
-    change = None
+    change, listing = None, cut.listing
+    if listing.found and listing.is_directory and not listing.is_scratch:
+        readers = _allowed_by(listing.found.st_mode, is_directory=True, has_other_group=False)
     try:
         with _packing(path, attempt, meter, is_last) as packed:
             for change in changes:
@@ -141,8 +155,12 @@ def _add(packed: Pack, change: Change, cut: Cut, links: bool) -> int:
         runs = pack.runs_in(file.blocks()) if entry.is_sparse else None
         packed.add(change.name, entry, cut.counted(file.blocks()), runs)
         change.entry.digest = file.digest()
-    may_read = entry.mode & (entry.mode << 2 if entry.kind == DIRECTORY else 0o777) & 0o044
-    if entry.group is not None:  # The archive has another group.
+    return _allowed_by(entry.mode, entry.kind == DIRECTORY, entry.group is not None)
+
+
+def _allowed_by(mode: int, is_directory: bool, has_other_group: bool) -> int:
+    may_read = mode & (mode << 2 if is_directory else 0o777) & 0o044
+    if has_other_group:
         may_read = 0o044 if may_read == 0o044 else 0
     return 0o700 | may_read | may_read >> 1
 
@@ -192,7 +210,9 @@ def join(generation: str, attempt: Attempt, meter: Meter) -> None:
     _narrow(first, allowed)
 
 
-def part_for(dest: Dest, directory: str, place: int, uploads: bytes, upload: bytes, loses: bool) -> Part:
+def part_for(
+    dest: Dest, directory: str, place: int, uploads: bytes, upload: bytes, loses: bool, meter: Meter
+) -> Part:
     """The change that gives a finished archive its name. `directory` is the attempt's."""
     attempt, found = dest.attempt, os.stat(path := os.path.join(uploads, upload))
     name = name_of(attempt, attempt.terms.nodes[place])
@@ -215,6 +235,8 @@ def part_for(dest: Dest, directory: str, place: int, uploads: bytes, upload: byt
             was = Known(entry, name, Origin.OURS, attempt.terms.began + 1, _ours(directory))
         elif old.st_ctime_ns <= attempt.terms.began:
             was = Known(entry, name, Origin.OURS, 0, [Stamp(FILE, old.st_size, old.st_mtime_ns)])
+        elif old.st_size == entry.size:  # A stage-out of the same files makes the same bytes.
+            entry.digest = contents.digest_of(path, meter)
     return Part(place, [Change(Action.PUT, entry, name, was, upload, keeps_older=loses)])
 
 
@@ -224,10 +246,46 @@ def _ours(directory: str) -> list[Stamp]:
     return []
 
 
-def note_ours(directory: str, parts: list[Part]) -> None:
+def note_ours(dest: Dest, parts: list[Part], is_final: bool) -> None:
     """Before a pass is committed. Later saves, and the rescue, must know its archive from someone else's."""
+    attempt, ours = dest.attempt, _ours(dest.attempt.directory)
+    if is_final and not ours:
+        return
     made = [stamp_of(change.entry) for part in parts for change in part.changes]
-    spool.write(f"{directory}/{_OURS}", Header(), Spool(Stamp, _ours(directory)[-8 * len(made) :] + made))
+    # A node that had nothing to pack has left its archive as it was.
+    there = (dest.stamp(name, dest.stat(name)) for name in _names(attempt))
+    older = ours[: -8 * len(made)]
+    staying = [stamp for stamp in there if stamp and dest.has(stamp, *older)]
+    spool.write(f"{attempt.directory}/{_OURS}", Header(), Spool(Stamp, staying + ours[len(older) :] + made))
+
+
+def _names(attempt: Attempt) -> set[bytes]:
+    return {name_of(attempt, node) for node in attempt.terms.nodes}
+
+
+def is_as_left(dest: Dest, directory: str, node: str) -> bool:
+    """Whether a node's archive is there and, if a pass has made one, no one has replaced it since."""
+    found, ours = dest.stat(name := name_of(dest.attempt, node)), _ours(directory)
+    if not found or not stat.S_ISREG(found.st_mode):
+        return False
+    return (
+        not ours or found.st_ctime_ns <= dest.attempt.terms.began or dest.has(dest.stamp(name, found), *ours)
+    )
+
+
+def drop_superseded(dest: Dest) -> None:
+    """While someone else's archive has the name, each pass goes to rescued-*. Only the last is needed."""
+    attempt, ours = dest.attempt, _ours(dest.attempt.directory)
+    if not attempt.terms.mirrors or attempt.terms.is_filtered:  # They may hold what is kept for good.
+        return
+    for place in range(len(attempt.terms.nodes)):
+        for path in glob.glob(glob.escape(top := dest.path(attempt.aside(place)) + REPLACED) + b"/*/*"):
+            with contextlib.suppress(OSError):
+                found = os.lstat(path)
+                if dest.has(Stamp(FILE, found.st_size, found.st_mtime_ns), *ours):
+                    os.unlink(path)
+                    os.rmdir(os.path.dirname(path))
+                    os.rmdir(top)
 
 
 def aliases(parts: Mapping[int, Iterable[Change]]) -> Iterator[Listed]:
@@ -294,6 +352,16 @@ def _read(path: str) -> Iterator[Iterator[tuple[tarfile.TarInfo, pack.Blocks]]]:
         raise
     except Exception as error:  # Each of the libraries has errors of its own.
         raise ScratchError(f"{path} is damaged: {error or 'a member is missing'}") from None
+
+
+def names_in(path: str, meter: Meter) -> Iterator[bytes]:
+    """Of its files and links."""
+    with _read(path) as members:
+        for member, blocks in members:
+            for _ in blocks:
+                meter.advance(0)
+            if not member.isdir():
+                yield os.fsencode(member.name)
 
 
 def digests(path: str, meter: Meter) -> dict[int, int]:

@@ -318,13 +318,26 @@ class Save:
             from slurm_scratch.staging.save.sgather import gather
 
             uploads |= gather(self.agents, self._spec, self.attempt, self._generation, senders)
+        if self.attempt.terms.is_archive:
+            idle = self._here("looking for the archive", lambda: self._with_nothing_to_pack(uploads))
+            uploads |= dict.fromkeys(idle, Uploaded(is_packed=False))
         return uploads
 
+    def _with_nothing_to_pack(self, uploads: dict[str, Uploaded]) -> list[str]:
+        """An archive that is there is not replaced by an empty one."""
+        void = [node for node, done in uploads.items() if done.is_void and done.has_part]
+        if paths.NODE not in self.attempt.terms.dest and len(void) < len(self.attempt.terms.nodes):
+            return []
+        return [node for node in void if os.path.isfile(self.attempt.dest_of(node))]
+
     def _is_archive_current(self) -> bool:
-        """A PATH that is empty has only been tidied up."""
-        exists = all(os.path.isfile(self.attempt.dest_of(node)) for node in self.attempt.terms.nodes)
-        is_ours = self.attempt.terms.resumes or self.has_saved
-        return (exists and (self.is_empty or (is_ours and not self._has_changes))) or not self.holders
+        from slurm_scratch.staging.save import archive
+
+        attempt, dest = self.attempt, Dest(self.attempt)
+        nodes = attempt.terms.nodes[:1] if archive.is_one_for_all(attempt) else attempt.terms.nodes
+        is_unchanged = (attempt.terms.resumes or self.has_saved) and not self._has_changes
+        is_current = is_unchanged and all(archive.is_as_left(dest, attempt.directory, node) for node in nodes)
+        return is_current or not self.holders
 
     def _judge_uploads(self, tolerates_spoilt: bool) -> None:
         """A run commits all of a cut or nothing. A stage-out publishes what it can, and then fails."""
@@ -382,13 +395,14 @@ class Save:
             )
             archive.join(generation, attempt, self.agents.meter)
             nodes = nodes[:1]
-        uploads = (os.path.split(archive.pack_in(generation, node)) for node in nodes)
+        dest, meter = Dest(attempt), self.agents.meter
+        uploads = {attempt.terms.nodes.index(node): archive.pack_in(generation, node) for node in nodes}
         parts = [
-            archive.part_for(Dest(attempt), attempt.directory, place, *upload, loses)
-            for place, upload in enumerate(uploads)
+            archive.part_for(dest, attempt.directory, place, *os.path.split(upload), loses, meter)
+            for place, upload in uploads.items()
         ]
-        if parts and self._header.ending is Ending.RUNNING:
-            archive.note_ours(attempt.directory, parts)
+        if parts:
+            archive.note_ours(dest, parts, is_final=self._header.ending is not Ending.RUNNING)
         return parts
 
     def commit(self) -> bool:
@@ -430,6 +444,11 @@ class Save:
             ):
                 os.makedirs(attempt.dest_of(node), exist_ok=True)
             commit.remove_generation(generation)
+            loses = any(done.keeps_older for done in self._uploads.values())
+            if attempt.terms.is_archive and outcome.aside and is_sound and not loses:
+                from slurm_scratch.staging.save import archive
+
+                archive.drop_superseded(Dest(attempt))
         self.has_saved |= bool(plan.steps) and not plan.is_diverted
         return outcome
 

@@ -61,10 +61,12 @@ class Claim:
         if self._restarts and (own := (self._active or {}).get(self._job)):
             self._restarts = min(self._restarts, own.restarts)
         name = f"{self._job}.{self._restarts}.{_number(env, 'SLURM_ARRAY_JOB_ID')}.{os.urandom(5).hex()}"
-        is_archive = terms.dest.endswith(ARCHIVES) and not terms.is_here
+        is_archive = terms.dest.lower().endswith(ARCHIVES) and not terms.is_here
         is_archive = is_archive and not any(
             os.path.isdir(paths.on_node(terms.dest, node)) for node in terms.nodes
         )
+        if is_archive:
+            terms = replace(terms, dest=_followed(terms))
         terms = replace(terms, name=name, labels=terms.nodes, umask=_umask(), is_archive=is_archive)
         self.attempt = Attempt(terms, hidden_directory(terms.dest, is_archive))
         # Whether COMMAND is given what DEST holds, and so must wait until that is all there.
@@ -316,6 +318,17 @@ class Claim:
             for mark in marks:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{hidden}/{mark}")
+
+
+def _followed(terms: Terms) -> str:
+    """An archive's DEST. A rename would replace a symlink, and leave what that leads to as it was."""
+    own = (paths.on_node(terms.dest, node) for node in terms.nodes)
+    if not (link := next(filter(os.path.islink, own), "")):
+        return terms.dest
+    real, ending = os.path.realpath(link), next(filter(terms.dest.lower().endswith, ARCHIVES))
+    if link != terms.dest or not real.lower().endswith(ending):
+        raise ScratchError(f"{link} is a symlink to {real}", "give the archive's own path as DEST")
+    return real
 
 
 def _is_older(path: str, seconds: float) -> bool:

@@ -33,6 +33,10 @@ def place_for(
 
     `is_touched` if someone has done something to it since this run last knew it."""
     was, terms, prefix = change.was, attempt.terms, attempt.prefixes[place]
+    if terms.is_archive and change.keeps_older:
+        seconds, fraction = divmod(time.time_ns() // 1000, 10**6)
+        when = time.strftime("%Y%m%dT%H%M%S", time.localtime(seconds)).encode()
+        return b"%b/%b.%06d-%b" % (attempt.apart("removed", place), when, fraction, change.entry.path)
     if not attempt.is_run:
         return b""
     name = prefix + change.entry.path if is_below(change.name, attempt.aside(place)) else change.name
@@ -41,12 +45,6 @@ def place_for(
     # Under --include or --exclude, what has taken its place may not be saved.
     if is_removal and (not terms.mirrors or is_touched or (terms.is_filtered and is_older)):
         return b"%b/%b" % (attempt.apart("removed", place), name.removeprefix(prefix))
-    if terms.is_archive and change.keeps_older:
-        return b"%b/%b-%b" % (
-            attempt.apart("removed", place),
-            time.strftime("%Y%m%dT%H%M%S").encode(),
-            change.entry.path,
-        )
     if terms.is_archive and ending is Ending.FAILED:
         return b"%b/%b" % (attempt.apart("replaced", place), change.entry.path)
     kept = os.fsencode(os.path.relpath(last_good(attempt), attempt.root))
@@ -68,7 +66,11 @@ def _of_others(attempt: Attempt) -> list[str]:
 
 def settle(dest: Dest, steps: Iterable[Step]) -> None:
     """After a sound save: earlier runs' copies of the names that it has settled go."""
-    for prefix in dest.attempt.prefixes if dest.attempt.terms.is_archive else ():
+    if dest.attempt.terms.is_archive:
+        steps = list(steps)
+    for prefix in (
+        {dest.attempt.prefixes[step.place] for step in steps} if dest.attempt.terms.is_archive else ()
+    ):
         for directory in glob.glob(glob.escape(dest.describe(prefix)) + "replaced-*"):
             remove_tree(directory)
         with contextlib.suppress(OSError):

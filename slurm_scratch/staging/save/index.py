@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
-from slurm_scratch.staging.files import manifest, origins
+from slurm_scratch.staging.files import fresh, manifest, origins
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK
 from slurm_scratch.staging.save import legacy, spool
 from slurm_scratch.staging.save.attempt import Attempt
@@ -183,8 +183,8 @@ class Index:
 
     def add_staged_in(self, as_of: int = 0, aliases: Mapping[bytes, bytes] | None = None) -> None:
         """`as_of` is a time at which they were all still unchanged. `aliases` has the path of some names."""
-        fresh = [origin for origin in origins.read_all(self._spec.scratch) if origin.when > self._written]
-        for origin in sorted(filter(self.is_from_dest, fresh), key=lambda origin: origin.when):
+        new_ones = [origin for origin in origins.read_all(self._spec.scratch) if origin.when > self._written]
+        for origin in sorted(filter(self.is_from_dest, new_ones), key=lambda origin: origin.when):
             named = self._named(staged_entries(self._spec, origin, as_of), aliases or {})
             rows = spool.in_order(Known, named, lambda row: spool.order(row.entry.path))
             pairs = spool.joined(_by_path(rows), _by_path(self.rows))
@@ -317,6 +317,22 @@ class Index:
             return {each for file in files for each in spool.read_rows(file, int)}
 
         return lambda row: bool(moved()) and self._moved_key(row.entry) in moved()
+
+    def note_sole_copy(self) -> None:
+        """The archive that is now at DEST has files that this node will not pack again."""
+        os.makedirs(self._directory, 0o700, exist_ok=True)
+        os.close(os.open(self._sole_copy_mark(), os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def is_sole_copy(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return os.path.exists(self._sole_copy_mark())
+        return False
+
+    def _sole_copy_mark(self) -> str:
+        fresh.refresh(os.fsencode(self._dest))
+        found = os.stat(self._dest)
+        version = os.fsencode(f"{self._dest}\0{found.st_size}\0{found.st_mtime_ns}")
+        return f"{self._directory}/sole-{key(version):016x}"
 
     def _moved_key(self, entry: Entry) -> int:
         return key(b"%b/%b" % (os.fsencode(self._dest), entry.path))

@@ -69,7 +69,7 @@ class Listing:
             raise ScratchError(message, "copy it from there with cp")
         if not self.is_directory:
             self._label, name = os.path.split(self._label)
-            self._only, self._file = os.fsencode(name), self.top
+            self._only, self._file, self.is_empty = os.fsencode(name), self.top, False
             self.top = self._resolve(os.fsencode(self._label))
 
     def describe(self, path: bytes) -> str:
@@ -80,7 +80,7 @@ class Listing:
 
     def has_lost(self, path: bytes) -> bool:
         """Whether a path that this listing lacks has been removed. An empty PATH has only been tidied up."""
-        return not (self.is_empty or self.problems) and self.wanted.includes(path)
+        return not (self.is_empty or self._only or self.problems) and self.wanted.includes(path)
 
     def _resolve(self, path: bytes) -> bytes:
         """Like realpath, with a parked directory in place of each of its earlier names."""

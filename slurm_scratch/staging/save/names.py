@@ -142,7 +142,8 @@ class Names:
         """The files and bytes that are the same as another node's."""
         files = size = 0
         for group in self._by_path():
-            held = [(bid.size, bid.digest) for _, bid in group if bid.kind == FILE and bid.action in _HOLDING]
+            own = (bid for _, bid in group if not bid.is_put_back)
+            held = [(bid.size, bid.digest) for bid in own if bid.kind == FILE and bid.action in _HOLDING]
             files += len(held) - len(set(held))
             size += sum(each for each, _ in held) - sum(each for each, _ in set(held))
         return files, size

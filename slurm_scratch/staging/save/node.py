@@ -60,7 +60,7 @@ class Saver(Worker):
         self.index = Index(spec, attempt, self.node.name)
         self.index.begin_command()
         self.cut, self.moved = Cut(spec, self.index, moved), moved
-        self.cut.pins_all, self._keeps_older = attempt.terms.is_archive, False
+        self.cut.pins_all, self._keeps_older, self._is_void = attempt.terms.is_archive, False, False
 
     def attach(self, attempt: Attempt, is_own_process: bool) -> bool:
         """Whether this node sees the DEST that the caller does."""
@@ -123,7 +123,7 @@ class Saver(Worker):
                 from slurm_scratch.staging.save import archive
 
                 held = archive.Holdings(self.cut, self.index, self.attempt)
-                self.changes, self._keeps_older = held.changes, held.loses
+                self.changes, self._keeps_older, self._is_void = held.changes, held.loses, held.is_void
                 return held.has_changes
             review = Review(
                 self.cut,
@@ -218,7 +218,7 @@ class Saver(Worker):
             spool.write(f"{generation}/part-{name}", PartHeader(name), renamed, durable=False)
         self._has_news = True
         usage.count(saved=uploaded.bytes)
-        return uploaded._replace(keeps_older=self._keeps_older)
+        return uploaded._replace(keeps_older=self._keeps_older, is_void=self._is_void)
 
     def expect_commit(self) -> None:
         with self._busy:
@@ -231,6 +231,10 @@ class Saver(Worker):
             if self._has_news or self.cut.new_mode is not None:
                 self.index.mode = self.cut.new_mode or self.index.mode
                 self.index.settle(self._part, outcome)
+            if self._keeps_older and self.cut.listing.is_empty and not outcome.aside:
+                from slurm_scratch.staging.save import archive
+
+                self.index.replace(itertools.filterfalse(archive.is_own, self.index.rows))
 
     def rescue(self, ending: Ending, has_crashed: bool = False) -> Rescued:
         """Uploads this node's part alone, and commits the parts of all nodes if it is the last."""
@@ -254,7 +258,7 @@ class Saver(Worker):
                 self.look(is_final=True)
                 has_changes = self.review(verifies=True, is_new_dest=is_new_dest, is_rescue=True)
                 self._mark_synced()
-                part, uploaded = self._upload_alone(has_changes)
+                part, uploaded = self._upload_alone(has_changes, directory)
             if fault := uploaded.unwritable or uploaded.spoilt:
                 raise ScratchError(fault)
             fault = rescue.CRASHED if has_crashed else uploaded.unreadable
@@ -263,7 +267,7 @@ class Saver(Worker):
             )
             return self._hand_in(header, part, uploaded)
 
-    def _upload_alone(self, has_changes: bool) -> tuple[Spool[Change], Uploaded]:
+    def _upload_alone(self, has_changes: bool, directory: str) -> tuple[Spool[Change], Uploaded]:
         attempt, place, meter = self.attempt, self.place, self.node.meter
         if not attempt.terms.is_archive:
             return rescue.upload_to(
@@ -278,8 +282,8 @@ class Saver(Worker):
             )
         from slurm_scratch.staging.save import archive
 
-        is_saved = not has_changes and os.path.exists(attempt.dest_of(self.node.name))
-        if self.cut.listing.is_empty or (is_saved and not archive.is_one_for_all(attempt)):
+        is_saved = not has_changes and archive.is_as_left(Dest(attempt), directory, self.node.name)
+        if self._is_void or (is_saved and not archive.is_one_for_all(attempt)):
             return Spool(Change), Uploaded()
         return archive.rescue(self.changes, self.cut, Dest(attempt), place, meter)
 

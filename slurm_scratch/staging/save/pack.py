@@ -36,11 +36,11 @@ class _Plain:
 
 
 def _compressor(archive: str) -> Any:
-    if archive.endswith(".zst"):
+    if archive.lower().endswith(".zst"):
         import zstandard
 
         return zstandard.ZstdCompressor(write_checksum=True, threads=min(4, parallel.cpus())).compressobj()
-    return zlib.compressobj(wbits=31) if archive.endswith("gz") else _Plain()
+    return zlib.compressobj(wbits=31) if archive.lower().endswith("gz") else _Plain()
 
 
 class Pack:
@@ -169,13 +169,13 @@ def members(path: str) -> Iterator[Iterator[tuple[tarfile.TarInfo, Blocks]]]:
 
 
 def _decompressed(path: str, file: IO[bytes]) -> Any:
-    if path.endswith(".zst"):
+    if path.lower().endswith(".zst"):
         import zstandard
 
         return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
     import gzip
 
-    return gzip.open(file) if path.endswith("gz") else file
+    return gzip.open(file) if path.lower().endswith("gz") else file
 
 
 def _each_member(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, Blocks]]:

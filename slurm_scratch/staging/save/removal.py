@@ -27,6 +27,8 @@ class Remover(Worker):
         # All are verified before any is removed, since removing one name of a file moves its ctime.
         verified = _verified(cut, Dest(saver.attempt) if can_read_back else None, kept, self.node)
         index.note_moved(verified)
+        if saver.attempt.terms.is_archive and verified:
+            index.note_sole_copy()
         for entry in reversed(verified):
             try:
                 if not _remove_if_unchanged(listing, entry, unlinked, has_kept=bool(kept)):

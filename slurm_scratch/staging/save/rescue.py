@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.save import commit, names, spool, state
@@ -18,7 +19,7 @@ from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, job_of, remove_tree
 from slurm_scratch.staging.save.contents import digest_of
 from slurm_scratch.staging.save.cut import Cut
-from slurm_scratch.staging.save.dest import Dest, ancestors, flush_one, key
+from slurm_scratch.staging.save.dest import Dest, ancestors, flush_one, key, stamp_of
 from slurm_scratch.staging.save.formats import (
     Action,
     Change,
@@ -231,7 +232,7 @@ class Parts:
             uploads = {0: os.fsencode(os.path.relpath(joined, attempt.root))}
             plan.listed = Spool(Listed, archive.aliases(packed))
         parts = (
-            archive.part_for(dest, self._directory, place, dest.root, upload, loses)
+            archive.part_for(dest, self._directory, place, dest.root, upload, loses, self._meter)
             for place, upload in uploads.items()
         )
         return plan.make(parts, moves_trees=False)
@@ -240,28 +241,33 @@ class Parts:
         """After the commit. All that is left in rescued-* is what could not take its name."""
         assert self.attempt
         attempt, dest = self.attempt, Dest(self.attempt)
-        aside, planned = set[bytes](), set[int]()
+        aside, planned, is_joined = set[bytes](), set[int](), False
         for step in commit.steps_of(f"{self._directory}/{commit.RESCUES}"):
             planned.add(key(step.upload))
             if step.action is Action.SET_ASIDE:
                 aside.add(step.upload)
+            # The nodes' own archives are needless once the one that joins them has its name.
+            if attempt.terms.is_archive and dest.has(
+                dest.stamp(step.name, dest.stat(step.name)), stamp_of(step.entry)
+            ):
+                is_joined = paths.NODE not in attempt.terms.dest and step.action is Action.PUT
         for node in self._headers:
-            self._tidy(dest, node, aside, planned)
+            self._tidy(dest, node, aside, planned, is_joined)
         state.tidy(
             attempt, has_saved=self.has_changes() and not attempt.terms.needs_success, has_succeeded=False
         )
         discard(self._directory)
 
-    def _tidy(self, dest: Dest, node: str, aside: set[bytes], planned: set[int]) -> None:
+    def _tidy(self, dest: Dest, node: str, aside: set[bytes], planned: set[int], is_joined: bool) -> None:
         attempt, directories = dest.attempt, set[bytes]()
         top = attempt.aside(attempt.terms.nodes.index(node))
         for change in self._changes(node):
             if not change.upload:
                 continue
             directories.update(ancestors(change.upload))
-            if attempt.terms.is_archive:  # Unless it is the one that was set aside, it has been joined.
+            if attempt.terms.is_archive:
                 with contextlib.suppress(OSError):
-                    if not (aside and (change.upload in aside or not attempt.terms.nodes.index(node))):
+                    if is_joined:
                         os.unlink(dest.path(change.upload))
                 break
             # Another node has changed or removed it since the last sync, or has the same.

@@ -286,6 +286,8 @@ class Resumer(Worker):
             saver.attempt.terms.is_archive,
         )
         _order_ctimes(top, self._times())
+        if is_archive and (saver.spec.include or saver.spec.exclude):
+            self._note_unwanted({row.name: row.path for row in rows})
         for row in rows:
             if os.path.lexists(own := os.path.join(top, row.name.removeprefix(saver.index.prefix))):
                 if row.name in aliases:
@@ -298,6 +300,18 @@ class Resumer(Worker):
             saver.index.adopt(Listing(saver.spec, self.node.meter), aliases)
         else:
             saver.index.add_staged_in(as_of=time.time_ns(), aliases=aliases)
+
+    def _note_unwanted(self, aliases: dict[bytes, bytes]) -> None:
+        """What the patterns leave out will not be in the next archive."""
+        from slurm_scratch.staging.save import archive
+
+        saver, meter = self._saver, self.node.meter
+        wanted = {key(entry.path) for entry in Listing(saver.spec, meter)}
+        with contextlib.suppress(ScratchError):  # It may be an archive of another kind.
+            names = archive.names_in(saver.attempt.dest_of(self.node.name), meter)
+            if all(key(aliases.get(name, name)) in wanted for name in names):
+                return
+        saver.index.note_sole_copy()
 
     def _times(self) -> Iterator[tuple[int, int, bytes]]:
         """The ctime and mtime that each file has at DEST, and its path. An archive has only the mtime."""

@@ -81,6 +81,8 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
         parallel.spawn(commit.release, claim.attempt, False).join(3 if agents.lost else 60)
     agents.on([node for node in agents.nodes if node not in save.holders]).call(Saver.check_not_lost)
     say(saved.closing_line(), None if saved.files else nothing_hint(spec))
+    for place in sorted(save.kept_in):
+        say(f"the older archive has files that the new one lacks, so it is kept in {place}")
     if options.remove:
         _remove(agents, save)
     return saved

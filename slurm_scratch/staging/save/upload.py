@@ -52,6 +52,8 @@ class Uploaded(NamedTuple):
     # For an archive: whether it has been made anew, and whether the older one must be kept.
     is_packed: bool = True
     keeps_older: bool = False
+    # This node had nothing to put in it, and nothing to take out.
+    is_void: bool = False
     # Under --here --in, a directory that COMMAND removed without having seen all that it holds.
     unseen: str = ""
 
