@@ -160,6 +160,20 @@ def test_what_was_staged_in_is_the_base(job, tmp_path):
     assert on_all(job) == {"a": "new", "b": "again"}
 
 
+@pytest.mark.parametrize("is_cleared", [True, False])
+def test_what_one_node_has_staged_in_since_the_last_sync_is_its_change(job, tmp_path, is_cleared):
+    (tmp_path / "out").mkdir()
+    for text in "old", "newer":
+        for name in "abc":
+            (tmp_path / "out" / name).write_text(text)
+        for path in job.paths.values() if is_cleared else ():
+            shutil.rmtree(path, ignore_errors=True)
+        with Agents(None, 60, launcher=LocalProcesses(job.roots)) as agents:
+            StageIn(agents, SCRATCH, Config(), StageInOptions(shard=True)).stage([str(tmp_path / "out")])
+        sync(job)
+        assert on_all(job) == dict.fromkeys("abc", text)
+
+
 def test_a_log_that_keeps_growing_is_synced_as_far_as_it_had_come(job):
     write(job, "n1", "log", "")
     ended = threading.Event()

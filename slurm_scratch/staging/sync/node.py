@@ -76,8 +76,7 @@ class Syncer(Sink):
             raise ScratchError(str(self._listing.problems))
         # So that a change from now on gives another time.
         time.sleep(resolution(os.stat(self._scratch).st_ctime_ns) / 1e9)
-        base = synced.Base(self._scratch).under(self._top)
-        pairs = spool.joined(synced.by_path(listed), synced.by_path(base))
+        pairs = spool.joined(synced.by_path(listed), self._bases())
         bids = parallel.ordered(self._bid_for, parallel.batched(pairs, 16), min(4, parallel.cpus()))
         self._bids = Spool(Bid, (bid for batch in bids for bid in batch))
         return list(self._bids.packed())
@@ -93,16 +92,24 @@ class Syncer(Sink):
     def _now(self, path: bytes) -> Entry | None:
         return self._listing.child(_SCRATCH, path)
 
-    def _bid_for(self, pairs: list[tuple[Entry | None, Entry | None]]) -> list[Bid]:
+    def _bases(self) -> Iterator[tuple[bytes, tuple[Entry, bool]]]:
+        """By path: each row of the base, and whether it has been staged in since that was stored."""
+        base = synced.Base(self._scratch)
+        for row, stored in spool.joined(synced.by_path(base.under(self._top)), synced.by_path(base.rows)):
+            if row:
+                yield row.path, (row, row != stored)
+
+    def _bid_for(self, pairs: list[tuple[Entry | None, tuple[Entry, bool] | None]]) -> list[Bid]:
         bids = []
-        for entry, base in pairs:
+        for entry, known in pairs:
+            base, is_staged = known or (None, False)
             if entry and base and synced.is_unchanged(entry, base, self._digest):
-                bids.append(Bid(self.node.name, replace(entry, digest=base.digest), State.SAME))
+                bids.append(Bid(self.node.name, replace(entry, digest=base.digest), State.SAME, is_staged))
             elif entry:
                 digest = self._digest(entry) if entry.kind == FILE else entry.digest
                 bids.append(Bid(self.node.name, replace(entry, digest=digest), State.CHANGED))
             elif base:
-                bids.append(Bid(self.node.name, base, State.REMOVED))
+                bids.append(Bid(self.node.name, base, State.REMOVED, is_staged))
         return bids
 
     def _digest(self, entry: Entry) -> int:

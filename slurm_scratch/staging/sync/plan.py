@@ -33,6 +33,8 @@ class Bid(Row):
     node: str
     entry: Entry
     state: State
+    # Its base is from a stage-in since the last sync or resume, which may have reached only some nodes.
+    is_staged: bool = False
 
 
 class Order(Row):
@@ -71,6 +73,9 @@ class Plan:
             )
 
     def _settle(self, group: list[Bid]) -> None:
+        if any(bid.is_staged and bid.state is State.SAME for bid in group):
+            # What the others have kept or removed is an older copy.
+            group = [bid for bid in group if bid.is_staged or bid.state is State.CHANGED]
         same, changed, removed = ([bid for bid in group if bid.state is state] for state in State)
         if removed and not changed:
             if same:
