@@ -51,6 +51,11 @@ both_ways() {
   done
 }
 
+finish() {
+  make_result "final-$SLURMD_NODENAME" 2000
+  both_ways end_work
+}
+
 look_at_files() {
   local file
   for file in "${files[@]}"; do
@@ -107,12 +112,13 @@ task() {
   [[ $out == . && $mess != rival ]] || make_result same 100
   both_ways begin_work
   ((SLURM_PROCID)) || edit_beside_job
+  # These leave no room for later results, and must still succeed.
+  [[ $mess != @(full|inodes) ]] || finish
   (leave_a_mess)
   sleep "$seconds"
   while [[ $name == resident* && ! -e ~/stop ]]; do look_at_files; sleep 1; done
-  make_result "final-$SLURMD_NODENAME" 2000
-  both_ways end_work
   look_at_files
+  [[ $mess == @(full|inodes) ]] || finish
 }
 
 [[ $kind == task ]] || export SOAK_DATA=$data
