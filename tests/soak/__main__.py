@@ -1,4 +1,4 @@
-"""Runs many short jobs on a cluster that is being mistreated, and counts the harm. See docs/soak.md."""
+"""Runs many short jobs on a cluster that is being mistreated, and counts the harm. See docs/testing.md."""
 
 import argparse
 import contextlib
