@@ -62,7 +62,9 @@ def test_the_handler_runs_once_or_the_job_was_told_that_it_would_not(guest, ende
     assert guest.run(f"cat /home/alice/{job}/log", check=False).stdout.split() == expected, output
     assert (WARNING in output) == (expected == STARTED), output
     assert "cannot pass" not in output
-    assert " saved " in output, output
+    # Where `run` dies with the job's shell, the node commits the results by itself.
+    is_orphaned = name in ("srun", "neither") and f"B) to /home/alice/{job}\n" in output
+    assert " saved " in output or is_orphaned, output
 
 
 def test_a_large_stage_in_does_not_show_as_the_jobs_memory(guest):
