@@ -123,6 +123,8 @@ def test_ctrl_c_stops_a_copy_and_a_repeat_resumes_it(cluster):
 
 
 def test_too_little_space_is_refused_before_copying(cluster):
+    used = "df --output=used -m /local | tail -1"
+    wait_until(lambda: int(cluster.on("n2", used).stdout) < 10, "the last job's files to be deleted")
     cluster.on("n2", "head -c 70M /dev/zero >/local/filler")
     job = cluster.submit(f"scratch stage-in data; {HOLD}", "--nodes=3")
     assert "n2: data needs 48 MiB, but the disk has " in failure(job)
