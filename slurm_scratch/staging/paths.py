@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import AnyStr
 
 from slurm_scratch.errors import UsageError
 from slurm_scratch.slurm.job import user_name
@@ -12,6 +13,8 @@ _PATTERN = re.compile(r"%(\d{0,2})(.?)", re.DOTALL)
 _NO_TASK = "4294967294"
 # Stands for %N until a node puts its own name there. No path can hold it.
 NODE = "\0"
+# Linux follows no more symlinks than this in one path.
+MOST_LINKS = 40
 
 
 def _typed(given: str) -> str:
@@ -29,8 +32,9 @@ def inside(scratch: str, given: str) -> str:
     raise UsageError(f"{given} is not inside {scratch}", "give a path relative to $LOCAL_SCRATCH")
 
 
-def is_within(path: str, directory: str) -> bool:
-    return os.path.join(path, "").startswith(os.path.join(directory, ""))
+def is_within(path: AnyStr, directory: AnyStr) -> bool:
+    nothing = path[:0]
+    return os.path.join(path, nothing).startswith(os.path.join(directory, nothing))
 
 
 def destination(given: str, env: Mapping[str, str] = os.environ) -> str:

@@ -19,10 +19,10 @@ from slurm_scratch import layout, mounts
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.paths import MOST_LINKS
 from slurm_scratch.staging.run import journal, notes
 from slurm_scratch.text import as_lines, printable
 
-_MOST_LINKS = 40
 # Root keeps the last 8 KiB of our stderr.
 _MOST_LOG_TEXT = 6000
 
@@ -69,7 +69,7 @@ class Results:
     def _resolve(self, path: str) -> str:
         """Like realpath, and notes each name on the way."""
         here, names, links = "/", path.split("/")[::-1], 0
-        while names and links <= _MOST_LINKS:
+        while names and links <= MOST_LINKS:
             here = os.path.normpath(os.path.join(here, names.pop()))
             here = self.top if here in self._other_names else here
             self._ways.add(here)

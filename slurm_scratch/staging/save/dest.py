@@ -17,6 +17,7 @@ from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import descriptors, fresh
 from slurm_scratch.staging.files.descriptors import Handle, if_supported
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.paths import MOST_LINKS
 from slurm_scratch.staging.save.attempt import Attempt
 from slurm_scratch.staging.save.formats import Entry, Known, Stamp
 
@@ -32,7 +33,6 @@ FEW = 32
 _OTHER_KIND = -1
 _KINDS = {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE, stat.S_IFLNK: SYMLINK}
 _MOST_REMEMBERED = 20_000
-_MOST_LINKS = 40
 
 
 def key(text: bytes) -> int:
@@ -188,7 +188,7 @@ class Dest:
         own = os.path.join(here, os.path.basename(name))
         waiting = os.path.join(here, text).split(b"/")[::-1]
         here, links = b"/", 0
-        while waiting and links < _MOST_LINKS:
+        while waiting and links < MOST_LINKS:
             if (here := os.path.normpath(os.path.join(here, waiting.pop()))) == own:
                 return True
             if os.path.islink(here):

@@ -12,19 +12,15 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.origins import inode_of
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.paths import MOST_LINKS, is_within
 from slurm_scratch.staging.save.dest import is_below, key, parent
 from slurm_scratch.staging.save.formats import Entry
 from slurm_scratch.staging.save.spec import OutputSpec
 
-_MOST_LINKS = 40
 _LATEST = (1 << 63) - 1
 _RUNS_AS_OWNER = stat.S_ISUID | stat.S_ISGID
 _HIDDEN = layout.SAVES.encode()
 _OURS_IN_SCRATCH = re.compile(rb"\.scratch-.*|%b" % re.escape(layout.TMP.encode()), re.DOTALL)
-
-
-def _is_within(path: bytes, directory: bytes) -> bool:
-    return (path + b"/").startswith(directory.rstrip(b"/") + b"/")
 
 
 def link_key(path: bytes, text: bytes) -> int:
@@ -64,7 +60,7 @@ class Listing:
             self.found = None
         self._usual_groups = {os.getegid(), os.stat(self._scratch).st_gid if self.found else None}
         self.is_directory = not self.found or stat.S_ISDIR(self.found.st_mode)
-        if self.found and not _is_within(self.top, self._scratch):
+        if self.found and not is_within(self.top, self._scratch):
             message = f"{self._label} leads out of scratch, to {os.fsdecode(self.top)}"
             raise ScratchError(message, "copy it from there with cp")
         if not self.is_directory:
@@ -87,7 +83,7 @@ class Listing:
         if not self._moved:
             return os.path.realpath(path)
         here, names, links = b"/", os.path.abspath(path).split(b"/")[::-1], 0
-        while names and links <= _MOST_LINKS:
+        while names and links <= MOST_LINKS:
             here = os.path.normpath(os.path.join(here, names.pop()))
             here = self._moved.get(here, here)
             if os.path.islink(here):
@@ -219,7 +215,7 @@ class Listing:
         )
         if stays_in and not is_followed and not (is_left_out and os.path.exists(target)):
             return text
-        if _is_within(target, self.top) and not self._only:
+        if is_within(target, self.top) and not self._only:
             inside = os.path.relpath(target, self.top)
             is_ours = self.is_scratch and _OURS_IN_SCRATCH.fullmatch(inside.split(b"/")[0])
             if not is_ours and (inside == b"." or self.wanted.includes(inside)):
@@ -231,12 +227,12 @@ class Listing:
         return target
 
     def _goes_with_job(self, path: bytes) -> bool:
-        return any(_is_within(path, place) for place in self._swept)
+        return any(is_within(path, place) for place in self._swept)
 
     def _loops(self, path: bytes, target: bytes) -> bool:
         """Whether following a link would come back to it."""
         while path:
             path = parent(path)
-            if _is_within(self._resolve(os.path.join(self.top, path)), target):
+            if is_within(self._resolve(os.path.join(self.top, path)), target):
                 return True
         return False
