@@ -49,6 +49,17 @@ def test_the_task_prolog_works_in_a_root_that_has_only_busybox_and_our_mounts(cl
     assert (staged, seen, hidden) == ("staged", f"{tmp} no", "/tmp")
 
 
+def test_a_container_follows_the_directory_to_the_path_that_a_resume_gives_it(cluster):
+    (cluster.home() / "enter").write_text(ENTER)
+    script = """
+        scratch run --resume --out o:~/contained -- srun unshare -Urm bash -e enter /tmp/three \\
+            'mktemp >$LOCAL_SCRATCH/o/temporary && echo $LOCAL_SCRATCH >$LOCAL_SCRATCH/o/path'
+    """
+    cluster.run(script)
+    assert (cluster.home() / "contained/path").read_text().startswith("/local/scratch/alice/at-")
+    assert (cluster.home() / "contained/temporary").read_text().startswith("/local/.job/")
+
+
 @pytest.mark.skipif(not APPTAINER.exists(), reason="needs Apptainer, which `sudo make test` installs")
 def test_apptainer_has_a_usable_tmpdir_and_still_builds(cluster):
     script = f"""
