@@ -147,3 +147,16 @@ def test_systemd_runs_the_sweeps(guest, filesystem):
     guest.wait_until("journalctl -q | grep 'Started slurm-scratch-sweep-.*service'")
     guest.wait_until("journalctl -qu slurm-scratch-sweep.service | grep 'Deactivated successfully'")
     assert guest.run("systemctl is-enabled slurm-scratch-sweep.timer").stdout == "enabled\n"
+
+
+def test_a_background_copy_stops_within_the_jobs_size_and_leaves_room_for_results(guest, filesystem):
+    guest.as_user("rm -rf set r; mkdir set; for n in {1..12}; do head -c 8M /dev/urandom >set/$n; done")
+    work = """
+        until [[ $(find $SCRATCH_IN/ -type f ! -name ".*") ]]; do sleep 1; done; sleep 10
+        diff -r -x ".*" ~/set $SCRATCH_IN/; head -c 2M /dev/zero >$LOCAL_SCRATCH/o/result
+        find $SCRATCH_IN/ -type l | wc -l >$LOCAL_SCRATCH/o/links
+    """
+    run = f"scratch run --background --in ~/set --out o:~/r -- bash -ec '{work}'"
+    guest.as_user(f"srun --time=5 --gres=scratch:60 {run}")
+    assert guest.as_user("stat -c %s r/result").stdout == f"{2 << 20}\n"
+    assert 0 < int(guest.as_user("cat r/links").stdout) < 12
