@@ -181,6 +181,18 @@ def test_a_checkpoint_in_mid_write_is_not_saved_and_the_last_good_one_is_kept(la
     assert trees.read(laptop.dest) == {"ckpt": "better\n"} and os.listdir(laptop.dest) == ["ckpt"]
 
 
+def test_a_checkpoint_whose_writer_died_is_not_saved_in_the_moment_before_command_ends(laptop):
+    task = "exec 3>ckpt; echo st >&3; echo begun; read _; kill -9 $BASHPID"
+    script = f"echo good >ckpt; read _; ({task}); sleep 0.5; exit 1"
+    with running(laptop, *OUT, *EVERY, *shell(script), status=1) as (go_on, run):
+        wait_until(has(laptop.dest / "ckpt", "good\n"), "a pass")
+        go_on()
+        run.stdout.readline()
+        time.sleep(1.5)
+        go_on()
+    assert kept(laptop.dest) == ["good\n"]
+
+
 @pytest.mark.parametrize("how", ["run", "stage-out"])
 def test_what_was_staged_in_does_not_revert_an_edit(scratch, how):
     source = trees.write(scratch.home / "c", {"theirs": "old", "both": "old", "ours": "old", "gone": "old"})

@@ -26,6 +26,8 @@ _QUIET = 1.0
 _TRIES, _PAUSED_TRIES = 4, 2
 # So many outputs are at work at a time.
 _AT_ONCE = 8
+# The seconds from a writer's death, which closes its half-written file, to the end of COMMAND.
+_TIME_TO_END = 2.0
 
 
 def probation(every: float, is_new: bool) -> float:
@@ -92,6 +94,7 @@ class Passes:
         """One pass. True if it has saved something. One that a user waits for is less patient."""
         self._every = 0 if is_asked_for else self._interval
         self._start, self._longest_quiet, self._is_new_pass = time.monotonic(), 0.0, True
+        self._has_seen_rewrite = False
         first = _TRIES - 1 if self._needs_pause else 0
         try:
             for number in range(first, _TRIES + _PAUSED_TRIES):
@@ -99,7 +102,8 @@ class Passes:
                     return False
                 self._needs_pause = number >= _TRIES
                 fault = self._cut_paused() if self._needs_pause else self._cut()
-                if self.ended.is_set():  # COMMAND may have died before the cut.
+                # COMMAND may have died before the cut, and only a final save keeps the last good copies.
+                if self.ended.wait(_TIME_TO_END if self._has_seen_rewrite and not fault else 0):
                     return False
                 try:
                     if not fault:
@@ -129,6 +133,7 @@ class Passes:
             waited, looks = time.monotonic() - self._start, self._look()
             if not any(look.may_have_changes for look in looks):
                 return False
+            self._has_seen_rewrite |= any(look.rewritten_for is not None for look in looks)
             quiet = min(look.quiet for look in looks)
             wanted = self._wanted_quiet(quiet, waited)
             is_patient = waited < probation(self._every, is_new=False) + 1
