@@ -13,9 +13,15 @@ from slurm_scratch.slurm.job import job_id, user_name
 
 
 def job_dir(config: Config | None = None) -> Path:
-    """The `path` to stage into or save from. Raises where that would mix the files of several nodes."""
+    """The `path` to stage into or save from. Raises where that would mix several nodes' or users' files."""
     config = config or configuration.load()
     refuse_shared(found := path(config), config.root)
+    # A script may name a directory of its own, but a profile that it reads may name one that is everyone's.
+    if jobdir.published(job_id() or "")[0] and found.exists() and os.getuid() not in (0, found.stat().st_uid):
+        hint = "a profile may have set it; after that, add `export LOCAL_SCRATCH=$SLURM_TMPDIR`"
+        raise ScratchError(
+            f"LOCAL_SCRATCH is {found}, which is not yours, so others could read your files", hint
+        )
     return found
 
 

@@ -131,6 +131,32 @@ def test_a_job_has_its_own_directory_though_slurmd_has_read_the_profile(cluster,
     assert job.output.split() == [f"/local/scratch/alice/{job.id}"] * 2 + ["/mine"]
 
 
+@pytest.mark.parametrize("profile", ["/etc/profile.d/a.sh", "/etc/profile.d/z.sh", "/home/alice/.profile"])
+def test_a_login_shell_in_a_job_keeps_the_jobs_directory_whatever_a_profile_sets(cluster, profile):
+    cluster.on("n1", f"echo 'export LOCAL_SCRATCH=/var/tmp' >{profile}")
+    script = """#!/bin/bash -l
+        echo $LOCAL_SCRATCH; trap -p; srun bash -lc 'echo $LOCAL_SCRATCH'
+        export LOCAL_SCRATCH=/mine; printenv LOCAL_SCRATCH; bash -lc 'echo $LOCAL_SCRATCH'
+    """
+    try:
+        job = Job(cluster, cluster.shell("sbatch --parsable", stdin=script).stdout.strip(), "alice")
+        assert job.wait() == "COMPLETED"
+    finally:
+        cluster.on("n1", f"rm {profile}")
+    assert job.output.split() == [f"/local/scratch/alice/{job.id}"] * 2 + ["/mine"] * 2
+
+
+def test_a_job_stages_into_a_directory_of_its_users_but_not_into_a_shared_one(cluster):
+    script = """
+        echo secret >data; mkdir /tmp/own
+        LOCAL_SCRATCH=/tmp/own scratch stage-in data 2>/dev/null
+        LOCAL_SCRATCH=/tmp scratch stage-in data || ls /tmp/data 2>/dev/null || echo refused
+    """
+    own, error, _, refused = cluster.run(script).splitlines()
+    assert (own, refused) == ("/tmp/own/data", "refused")
+    assert "LOCAL_SCRATCH is /tmp, which is not yours" in error
+
+
 def test_a_submitted_tmpdir_is_kept_only_if_it_is_the_users_own_and_elsewhere(cluster):
     script = f"""
         own=(~/tmp ~/04182/alice/.tmp ~/1234567/.tmp) others=($SLURM_TMPDIR/../beside ~/old/.job/5/.tmp)
