@@ -5,9 +5,10 @@ Only a job gets a user onto a node, so a short one runs this module there. Its e
 
 import os
 import sys
+import tempfile
 from typing import TypedDict
 
-from slurm_scratch import config, process
+from slurm_scratch import config, mounts, process
 from slurm_scratch.admin.status import job_status
 from slurm_scratch.errors import ScratchError, UsageError, explain, explain_with_path
 from slurm_scratch.jobs import parked, settings
@@ -22,6 +23,8 @@ from slurm_scratch.staging.save.spec import output_spec
 # Seconds to wait for a node to take the job, and for that to end.
 _IMMEDIATE, _TIMEOUT = 10, 90
 _AT_ONCE = 8
+# Every host has these, so results that a node put there would pass for saved.
+_ON_EACH_HOST = ("/tmp", "/var/tmp", "/dev/shm", "/run")
 # A site may refuse a job that has none of these.
 _FOR_SUBMITTING = ("SLURM_ACCOUNT", "SLURM_QOS", "SLURM_RESERVATION")
 
@@ -46,11 +49,20 @@ def ask(text: str, to: str | None, nodelist: str | None) -> list[Asked]:
 
     def ask_node(node: str) -> Asked:
         own = [name for name in parts if name.node == node]
+        jobs, failure = {str(name.job) for name in own} or {str(wanted.number)}, ""
+        try:
+            if dest and not _sees(node, dest):
+                return Asked(node=node, state="failed", reason=f"it does not see {dest} as this host does")
+        except ScratchError as error:
+            failure = str(error)
         unwritten = [name for name in own if dest and not journal.set_other_dest(name, dest)]
         try:
-            _run_on(node, dest, {name.job for name in own} or {wanted.number})
+            if not failure:
+                _run_on(node, sys.executable, "-m", __name__, dest, *jobs)
         except ScratchError as error:
-            return Asked(node=node, state="later" if own and not unwritten else "failed", reason=str(error))
+            failure = str(error)
+        if failure:
+            return Asked(node=node, state="later" if own and not unwritten else "failed", reason=failure)
         return Asked(node=node, state="now", reason=None)
 
     return list(parallel.ordered(ask_node, nodes, _AT_ONCE))
@@ -62,6 +74,9 @@ def _made(to: str) -> str:
     if "%" in to.replace("%%", ""):
         raise UsageError("--to takes no patterns", "write %% for a percent sign")
     dest = output_spec(root, f"{root}/scratch", ".", to).dest
+    for directory in root, *_ON_EACH_HOST:
+        if mounts.is_below(os.path.realpath(dest), os.path.realpath(directory)):
+            raise UsageError(f"--to {to}: each host has its own {directory}", "give a DEST on shared storage")
     try:
         os.makedirs(dest, exist_ok=True)
     except OSError as error:
@@ -82,14 +97,20 @@ def _parked_parts(wanted: JobId) -> list[Name]:
     return parts
 
 
-def _run_on(node: str, dest: str, jobs: set[int]) -> None:
+def _sees(node: str, dest: str) -> bool:
+    """Whether a file that is made here shows on the node, which may have its own directory of that name."""
+    with tempfile.NamedTemporaryFile(dir=dest, prefix=".scratch-") as file:
+        return "seen" in _run_on(node, "sh", "-c", 'test ! -e "$0" || echo seen', file.name).split()
+
+
+def _run_on(node: str, *command: str) -> str:
     env = client_env() | {name: os.environ[name] for name in _FOR_SUBMITTING if name in os.environ}
     sinfo = ["sinfo", "--noheader", f"--nodes={node}", "--Node", "--format=%R"]
     if not (partitions := process.run(sinfo, timeout=_TIMEOUT, env=env).stdout.split()):
         raise ScratchError("it is in no partition that you can use")
     srun = ["srun", "--job-name=scratch-rescue", f"--nodelist={node}", f"--partition={','.join(partitions)}"]
     srun += ["--nodes=1", "--ntasks=1", "--time=1", f"--immediate={_IMMEDIATE}", "--chdir=/", "--quiet"]
-    process.run([*srun, sys.executable, "-m", __name__, dest, *map(str, jobs)], timeout=_TIMEOUT, env=env)
+    return process.run([*srun, *command], timeout=_TIMEOUT, env=env).stdout
 
 
 def _ask_here(dest: str, *jobs: str) -> None:

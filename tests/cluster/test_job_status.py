@@ -195,3 +195,19 @@ def test_a_job_that_died_with_its_node_is_unknown_until_the_node_rescues_it(clus
     finally:
         cluster.kill("CONT", server)
     assert output_when(job, all_are("rescued"))["nodes"][0]["bytes"] == 1 << 20
+
+
+def test_results_are_not_sent_to_a_directory_that_the_node_has_one_of_its_own_for(cluster):
+    cluster.on("n1", "scontrol update node=n1 state=resume", check=False)
+    job = start(cluster, nodes=1)
+    cluster.shell("chmod -R a-w r")
+    finish(job)
+    output_when(job, all_are("parked"))
+    for host in "login", "n1":
+        cluster.on(host, "mkdir -p /opt/own; mount -t tmpfs own /opt/own")
+    for to, why in {"/tmp": "each host has its own /tmp", "/opt/own": "does not see /opt/own"}.items():
+        refused = cluster.shell(f"scratch rescue {job.id} --to {to}", check=False)
+        assert (bool(refused.returncode), why in refused.stderr) == (True, True), refused.stderr
+    cluster.shell(f"scratch rescue {job.id} --to spare")
+    rescued = output_when(job, all_are("rescued"))["nodes"][0]["directory"]
+    assert cluster.shell(f"ls -A spare {rescued}").stdout.split() == [f"{rescued}:", "n1", "spare:", "out"]
