@@ -76,6 +76,14 @@ def test_no_node_is_said_to_have_files_in_a_rescue_directory_that_the_last_has_e
     assert "rescued-7.0" not in text()
 
 
+def test_a_rescue_directory_that_a_later_job_has_taken_up_is_said_to_be_gone(tmp_path):
+    (rescued := tmp_path / "rescued-7.0/n1").mkdir(parents=True)
+    write("7.0.0.a@n1", state="rescued", directory=str(rescued))
+    assert "no longer there" not in text()
+    rescued.rmdir()
+    assert "no longer there: a later --resume has put it in DEST" in text()
+
+
 def test_a_drop_spares_what_was_saved_or_rescued():
     write("7.0.0.a", **RUN | {"state": "saved"})
     for name, state in ("7.0.0.b", "rescued"), ("7.0.0.c", "parked"):

@@ -121,7 +121,7 @@ def _node(node: NodeFate, now: float) -> str:
     why = f": {reason}" if reason else ""
     match node["state"]:
         case "rescued" if node["directory"]:
-            return f"rescued {size} to {node['directory']} at {format_date(when)}"
+            return f"rescued {size} to {node['directory']} at {format_date(when)}{why}"
         case "rescued":
             return "held nothing that had not been saved"
         case "rescuing":

@@ -22,7 +22,7 @@ from slurm_scratch.staging.run.journal import JournalEntry, Name
 
 # Asking a job's nodes takes a job step, which is too much to do for each task of a large array.
 MOST_ASKED = 8
-_TIMEOUT = 30
+_TIMEOUT, _DEST_TIMEOUT = 30, 5
 _LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "COMPLETING", "CONFIGURING", "SIGNALING", "RESIZING")
 # The most components that Slurm allows. Their ids follow the leader's.
 _MOST_COMPONENTS = 128
@@ -95,7 +95,23 @@ def of_id(text: str) -> StatusAnswer:
         jobs.append(
             JobReport(job=shown, number=number, state=state, attempt=attempt, nodes=nodes, outputs=outputs)
         )
+    _mark_gone([node for job in jobs for output in job["outputs"] for node in output["nodes"]])
     return StatusAnswer(jobs=jobs, warnings=warnings)
+
+
+def _mark_gone(nodes: list[fate.NodeFate]) -> None:
+    """A later job that takes up a rescued-* directory notes nothing in the earlier one's journal."""
+    directories = {node["directory"] for node in nodes if node["state"] == "rescued" and node["directory"]}
+
+    def missing() -> set[str]:
+        return {directory for directory in directories if not os.path.exists(directory)}
+
+    gone = deadline.gather({"rescued": missing}, _DEST_TIMEOUT)["rescued"] if directories else set()
+    for node in nodes:
+        if not isinstance(gone, ScratchError) and node["directory"] in gone:
+            node["reason"] = (
+                "that is no longer there: a later --resume has put it in DEST, or someone moved it"
+            )
 
 
 def _live_attempt(rows: list[QueuedJob], entries: Collection[Name]) -> int | None:
