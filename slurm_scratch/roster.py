@@ -18,6 +18,8 @@ from slurm_scratch.boot import boot_id
 DIRECTORY = Path("/var/lib/slurm-scratch")
 FORMAT = 1
 SYS = Path("/sys")
+# How `describe_jobs` begins.
+JOBS_ON_IT = "jobs on it"
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def describe_jobs(jobs: list[Holder], listed: float | None, most: int | None = N
             more = f" and {len(named) - most} more" if most and len(named) > most else ""
             groups.append(f"{state}: {', '.join(named[:most])}{more}")
     when = time.strftime(" as of %Y-%m-%d %H:%M", time.localtime(listed)) if listed else ""
-    return f"jobs on it{when}: {'; '.join(groups) or ('none' if listed else 'not known')}"
+    return f"{JOBS_ON_IT}{when}: {'; '.join(groups) or ('none' if listed else 'not known')}"
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -5,6 +5,8 @@ import os
 import pytest
 
 from slurm_scratch import roster
+from slurm_scratch.admin.check import drain
+from slurm_scratch.admin.fault import Fault
 from slurm_scratch.boot import boot_id
 from slurm_scratch.roster import Holder, Member, Roster
 from tests.rigs import trees
@@ -55,3 +57,10 @@ def test_a_long_list_of_jobs_is_cut_short_only_in_text():
     roster.save_jobs(jobs, None)
     assert roster.load_jobs() == (jobs, None)
     assert roster.describe_jobs(jobs, None, 2) == "jobs on it: running: 0 (alice), 1 (alice) and 3 more"
+
+
+def test_the_reason_for_a_drain_names_no_user(mocker):
+    scontrol = mocker.patch.object(drain, "_scontrol", return_value="   State=IDLE")
+    jobs = roster.describe_jobs([roster.Holder("running", "7", "alice")], 1)
+    drain.apply("n1", [Fault("disk", f"/local has lost its disk; {jobs}", "replace it")])
+    assert scontrol.call_args.args[-1] == "Reason=scratch check: /local has lost its disk"

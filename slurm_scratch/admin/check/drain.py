@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from slurm_scratch import process
+from slurm_scratch import process, roster
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.jobs.site import OUR_DRAIN
 from slurm_scratch.slurm.job import client_env
@@ -21,7 +21,9 @@ def apply(node: str, faults: Sequence[Fault]) -> str | None:
         return f"left {node} as it is, with the reason '{reason}'" if critical else None
     if critical:
         more = f" (and {len(critical) - 1} more)" if critical[1:] else ""
-        wanted = OUR_DRAIN + printable(critical[0].message).replace('"', "'")[:200] + more
+        # Every user can read a node's reason, so it must not say whose jobs were there.
+        cause = critical[0].message.partition(f"; {roster.JOBS_ON_IT}")[0]
+        wanted = OUR_DRAIN + printable(cause).replace('"', "'")[:200] + more
         if drained and reason == wanted:
             return None
         _scontrol("update", f"NodeName={node}", "State=DRAIN", f"Reason={wanted}")
