@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from slurm_scratch.cli.common import Json, need_root, print_json
+from slurm_scratch.cli.common import Json, need_root, parsed, print_json
 from slurm_scratch.errors import UsageError
 from slurm_scratch.text import printable, say
 from slurm_scratch.units import parse_duration
@@ -83,8 +83,8 @@ def sweep(
         bool, typer.Option("--wait", help="Then retry rescues until no results are parked; for reboots.")
     ] = False,
     timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="The longest to wait. The default is rescue.hold.")
-    ] = "",
+        str | None, typer.Option(metavar="TIME", help="The longest to wait. The default is rescue.hold.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Clean up after ended jobs, and start rescues."""
@@ -96,13 +96,12 @@ def sweep(
     need_root("sweep")
     if (wait and dry_run) or (timeout and not wait):
         raise UsageError("--wait does not go with --dry-run" if wait else "--timeout needs --wait")
-    config = settings.load()
-    deadline = time.time() + (parse_duration(timeout) if timeout else config.rescue.hold)
+    config, longest = settings.load(), parsed("--timeout", timeout, parse_duration)
+    deadline = time.time() + (config.rescue.hold if longest is None else longest)
     outcomes = sweeper.run(config, "admin", dry_run=dry_run)
-    for each in settings.each_root(config) if wait else ():
-        for item in hold.wait(each, deadline):
-            why = f"the results of {item.whose} are still unsaved: {item.reason or 'their rescue goes on'}"
-            outcomes.append(Outcome("rescue", item.directory, "", why))
+    for item in hold.wait(config, deadline) if wait else ():
+        why = f"the results of {item.whose} are still unsaved: {item.reason or 'their rescue goes on'}"
+        outcomes.append(Outcome("rescue", item.directory, "", why))
     if as_json:
         print_json([outcome._asdict() for outcome in outcomes])
     else:

@@ -31,7 +31,7 @@ REASON_LENGTH = 500
 # A file for each process that is working as a user, named for its id, so that a site's clean-up can
 # spare it. That of a copy holds the NAME.
 RESCUERS = f"{places.RUN}/rescuers"
-# An epilog's request for `rescue.hold`, named for its job. It holds NAME and the root.
+# An epilog's request for `rescue.hold`, named for its job. It holds the epilog's start, NAME and the root.
 HOLDS = f"{places.RUN}/holds"
 _RETRY, _TO, _LONGEST_DEST = ".retry", ".to", 4096
 _TRIES = ("tries", "tried", "size", "trimmed", "killed", "saved")
@@ -56,6 +56,7 @@ class Parked(NamedTuple):
     logs: str = ""
     # The job's directory, if it could not be moved.
     in_place: str = ""
+    root: str = ""
 
     @property
     def name(self) -> str:
@@ -144,12 +145,12 @@ def find(root: str, name: str) -> Parked | None:
     with suppress(records.NewerFormatError, FileNotFoundError, NotADirectoryError, PermissionError):
         since = os.stat(f"{directory}/record").st_mtime
         if record := records.load(f"{directory}/record") or _record_from(directory):
-            return _with_tries(Parked(directory, record, since))
+            return _with_tries(Parked(directory, record, since, root=root))
     with suppress(records.NewerFormatError, FileNotFoundError):
         since = os.stat(in_memory(name, "in-place")).st_mtime
         if (record := records.running(root, name.partition(".")[0])) and record.name == name:
             return _with_tries(
-                Parked(f"{places.IN_MEMORY}/{name}", record, since, in_place=record.find(root))
+                Parked(f"{places.IN_MEMORY}/{name}", record, since, in_place=record.find(root), root=root)
             )
     return None
 

@@ -38,8 +38,16 @@ def client_env() -> dict[str, str]:
     from slurm_scratch.slurm import job
 
     known = _recall()
-    path = ":".join(filter(None, [known.get("PATH"), os.environ.get("PATH")]))
+    path = ":".join(filter(None, [known.get("PATH"), os.environ.get("PATH"), _beside_conf()]))
     return job.client_env({**os.environ, **known, "PATH": path})
+
+
+def _beside_conf() -> str:
+    """After a crash no hook has run yet. A Slurm with a prefix of its own has PREFIX/etc/slurm.conf."""
+    from slurm_scratch.slurm import slurm_config
+
+    prefix, found, _ = (slurm_config.find(env={}) or "").partition("/etc/slurm.conf")
+    return f"{prefix}/bin" if found else ""
 
 
 def note_missed_epilog(job: str, started: float) -> None:

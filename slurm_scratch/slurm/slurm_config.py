@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 # The last two are where a configless slurmd keeps its copy.
@@ -31,9 +32,9 @@ class Line:
         return f"{self.file}:{self.number}"
 
 
-def find(root: str = "") -> str | None:
+def find(root: str = "", env: Mapping[str, str] = os.environ) -> str | None:
     """The path of slurm.conf on the system at `root`."""
-    named = None if root else os.environ.get("SLURM_CONF")
+    named = None if root else env.get("SLURM_CONF")
     return next((path for path in (named, *_USUAL_PLACES) if path and os.path.isfile(root + path)), None)
 
 
@@ -52,6 +53,11 @@ def settings(lines: list[Line], key: str) -> list[tuple[Line, str]]:
     ]
 
 
+def last(lines: list[Line], key: str) -> str:
+    """The value of `key` that wins, or nothing."""
+    return next((value for _, value in reversed(settings(lines, key))), "")
+
+
 def _read(path: str, root: str, lines: list[Line], parents: tuple[str, ...]) -> None:
     with open(root + path, encoding="utf-8", errors="surrogateescape") as file:
         content = file.read()
@@ -62,7 +68,7 @@ def _read(path: str, root: str, lines: list[Line], parents: tuple[str, ...]) -> 
             text = text[:-1]
             continue
         if include := re.fullmatch(r'\s*include\s+"?(.+?)"?', text, re.IGNORECASE):
-            cluster = "".join(name.lower() for _, name in settings(lines, "ClusterName")[-1:])
+            cluster = last(lines, "ClusterName").lower()
             target = os.path.normpath(os.path.join(os.path.dirname(path), include[1].replace("%c", cluster)))
             lines.append(Line(path, number, {"include": target}))
             for match in sorted(glob.glob(glob.escape(root) + target)):

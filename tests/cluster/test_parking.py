@@ -385,7 +385,7 @@ def test_results_that_link_through_any_of_the_directorys_names_are_rescued(node)
 
 def test_an_epilog_that_has_results_to_park_outwaits_a_slow_hook(node):
     work(node, 7)
-    slow_hook = "exec 7</run/slurm-scratch/locks/jobs; flock 7; sleep 9 & exec 7<&-"
+    slow_hook = "exec 7</run/slurm-scratch/locks/jobs; flock 7; sleep 7 & exec 7<&-"
     node.run(f"{slow_hook}; {node.command('epilog', 7)}")
     assert parked(node) == ["7"]
 
@@ -407,6 +407,9 @@ print(seen)
 def test_a_reboot_can_wait_for_the_rescue(node):
     node.configure("rescue:\n  retry: 1s\n")
     end(node, 7)
+    assert (
+        "is not a time" in node.run("scratch sweep --wait --timeout 30", check=False).stderr.splitlines()[0]
+    )
     late = node.run("scratch sweep --wait --timeout 2s", check=False)
     assert (late.returncode, "job 7 of alice are still unsaved" in late.stdout) == (1, True)
     node.run("(sleep 2; install -d -o alice /home/alice/later) & scratch sweep --wait --timeout 1m")

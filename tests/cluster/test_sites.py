@@ -1,6 +1,7 @@
 """The hooks on sites that are set up differently, and taking them out again."""
 
 import re
+import time
 
 import pytest
 
@@ -230,3 +231,49 @@ def test_the_epilog_holds_only_a_node_that_slurm_may_power_off_and_not_until_it_
         lost.wait()
         wait_until((cluster.dir / "home/suspended").exists, "Slurm to power n1 off", 40)
         assert "pilog" not in cluster.drained() and "may power" not in stays_on.output
+
+
+@pytest.fixture(scope="module")
+def saving_power():
+    conf = "SuspendProgram=/etc/slurm/suspend\nResumeProgram=/bin/true\nSuspendTime=8\n"
+    conf += "SlurmctldParameters=power_save_interval=1,power_save_min_interval=0"
+    with Cluster(1, conf=conf, setup=SUSPEND, config="rescue:\n  retry: 2s\n") as running:
+        running.shell("salloc --no-shell", "bob")  # The node is not idle until a test ends this.
+        yield running
+
+
+def test_an_epilog_that_cannot_have_the_lock_holds_the_node_all_the_same(saving_power):
+    cluster = saving_power
+    cluster.shell("mkdir locked")
+    job = cluster.submit(UNSAVED.format("locked") + "; echo ended; until [ -e end ]; do sleep 0.1; done")
+    job.wait_for("ended")
+    lock = "exec 7</run/slurm-scratch/locks/jobs; flock 7"
+    cluster.on("n1", f"{lock}; (until [ -e /home/unlock ]; do sleep 0.1; done) &>/dev/null &")
+    cluster.shell("touch end; chmod -R u+w locked")
+    wait_until(lambda: cluster.pids("n1", "rescue[.]hold", "root"), "the epilog to give up its wait", 50)
+    cluster.on("n1", "touch /home/unlock")
+    job.wait()
+    assert [path.read_text() for path in (cluster.home() / "locked").rglob("answer")] == ["42\n"]
+
+
+def test_a_node_is_kept_on_for_results_that_a_sweep_parks_after_a_crash(saving_power):
+    cluster, suspended = saving_power, saving_power.dir / "home/suspended"
+    cluster.shell("mkdir crashed")
+    job = cluster.submit(UNSAVED.format("crashed")[:-1] + "; echo written; sleep 300'", "--no-requeue")
+    job.wait_for("written")
+    cluster.crash("n1")
+    # Slurm runs an epilog only if the node is back before it has given up on the job.
+    cluster.on("n1", f"mount --bind /bin/true {HOOKS}/epilog")
+    cluster.boot("n1")
+    cluster.on("n1", "scratch sweep")
+    job.wait_for("Slurm may power n1 off, so it is kept on until", 40)
+    cluster.on("login", "scancel --partition=all")
+    wait_until(lambda: not cluster.on("login", "squeue --noheader").stdout, "the node to be idle", 40)
+    if " 22." not in cluster.on("login", "sinfo --version").stdout:
+        cluster.on("login", "scontrol update node=n1 state=down reason=crashed")
+    time.sleep(11)  # Longer than SuspendTime.
+    assert not suspended.exists()
+    cluster.shell("chmod -R u+w crashed")
+    wait_until(suspended.exists, "Slurm to power n1 off", 60)
+    assert [path.read_text() for path in (cluster.home() / "crashed").rglob("answer")] == ["42\n"]
+    assert not re.search("SuspendExcNodes.*n1", cluster.on("login", "scontrol show config").stdout)

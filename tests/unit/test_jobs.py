@@ -1,6 +1,7 @@
 """The parts of the hooks and the sweep that need no root."""
 
 import json
+import math
 import os
 import random
 import subprocess
@@ -208,20 +209,33 @@ def test_ended_records_of_format_2_are_moved_out_of_sight_and_kept_as_long_as_be
 @pytest.mark.parametrize(
     ("own", "partitions", "config", "expected"),
     [
-        ("", ["GLOBAL"], "SuspendTime = 300 sec", True),
-        ("", ["GLOBAL"], "SuspendTime = INFINITE", False),
-        ("", ["GLOBAL", "60"], "SuspendTime = NONE", True),
-        ("", ["INFINITE", "60"], "SuspendTime = 300 sec", False),
-        ("SuspendTime=60", ["INFINITE"], "SuspendTime = INFINITE", True),
-        ("", ["60"], "SuspendExcNodes = gpu1,n[1-2]", False),
-        ("", ["60"], "SuspendExcNodes = n[1-4]:2", True),
-        ("", ["60"], "SuspendExcNodes = gpu[1-4]:2,n1", False),
-        ("", ["60"], "SuspendExcNodes = (null)\nSuspendExcParts = p0,other", False),
-        ("State=MIXED+POWER_DOWN", ["INFINITE"], "SuspendExcNodes = n1", True),
+        ("", ["GLOBAL"], "SuspendTime = 300 sec", 300),
+        ("", ["GLOBAL"], "SuspendTime = INFINITE", math.inf),
+        ("", ["GLOBAL", "60", "9"], "SuspendTime = NONE", 60),
+        ("", ["INFINITE", "60"], "SuspendTime = 300 sec", math.inf),
+        ("SuspendTime=60", ["INFINITE"], "SuspendTime = INFINITE", 60),
+        ("", ["60"], "SuspendExcNodes = gpu1,n[1-2]", math.inf),
+        ("", ["60"], "SuspendExcNodes = n[1-4]:2", 60),
+        ("", ["60"], "SuspendExcNodes = gpu[1-4]:2,n1", math.inf),
+        ("", ["60"], "SuspendExcNodes = (null)\nSuspendExcParts = p0,other", math.inf),
+        ("State=MIXED+POWER_DOWN", ["INFINITE"], "SuspendExcNodes = n1", 0),
     ],
 )
-def test_which_nodes_slurm_may_power_off(own, partitions, config, expected):
+def test_when_slurm_may_power_a_node_off(own, partitions, config, expected):
     lines = [f"PartitionName=p{n} SuspendTimeout=9 SuspendTime={time}" for n, time in enumerate(partitions)]
     own = f"NodeName=n1 {own} Partitions={','.join(f'p{n}' for n in range(len(lines)))}"
     lines.append("PartitionName=elsewhere SuspendTime=5")
-    assert power.is_suspendable("n1", own, "\n".join(lines), config) == expected
+    assert power.suspend_time("n1", own, "\n".join(lines), config) == expected
+
+
+@pytest.mark.parametrize(
+    "state", ["IDLE+DRAIN", "DOWN", "IDLE+FAIL", "IDLE+POWER_DOWN", "IDLE+CLOUD", "MIXED"]
+)
+def test_keeping_a_node_on_never_puts_it_back_in_service(tmp_path, state):
+    (tmp_path / "scontrol").write_text(
+        f'#!/bin/sh\necho "$@" >>{tmp_path}/calls; echo NodeName=n1 State={state}\n'
+    )
+    (tmp_path / "scontrol").chmod(0o755)
+    is_kept_on = power.Power("n1", {"PATH": str(tmp_path)}).restart_idle_time()
+    assert is_kept_on == (state in ("IDLE+CLOUD", "MIXED"))
+    assert ("UNDRAIN" in (tmp_path / "calls").read_text()) == (state == "IDLE+CLOUD")

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 # slurmd runs no Prolog for a job that it still remembers, and forgets ended jobs at most once in two seconds.
 # The controller restarts a requeued job just one second after it may be forgotten, counting from our return.
 _REQUEUE_PAUSE = 2
+# The node takes no new job while an epilog runs. Only for unsaved results does `rescue.hold` wait longer.
+_LOCK_PATIENCE = 5
 
 
 def run(config: Config, job: str, restarts: str, described: records.Record | None) -> tuple[str, str]:
@@ -22,9 +24,9 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
 
     `described` is the job as Slurm's variables have it, if they are whole.
     """
-    comes_back, record, trashed = False, None, None
+    began, comes_back, record, trashed = time.time(), False, None, None
     try:
-        with _lock(config, job):
+        with places.Lock(patience=_LOCK_PATIENCE):
             config, record, is_adopted = _find(config, job)
             # The Epilog of a requeued job already sees the next attempt's count.
             comes_back = restarts not in ("", str(record.attempt if record else 0))
@@ -38,10 +40,9 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
             outcome = done + ("; the job is requeued" if comes_back else ""), ""
     except (OSError, records.NewerFormatError) as error:
         outcome = "has ended", f"its directory stays for now: {explain(error)}"
-    with suppress(OSError):
-        if record and not trashed and parked.find(config.root, record.name):
-            places.make_directory(parked.HOLDS, 0o700)
-            places.write(f"{parked.HOLDS}/{job}", f"{record.name} {config.root}")
+    if not trashed:
+        with suppress(OSError):
+            _request_hold(config, job, record, began)
     if places.is_laid_out(config.root):
         cleanup.after(config, trashed)
     if comes_back:
@@ -49,15 +50,15 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
     return outcome
 
 
-def _lock(config: Config, job: str) -> places.Lock:
-    """The node takes no new job while an epilog runs, so only unsaved results are worth a long wait."""
-    try:
-        return places.Lock(patience=5)
-    except TimeoutError:
-        # Slurm may power the node off before a sweep comes to them.
-        if (record := records.running(config.root, job)) and retire.fate(config, record) == "park":
-            return places.Lock(patience=25)
-        raise
+def _request_hold(config: Config, job: str, ended: records.Record | None, began: float) -> None:
+    """If the job's results have been parked, or are yet to be."""
+    unsaved = [(config, ended)] if ended and parked.find(config.root, ended.name) else []
+    for each in settings.each_root(config):
+        running = [record for record in records.read_all(each.root) if job in record.components]
+        unsaved += [(each, record) for record in running if retire.fate(each, record) == "park"]
+    for each, record in unsaved[:1]:
+        places.make_directory(parked.HOLDS, 0o700)
+        places.write(f"{parked.HOLDS}/{job}", f"{began} {record.name} {each.root}")
 
 
 def _find(current: Config, job: str) -> tuple[Config, records.Record | None, bool]:

@@ -1,10 +1,9 @@
-"""`python -I -m slurm_scratch.jobs.rescue.hold JOBID`: the end of an epilog that has parked results.
+"""`python -I -m slurm_scratch.jobs.rescue.hold JOBID`: the end of an epilog whose job left unsaved results.
 
 Slurm powers off no node whose epilog is running, and in a cloud the disk goes with the node. So where it may
-power this one off, the epilog waits here while the rescue is tried again and again.
+power this one off, the epilog waits here while the rescue is tried again and again. See also `keep_on`.
 """
 
-import contextlib
 import math
 import os
 import signal
@@ -13,7 +12,8 @@ import time
 from collections.abc import Callable
 
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import background, parked, places, settings, site
+from slurm_scratch.jobs import background, parked, places, records, settings, site
+from slurm_scratch.jobs.hooks import epilog
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.rescue import notices, rescue_queue
 from slurm_scratch.log import log
@@ -24,63 +24,112 @@ _PAUSE_BETWEEN_TRIES, _TICK = 10, 1
 _QUIET = 5
 
 
-def wait(config: Config, deadline: float, wanted: Callable[[Parked], bool] = lambda _: True) -> list[Parked]:
-    """Try rescues again until they have succeeded. Returns those that have not by the deadline."""
-    while True:
-        left = [item for item in parked.read_all(config.root) if wanted(item) and not item.saved]
-        now = time.time()
-        if not left or now >= deadline:
-            return left
-        for item in left:
-            # The pause grows with the wait, as each failure is logged.
-            pause = min(max(_PAUSE_BETWEEN_TRIES, (now - item.since) / 60), config.rescue.retry)
-            if config.rescue.enabled and now - item.tried >= pause and not rescue_queue.is_running(item):
-                rescue_queue.add(item.name)
-        rescue_queue.start(config)
-        time.sleep(min(_TICK, deadline - now))
+def deadline_of(item: Parked) -> float:
+    """0 if these results have had no hold in this boot."""
+    return float(places.read(parked.in_memory(item.name, "held")) or 0)
 
 
-def _deadline(config: Config, item: Parked, began: float) -> float:
+def set_deadline(item: Parked, deadline: float) -> None:
+    places.write(parked.in_memory(item.name, "held"), str(deadline))
+
+
+def may_power_off(node: str, patience: float = math.inf) -> bool:
+    """A node that only `keep_on` has excluded from power saving will soon be back in it."""
+    if os.path.exists(exclusion_mark()):
+        return True
+    return power.Power(node, site.client_env(), patience).suspend_time() < math.inf
+
+
+def exclusion_mark() -> str:
+    """The file that names this host's node while we may have it in SuspendExcNodes. It outlives a crash."""
+    return f"/var/lib/slurm-scratch/kept-on.{os.uname().nodename}"
+
+
+def _hasten(config: Config, wanted: Callable[[Parked], bool]) -> list[Parked]:
+    """Returns the wanted results that are unsaved, having started those rescues that have had their pause."""
+    unsaved = []
+    for each in settings.each_root(config):
+        for item in parked.read_all(each.root):
+            if wanted(item) and not item.saved:
+                unsaved.append(item)
+                # The pause grows with the wait, as each failure is logged.
+                pause = min(max(_PAUSE_BETWEEN_TRIES, (time.time() - item.since) / 60), config.rescue.retry)
+                if (
+                    config.rescue.enabled
+                    and time.time() - item.tried >= pause
+                    and not rescue_queue.is_running(item)
+                ):
+                    rescue_queue.add(item.name)
+        rescue_queue.start(each)
+    return unsaved
+
+
+def wait(config: Config, deadline: float) -> list[Parked]:
+    """Try all rescues until they have succeeded. Returns those that have not by the deadline."""
+    while (unsaved := _hasten(config, lambda _: True)) and time.time() < deadline:
+        time.sleep(_TICK)
+    return unsaved
+
+
+def hold(config: Config, wanted: Callable[[Parked], bool], keep_node_on: Callable[[], bool]) -> None:
+    """Try each wanted rescue until its deadline, and tell its user. `keep_node_on` says whether it could."""
+    told: dict[str, Parked] = {}
+    while unsaved := _hasten(config, lambda item: wanted(item) and time.time() < deadline_of(item)):
+        is_kept_on = keep_node_on()
+        for item in unsaved:
+            if item.name not in told and time.time() - item.since > _QUIET:
+                told[item.name] = item
+                _tell(item, is_kept_on)
+        time.sleep(_TICK)
+    for item in told.values():
+        if parked.find(item.root, item.name):
+            log(f"Slurm may now power {item.record.node} off with the results of {item.whose}", warning=True)
+    background.report_to_fleet(config)
+
+
+def _tell(item: Parked, is_kept_on: bool) -> None:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(deadline_of(item)))
+    outlook = f"so it is kept on until {when}" if is_kept_on else "and it cannot be kept on"
+    message = (
+        f"Slurm may power {item.record.node} off, {outlook} to rescue the results of job {item.record.job}"
+    )
+    log(message, warning=not is_kept_on)
+    notices.leave(item, f"{message}. What is not saved is lost if the disk goes with the node", dropped=False)
+
+
+def _epilog_deadline(config: Config, began: float) -> float:
     """0 if Slurm leaves this node on."""
-    if not (config.rescue.hold and (limit := power.epilog_limit())):
-        return 0
+    limit = power.epilog_limit(site.client_env())
     # A site's own epilog needs some of Slurm's limit too.
     longest = min(config.rescue.hold, limit * 3 / 4, limit - 5)
-    is_held = longest > 0 and power.may_power_off(item.record.node, site.client_env(), longest)
-    return began + longest if is_held else 0
+    return began + longest if longest > 0 and may_power_off(site.node(), longest) else 0
 
 
-def _hold(config: Config, item: Parked, deadline: float) -> None:
-    def is_held(other: Parked) -> bool:
-        return other.name == item.name
-
-    # A disk that hangs must not keep us past Slurm's limit.
-    signal.alarm(max(math.ceil(deadline - time.time()), 0) + 2 * _TICK)
-    node, when = item.record.node, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(deadline))
-    log(f"epilog: holds {node} until {when} at the latest, for the results of {item.whose}")
-    if wait(config, min(time.time() + _QUIET, deadline), is_held):
-        message = f"Slurm may power {node} off, so it is kept on until {when} to rescue the results of job "
-        message += f"{item.record.job}. What is not saved by then is lost if the disk goes with the node"
-        notices.leave(config.root, item, message, dropped=False)
-    if wait(config, deadline, is_held):
-        log(f"epilog: Slurm may now power {node} off with the results of {item.whose}", warning=True)
-    background.report_to_fleet(config)
+def _finish_epilog(config: Config, job: str, name: str, deadline: float) -> None:
+    """For an epilog that could not park the results, as when another process had the lock for too long."""
+    while (record := records.running(config.root, name.partition(".")[0])) and record.name == name:
+        if parked.find(config.root, name):  # They stay in place on a read-only disk.
+            return
+        _, warning = epilog.run(config, job, os.environ.get("SLURM_JOB_RESTART_COUNT", ""), None)
+        if not warning or time.time() > deadline:
+            return
+        time.sleep(_PAUSE_BETWEEN_TRIES)
 
 
 def main(job: str) -> None:
     request = f"{parked.HOLDS}/{job}"
     try:
-        began = os.stat(request).st_mtime
-        name, root = (places.read(request) or "").split(" ", 1)
-        config = settings.load()._replace(root=root)
-        item = parked.find(root, name)
-        if deadline := _deadline(config, item, began) if item else 0:
-            with contextlib.suppress(OSError):
-                places.write(parked.in_memory(name, "held"), str(deadline))
+        began, name, root = (places.read(request) or "").split(" ", 2)
+        config = settings.load()
+        if deadline := _epilog_deadline(config, float(began)):
+            # A disk that hangs must not keep us past Slurm's limit.
+            signal.alarm(max(math.ceil(deadline - time.time()), 0) + 2 * _TICK)
+        _finish_epilog(config._replace(root=root), job, name, deadline)
+        if deadline and (item := parked.find(root, name)):
+            set_deadline(item, deadline)
+            hold(config, lambda other: other.name == name, keep_node_on=lambda: True)
     finally:
         places.remove(request)
-    if item and deadline:
-        _hold(config, item, deadline)
 
 
 if __name__ == "__main__":

@@ -40,12 +40,12 @@ def find_logs(config: Config, item: Parked, action: str = "logs") -> str:
     return next((line for line in done.said.split("\n") if line.startswith("[") and line.isprintable()), "")
 
 
-def leave(root: str, item: Parked, message: str, *, dropped: bool = True) -> None:
-    path, notice = places.state(root, f"notices/{item.name}"), {"message": message, "logs": item.logs}
+def leave(item: Parked, message: str, *, dropped: bool = True) -> None:
+    root, path = item.root, places.state(item.root, f"notices/{item.name}")
 
     def write() -> None:
         places.make_directory(os.path.dirname(path), 0o700)
-        records.write(path, item.record, **notice, still_parked=not dropped)
+        records.write(path, item.record, message=message, logs=item.logs, still_parked=not dropped)
 
     try:
         reserve.with_room(root, write)

@@ -9,10 +9,10 @@ import sys
 import time
 
 from slurm_scratch.config import Config
-from slurm_scratch.jobs import background, history, parked, places, settings, tree
+from slurm_scratch.jobs import background, history, parked, settings, tree
 from slurm_scratch.jobs.outcome import Report
 from slurm_scratch.jobs.parked import Parked
-from slurm_scratch.jobs.rescue import as_user, notices, rescue_queue, retention
+from slurm_scratch.jobs.rescue import as_user, hold, notices, rescue_queue, retention
 from slurm_scratch.jobs.sweep import sweep
 from slurm_scratch.log import log
 
@@ -76,11 +76,14 @@ def _copy(config: Config, item: Parked) -> Parked:
 
 
 def _kept_until(config: Config, item: Parked) -> float:
-    """On a node that an epilog holds, nothing is promised beyond that."""
+    """On a node that Slurm may power off, nothing is promised beyond the hold."""
+    request = f"{parked.HOLDS}/{item.record.job}"
     # The epilog may still be deciding.
-    while time.time() - item.since < _WAIT_FOR_HOLD and os.path.exists(f"{parked.HOLDS}/{item.record.job}"):
+    while (
+        time.time() - item.since < _WAIT_FOR_HOLD and os.path.exists(request) and not hold.deadline_of(item)
+    ):
         time.sleep(0.02)
-    held = float(places.read(parked.in_memory(item.name, "held")) or 0)
+    held = hold.deadline_of(item)
     return min(held if held > time.time() else math.inf, item.since + config.rescue.keep)
 
 

@@ -171,9 +171,7 @@ def _drop(config: Config, item: Parked, why: str) -> bool:
     when = time.strftime("%Y-%m-%d %H:%M")
     message = f"{item.record.node} deleted the unsaved results of job {item.record.job} "
     message += f"({format_size(item.size)}) on {when}: {why}"
-    notices.leave(
-        config.root, item, message + (f". Its rescue had failed: {item.reason}" if item.reason else "")
-    )
+    notices.leave(item, message + (f". Its rescue had failed: {item.reason}" if item.reason else ""))
     return True
 
 

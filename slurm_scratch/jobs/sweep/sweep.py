@@ -15,7 +15,7 @@ from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import background, history, legacy, peaks, places, records, reserve, settings, site
 from slurm_scratch.jobs.outcome import Outcome, Report
-from slurm_scratch.jobs.rescue import notices, retention
+from slurm_scratch.jobs.rescue import keep_on, notices, retention
 from slurm_scratch.jobs.sweep import emptying, holdings, orphans, tmp_fs
 
 # A hook's sweep may follow any job, so it leaves alone what costs the controller or the disk more.
@@ -49,6 +49,9 @@ def _sweep(config: Config, caller: Caller, report: Report) -> None:
     # Another sweep may be waiting for the controller.
     with contextlib.suppress(TimeoutError), places.Lock("orphans", _patience(caller)):
         orphans.collect(config, report, thorough=thorough)
+    if not report.dry_run:
+        with contextlib.suppress(OSError):  # /run may be full.
+            keep_on.start_if_needed(config)
     tmp_fs.clear(root, report)
     if thorough and not report.dry_run:
         with contextlib.suppress(OSError):  # The disk may be read-only.
