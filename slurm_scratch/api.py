@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypedDict, TypeVar, overload
 from slurm_scratch import config, location
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import as_failure
+from slurm_scratch.staging.run import due
 from slurm_scratch.staging.save import stage_out as stage_out_caller
 from slurm_scratch.staging.stage_in import caller as stage_in_caller
 from slurm_scratch.staging.sync import caller as sync_caller
@@ -98,7 +99,9 @@ def stage_in(
     )
     given = [source] if isinstance(source, str | os.PathLike) else source
     with _our_errors():
-        staged = stage_in_caller.stage_in([os.fspath(path) for path in given], options, config.load())
+        sources, settings = [os.fspath(path) for path in given], config.load()
+        due.await_rescues(sources, settings)
+        staged = stage_in_caller.stage_in(sources, options, settings)
     return [Path(copy.path) for copy in staged] if given is source else Path(staged[0].path)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from slurm_scratch.cli.common import Json, print_json
+from slurm_scratch.cli.common import Json, at_most_one, print_json
 from slurm_scratch.text import counted, say
 
 app = typer.Typer()
@@ -84,11 +84,21 @@ def rescue(
         str | None, typer.Option(metavar="DEST", help="Send them to this directory instead.")
     ] = None,
     nodes: Nodes = None,
+    this_node: Annotated[
+        bool, typer.Option("--this-node", help="Copy this node's now, with your own credentials.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Have a job's parked results tried again now."""
-    from slurm_scratch.admin import retry
+    from slurm_scratch.admin import own_rescue, retry
+    from slurm_scratch.slurm import ids
 
+    if this_node:
+        for option, value in {"--to": to, "--nodelist": nodes, "--json": as_json}.items():
+            at_most_one({"--this-node": True, option: value})
+        own_rescue.rescue(number := ids.parse(job).number)
+        say(f"rescued this node's results of job {number}")
+        return
     asked = retry.ask(job, to, nodes)
     if as_json:
         print_json(asked)

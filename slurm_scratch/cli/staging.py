@@ -107,6 +107,7 @@ def stage_in(
 ) -> None:
     """Copy each SOURCE to every node, and print its path."""
     from slurm_scratch import config
+    from slurm_scratch.staging.run import due
     from slurm_scratch.staging.stage_in import caller
 
     _tidy_up_on_signals()
@@ -126,7 +127,10 @@ def stage_in(
         files_from=files_from,
         group=group,
     )
-    results = caller.stage_in(sources, options, config.load())
+    settings = config.load()
+    if not dry_run:
+        due.await_rescues(sources, settings)
+    results = caller.stage_in(sources, options, settings)
     if as_json:
         print_json(results)
     for staged in () if as_json else results:

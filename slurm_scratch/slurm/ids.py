@@ -4,12 +4,9 @@ import os
 import re
 from typing import NamedTuple
 
-from slurm_scratch import process
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.slurm.job import client_env
+from slurm_scratch.slurm.job import ask_slurm, squeue_rows
 
-_TIMEOUT = 15
-_FIELDS = ("UserID", "JobID", "JobArrayID", "State", "RestartCnt", "NodeList")
 _SPAN = r"[0-9]{1,10}(?:-[0-9]{1,10}(?::[1-9][0-9]{0,9})?)?"
 _ID = re.compile(
     rf"([0-9]{{1,10}})(?:_([0-9]{{1,10}})|_\[({_SPAN}(?:,{_SPAN})*)(?:%[0-9]+)?\]|\+([0-9]{{1,4}}))?"
@@ -61,22 +58,19 @@ def own_jobs(number: int) -> list[QueuedJob]:
 
 
 def _ask(number: int) -> list[QueuedJob]:
-    fields = ",".join(f"{name}:|" for name in _FIELDS)
-    squeue = ["squeue", "--noheader", "--all", "--local", "--array", "--states=all", f"--jobs={number}"]
     try:
-        listed = process.run([*squeue, f"--Format={fields}"], timeout=_TIMEOUT, env=client_env()).stdout
+        rows = squeue_rows(number, "UserID JobID JobArrayID State RestartCnt NodeList", "--array")
     except ScratchError as error:
         if "Invalid job id" in str(error):  # It forgets a job minutes after the end.
             return []
         raise
-    rows = re.findall(
-        rf"^{os.getuid()}\|([0-9]+)\|([0-9_+]+)\|(\w+)\|([0-9]+)\|(.*)\|$", listed, re.MULTILINE
-    )
     return [
-        QueuedJob(int(job), shown, state, int(restarts), nodes) for job, shown, state, restarts, nodes in rows
+        QueuedJob(int(job), shown, state, int(restarts), nodes)
+        for user, job, shown, state, restarts, nodes in rows
+        if user == str(os.getuid())
     ]
 
 
 def cluster_name() -> str:
-    said = process.run(["scontrol", "show", "config"], timeout=_TIMEOUT, env=client_env()).stdout
-    return "".join(re.findall(r"^ClusterName +=\s*(\S+)", said, re.MULTILINE)[:1])
+    found = re.search(r"^ClusterName +=\s*(\S+)", ask_slurm("scontrol", "show", "config"), re.MULTILINE)
+    return found[1] if found else ""

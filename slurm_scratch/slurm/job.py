@@ -53,8 +53,7 @@ def current_job(env: Mapping[str, str] = os.environ) -> Job | None:
     else:
         lists = [env.get("SLURM_JOB_NODELIST")]
     if not lists or not all(lists):  # pam_slurm_adopt sets only the job's id.
-        squeue = ["squeue", "--noheader", f"--jobs={found}", "--format=%N"]
-        lists = list(process.run(squeue, timeout=30, env=client_env(env)).stdout.split())
+        lists = [*ask_slurm("squeue", "--noheader", f"--jobs={found}", "--format=%N", timeout=30).split()]
         if not lists:
             raise ScratchError(f"job {found} has no nodes", "run this inside a running job")
     return Job(found, tuple(tuple(hostlist.expand(nodes or "")) for nodes in lists))
@@ -88,10 +87,23 @@ def client_env(env: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {"PATH": ":".join(filter(None, [env.get("PATH"), process.SYSTEM_PATH])), **kept}
 
 
+def ask_slurm(*command: str, timeout: float = 15) -> str:
+    """The output of one of Slurm's commands."""
+    return process.run(command, timeout=timeout, env=client_env()).stdout
+
+
+def squeue_rows(job: int | str, fields: str, *options: str) -> list[list[str]]:
+    """The id of an array or of a heterogeneous job also selects its other members."""
+    shown = ",".join(f"{name}:|" for name in fields.split())
+    squeue = "squeue", "--noheader", "--all", "--local", "--states=all", *options, f"--jobs={job}"
+    rows = (line.split("|")[:-1] for line in ask_slurm(*squeue, f"--Format={shown}").splitlines())
+    return [row for row in rows if len(row) == len(fields.split())]
+
+
 def slurm_version(program: str) -> tuple[int, ...] | None:
     """The release of one of Slurm's programs, such as (24, 11, 5), or None if it does not say."""
     try:
-        said = process.run([program, "-V"], timeout=2, env=client_env()).stdout
+        said = ask_slurm(program, "-V", timeout=2)
     except ScratchError:
         return None
     found = re.search(r"([0-9]+)\.([0-9]+)\.([0-9]+)", said)

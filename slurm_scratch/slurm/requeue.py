@@ -4,12 +4,10 @@ import math
 import re
 from typing import NamedTuple
 
-from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm.job import client_env
+from slurm_scratch.slurm.job import ask_slurm, squeue_rows
 from slurm_scratch.units import parse_duration
 
-_TIMEOUT = 15
 _FIELDS = "JobID JobArrayID State RestartCnt TimeLimit TimeLeft Requeue BatchFlag Reason"
 
 
@@ -32,13 +30,9 @@ class Standing(NamedTuple):
 
 
 def standing(job: str) -> Standing:
-    fields = ",".join(f"{name}:|" for name in _FIELDS.split())
-    squeue = ["squeue", "--noheader", "--all", "--local", "--states=all", f"--jobs={job}"]
-    listed = process.run([*squeue, f"--Format={fields}"], timeout=_TIMEOUT, env=client_env()).stdout
-    # The id of an array or of a heterogeneous job also selects its other members.
-    if not (row := re.search(rf"^{job}\|" + r"(.*?)\|" * (len(_FIELDS.split()) - 1), listed, re.MULTILINE)):
+    if not (rows := [row for row in squeue_rows(job, _FIELDS) if row[0] == job]):
         raise ScratchError(f"squeue does not list job {job}")
-    shown, state, restarts, limit, left, requeue, batch, reason = row.groups()
+    _, shown, state, restarts, limit, left, requeue, batch, reason = rows[0]
     return Standing(
         shown if "_" in shown else job,
         state,
@@ -61,11 +55,11 @@ def _seconds(text: str) -> float:
 def requeue(job: Standing) -> None:
     """Slurm requeues even a cancelled job, unless it is told to take only one that is incomplete."""
     only_if = [] if job.has_timed_out else ["Incomplete"]
-    process.run(["scontrol", "requeue", *only_if, job.name], timeout=_TIMEOUT, env=client_env())
+    ask_slurm("scontrol", "requeue", *only_if, job.name)
 
 
 def log_files(job: str) -> list[str]:
     """The batch script's stdout and stderr. Not every release fills in every pattern in them."""
-    shown = process.run(["scontrol", "show", "job", job], timeout=_TIMEOUT, env=client_env()).stdout
+    shown = ask_slurm("scontrol", "show", "job", job)
     own = next((text for text in shown.split("\n\n") if text.startswith(f"JobId={job} ")), "")
     return re.findall(r"^ +Std(?:Out|Err)=(/.*)$", own, re.MULTILINE)

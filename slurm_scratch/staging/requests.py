@@ -6,10 +6,11 @@ The `run` itself may be on a login host, so its agent takes the request, and han
 import contextlib
 import json
 import os
+import select
 import socket
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from slurm_scratch import layout, location
 from slurm_scratch.errors import ScratchError
@@ -66,13 +67,24 @@ def _outcome(save: Callable[[], Answer]) -> Answer:
         return Answer(failure=str(failure), hint=failure.hint)
 
 
-def _address(directory: descriptors.Handle, name: str) -> str:
+def address(directory: descriptors.Handle, name: str) -> str:
     """A socket's path ends at 107 bytes."""
     return f"/proc/self/fd/{directory.fd}/{name}"
 
 
+def send(connection: socket.socket, message: object) -> None:
+    with contextlib.suppress(OSError):
+        connection.sendall(json.dumps(codec.encode(message)).encode() + b"\n")
+
+
+def receive(connection: socket.socket, kind: Any) -> Iterator[Any]:
+    """What `send` has sent, until the other end hangs up."""
+    with contextlib.suppress(OSError), connection.makefile("rb") as lines:
+        yield from (codec.decode(kind, json.loads(line)) for line in lines if line.endswith(b"\n"))
+
+
 class Desk(Worker):
-    """The end of a `run`."""
+    """Takes the requests for one `run`."""
 
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
@@ -83,7 +95,7 @@ class Desk(Worker):
     def open(self, job: str, scratch: str) -> None:
         top = descriptors.open_directory(location.real_dir(job) or scratch)
         self._directory = descriptors.below(top, _SOCKETS, 0o700)
-        self._socket.bind(_address(self._directory, self._name))
+        self._socket.bind(address(self._directory, self._name))
         self._socket.listen()
 
     def wait(self) -> None:
@@ -100,8 +112,8 @@ class Desk(Worker):
 
     def answer(self, answer: Answer) -> None:
         while self._waiting:
-            with contextlib.suppress(OSError), self._waiting.pop() as asker:
-                asker.sendall(json.dumps(codec.encode(answer)).encode() + b"\n")
+            with self._waiting.pop() as asker:
+                send(asker, answer)
 
     def close(self) -> None:
         self._socket.close()
@@ -119,7 +131,7 @@ def ask_each(top: str, meter: Meter) -> list[Answer]:
     for name in sorted(os.listdir(directory.fd)):
         connection = socket.socket(socket.AF_UNIX)
         try:
-            connection.connect(_address(directory, name))
+            connection.connect(address(directory, name))
             asked.append(connection)
         except (ConnectionRefusedError, FileNotFoundError):  # That run has been killed, or has just ended.
             connection.close()
@@ -128,14 +140,8 @@ def ask_each(top: str, meter: Meter) -> list[Answer]:
 
 def _await_answer(connection: socket.socket, meter: Meter) -> Answer:
     """For as long as it takes: the `run` gives up a save that has stalled."""
-    text = b""
-    with connection, contextlib.suppress(ConnectionError):
-        connection.settimeout(_TICK)
-        while not text.endswith(b"\n"):
+    with connection:
+        while not select.select([connection], [], [], _TICK)[0]:
             meter.advance(0)
-            with contextlib.suppress(TimeoutError):
-                text += (more := connection.recv(1 << 16))
-                if not more:
-                    break
-    answer: Answer = codec.decode(Answer, json.loads(text)) if text.endswith(b"\n") else Answer(failure=ENDED)
+        answer: Answer = next(receive(connection, Answer), Answer(failure=ENDED))
     return answer

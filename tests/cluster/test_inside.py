@@ -203,6 +203,25 @@ def test_parked_results_go_to_another_dest_even_from_a_node_that_takes_no_job(cl
     assert trees.results(rescued).keys() >= {"n1/log", "n1/n1", "n2/log", "n2/n2"}
 
 
+def test_a_rescue_that_lacks_the_users_credentials_is_made_with_them(cluster):
+    """A group that only `with-ticket` gives stands for a Kerberos ticket."""
+    job = parked(cluster)
+    assert re.search(r"permission denied.*\n  hint: .*Kerberos.*scratch rescue --this-node", job.output)
+    cluster.on("login", "install -g bob -m 2755 /usr/bin/env /usr/local/bin/with-ticket")
+    cluster.on("login", "chown root:bob /home/alice/gate; chmod 070 /home/alice/gate")
+    try:
+        line = f"scratch rescue --this-node {job.id}"
+        assert "holds no parked results" in cluster.shell(f"srun -w n3 {line}", check=False).stderr
+        assert "permission denied" in cluster.shell(f"srun -w n1 {line}", check=False).stderr
+        cluster.shell(f"srun -w n[1-2] with-ticket {line}")
+        for node in "n1", "n2":
+            wait_until(lambda: not list(cluster.local(node).glob(f".*/parked/{job.id}.*")), "the sweep")  # noqa: B023
+    finally:
+        cluster.on("login", "chown alice /home/alice/gate; chmod 755 /home/alice/gate")
+    assert states(job) == ["rescued"] * 2
+    assert trees.results(cluster.home() / "gate/r").keys() == {"log", "log.n2", "n1", "n2"}
+
+
 def test_a_dead_node_is_named_and_the_others_answer(cluster):
     job = start(cluster, f"srun bash write $LOCAL_SCRATCH; {WAIT}", "-N3", "--no-kill")
     cluster.crash("n2")

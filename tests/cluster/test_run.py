@@ -78,6 +78,11 @@ def settle(cluster):
         wait_until(lambda: not cluster.on(node, f"ls -d {places}", check=False).stdout, "rescues")  # noqa: B023
 
 
+def sweep(cluster, node):
+    """A sweep starts no try while the last one is still ending."""
+    cluster.on(node, "while pgrep -f 'jobs[.]rescue'; do sleep 0.1; done; scratch sweep")
+
+
 def outcome(cluster):
     """What the job itself saved, and what each node rescued."""
     settle(cluster)
@@ -149,6 +154,7 @@ def test_the_time_limit_and_its_warning(cluster):
     wait_until(
         lambda: "n2-SIGUSR1" in cluster.on("n2", "ls /local/scratch/alice/*/ckpt").stdout, "the warning"
     )
+    cluster.on("login", f"scontrol update job={job.id} EndTime=now")
     assert job.wait() == "TIMEOUT"
     assert results(cluster) == TERMINATED | {"n1-SIGUSR1": "handled", "n2-SIGUSR1": "handled"}
 
@@ -244,13 +250,35 @@ def test_sigkill_of_everything(cluster):
         assert f"{node} rescued the rest (2 files, 3 B) to /home/alice/r" in job.output
 
 
-def test_a_copy_that_takes_longer_than_killwait(cluster):
-    job = start(cluster, before="FILES=60", dest="/slow/r")
+def test_a_copy_that_takes_longer_than_killwait_is_waited_for_by_the_jobs_that_read_it(cluster):
+    job = start(cluster, before="FILES=8", dest="/slow/r")
+    readers = [
+        "ls $(scratch stage-in /slow/r)",
+        "scratch run --in '/slow/r/n*' -- sh -c 'ls $LOCAL_SCRATCH'",
+    ]
+    readers = [cluster.submit(line, f"--dependency=afterany:{job.id}") for line in readers]
     cluster.shell(f"scancel {job.id}")
-    job.wait()
-    many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(60)}
+    many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(8)}
+    for reader in readers:
+        assert reader.wait() == "COMPLETED" and set(reader.output.split()) >= set(many), reader.output
+        assert f"to rescue the results of job {job.id}" in reader.output
     assert results(cluster) == TERMINATED | many
     assert "rescued the rest" in job.output
+
+
+def test_what_a_process_writes_after_it_has_outlived_the_job_is_rescued(cluster):
+    late = "until [ -e ~/end0 ]; do sleep 0.1; done; echo -n 2 >late"
+    script = f"cd $LOCAL_SCRATCH/ckpt; echo -n 1 >early; (setsid bash -c '{late}' &>/dev/null &)"
+    trees.write(cluster.home(), {"work.sh": script})
+    job = cluster.submit("scratch run --out ckpt:r -- bash work.sh", "--nodelist=n1")
+    try:
+        job.wait_for("has outlived the job", 40)
+        assert trees.results(cluster.home() / "r") == {"early": "1"}
+    finally:
+        (cluster.home() / "end0").touch()
+    wait_until(lambda: not cluster.processes(), "the process to end")
+    sweep(cluster, "n1")
+    assert outcome(cluster) == ({"early": "1"}, {"n1": {"late": "2"}})
 
 
 def test_a_dest_that_is_full_and_later_freed(cluster):
@@ -262,7 +290,7 @@ def test_a_dest_that_is_full_and_later_freed(cluster):
         job.wait_for(f"{node} could not rescue the results of job {job.id}")
     cluster.shell("rm /small/filler")
     for node in cluster.nodes:
-        cluster.on(node, "while pgrep -f 'jobs[.]rescue'; do sleep 0.1; done; scratch sweep")
+        sweep(cluster, node)
     settle(cluster)
     cluster.shell("mv /small/r r")
     assert results(cluster) == STARTED

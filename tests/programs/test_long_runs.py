@@ -101,23 +101,6 @@ def test_a_program_that_always_crashes_runs_once(cluster):
     assert trees.results(cluster.home() / "crash") == {"log": "ran\n"}
 
 
-def test_a_script_has_all_of_its_grace_and_a_program_that_ignores_term_is_killed_in_time(cluster):
-    programs = {
-        "slow": "trap 'sleep 25; touch $LOCAL_SCRATCH/o/state; exit' TERM",
-        "deaf": "trap '' TERM; touch $LOCAL_SCRATCH/o/state",
-    }
-    jobs = {}
-    for name, start in programs.items():
-        trees.write(cluster.home(), {f"{name}.sh": f"{start}; while :; do sleep 0.2; done"})
-        line = f"exec scratch run --requeue --grace 50s --out o:~/{name} -- sh -c 'bash {name}.sh; true'"
-        jobs[name] = cluster.submit(line, "--time=1")
-    for name, job in jobs.items():
-        wait_until(lambda: job.field("JobState") == "PENDING" and job.output, "the requeue")  # noqa: B023
-        cluster.shell(f"scancel {job.id}")
-        assert trees.results(cluster.home() / name) == {"state": ""}, job.output
-        assert ("is killed" in job.output) == (name == "deaf")
-
-
 @pytest.mark.needs("gmx")
 def test_gromacs_finishes_across_three_time_limits(cluster):
     topology = '#include "oplsaa.ff/forcefield.itp"\n#include "oplsaa.ff/spc.itp"\n'

@@ -71,6 +71,42 @@ def test_only_this_task_of_an_array_is_requeued_and_its_script_goes_no_further(c
     assert "0 RUNNING" in cluster.shell(listing).stdout and not list(cluster.home().glob("ended-*"))
 
 
+def test_the_last_of_a_jobs_runs_to_save_requeues_it(cluster):
+    """The first changes nothing, and the last is on another node."""
+    for path in "bc":
+        trees.write(cluster.home(), {f"{path}.sh": WORK.replace("SCRATCH/o", f"SCRATCH/{path}")})
+    slow = "trap '' TERM; until [ -e ~/rb/count-n1-0 ]; do sleep 0.1; done; sleep 3"
+    run = RUN.removesuffix(" o:r")
+    script = f"""ON_TERM=exit {run} o:ra -- bash work.sh &
+        {run} b:rb -- bash b.sh &
+        ON_TERM="{slow}" srun --overlap -N1 -n1 -w n2 {run} c:rc -- bash c.sh &
+        wait"""
+    job = submit(cluster, script, "--nodes=2")
+    job.wait_for("is requeued", 40)
+    assert job.output.partition("is requeued")[0].count("scratch: saved") == 3, job.output
+    assert trees.results(cluster.home() / "rc") == {"count-n2-0": "1"} and "not requeued" not in job.output
+
+
+def test_a_script_has_all_of_its_grace_and_a_program_that_ignores_term_is_killed_in_time(cluster):
+    """The jobs run side by side. With no environment, a process does not bear its run's token."""
+    traps = {"slow": "trap 'sleep 25; touch $1/o/state; exit' TERM", "deaf": "trap '' TERM; touch $1/o/state"}
+    trees.write(
+        cluster.home(), {name: f"{trap}; while :; do sleep 0.2; done" for name, trap in traps.items()}
+    )
+    run, deaf = "scratch run --requeue --grace 50s --out o:r%j --", "env -i /bin/sh deaf $LOCAL_SCRATCH"
+    lines = [
+        f"{run} sh -c 'bash slow $LOCAL_SCRATCH; true'",
+        f"{run} {deaf}",
+        f"{run} srun {deaf}",
+        f"{run} sh -c '{deaf} & wait'",
+        f"srun --overcommit -n2 {run} {deaf}",
+    ]
+    for line, job in [(line, submit(cluster, f"exec {line}")) for line in lines]:
+        job.wait_for("is requeued", 70)
+        assert trees.results(cluster.home() / f"r{job.id}") == {"state": ""}, job.output
+        assert ("is killed" in job.output) == (deaf in line) and "TIME LIMIT" not in job.output, job.output
+
+
 def test_what_ends_a_run_for_good(cluster):
     """The jobs run side by side."""
     cases = {

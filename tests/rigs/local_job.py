@@ -14,10 +14,11 @@ import traceback
 from slurm_scratch import location
 from slurm_scratch.config import Config
 from slurm_scratch.slurm import queue
+from slurm_scratch.staging import rescue
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.files import open_files
-from slurm_scratch.staging.run import caller, logs, outputs, rescue, signals
+from slurm_scratch.staging.run import caller, logs, outputs, signals
 from slurm_scratch.staging.run.final import FinalSave
 from slurm_scratch.staging.run.inputs import Inputs
 from slurm_scratch.staging.run.request import Request

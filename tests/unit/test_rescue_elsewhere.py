@@ -1,9 +1,16 @@
-"""A node's side of `scratch rescue --to`."""
+"""A node's rescue of a parked directory."""
 
 import os
 import signal
+import subprocess
+import sys
 
-from slurm_scratch.staging.run.rescue import NodeRescue
+import pytest
+
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging.rescue import NodeRescue
+from slurm_scratch.staging.run import leftovers
+from slurm_scratch.staging.run.parked import trim
 from tests.rigs import trees
 from tests.rigs.local_job import LocalJob, in_child
 
@@ -43,3 +50,34 @@ def test_outputs_with_one_last_name_do_not_replace_each_other(tmp_path):
 def test_a_directory_that_the_node_does_not_see_is_not_made_on_its_own_disk(tmp_path):
     assert not is_rescued(killed_job(tmp_path), tmp_path / "unmounted")
     assert not (tmp_path / "unmounted").exists()
+
+
+# Each gets a hold on out/result, and writes there when it is told to.
+HOLDS = {
+    "a descriptor": ("f = open('out/result', 'r+b', 0); os.chdir('/')", "f.write(b'new')"),
+    "a mapping": (
+        "m = mmap.mmap(os.open('out/result', os.O_RDWR), 3); os.closerange(3, 99); os.chdir('/')",
+        "m[:] = b'new'",
+    ),
+    "a directory": (
+        "d = os.open('out', 0); os.chdir('/')",
+        "os.write(os.open('result', 1, dir_fd=d), b'new')",
+    ),
+    "its working directory": ("pass", "open('out/result', 'w').write('new')"),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDS)
+def test_a_rescue_is_not_finished_while_a_process_can_write_more(tmp_path, mocker, hold):
+    mocker.patch.object(leftovers, "_ANY", 0)
+    parked = killed_job(tmp_path)
+    code = "import mmap, os; {}; print(flush=True); input(); {}".format(*HOLDS[hold])
+    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], cwd=parked, **pipes) as process:
+        process.stdout.readline()
+        assert not is_rescued(parked, "") and trees.results(tmp_path / "dest") == {"result": "out"}
+        with pytest.raises(ScratchError, match=f"process {process.pid}"):
+            trim(str(parked), str(parked))
+        process.communicate(b"\n")
+    assert is_rescued(parked, "")
+    assert trees.results(tmp_path / "dest")["rescued-7.0/n1/result"] == "new"

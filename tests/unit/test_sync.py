@@ -211,12 +211,14 @@ def finished(job, command):
     return events
 
 
-def test_after_a_resume_the_resumed_state_is_the_base(tmp_path):
+@pytest.mark.parametrize("dest", ["dest", "dest/%N"])
+def test_after_a_resume_the_resumed_state_is_the_base(tmp_path, dest):
     def first(job):
         for name in "changed", "removed":
             write(job, "n1", name, "old")
+        sync(job)
         for node in job.paths:
-            write(job, node, "log", node)
+            write(job, node, "config", "same")
 
     def second(job):
         write(job, "n2", "changed", "new")
@@ -224,12 +226,29 @@ def test_after_a_resume_the_resumed_state_is_the_base(tmp_path):
         job.save()
         job.log(copied=sync(job).copied_files)
 
-    finished(LocalJob(tmp_path), first)
-    assert finished(job := LocalJob(tmp_path, job=8), second)["copied"] == 1
-    assert [tree(path) for path in job.paths.values()] == [
-        {"changed": "new", "log": node} for node in job.paths
-    ]
-    assert tree(job.dest) == {"changed": "new", "log": "n1", "log.n2": "n2"}
+    finished(LocalJob(tmp_path, dest=dest), first)
+    assert finished(job := LocalJob(tmp_path, job=8, dest=dest), second)["copied"] == 1
+    assert on_all(job) == tree(tmp_path / dest.replace("%N", "n1")) == {"changed": "new", "config": "same"}
+
+
+@pytest.mark.parametrize("dest", ["dest", "dest/%N"])
+def test_files_of_one_name_that_nodes_resumed_as_their_own_are_a_conflict(tmp_path, dest):
+    def first(job):
+        for node, path in job.paths.items():
+            write(job, node, "same-size-and-time", node)
+            os.utime(path / "same-size-and-time", (1, 1))
+            for name in "changed", "removed":
+                write(job, node, name, node * int(node[1]))
+
+    def second(job):
+        write(job, "n1", "changed", "new")
+        (job.paths["n1"] / "removed").unlink()
+        for name in "same-size-and-time", "changed", "removed":
+            with pytest.raises(Conflict, match=name):
+                sync(job, f"out/{name}")
+
+    finished(LocalJob(tmp_path, dest=dest), first)
+    finished(LocalJob(tmp_path, job=8, dest=dest), second)
 
 
 @pytest.mark.parametrize("ending", ["save", "rescue"])

@@ -136,15 +136,13 @@ def _places(given: str) -> list[tuple[str, str]]:
 
 def _here_copies(scratch: str) -> list[str]:
     """Where the COMMAND of a `run --here` is working."""
-    job_dir, copies = location.real_dir(job_id() or "") or scratch, []
-    if os.path.isdir(f"{job_dir}/{layout.NOTES}"):
-        from slurm_scratch.staging.run import notes
+    job_dir = location.real_dir(job_id() or "") or scratch
+    if not os.path.isdir(f"{job_dir}/{layout.NOTES}"):
+        return []
+    from slurm_scratch.staging.run import notes
 
-        for name in notes.names(job_dir):
-            with contextlib.suppress(ScratchError):
-                if (save := notes.read(job_dir, name).save) and save.terms.is_here:
-                    copies.append(os.path.realpath(os.path.join(save.spec.scratch, save.spec.path)))
-    return copies
+    specs = (note.save.spec for note in notes.readable(job_dir) if note.save and note.save.terms.is_here)
+    return [os.path.realpath(os.path.join(spec.scratch, spec.path)) for spec in specs]
 
 
 def _find(given: str) -> str:

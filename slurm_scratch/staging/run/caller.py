@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import tempfile
+import time
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.run import (
+    due,
     earlier,
     fixed_path,
     here,
@@ -26,7 +28,7 @@ from slurm_scratch.staging.run import (
     signals,
 )
 from slurm_scratch.staging.run.launch import Launch
-from slurm_scratch.staging.run.node import CommandWatcher, Killer
+from slurm_scratch.staging.run.node import CommandWatcher
 from slurm_scratch.staging.run.output import Output
 from slurm_scratch.staging.run.outputs import Outputs
 from slurm_scratch.staging.run.request import NOT_SAVED, Request, check_apart, split_output
@@ -40,8 +42,9 @@ from slurm_scratch.text import say
 
 def run(request: Request, config: Config) -> int:
     """The exit status."""
-    inputs.check(request.inputs, request.command, request.here)
     request.check()
+    due.await_rescues(inputs.places(request.inputs), config)
+    inputs.check(request.inputs, request.command, request.here)
     job = current_job()
     if job and (key := ranks.key_for(request, scratch := str(location.job_dir(config)))):
         rank = ranks.meet(request, config, job, scratch, key)
@@ -108,7 +111,9 @@ class Run:
             if self._leader:
                 stack.enter_context(self._leader)
             if job and request.requeue:
-                self._limit = stack.enter_context(TimeLimit(job.id, self._scratch, request.grace))
+                self._limit = stack.enter_context(
+                    TimeLimit(self._agents, job.id, self._scratch, request.grace)
+                )
             try:
                 self._outputs = self._read_outputs()
                 real, other_names = self._name_directory()
@@ -190,25 +195,27 @@ class Run:
         if leader:
             leader.admit(launch)
         if limit:
-            limit.watch(lambda: self._outputs.longest_save, lambda: self._warn(caught), self._kill)
+            limit.watch(lambda: self._outputs.longest_save, lambda number: self._signal(caught, number))
         status = launch.run(self._request.command, caught, self._outputs.start_saving)
         has_failed = bool(leader and leader.wait(status)) or status != 0
         self._outputs.stop_saving()
-        if limit:
+        # Once COMMAND has been warned, what it leaves running must be killed in time too.
+        if limit and not limit.has_warned:
             limit.stop()
-        has_time = not caught.has_had_term
+        has_time = not (caught.has_had_term or (limit and limit.has_warned))
         if background and (failure := background.close(has_succeeded=has_time and not has_failed)):
             say(str(failure), failure.hint)
             return status or failure.exit_status, True
         return status, has_failed
 
-    def _warn(self, caught: signals.Caught) -> None:
+    def _signal(self, caught: signals.Caught, number: int) -> None:
+        """For the time limit."""
         if self._leader:
-            self._leader.warn()
-        signals.warn(caught)
-
-    def _kill(self) -> None:
-        self._agents.channel().on().attempt(Killer.kill, self._token)
+            self._leader.signal(number)
+        caught.give(number)
+        if number == signal.SIGKILL:
+            time.sleep(1)  # An srun must still be there to lead to its tasks.
+            self._agents.channel().on().attempt(CommandWatcher.kill, self._token)
 
     def _conclude(self, is_saved: bool, has_failed: bool, caught: signals.Caught) -> int:
         """The status of a run whose COMMAND exited with 0."""
@@ -216,8 +223,7 @@ class Run:
         self._outputs.tidy(has_succeeded=is_saved and not (has_failed or is_unfinished))
         if self._limit and is_unfinished:
             journal.flush()
-            self._limit.go_on(is_saved, any(output.save.has_saved for output in self._outputs))
-            self._limit.await_end(caught)
+            self._limit.go_on(is_saved, any(output.save.has_saved for output in self._outputs), caught)
         if not is_saved:
             return NOT_SAVED
         return UNFINISHED if is_unfinished else 0
@@ -228,8 +234,8 @@ class Run:
         if not agents.job:  # With no node to rescue them, the results just stay where they are.
             signal.signal(signal.SIGINT, signal.default_int_handler)
         left = self._await_leftovers(command, directories, has_failed)
-        if left.processes and not left.writing:
-            say("COMMAND has left processes running; what they write from now on is not saved")
+        if self._limit:
+            self._limit.stop()
         is_saved = self._outputs.finish(has_failed, left)
         if not self.has_unsaved and any(output.has_stayed_empty for output in self._outputs):
             is_temporary = bool(agents.job) or not os.environ.get("LOCAL_SCRATCH")
@@ -242,10 +248,11 @@ class Run:
         found: list[leftovers.Leftovers] = []
 
         def on_this_host() -> None:
-            found.append(leftovers.wait(command, directories, has_failed, Meter()))
+            found.append(leftovers.wait(command, self._scratch, directories, has_failed, Meter()))
 
         # The caller may be on a login host. A rank is on a node, whose agent looks.
         beside = None if self._agents.is_in_process or self._leader else on_this_host
-        waited = self._agents.on(beside=beside).attempt(CommandWatcher.wait, directories, has_failed)
+        nodes = self._agents.on(beside=beside)
+        waited = nodes.attempt(CommandWatcher.wait, self._scratch, directories, has_failed)
         found += [*waited[0].values(), leftovers.Leftovers()]
-        return max(found, key=lambda left: (bool(left.writing), left.processes))
+        return max(found, key=lambda left: (bool(left.writing), left.is_in_scratch, left.processes))

@@ -3,21 +3,19 @@
 Their rescue would otherwise come at the job's end, and take the later run's files for theirs.
 """
 
-import contextlib
 import os
 import time
 
-from msgspec.structs import astuple
+from msgspec.structs import replace
 
-from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker, as_failure
 from slurm_scratch.staging.run import events, journal, leftovers, notes
-from slurm_scratch.staging.save.attempt import Attempt
-from slurm_scratch.staging.save.formats import Pending
+from slurm_scratch.staging.run.node import reopen, save_alone
+from slurm_scratch.staging.run.notes import Note
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.stage_in.target import try_lock
@@ -42,56 +40,46 @@ def rescue(agents: Agents, job_dir: str, wanted: list[OutputSpec]) -> None:
 class Predecessors(Worker):
     def rescue(self, job_dir: str, wanted: list[OutputSpec]) -> list[str]:
         """Returns what to tell the user."""
-        lines, tops = [], [os.path.realpath(spec.full_path) for spec in wanted]
-        deadline = time.monotonic() + _TO_NOTICE
-        for name in self._notes_on(job_dir, tops):
-            lock = notes.lock_for(f"{job_dir}/{layout.NOTES}/{name}")
+        lines, deadline = [], time.monotonic() + _TO_NOTICE
+        for note in _notes_on(job_dir, wanted):
+            lock = note.lock()
             while not (has_ended := try_lock(lock)) and time.monotonic() < deadline:
-                self.node.meter.advance(0)
                 time.sleep(0.05)
-            if has_ended and name in self._notes_on(job_dir, tops):
-                lines.append(self._settle(job_dir, notes.read(job_dir, name), [spec.dest for spec in wanted]))
+            if has_ended and (now := [each for each in _notes_on(job_dir, wanted) if each.name == note.name]):
+                lines.append(self._settle(now[0], [spec.dest for spec in wanted]))
         return lines
 
-    def _notes_on(self, job_dir: str, tops: list[str]) -> list[str]:
-        """A note may go at any moment, as its run ends."""
-        names, found = [], []
-        with contextlib.suppress(FileNotFoundError):
-            names = notes.names(job_dir)
-        for name in names:
-            with contextlib.suppress(ScratchError):
-                note = notes.read(job_dir, name)
-                path = os.path.realpath(os.path.join(job_dir, note.outputs[0][0]))
-                overlaps = any(paths.is_within(path, top) or paths.is_within(top, path) for top in tops)
-                if overlaps and note.save and not note.is_reused:
-                    found.append(name)
-        return found
-
-    def _settle(self, job_dir: str, note: notes.Note, dests: list[str]) -> str:
-        assert note.save
-        what = f"what an earlier run left unsaved in {os.path.join(job_dir, note.outputs[0][0])}"
+    def _settle(self, note: Note, dests: list[str]) -> str:
+        ((path, dest),) = note.outputs
+        what = f"what an earlier run left unsaved in {os.path.join(note.job_dir, path)}"
         try:
-            fault = self._rescue(note.save, dict.fromkeys(note.other_names, job_dir))
+            fault = "its COMMAND is still at work" if leftovers.marked(note.run) else self._rescue(note)
         except (ScratchError, OSError) as error:
             fault = str(as_failure(error))
             # For one DEST, the later run would have replaced those files there too.
-            if note.save.spec.dest not in dests:
+            if dest not in dests:
                 raise ScratchError(f"COMMAND could overwrite {what}: {fault}") from None
         if fault:
-            notes.write(note.save, job_dir, note.log, note.other_names, is_reused=True)
+            replace(note, is_reused=True).write()
             return f"cannot rescue {what}: {fault}; what is there at the job's end will go to rescued-*"
-        notes.remove(notes.path_for(note.save, job_dir))
-        return f"rescued {what} to {paths.on_node(note.save.spec.dest, self.node.name)}"
+        note.remove()
+        return f"rescued {what} to {paths.on_node(dest, self.node.name)}"
 
-    def _rescue(self, save: Pending, moved: dict[str, str]) -> str:
+    def _rescue(self, note: Note) -> str:
         """Returns why that is not complete, or nothing. Raises if DEST does not take it."""
-        if leftovers.marked(save.terms.run):
-            return "its COMMAND is still at work"
-        os.umask(save.terms.umask)
-        saver = Saver(self.node)
-        saver.open(OutputSpec(*astuple(save.spec)), Attempt(save.terms, save.hidden), moved)
-        saver.mount = save.mount
-        if not (rescued := saver.rescue(save.ending)).fault:
+        assert note.save
+        os.umask(note.save.terms.umask)
+        reopen(saver := Saver(self.node), note.save, note, note.job_dir)
+        if not (rescued := save_alone(saver, note.save.ending, log="")).fault:
             events.rescued(saver, rescued)
             journal.flush()
         return rescued.fault
+
+
+def _notes_on(job_dir: str, wanted: list[OutputSpec]) -> list[Note]:
+    def overlaps(note: Note) -> bool:
+        path = os.path.realpath(os.path.join(job_dir, note.outputs[0][0]))
+        tops = (os.path.realpath(spec.full_path) for spec in wanted)
+        return any(paths.is_within(path, top) or paths.is_within(top, path) for top in tops)
+
+    return [note for note in notes.readable(job_dir) if note.save and not note.is_reused and overlaps(note)]

@@ -1,6 +1,5 @@
 """What `run` and the rescue keep in the journal. None of these hangs with the home, or fails with it."""
 
-import contextlib
 import os
 import threading
 import time
@@ -71,22 +70,6 @@ def ended(save: Save, failure: ScratchError | None, unsaved: Sequence[str]) -> N
 def took(save: Save, seconds: float) -> None:
     """The longest that a save of the run has taken so far."""
     journal.update(save.attempt.name, seconds=seconds)
-
-
-def longest_save(job: str) -> float:
-    """Of a job's attempts so far, as far as the home says in time."""
-    found = [0.0]
-
-    def look() -> None:
-        with contextlib.suppress(OSError):
-            directory = journal.open_directory()
-            for name in os.listdir(directory.fd):
-                with contextlib.suppress(ScratchError):
-                    if name.startswith(f"{job}."):
-                        found.append(journal.read(directory, name).seconds)
-
-    parallel.spawn(look).join(journal.PATIENCE)
-    return max(found)
 
 
 def rescued(saver: Saver, outcome: Rescued, entry: str = "") -> None:

@@ -31,7 +31,7 @@ class FinalSave:
 
     def make(self, ending: Ending, keeps_notes: bool, can_rescue: bool) -> Outcome:
         agents, save, tell = self._agents, self._save, messages().say
-        if self._terms.needs_success:
+        if self._terms.needs_success or keeps_notes:
             agents.on().attempt(OutputWorker.note_ending, ending)
         strays_failure = self._save_strays() if self._terms.is_here else None
         keeps_notes |= bool(strays_failure)

@@ -7,44 +7,61 @@ import contextlib
 import os
 import re
 import signal
-import threading
 import time
+from typing import NamedTuple
 
 import psutil
 
-from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm.job import client_env
-from slurm_scratch.staging import parallel
+from slurm_scratch.slurm import requeue
+from slurm_scratch.slurm.job import ask_slurm
 from slurm_scratch.text import say
 
 _SRUN_PASSES_ON = (signal.SIGUSR1, signal.SIGUSR2)
 # A process that ends within this many seconds of a signal is taken to have ended because of it.
 _SOON = 5
-_CONTROLLER_TIMEOUT = 10
 
 
-def forward(pid: int, number: int, patience: float) -> threading.Thread | None:
-    """Signal a process. The thread signals any children that it leaves by ending, and waits for them."""
-    try:
-        command = psutil.Process(pid)
-    except psutil.NoSuchProcess:
-        return None
-    children = _send(command, number)
-    return parallel.spawn(_follow, command, children, number, patience) if children else None
+class _Sent(NamedTuple):
+    target: psutil.Process
+    # Those that it had then.
+    children: list[psutil.Process]
+    number: int
+    # Until when its end is looked for; and theirs, if it leaves them behind.
+    until: float
+    children_until: float
 
 
-def _follow(command: psutil.Process, children: list[psutil.Process], number: int, patience: float) -> None:
-    start = time.monotonic()
-    while _is_running(command):
-        if time.monotonic() > start + _SOON:
-            return
-        time.sleep(0.02)
-    left = {command: children}
-    while left and time.monotonic() < start + patience:
-        for ended in [parent for parent in left if not _is_running(parent)]:
-            left |= {child: _send(child, number) for child in left.pop(ended) if _is_running(child)}
-        time.sleep(0.02)
+class Forwarder:
+    def __init__(self, pid: int) -> None:
+        self._command, self._sent = psutil.Process(pid), list[_Sent]()
+
+    def forward(self, number: int, patience: float) -> None:
+        """`patience` is how long the programs that a script leaves behind may take over the signal."""
+        if number == signal.SIGKILL:
+            self._kill()
+        elif children := _send(self._command, number):
+            now = time.monotonic()
+            self._sent.append(_Sent(self._command, children, number, now + _SOON, now + patience))
+
+    def follow(self) -> bool:
+        """Signals the children of those that have ended. False once there is none to look after."""
+        sent, self._sent = self._sent, []
+        for each in sent:
+            if not _is_running(each.target):
+                self._sent += [
+                    each._replace(target=child, children=_send(child, each.number), until=each.children_until)
+                    for child in filter(_is_running, each.children)
+                ]
+            elif time.monotonic() < each.until:
+                self._sent.append(each)
+        return bool(self._sent)
+
+    def _kill(self) -> None:
+        for top in self._command, *(each.target for each in self._sent):
+            with contextlib.suppress(psutil.Error):
+                for target in top, *top.children(recursive=True):
+                    _send(target, signal.SIGKILL)
 
 
 def _is_running(target: psutil.Process) -> bool:
@@ -71,18 +88,12 @@ def _signal_steps(srun: int, number: int) -> bool:
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return False
     try:
-        # One line for each component of a heterogeneous job, and for each task if the id is an array's too.
-        listed = _slurm(
-            "squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%A %T"
-        ).splitlines()
-        if f"{job} RUNNING" not in listed:
+        if not requeue.standing(job).is_running:
             return True  # The job is being killed, so Slurm has sent the tasks a TERM of its own.
-        jobs = {
-            os.environ[name] for name in os.environ if re.fullmatch(r"SLURM_JOB_ID(_HET_GROUP_\d+)?", name)
-        }
-        shown = "".join(_slurm("scontrol", "--oneliner", "show", "step", each) for each in sorted(jobs))
+        jobs = {job, *(os.environ[name] for name in os.environ if name.startswith("SLURM_JOB_ID_HET_GROUP_"))}
+        shown = "".join(ask_slurm("scontrol", "--oneliner", "show", "step", each) for each in sorted(jobs))
         if steps := steps_of(shown, os.uname().nodename, srun):
-            _slurm("scancel", f"--signal={number}", *steps)
+            ask_slurm("scancel", f"--signal={number}", *steps)
     except ScratchError as error:
         say(f"cannot pass {signal.Signals(number).name} on to srun's tasks: {error}")
         return True
@@ -91,12 +102,6 @@ def _signal_steps(srun: int, number: int) -> bool:
 
 def steps_of(listing: str, host: str, srun: int) -> list[str]:
     """From `scontrol --oneliner show step`. The components of a heterogeneous step are signalled as one."""
-    found = re.findall(
-        r"^StepId=([\d_+]+\.\d+)\S* .* SrunHost:Pid=([^\s.:]*)\S*:(\d+)", listing, re.MULTILINE
-    )
+    found = re.findall(r"(?m)^StepId=([\d_+]+\.\d+)\S* .* SrunHost:Pid=([^\s.:]*)\S*:(\d+)", listing)
     ours = host.partition(".")[0], str(srun)
     return sorted({step for step, *owner in found if tuple(owner) == ours})
-
-
-def _slurm(*command: str) -> str:
-    return process.run(command, timeout=_CONTROLLER_TIMEOUT, env=client_env()).stdout

@@ -6,21 +6,21 @@ leader.
 """
 
 import contextlib
-import json
 import os
 import socket
 import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.agents import codec
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.requests import address, send
 from slurm_scratch.staging.run.launch import Launch
 from slurm_scratch.staging.stage_in.target import try_lock, work_directory
+
+SOCKET = "socket"
 
 
 class Welcome(Struct, tag=True):
@@ -31,7 +31,8 @@ class Welcome(Struct, tag=True):
 
 
 class TimeIsUp(Struct, tag=True):
-    pass
+    # For COMMAND.
+    signal: int
 
 
 class Verdict(Struct, tag=True):
@@ -47,22 +48,6 @@ class Count(NamedTuple):
     has_failed: bool
 
 
-def address(directory: Handle) -> str:
-    """A socket's path ends at 107 bytes."""
-    return f"/proc/self/fd/{directory.fd}/socket"
-
-
-def messages(connection: socket.socket) -> Iterator[Welcome | TimeIsUp | Verdict]:
-    with contextlib.suppress(OSError), connection.makefile("rb") as lines:
-        for line in lines:
-            yield codec.decode(Welcome | TimeIsUp | Verdict, json.loads(line))
-
-
-def _send(connection: socket.socket, message: Struct) -> None:
-    with contextlib.suppress(OSError):
-        connection.sendall(json.dumps(codec.encode(message)).encode() + b"\n")
-
-
 class Hub(Worker):
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
@@ -72,7 +57,8 @@ class Hub(Worker):
         self._welcome: Welcome | None = None
         self._waiting: list[socket.socket] = []
         self._admitted: list[socket.socket] = []
-        self._at_work, self._has_failed, self._is_time_up = 0, False, False
+        self._time_is_up: TimeIsUp | None = None
+        self._at_work, self._has_failed = 0, False
 
     def elect(self, scratch: str, key: str) -> bool:
         """On the job's first node. False if another rank leads."""
@@ -82,8 +68,8 @@ class Hub(Worker):
     def open(self, scratch: str, key: str) -> None:
         directory = work_directory(scratch, key)
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(address(directory))
-        self._listener.bind(address(directory))
+            os.unlink(address(directory, SOCKET))
+        self._listener.bind(address(directory, SOCKET))
         self._listener.listen(socket.SOMAXCONN)
         parallel.spawn(self._accept)
 
@@ -105,9 +91,9 @@ class Hub(Worker):
         while self._welcome and self._waiting:
             self._admitted.append(connection := self._waiting.pop())
             self._at_work += 1
-            _send(connection, self._welcome)
-            if self._is_time_up:
-                _send(connection, TimeIsUp())
+            send(connection, self._welcome)
+            if self._time_is_up:
+                send(connection, self._time_is_up)
             parallel.spawn(self._await_status, connection)
 
     def _await_status(self, connection: socket.socket) -> None:
@@ -123,17 +109,17 @@ class Hub(Worker):
             self._welcome = None if then_shut else self._welcome
             return Count(self._at_work, self._has_failed)
 
-    def warn(self) -> None:
+    def signal(self, number: int) -> None:
         with self._lock:
-            self._is_time_up = True
+            self._time_is_up = TimeIsUp(number)
             for connection in self._admitted:
-                _send(connection, TimeIsUp())
+                send(connection, self._time_is_up)
 
     def dismiss(self, verdict: Verdict) -> None:
         """A rank that came too late will try again, unless it would fail in the same way."""
         with self._lock:
             for connection in self._admitted + (self._waiting if verdict.failure else []):
-                _send(connection, verdict)
+                send(connection, verdict)
         self._hang_up()
 
     def _hang_up(self) -> None:
@@ -143,10 +129,9 @@ class Hub(Worker):
                 with contextlib.suppress(OSError), each:
                     each.shutdown(socket.SHUT_RDWR)
 
-    def abandoned(self) -> None:
-        """The node saves alone once the job's processes have ended, so no rank may wait for that."""
-        self.close()
-
     def close(self) -> None:
         self._hang_up()
         self._lead = None
+
+    # The node saves alone once the job's processes have ended, so no rank may wait for that.
+    abandoned = close

@@ -7,8 +7,9 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import NamedTuple
 
 from slurm_scratch.config import Config
@@ -21,6 +22,7 @@ from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.text import say
 
 _NAMED = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+_PATTERN = re.compile(r"[*?[]")
 _RESERVED = re.compile(r"LOCAL_SCRATCH|PATH|SLURM_.*")
 
 
@@ -60,6 +62,17 @@ class Inputs:
 def sources(inputs: Inputs) -> list[str]:
     """The --in sources, with names stripped and patterns expanded."""
     return list(dict.fromkeys(source for given in inputs.parsed for source in given.sources))
+
+
+def places(inputs: Inputs) -> Iterator[str]:
+    """Where the sources are, or will be once a rescue has added what a pattern is to match."""
+    for text in inputs.texts:
+        named = _NAMED.fullmatch(text)
+        for source in text, *([named[2]] if named else []):
+            yield source
+            # Any of the directories that a pattern leads through may be a DEST.
+            for path in () if "://" in source else map(str, (source, *PurePath(source).parents)):
+                yield from _matches(path) if _PATTERN.search(path) else ()
 
 
 def check(inputs: Inputs, command: Sequence[str], here: bool = False) -> None:
@@ -134,7 +147,7 @@ def _parse(text: str) -> _Input:
 
 
 def _expand(source: str) -> list[str]:
-    if source.startswith("s3://") or not re.search(r"[*?[]", source):
+    if source.startswith("s3://") or not _PATTERN.search(source):
         return [source]
     if found := _matches(source):
         return found

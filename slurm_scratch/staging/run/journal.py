@@ -11,17 +11,18 @@ of its is anyone's concern: a home may be full, missing, or on a server that doe
 
 import collections
 import contextlib
+import fnmatch
 import json
 import os
 import pwd
 import re
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import hostlist
+from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import descriptors
 
 FORMAT = 1
@@ -135,7 +136,7 @@ class _Writer:
             self._fields[name] |= fields
             self._waiting[name] = None
             if not self._thread:
-                self._busy_since, self._thread = time.monotonic(), _start(self._work)
+                self._busy_since, self._thread = time.monotonic(), parallel.spawn(self._work)
 
     def flush(self) -> None:
         deadline = self._busy_since + PATIENCE
@@ -156,13 +157,7 @@ class _Writer:
                 _write(name, fields)
             # Also after a failure, since that may be a quota. No later write waits for this.
             with contextlib.suppress(RuntimeError):
-                self._pruner = self._pruner or _start(_prune_if_due)
-
-
-def _start(work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    return thread
+                self._pruner = self._pruner or parallel.spawn(_prune_if_due)
 
 
 _writer = _Writer()
@@ -193,16 +188,29 @@ def set_other_dest(name: Name, dest: str) -> bool:
 
 
 def other_dest(name: str) -> str:
-    """What `set_other_dest` has left, if the home answers."""
-    found: list[str] = []
+    """What `set_other_dest` has left."""
+    return next((entry.to for entry in _read_in_time(name) if os.path.isabs(entry.to)), "")
+
+
+def longest_save(job: str) -> float:
+    """Of all of a job's attempts so far."""
+    return max((entry.seconds for entry in _read_in_time(f"{job}.*")), default=0)
+
+
+def _read_in_time(pattern: str) -> list[JournalEntry]:
+    """The entries whose names match, as far as the home answers."""
+    found = []
 
     def look() -> None:
-        with contextlib.suppress(OSError, ScratchError):
-            found.append(read(open_directory(), name).to)
+        with contextlib.suppress(OSError):
+            directory = open_directory()
+            for name in fnmatch.filter(os.listdir(directory.fd), pattern):
+                with contextlib.suppress(ScratchError):
+                    found.append(read(directory, name))
 
     with contextlib.suppress(RuntimeError):
-        _start(look).join(PATIENCE)
-    return next(filter(os.path.isabs, found), "")
+        parallel.spawn(look).join(PATIENCE)
+    return list(found)
 
 
 def flush() -> None:

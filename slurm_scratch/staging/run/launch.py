@@ -9,7 +9,6 @@ from msgspec import Struct
 from slurm_scratch.slurm import command as slurm_command
 from slurm_scratch.staging.run import signals
 from slurm_scratch.staging.save import processes
-from slurm_scratch.text import say
 
 # Of the runs that this one is under, so many are passed on.
 _MOST_TOKENS = 8
@@ -31,11 +30,7 @@ class Launch(Struct, frozen=True):
     ) -> int:
         """COMMAND's exit status."""
         words = [self._renamed(word) for word in command]
-        try:
-            return signals.run(words, self._environment(), caught, self._cwd(), has_started)
-        except signals.CannotStart as error:
-            say(str(error))
-            return error.exit_status
+        return signals.run(words, self._environment(), caught, self._cwd(), has_started)
 
     def _cwd(self) -> str | None:
         """From a salloc shell on a login host, only srun's tasks can be in the copy."""

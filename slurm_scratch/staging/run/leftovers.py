@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from slurm_scratch import layout
 from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import open_files
 from slurm_scratch.staging.save import processes
 from slurm_scratch.staging.save.processes import Command
 
 # Seconds to wait: for any process; for one that has a result open; for the tasks of a COMMAND that has
 # failed; and at most, while there is such a writer and they are busy.
 _ANY, _WRITER, _TASKS, _BUSY = 5, 15, 60, 600
+# Processes that use so much of a processor are busy.
+_BUSY_SHARE = 0.3
 _POLL = 0.05
 
 
@@ -23,31 +26,48 @@ class Leftovers(NamedTuple):
     processes: int = 0
     # A result that one of them still has open for writing.
     writing: str = ""
+    # Whether one of them could go on writing in scratch once that has been parked.
+    is_in_scratch: bool = False
 
 
-class _Process(NamedTuple):
-    seconds: float
-    is_task: bool
-    writing: str
-
-
-def wait(command: Command, directories: Sequence[str], has_failed: bool, meter: Meter) -> Leftovers:
-    tops = tuple(os.path.join(os.path.realpath(directory), "") for directory in directories)
+def wait(command: Command, scratch: str, directories: list[str], has_failed: bool, meter: Meter) -> Leftovers:
+    tops = _tops(directories)
     start = busy_at = looked_at = time.monotonic()
     used = float("inf")
-    while found := list(_find(command, tops)):
+    while found := _find(command, tops):
         meter.advance(0)
         if (moment := time.monotonic()) > looked_at + 1:
-            before, used = used, sum(process.seconds for process in found)
-            busy_at, looked_at = moment if used - before > 0.3 else busy_at, moment
-        writing = next(filter(None, (process.writing for process in found)), "")
+            before, used, looked_at = used, sum(process.seconds for process in found), moment
+            if used - before > _BUSY_SHARE:
+                busy_at = moment
+        held = (path for process in found for path in _held(process.pid, tops))
+        writing = next(filter(os.path.isfile, held), "")
         deadline = min(busy_at + _WRITER, start + _BUSY) if writing else start + _ANY
         if has_failed and any(process.is_task for process in found):
             deadline = max(deadline, start + _TASKS)
         if moment > deadline:
-            return Leftovers(len(found), writing)
+            is_in_scratch = any(any(_held(process.pid, _tops([scratch]))) for process in found)
+            return Leftovers(len(found), writing, is_in_scratch)
         time.sleep(_POLL)
     return Leftovers()
+
+
+def writer_in(job_dir: str) -> str:
+    """Names another process of the user's that can write in a directory, even after that is renamed."""
+    tops = _tops([job_dir])
+    for directory in open_files.own_processes():
+        with contextlib.suppress(OSError):
+            if (pid := int(os.path.basename(directory))) != os.getpid() and any(_held(pid, tops)):
+                return f"process {pid} ({processes.stat_fields(directory)[0]})"
+    return ""
+
+
+def lasting_writer_in(job_dir: str) -> str:
+    """The same, once those that are only slow to end have gone."""
+    deadline = time.monotonic() + _ANY
+    while (writer := writer_in(job_dir)) and time.monotonic() < deadline:
+        time.sleep(_POLL)
+    return writer
 
 
 def marked(token: str) -> set[int]:
@@ -59,37 +79,40 @@ def marked(token: str) -> set[int]:
     return found
 
 
-def _find(command: Command, tops: tuple[str, ...]) -> Iterator[_Process]:
+def _tops(directories: Sequence[str]) -> list[str]:
+    return [os.path.join(os.path.realpath(directory), "") for directory in directories]
+
+
+def _find(command: Command, tops: list[str]) -> list[processes.Process]:
     candidates = processes.started_since(command.since)
     members = {process.pid: process for process in processes.of(command, candidates)}
-    for process in (candidates | members).values():
-        # One that has cleared its environment and left its parent is known only by where it works.
-        if process.pid in members or process.tokens is None:
-            writing = _open_result(process.pid, tops)
-            if writing or process.pid in members or _works_in(process, tops):
-                yield _Process(process.seconds, process.is_task, writing)
+    # One that has cleared its environment and left its parent is known only by where it works.
+    others = [each for each in candidates.values() if each.tokens is None and each.pid not in members]
+    return [*members.values(), *(each for each in others if _works_in(each, tops))]
 
 
-def _works_in(process: processes.Process, tops: tuple[str, ...]) -> bool:
+def _works_in(process: processes.Process, tops: list[str]) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{process.pid}/cmdline", "rb") as file:
         # One that has kept the job's variables may be another rank's `run`, which only waits for the save.
         arguments = "" if process.is_in_job else os.fsdecode(file.read())
-        places = f"{os.readlink(f'/proc/{process.pid}/cwd')}/ {arguments}"
-        return any(top in places for top in tops)
+        return any(top in arguments for top in tops) or any(_held(process.pid, tops))
     return False
 
 
-def _open_result(pid: int, tops: tuple[str, ...]) -> str:
+def _held(pid: int, tops: list[str]) -> Iterator[str]:
+    """The results that a process has open or mapped for writing, and the directories that it is in."""
     with contextlib.suppress(OSError):
-        for number in os.listdir(f"/proc/{pid}/fd"):
+        for link in f"/proc/{pid}/cwd", *(f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")):
             with contextlib.suppress(OSError):
-                path = os.readlink(link := f"/proc/{pid}/fd/{number}")
-                if _is_result(path, tops) and os.lstat(link).st_mode & stat.S_IWUSR:
-                    return path
-    return ""
+                is_result = _is_result(path := os.readlink(link), tops) and os.path.samefile(link, path)
+                if is_result and (os.path.isdir(link) or os.lstat(link).st_mode & stat.S_IWUSR):
+                    yield path
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            mapped = (line.rstrip(b"\n").split(None, 5)[-1] for line in maps if b" rw-s " in line)
+            yield from (path for path in map(os.fsdecode, mapped) if _is_result(path, tops))
 
 
-def _is_result(path: str, tops: tuple[str, ...]) -> bool:
+def _is_result(path: str, tops: list[str]) -> bool:
     top = next((top for top in tops if f"{path}/".startswith(top)), "")
     first = path.removeprefix(top).partition("/")[0]
     is_all_of_scratch = bool(top) and os.path.isdir(top + layout.WORK)

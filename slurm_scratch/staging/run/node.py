@@ -1,99 +1,120 @@
 """A node's side of `scratch run`: it keeps the note for the rescue, and saves alone if the caller dies."""
 
 import contextlib
-import functools
 import os
 import signal
 import time
-from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter, NodeContext, Worker
 from slurm_scratch.staging.files import open_files
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.run import events, journal, leftovers, notes, strays
 from slurm_scratch.staging.run.leftovers import Leftovers
+from slurm_scratch.staging.run.notes import Note
 from slurm_scratch.staging.save import processes
+from slurm_scratch.staging.save.attempt import Attempt
 from slurm_scratch.staging.save.formats import Ending, Pending
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.rescue import Rescued
 from slurm_scratch.staging.save.resume import Resumer
+from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.stage_in.target import try_lock, unlock
 
 
-class Registration(NamedTuple):
-    # The job's directory, by its own name.
-    job_dir: str
-    # The job's output file, or nothing.
-    log: str
-    # The other paths by which symlinks may name the job's directory.
-    other_names: tuple[str, ...] = ()
+def reopen(saver: Saver, save: Pending, note: Note, directory: str) -> None:
+    """Has `saver` take up a note's save. `directory` is where the job's directory is now."""
+    spec = OutputSpec(*astuple(save.spec))
+    names = [name for name in (note.job_dir, *note.other_names) if name and name != directory]
+    for name in names:
+        if paths.is_within(spec.scratch, name):
+            spec = replace(
+                spec, scratch=os.path.join(directory, paths.inside(name, spec.scratch)).rstrip("/")
+            )
+            break
+        if paths.is_within(spec.full_path, name):
+            spec = replace(spec, scratch=directory, path=paths.inside(name, spec.full_path))
+            break
+    saver.open(spec, Attempt(save.terms, save.hidden), dict.fromkeys(names, directory))
+    saver.mount = save.mount
+    if not save.terms.run:  # An earlier release did not note the mode that PATH began with.
+        saver.index.mode = None
+
+
+def save_alone(saver: Saver, ending: Ending, log: str, has_crashed: bool = False) -> Rescued:
+    """Rescues all that this node holds of an output, and says so in `log`."""
+    rescued = saver.rescue(ending, has_crashed)
+    if rescued.line:
+        notes.tell(log, rescued.line)
+    if saver.attempt.terms.is_here and (stray := strays.save(saver)):
+        notes.tell(log, strays.about(stray))
+    return rescued
 
 
 class OutputWorker(Worker):
+    # From `register` on.
+    _note: Note
+
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
-        self.saver = node.worker(Saver)
-        self._registration: Registration | None = None
-        self._note, self._ending = "", Ending.FAILED
+        self._saver, self._ending, self._has_unsaved = node.worker(Saver), Ending.FAILED, False
+        # The note's lock; None if the note is not on disk.
         self._lock: Handle | None = None
 
-    def register(self, registration: Registration) -> bool:
+    def register(self, job_dir: str, log: str, other_names: tuple[str, ...]) -> bool:
         """False if there is no job directory for the note, and so can be no rescue."""
-        saver, attempt = self.saver, self.saver.attempt
-        self._pending = Pending(saver.spec, attempt.terms, attempt.hidden, saver.mount, boot_id())
-        if registration.job_dir and os.path.isdir(registration.job_dir):
-            self._lock = notes.lock_for(notes.path_for(self._pending, registration.job_dir))
+        saver, attempt = self._saver, self._saver.attempt
+        self._save = Pending(saver.spec, attempt.terms, attempt.hidden, saver.mount, boot_id())
+        self._note = notes.new(self._save, job_dir, log, other_names)
+        if os.path.isdir(job_dir):
+            self._lock = self._note.lock()
             try_lock(self._lock)
-            self._note = notes.write(self._pending, *registration)
-        self._registration = registration
-        return bool(self._note)
+            self._note.write()
+        self._has_unsaved = True
+        return bool(self._lock)
 
     def note_ending(self, ending: Ending) -> None:
         self._ending = ending
-        if self._note and self._registration:
-            notes.write(replace(self._pending, ending=ending), *self._registration)
+        if self._lock:
+            replace(self._note, save=replace(self._save, ending=ending)).write()
 
     def save_strays(self) -> str:
-        return strays.save(self.saver)
+        return strays.save(self._saver)
 
     def rescue(self, ending: Ending) -> Rescued:
-        rescued = self.saver.rescue(ending)
-        events.rescued(self.saver, rescued)
-        journal.flush()
+        rescued = self._saver.rescue(ending)
+        events.rescued(self._saver, rescued)
         return rescued
 
-    def conclude(self, keeps_note: bool = False) -> None:
+    def conclude(self, keeps_note: bool) -> None:
         """This node need not save alone; nor, unless it `keeps_note`, be rescued."""
-        self._registration = None
-        if self._note and not keeps_note:
-            notes.remove(self._note)
-        if self.saver.attempt.terms.is_here and not keeps_note:
-            strays.mark_saved(self.saver.spec)
+        self._has_unsaved = False
+        if self._lock and not keeps_note:
+            self._note.remove()
+        if self._saver.attempt.terms.is_here and not keeps_note:
+            strays.mark_saved(self._saver.spec)
+        journal.flush()
 
     def abandoned(self) -> None:
         """A batch shell dies of SIGTERM and takes the caller with it, but steps live until SIGKILL."""
-        if not self._registration:
+        if not (self._has_unsaved and self._await_turn()):
             return
-        if not self._await_turn(self._registration.job_dir):
-            return
-        self.node.meter, tell = Meter(), functools.partial(notes.tell, self._registration.log)
+        self.node.meter = Meter()
+        is_outlived = bool(self._lock and leftovers.writer_in(self._note.job_dir))
         with contextlib.suppress(ScratchError, OSError):  # The note stays, so the node will rescue the rest.
-            if self.saver.attempt.terms.is_here and (stray := self.save_strays()):
-                tell(strays.about(stray))
-            rescued = self.rescue(self._ending)
-            if rescued.line:
-                tell(rescued.line)
-            self.conclude(keeps_note=bool(rescued.fault))
+            rescued = save_alone(self._saver, self._ending, self._note.log)
+            events.rescued(self._saver, rescued)
+            self.conclude(keeps_note=is_outlived or bool(rescued.fault))
 
-    def _await_turn(self, job_dir: str) -> bool:
+    def _await_turn(self) -> bool:
         """Until the job's processes have ended. False if the script has gone on to another run in PATH."""
         if self._lock:
             unlock(self._lock)
-        while open_files.job_is_working() and leftovers.marked(self.saver.attempt.terms.run):
+        while open_files.job_is_working() and leftovers.marked(self._note.run):
             time.sleep(0.1)
         self.node.worker(Resumer).close()  # COMMAND has ended, so such a run may resume.
         while open_files.job_is_working():
@@ -101,7 +122,7 @@ class OutputWorker(Worker):
         if not self._lock:
             return True
         with contextlib.suppress(ScratchError):
-            return try_lock(self._lock) and not notes.read(job_dir, os.path.basename(self._note)).is_reused
+            return try_lock(self._lock) and not notes.read(self._note.job_dir, self._note.name).is_reused
         return False
 
 
@@ -109,11 +130,9 @@ class CommandWatcher(Worker):
     def expect(self, token: str) -> None:
         self._command = processes.Command(token, processes.now())
 
-    def wait(self, directories: list[str], has_failed: bool) -> Leftovers:
-        return leftovers.wait(self._command, directories, has_failed, self.node.meter)
+    def wait(self, scratch: str, directories: list[str], has_failed: bool) -> Leftovers:
+        return leftovers.wait(self._command, scratch, directories, has_failed, self.node.meter)
 
-
-class Killer(Worker):
     def kill(self, token: str) -> None:
         for pid in leftovers.marked(token):
             with contextlib.suppress(OSError):

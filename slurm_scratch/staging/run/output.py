@@ -11,7 +11,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.run.node import OutputWorker, Registration
+from slurm_scratch.staging.run.node import OutputWorker
 from slurm_scratch.staging.save import commit, resume, state, waiting
 from slurm_scratch.staging.save.attempt import Attempt, discard, mount_point
 from slurm_scratch.staging.save.caller import Save
@@ -141,9 +141,9 @@ class Output:
         for notice in self.claim.notices:
             say(notice)
 
-    def register(self, registration: Registration, can_rescue: bool) -> list[str]:
+    def register(self, job_dir: str, log: str, other_names: tuple[str, ...], can_rescue: bool) -> list[str]:
         """Returns the nodes that cannot be rescued."""
-        has_notes = self.agents.call(OutputWorker.register, registration)
+        has_notes = self.agents.call(OutputWorker.register, job_dir, log, other_names)
         if can_rescue and (due := [node for node, has_note in has_notes.items() if has_note]):
             self.agents.here("noting the rescue", lambda: waiting.announce(self.attempt, due))
         return [node for node, has_note in has_notes.items() if not has_note]

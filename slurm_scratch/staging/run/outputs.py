@@ -18,7 +18,6 @@ from slurm_scratch.staging.agents.protocol import SecondaryError
 from slurm_scratch.staging.run import events, logs
 from slurm_scratch.staging.run.final import FinalSave, Outcome
 from slurm_scratch.staging.run.leftovers import Leftovers
-from slurm_scratch.staging.run.node import Registration
 from slurm_scratch.staging.run.output import Output, messages
 from slurm_scratch.staging.save.formats import Ending
 from slurm_scratch.staging.save.passes import Passes, Pauser
@@ -85,8 +84,8 @@ class Outputs:
         """Leaves the notes for the rescue. `other_names` are those that runs have given the directory."""
         job, is_enabled, job_dir = self._agents.job, config.rescue.enabled, location.own_dir(config)
         short = [layout.short_dir(os.path.normpath(f"{job_dir}/../../.."), job.id)] if job else []
-        registration = Registration(job_dir, next(iter(logs.own_files()), ""), (*short, *other_names))
-        without = self._each(lambda output: output.register(registration, is_enabled))[0]
+        log, names = next(iter(logs.own_files()), ""), (*short, *other_names)
+        without = self._each(lambda output: output.register(job_dir, log, names, is_enabled))[0]
         self.has_unsaved = True
         self._can_rescue = is_enabled and without != self._agents.nodes
         for output in self._outputs:
@@ -150,7 +149,11 @@ class Outputs:
     def finish(self, has_failed: bool, left: Leftovers) -> bool:
         """The final saves. True if everything is saved."""
         ending = Ending.FAILED if has_failed or left.writing else Ending.SUCCEEDED
-        keeps_notes = bool(left.writing or (left.processes and has_failed and self._can_rescue))
+        awaits_more = bool(left.processes) and (has_failed or left.is_in_scratch) and self._can_rescue
+        keeps_notes = awaits_more or bool(left.writing)
+        if left.processes and not left.writing:
+            fate = "is left to the rescue" if awaits_more else "is not saved"
+            say(f"COMMAND has left processes running; what they write from now on {fate}")
         if self._passing.acquire(timeout=_PATIENCE if len(self._outputs) > 1 else -1):
             self._passing.release()
 

@@ -20,8 +20,8 @@ from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.paths import MOST_LINKS
-from slurm_scratch.staging.run import journal, notes
-from slurm_scratch.text import as_lines, printable
+from slurm_scratch.staging.run import journal, leftovers, notes
+from slurm_scratch.text import printable
 
 # Root keeps the last 8 KiB of our stderr.
 _MOST_LOG_TEXT = 6000
@@ -100,6 +100,8 @@ def trim(parked: str, was_at: str) -> None:
     results = Results(parked, was_at, (name for note in found for name in note.other_names))
     if any(paths.is_within(mount.point, os.path.realpath(parked)) for mount in mounts.read_all()):
         raise ScratchError("something is mounted in it")
+    if writer := leftovers.writer_in(parked):
+        raise ScratchError(f"{writer} is still at work in it")
     for note in found:
         note.check_place()
         for path, _ in note.outputs:
@@ -112,23 +114,16 @@ def trim(parked: str, was_at: str) -> None:
 
 def logs(parked: str) -> list[str]:
     found: list[str] = []
-    for name in notes.names(parked):
-        with contextlib.suppress(ScratchError):
-            log = notes.read(parked, name).log
-            if log and log not in found and len(json.dumps([*found, log])) < _MOST_LOG_TEXT:
-                found.append(log)
+    for note in notes.readable(parked):
+        if note.log and note.log not in found and len(json.dumps([*found, note.log])) < _MOST_LOG_TEXT:
+            found.append(note.log)
     return found
 
 
 def tell(files: list[str], name: str, text: str) -> None:
-    line, told = as_lines(text).encode(), False
-    for file in files:
-        with contextlib.suppress(OSError, ValueError):
-            told |= notes.append(file, line, 0)
-    if not told and not (
-        "HOME" in os.environ
-        and notes.append(os.path.expanduser(f"~/slurm-scratch-{name}.txt"), line, os.O_CREAT)
-    ):
+    told = [file for file in files if notes.tell(file, text)]
+    in_home = os.path.expanduser(f"~/slurm-scratch-{name}.txt")
+    if not (told or ("HOME" in os.environ and notes.tell(in_home, text, flags=os.O_CREAT))):
         raise ScratchError("neither the job's output nor a home can be written to")
 
 

@@ -12,13 +12,14 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm.job import Job, ranks_group
-from slurm_scratch.staging import parallel, paths
+from slurm_scratch.staging import parallel, paths, requests
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.run import hub, inputs, signals
@@ -51,7 +52,8 @@ def _inputs_of(request: Request) -> str:
 
 
 def _options_of(request: Request) -> str:
-    return repr((request.terms(""), request.every, request.include, request.exclude, request.requeue))
+    times = request.every, request.requeue, request.grace
+    return repr((request.terms(""), times, request.include, request.exclude))
 
 
 def meet(request: Request, config: Config, job: Job, scratch: str, key: str) -> "Leader | Follower":
@@ -82,8 +84,8 @@ def _turn() -> float:
 def _join(request: Request, directory: Handle) -> "Follower | None":
     connection = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-        connection.connect(hub.address(directory))
-        first = next(messages := hub.messages(connection), None)
+        connection.connect(requests.address(directory, hub.SOCKET))
+        first = next(messages := requests.receive(connection, Welcome | TimeIsUp | Verdict), None)
         if isinstance(first, Welcome):
             return Follower(request, connection, first, messages)
         if isinstance(first, Verdict):
@@ -119,9 +121,9 @@ class Leader:
         with self._lock:
             self._hubs.on().attempt(Hub.admit, self._welcome)
 
-    def warn(self) -> None:
+    def signal(self, number: int) -> None:
         with self._lock:
-            self._hubs.on().attempt(Hub.warn)
+            self._hubs.on().attempt(Hub.signal, number)
 
     def wait(self, own_status: int) -> bool:
         """Until the last rank has ended. True if any of the others has failed, or was on a lost node."""
@@ -148,11 +150,7 @@ class Leader:
 
 class Follower:
     def __init__(
-        self,
-        request: Request,
-        connection: socket.socket,
-        welcome: Welcome,
-        messages: Iterator[Welcome | TimeIsUp | Verdict],
+        self, request: Request, connection: socket.socket, welcome: Welcome, messages: Iterator[Any]
     ) -> None:
         self._request, self._connection, self._welcome = request, connection, welcome
         self._messages, self._is_warned = messages, False
@@ -177,7 +175,7 @@ class Follower:
     def _launch(self, config: Config, job: Job) -> Launch:
         request, launch = self._request, self._welcome.launch
         if _options_of(request) != self._welcome.options:
-            hint = "give them the same --every, --resume, --requeue, --mirror, --on-success and patterns"
+            hint = "give them all the same options for saving, such as --every, --resume and --exclude"
             raise UsageError("another rank saves the same outputs, but with other options", hint)
         if _inputs_of(request) == self._welcome.inputs:
             return launch
@@ -190,5 +188,5 @@ class Follower:
                 self._verdicts.put(message)
                 return
             self._is_warned = True
-            signals.warn(caught)
+            caught.give(message.signal)
         self._verdicts.put(None)

@@ -11,9 +11,8 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm.job import client_env
+from slurm_scratch.slurm.job import ask_slurm
 from slurm_scratch.text import say
 
 
@@ -46,6 +45,6 @@ def _step_dies_with_its_shell() -> bool:
         # This spares the controller a question from each job at nearly every site.
         if b"/step_" in Path("/proc/self/cgroup").read_bytes():
             return True
-        shown = process.run(["scontrol", "show", "config"], timeout=5, env=client_env()).stdout
+        shown = ask_slurm("scontrol", "show", "config", timeout=5)
         return bool(re.search(r"^ProctrackType\s*= proctrack/(cgroup|pgid)", shown, re.MULTILINE))
     return False

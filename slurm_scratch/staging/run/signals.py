@@ -15,9 +15,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.errors import explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.run import forwarding, reach
+from slurm_scratch.staging.run import reach
+from slurm_scratch.staging.run.forwarding import Forwarder
+from slurm_scratch.text import say
 
 _PASSED_ON = [
     signal.Signals[f"SIG{name}"]
@@ -46,13 +48,13 @@ class Arrival(NamedTuple):
 class Caught(queue.SimpleQueue[Arrival]):
     has_had_term = False
 
-    def add(self, arrival: Arrival) -> None:
-        self.has_had_term |= arrival.number == signal.SIGTERM
-        self.put(arrival)
+    def handle(self, number: int, _: object) -> None:
+        self.has_had_term |= number == signal.SIGTERM
+        self.put(Arrival(number, time.monotonic()))
 
-
-class CannotStart(ScratchError):
-    pass
+    def give(self, number: int) -> None:
+        """Signals COMMAND at once. Whoever gives it a TERM must also give a KILL if it takes too long."""
+        self.put(Arrival(number, time.monotonic() - _SAME_MOMENT, math.inf))
 
 
 @contextlib.contextmanager
@@ -62,17 +64,12 @@ def signals_caught() -> Iterator[Caught]:
     before = {number: signal.getsignal(number) for number in _PASSED_ON}
     for number, handler in before.items():
         if handler != signal.SIG_IGN:  # As under nohup, which COMMAND should inherit.
-            signal.signal(number, lambda number, _: caught.add(Arrival(number, time.monotonic())))
+            signal.signal(number, caught.handle)
     try:
         yield caught
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def warn(caught: Caught) -> None:
-    """Gives COMMAND a TERM at once. Whoever does this must also kill a COMMAND that takes too long."""
-    caught.add(Arrival(signal.SIGTERM, time.monotonic() - _SAME_MOMENT, math.inf))
 
 
 def run(
@@ -95,36 +92,32 @@ def run(
         try:
             child = subprocess.Popen(command, env=env, cwd=cwd, close_fds=False)
         except OSError as error:
-            failure = CannotStart(f"cannot start {command[0]}: {explain(error)}")
-            failure.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
-            raise failure from None
+            say(f"cannot start {command[0]}: {explain(error)}")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        forwarder = Forwarder(child.pid)
         parallel.spawn(_wake_at_end, child, caught)
         has_started()
-        _pass_on(caught, witness.stdout.fileno(), child)
+        _pass_on(caught, witness.stdout.fileno(), child, forwarder)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
 def _wake_at_end(child: "subprocess.Popen[bytes]", caught: Caught) -> None:
     child.wait()
-    caught.add(Arrival(0, 0))
+    caught.put(Arrival(0, 0))
 
 
-def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]") -> None:
+def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]", forwarder: Forwarder) -> None:
     witnessed: dict[int, float] = {}
     waiting: list[Arrival] = []
-    followers = []
-    while child.returncode is None:
+    while (is_following := forwarder.follow()) or child.returncode is None:
         # The timeout also lets a handler run when another thread took the signal.
         with contextlib.suppress(queue.Empty):
-            waiting.append(caught.get(timeout=0.02 if waiting else 0.2))
+            waiting.append(caught.get(timeout=0.02 if waiting or is_following else 0.2))
         with contextlib.suppress(BlockingIOError):
             witnessed.update(dict.fromkeys(os.read(witness, 256), time.monotonic()))
         for arrival in list(waiting):
-            number, when, patience = arrival
-            if not number or witnessed.get(number, float("-inf")) > when - _SAME_MOMENT:
+            if not arrival.number or witnessed.get(arrival.number, -math.inf) > arrival.when - _SAME_MOMENT:
                 waiting.remove(arrival)
-            elif time.monotonic() > when + _SAME_MOMENT and child.returncode is None:
+            elif time.monotonic() > arrival.when + _SAME_MOMENT:
                 waiting.remove(arrival)
-                followers.append(forwarding.forward(child.pid, number, patience))
-    for follower in filter(None, followers):
-        follower.join()
+                forwarder.forward(arrival.number, arrival.patience)

@@ -1,19 +1,24 @@
 """--requeue: warns COMMAND before the time limit, and decides whether the job has another attempt."""
 
 import contextlib
+import fcntl
 import math
 import os
-import queue
 import signal
 import threading
 import time
 from collections.abc import Callable
 
+from slurm_scratch import location
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import requeue
 from slurm_scratch.slurm.requeue import Standing
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.run import events, logs, signals
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import Worker
+from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.run import journal, logs, signals
+from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
 from slurm_scratch.text import say
 from slurm_scratch.units import format_duration
 
@@ -24,6 +29,8 @@ _USUAL_GRACE = 300.0
 _OFTEN, _SELDOM = 5.0, 60.0
 # Seconds to wait for Slurm to end a job that it has requeued.
 _TO_END = 30.0
+# What a run that was warned can say of its results.
+_CHANGED, _UNSAVED = "changed", "unsaved"
 
 
 def default_grace(limit: float, longest_save: float) -> float:
@@ -50,17 +57,46 @@ def obstacle(job: Standing) -> ScratchError | None:
     return None
 
 
+class Peers(Worker):
+    """On the job's first node. A job may have several runs, and none may requeue it under the others."""
+
+    _lock: descriptors.Handle | None = None
+
+    def join(self, job: str, restarts: str, scratch: str) -> None:
+        self._lock = work_directory(location.real_dir(job) or scratch, f"/requeue/{job}.{restarts}")
+        fcntl.flock(self._lock.fd, fcntl.LOCK_SH)
+
+    def await_all(self, marks: list[str]) -> list[str]:
+        """Until every run has saved, and no other is deciding. Returns the marks of all."""
+        if not (lock := self._lock):
+            return marks
+        with contextlib.suppress(OSError):  # The disk may be full.
+            for mark in marks:
+                descriptors.write_text(lock, mark, "")
+        unlock(lock)
+        while not try_lock(lock):
+            self.node.meter.advance(0)
+            time.sleep(0.05)
+        return os.listdir(lock.fd)
+
+    def close(self) -> None:
+        self._lock = None
+
+    abandoned = close
+
+
 class TimeLimit:
     """Use as a context manager, for all of a run."""
 
-    def __init__(self, job: str, scratch: str, grace: float | None) -> None:
-        self._job, self._given = job, grace
+    def __init__(self, agents: Agents, job: str, scratch: str, grace: float | None) -> None:
+        self._job, self._given, self._peers = job, grace, agents.only(agents.nodes[:1]).on()
+        self._peers.attempt(Peers.join, job, os.environ.get("SLURM_RESTART_COUNT", "0"), scratch)
         self._logs = logs.KeptLogs(job, scratch)
-        self._ended, self.has_warned, self._has_requeued = threading.Event(), False, False
+        self._ended, self.has_warned, self._is_requeued = threading.Event(), False, False
         # As the controller last gave them. The end is by this process's clock.
         self._limit = self._end = math.inf
         self._restarts: int | None = None
-        self._longest_earlier_save = events.longest_save(job)
+        self._longest_earlier_save = journal.longest_save(job)
 
     def __enter__(self) -> "TimeLimit":
         try:
@@ -81,7 +117,7 @@ class TimeLimit:
         self._ended.set()
         comes_back = True
         with contextlib.suppress(ScratchError):
-            comes_back = self._has_requeued or self._ask().restarts != self._restarts
+            comes_back = self._is_requeued or self._ask().restarts != self._restarts
         if comes_back:
             self._logs.keep()
         else:
@@ -101,10 +137,8 @@ class TimeLimit:
             time.sleep(_OFTEN)
         return self._ask()
 
-    def watch(
-        self, longest_save: Callable[[], float], warn: Callable[[], object], kill: Callable[[], object]
-    ) -> None:
-        """From now until `stop`."""
+    def watch(self, longest_save: Callable[[], float], send: Callable[[int], None]) -> None:
+        """From now until `stop`. `send` signals COMMAND."""
 
         def longest() -> float:
             return max(self._longest_earlier_save, longest_save())
@@ -118,10 +152,10 @@ class TimeLimit:
             self.has_warned = True
             say(f"{format_duration(self._left())} are left of the time limit, so COMMAND gets TERM")
             reserve = time_for_save(grace(), longest())
-            warn()
+            send(signal.SIGTERM)
             if self._await(lambda: reserve):
                 say("COMMAND has not ended, and is killed to leave time for the save", "give it more --grace")
-                kill()
+                send(signal.SIGKILL)
 
         parallel.spawn(watch)
 
@@ -144,18 +178,26 @@ class TimeLimit:
             if self._left() < margin() + 0.5:
                 return not self._ended.is_set()
 
-    def go_on(self, is_saved: bool, has_changed: bool) -> None:
+    def go_on(self, is_saved: bool, has_changed: bool, caught: signals.Caught) -> None:
         """After the final save of a COMMAND that was warned: requeues the job, or says why not."""
+        marks = [_CHANGED] * has_changed + [_UNSAVED] * (not is_saved)
+        for of_all in self._peers.attempt(Peers.await_all, marks)[0].values():
+            marks += of_all
         try:
             job = self._ask_again()
             if job.restarts == self._restarts:
-                self._check(job, is_saved, has_changed)
+                self._check(job, is_saved=_UNSAVED not in marks, has_changed=_CHANGED in marks)
                 say(f"the work is unfinished, so job {job.name} is requeued for attempt {job.restarts + 1}")
                 self._logs.keep()
                 requeue.requeue(job)
-                self._has_requeued = True
+            self._is_requeued = True
         except ScratchError as error:
             say(f"the work is unfinished, but the job is not requeued: {error}", error.hint)
+        self._peers.attempt(Peers.close)
+        # So that the script of a requeued job does not go on to its next line.
+        deadline = time.monotonic() + _TO_END
+        while self._is_requeued and not caught.has_had_term and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def _check(self, job: Standing, is_saved: bool, has_changed: bool) -> None:
         if not (job.is_running or job.has_timed_out):
@@ -167,9 +209,3 @@ class TimeLimit:
             raise ScratchError("this attempt has changed no result", hint)
         if why := obstacle(job):
             raise why
-
-    def await_end(self, caught: signals.Caught) -> None:
-        """So that the script of a requeued job does not go on to its next line."""
-        with contextlib.suppress(queue.Empty):
-            while self._has_requeued and caught.get(timeout=_TO_END).number != signal.SIGTERM:
-                pass

@@ -77,7 +77,8 @@ class Syncer(Sink):
         # So that a change from now on gives another time.
         time.sleep(resolution(os.stat(self._scratch).st_ctime_ns) / 1e9)
         pairs = spool.joined(synced.by_path(listed), self._bases())
-        bids = parallel.ordered(self._bid_for, parallel.batched(pairs, 16), min(4, parallel.cpus()))
+        batches, workers = parallel.batched(pairs, 16), min(4, parallel.cpus())
+        bids = parallel.ordered(lambda batch: [self._bid_for(*pair) for pair in batch], batches, workers)
         self._bids = Spool(Bid, (bid for batch in bids for bid in batch))
         return list(self._bids.packed())
 
@@ -99,18 +100,18 @@ class Syncer(Sink):
             if row:
                 yield row.path, (row, row != stored)
 
-    def _bid_for(self, pairs: list[tuple[Entry | None, tuple[Entry, bool] | None]]) -> list[Bid]:
-        bids = []
-        for entry, known in pairs:
-            base, is_staged = known or (None, False)
-            if entry and base and synced.is_unchanged(entry, base, self._digest):
-                bids.append(Bid(self.node.name, replace(entry, digest=base.digest), State.SAME, is_staged))
-            elif entry:
-                digest = self._digest(entry) if entry.kind == FILE else entry.digest
-                bids.append(Bid(self.node.name, replace(entry, digest=digest), State.CHANGED))
-            elif base:
-                bids.append(Bid(self.node.name, base, State.REMOVED, is_staged))
-        return bids
+    def _bid_for(self, entry: Entry | None, known: tuple[Entry, bool] | None) -> Bid:
+        base, is_staged = known or (None, False)
+        if not entry:
+            assert base
+            return Bid(self.node.name, base, State.REMOVED, is_staged, base)
+        if not (base and synced.is_unchanged(entry, base, self._digest)):
+            digest = self._digest(entry) if entry.kind == FILE else entry.digest
+            return Bid(self.node.name, replace(entry, digest=digest), State.CHANGED, base=base)
+        # Only its contents tell whether a file that was resumed is the one that the other nodes have.
+        needs_digest = entry.kind == FILE and not (base.digest or is_staged)
+        entry = replace(entry, digest=self._digest(entry) if needs_digest else base.digest)
+        return Bid(self.node.name, entry, State.SAME, is_staged, entry)
 
     def _digest(self, entry: Entry) -> int:
         """Of as many bytes as were listed. Raises Changed unless that is the digest it has, if it has one."""

@@ -4,6 +4,8 @@ n1: changed, n2: as it was     →   n1's, on both
 n1: removed, n2: as it was     →   on neither
 n1: changed, n2: changed       →   a conflict, unless they are the same
 n1: changed, n2: removed       →   a conflict
+
+Where the nodes began with different files of one name, as after a resume with %N, each counts as changed.
 """
 
 import enum
@@ -11,6 +13,8 @@ import heapq
 import itertools
 import os
 from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
@@ -35,6 +39,8 @@ class Bid(Row):
     state: State
     # Its base is from a stage-in since the last sync or resume, which may have reached only some nodes.
     is_staged: bool = False
+    # What the node had at the last sync, resume or stage-in.
+    base: Entry | None = None
 
 
 class Order(Row):
@@ -51,6 +57,12 @@ def _version(entry: Entry) -> tuple[int, ...]:
     if entry.kind == DIRECTORY:
         return (DIRECTORY,)
     return entry.kind, entry.mode, entry.size, entry.digest or entry.mtime
+
+
+def _are_alike(one: Entry, other: Entry) -> bool:
+    if not (one.digest and other.digest):
+        one, other = replace(one, digest=0), replace(other, digest=0)
+    return _version(one) == _version(other)
 
 
 class Plan:
@@ -73,9 +85,12 @@ class Plan:
             )
 
     def _settle(self, group: list[Bid]) -> None:
+        bases = [bid.base for bid in group if bid.base]
         if any(bid.is_staged and bid.state is State.SAME for bid in group):
             # What the others have kept or removed is an older copy.
             group = [bid for bid in group if bid.is_staged or bid.state is State.CHANGED]
+        elif not all(_are_alike(base, bases[0]) for base in bases):
+            group = [replace(bid, state=State.CHANGED) if bid.state is State.SAME else bid for bid in group]
         same, changed, removed = ([bid for bid in group if bid.state is state] for state in State)
         if removed and not changed:
             if same:

@@ -1,0 +1,78 @@
+"""Slurm starts a dependent job without waiting for a rescue. So an input that is in a DEST waits here."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+
+from slurm_scratch.config import Config
+from slurm_scratch.errors import ScratchError
+from slurm_scratch.slurm import queue
+from slurm_scratch.slurm.job import client_env
+from slurm_scratch.staging import parallel, paths
+from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import fresh
+from slurm_scratch.staging.save.attempt import hidden_directory, job_of, owned, restarts_of
+from slurm_scratch.text import say
+
+
+def await_rescues(sources: Iterable[str], config: Config) -> None:
+    def wait() -> None:
+        on_disk = {os.path.expanduser(source) for source in sources if "://" not in source}
+        for hidden in _hidden_directories(on_disk, agents.meter):
+            _await_attempts(hidden, agents.meter)
+
+    with Agents(None, config.staging.stall_timeout) as agents:
+        agents.here("looking for rescues", wait)
+
+
+def _hidden_directories(sources: set[str], meter: Meter) -> Iterator[str]:
+    """Those of the DESTs that are, or hold, one of `sources`. No directory is listed, as it may be large."""
+
+    def place_of(source: str) -> str:
+        meter.advance(0, source)
+        with contextlib.suppress(OSError, ValueError):  # The stage-in will say what is wrong.
+            if stat.S_ISREG(os.lstat(source).st_mode) and not _may_be_archive(source):
+                return os.path.dirname(source)
+        return source
+
+    places = set(parallel.ordered(place_of, sources, parallel.Growing()))
+    real = {PurePath(os.path.realpath(place)) for place in places if "\0" not in place}
+    for dest in sorted({str(each) for path in real for each in (path, *path.parents)}):
+        meter.advance(0, dest)
+        fresh.refresh(dest)
+        for_each_node = os.path.join(dest, paths.NODE)
+        for name in hidden_directory(dest, _may_be_archive(dest)), hidden_directory(for_each_node):
+            yield from filter(os.path.isdir, (name, f"{name}-{os.geteuid()}"))
+
+
+def _may_be_archive(path: str) -> bool:
+    return path.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.zst")) and not os.path.isdir(path)
+
+
+def _await_attempts(hidden: str, meter: Meter) -> None:
+    from slurm_scratch.staging.save import rescue, waiting
+
+    attempts = {}
+    with contextlib.suppress(PermissionError):  # They are another user's.
+        attempts = {name: path for name, path in owned(hidden, "run", "ended").items() if waiting.due(path)}
+    for name in _of_ended_jobs(attempts):
+        waiting.for_rescue(hidden, name, meter, say)
+        # The last node may have begun the commit just as we tried to, and then the second try finishes it.
+        for _ in range(2):
+            with contextlib.suppress(OSError, ScratchError):
+                rescue.finish(f"{hidden}/ended-{name}", meter)
+        if name in owned(hidden, "run", "ended"):
+            hint = f"`scratch status {job_of(name)}` shows where they are"
+            say(f"{os.path.dirname(hidden)} is read without the last results of job {job_of(name)}", hint)
+
+
+def _of_ended_jobs(attempts: Iterable[str]) -> list[str]:
+    own = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT') or 0}."
+    others, running = [name for name in attempts if not name.startswith(own)], {}
+    with contextlib.suppress(ScratchError):  # With no word from Slurm, any of them may have ended.
+        active = queue.active_jobs(os.getuid(), client_env(), timeout=20) if others else {}
+        running = {job: started.restarts for job, started in active.items() if not started.is_ending}
+    return [name for name in others if running.get(job_of(name)) != restarts_of(name)]
