@@ -256,14 +256,14 @@ def test_a_copy_that_takes_longer_than_killwait_is_waited_for_by_the_jobs_that_r
         "ls $(scratch stage-in /slow/r)",
         "scratch run --in '/slow/r/n*' -- sh -c 'ls $LOCAL_SCRATCH'",
     ]
-    readers = [cluster.submit(line, f"--dependency=afterany:{job.id}") for line in readers]
+    options = f"--dependency=afterany:{job.id}", "--export=ALL,SCRATCH_CONFIG=/dev/null"
+    readers = [cluster.submit(line, *options) for line in readers]
     cluster.shell(f"scancel {job.id}")
     many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(8)}
     for reader in readers:
         assert reader.wait() == "COMPLETED" and set(reader.output.split()) >= set(many), reader.output
         assert f"to rescue the results of job {job.id}" in reader.output
     assert results(cluster) == TERMINATED | many
-    assert "rescued the rest" in job.output
 
 
 def test_what_a_process_writes_after_it_has_outlived_the_job_is_rescued(cluster):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
@@ -16,6 +17,9 @@ from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.save.attempt import hidden_directory, job_of, owned, restarts_of
 from slurm_scratch.text import say
+
+# Seconds that the last node has to commit the rescues, before the reader does.
+_TO_COMMIT = 30
 
 
 def await_rescues(sources: Iterable[str], config: Config) -> None:
@@ -55,15 +59,18 @@ def _may_be_archive(path: str) -> bool:
 def _await_attempts(hidden: str, meter: Meter) -> None:
     from slurm_scratch.staging.save import rescue, waiting
 
-    attempts = {}
+    attempts = []
     with contextlib.suppress(PermissionError):  # They are another user's.
-        attempts = {name: path for name, path in owned(hidden, "run", "ended").items() if waiting.due(path)}
+        attempts = [name for name, path in owned(hidden, "run", "ended").items() if waiting.due(path)]
     for name in _of_ended_jobs(attempts):
         waiting.for_rescue(hidden, name, meter, say)
-        # The last node may have begun the commit just as we tried to, and then the second try finishes it.
-        for _ in range(2):
-            with contextlib.suppress(OSError, ScratchError):
-                rescue.finish(f"{hidden}/ended-{name}", meter)
+        ended, deadline = f"{hidden}/ended-{name}", time.monotonic() + _TO_COMMIT
+        with contextlib.suppress(OSError, ScratchError):
+            if all(rescue.is_whole(ended, node) for node in waiting.due(ended)):
+                while name in owned(hidden, "ended") and time.monotonic() < deadline:
+                    meter.advance(0)
+                    time.sleep(0.2)
+                rescue.finish(ended, meter)
         if name in owned(hidden, "run", "ended"):
             hint = f"`scratch status {job_of(name)}` shows where they are"
             say(f"{os.path.dirname(hidden)} is read without the last results of job {job_of(name)}", hint)
