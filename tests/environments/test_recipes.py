@@ -99,8 +99,9 @@ with open(sys.argv[2] + "/rank" + os.environ["SLURM_PROCID"], "w") as out:
     print(model.config.hidden_size, len(rows[0]["input_ids"]), rows.cache_files[0]["filename"][:14], file=out)
 """
 EMBED = """
-import sys, transformers
-print("size", transformers.AutoModel.from_pretrained(sys.argv[1]).config.hidden_size, sys.argv[1])
+import os, sys, huggingface_hub, transformers
+weights = os.path.realpath(huggingface_hub.hf_hub_download(sys.argv[1], "model.safetensors"))
+print("size", transformers.AutoModel.from_pretrained(sys.argv[1]).config.hidden_size, weights)
 """
 
 
@@ -126,8 +127,10 @@ def test_hugging_face_finds_its_model_and_data_by_name(cluster, hf_home):
     assert trees.describe(hf_home) == before
 
 
-def test_one_hugging_face_model(cluster, hf_home):
-    assert "size 384 /local/" in finish(submit(cluster, "embed.py"))
+def test_one_hugging_face_model_from_its_usual_cache(cluster, hf_home):
+    cluster.shell("mkdir -p .cache/huggingface; cp -a /project/hf/hub .cache/huggingface")
+    size, weights = re.search(r"size (\d+) (.*)", finish(submit(cluster, "embed.py"))).groups()
+    assert size == "384" and weights.startswith("/local/cache/alice/")
 
 
 SNAKEFILE = """
@@ -161,6 +164,55 @@ def test_snakemake_is_killed_and_the_next_job_runs_what_is_left(cluster):
     assert run.startswith("/local/scratch/alice/")
 
 
+def test_snakemakes_slurm_executor_runs_each_rule_in_its_jobs_scratch(cluster):
+    # This cluster has no accounting, and the plugin would first ask after its jobs in 40 s.
+    profile = "slurm-status-command: squeue\nslurm-init-seconds-before-status-checks: 2\n"
+    files = {"reads/a.txt": "2\n1\n", "reads/b.txt": "4\n3\n", "profiles/default/config.yaml": profile}
+    files["Snakefile"] = manual.listing("docs/recipes.md", "rule sort")
+    cluster.give(flow := trees.write(cluster.home() / "rules", files))
+    line = manual.example("docs/recipes.md", "snakemake --executor")
+    cluster.shell(f"cd rules; PATH=$PATH:{BIN}; {line.strip()} --slurm-keep-successful-logs")
+    assert trees.read(flow / "sorted") == {"a.txt": "1\n2\n", "b.txt": "3\n4\n"}
+    logs = "".join(trees.read(flow / ".snakemake/slurm_logs").values())
+    assert logs.count("scratch: saved /local/scratch/alice/") == 2, logs
+
+
+LOGS = """
+import os, sys, time
+from torch.utils.tensorboard import SummaryWriter
+writer = SummaryWriter(sys.argv[2])
+for step in range(3):
+    writer.add_scalar("loss", 1 / (step + 1), step)
+    writer.flush()
+    print("step", step, flush=True)
+    while not os.path.exists(f"seen-{step}"):
+        time.sleep(0.1)
+"""
+STEPS = """
+import json, urllib.request
+url = "http://localhost:6006/data/plugin/scalars/scalars?run=.&tag=loss"
+print([step for _, step, _ in json.load(urllib.request.urlopen(url))])
+"""
+
+
+def test_tensorboard_on_the_login_host_shows_a_running_jobs_steps(cluster):
+    trees.write(cluster.home(), {"train.py": LOGS})
+    job = submit(cluster, "--logs")
+    line = manual.example("docs/recipes.md", "tensorboard --logdir").strip()
+    server = cluster.shell(f"PATH={BIN}:$PATH; {line} </dev/null &>tensorboard.log & echo $!").stdout.split()
+
+    def shown():
+        return cluster.shell("python", stdin=STEPS, check=False).stdout.strip()
+
+    for step in range(3):
+        job.wait_for(f"step {step}")
+        cluster.shell(f"scratch save {job.id}")  # In place of the wait for --every.
+        wait_until(lambda: shown() == str(list(range(step + 1))), f"step {step} to be shown")  # noqa: B023
+        (cluster.home() / f"seen-{step}").touch()
+    finish(job)
+    cluster.kill("TERM", server)
+
+
 def test_slurms_warning_of_the_time_limit_leads_to_a_requeue(cluster):
     trees.write(cluster.home(), {"long.py": manual.LONG})
     # Slurm looks at limits every 30 s, and may warn up to a minute early.
@@ -188,15 +240,10 @@ open(os.environ["TMPDIR"] + "/temporary", "w").close()
 with open(sys.argv[4] + "/rank" + os.environ["SLURM_PROCID"], "w") as out:
     print(os.path.exists("/etc/in-image"), open(sys.argv[2] + "/a.jpg").read(), file=out)
 """
-CACHED_AND_UNDER_RUN = [
-    ("/project/images", "--cache /project/images"),
-    ("srun", "scratch run --out ckpt:~/results/%j -- srun"),
-    ("scratch stage-out ckpt ~/results/%j", ""),
-]
 
 
 @pytest.mark.skipif(not APPTAINER.exists(), reason="needs Apptainer, which is installed with micromamba")
-@pytest.mark.parametrize("changes", [[], CACHED_AND_UNDER_RUN], ids=["as written", "cached and under run"])
+@pytest.mark.parametrize("changes", [[], [("--in ", "--cache-in ")]], ids=["as written", "cached"])
 def test_apptainer_starts_from_the_cached_image_on_two_nodes(cluster, changes):
     if not (image := cluster.home("project") / "tools.sif").exists():
         cluster.shell(f"PATH=$PATH:{APPTAINER}\n{IMAGE}")

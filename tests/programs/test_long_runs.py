@@ -7,27 +7,29 @@ from pathlib import Path
 import pytest
 
 from tests.programs.kills import BIN
-from tests.rigs import trees
+from tests.rigs import manual, trees
 from tests.rigs.cluster import NEEDS, Cluster, Job, wait_until
 
 pytestmark = [pytest.mark.needs(*NEEDS), pytest.mark.timeout(900)]
 
 # Under the rig's proctrack/linuxproc, a requeue's TERM would also reach each process below the script.
 SETUP = "sed -i 's|proctrack/linuxproc|proctrack/pgid|' /etc/slurm/slurm.conf"
-FIT = f"{BIN}/python fit.py"
+RECIPES = "docs/recipes.md"
+FIT = manual.listing(RECIPES, "import os, lightning")
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster(2, setup=SETUP) as cluster:
-        for name in "fit.py", "counts.py":
-            shutil.copy(Path(__file__).with_name(name), cluster.home())
+        shutil.copy(Path(__file__).with_name("model.py"), cluster.home())
+        shutil.copy(Path(__file__).with_name("counts.py"), cluster.home() / "train.py")
+        trees.write(cluster.home(), {"fit.py": FIT, "submit.py": manual.listing(RECIPES, "submitit")})
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def in_place(cluster):
-    found = best(cluster.run(f"mkdir in-place; {FIT} in-place 6", timeout=300))
+    found = best(cluster.run(f"LOCAL_SCRATCH=~/in-place {BIN}/python fit.py", timeout=300))
     assert found.startswith("best-epoch=1.ckpt")
     return found
 
@@ -41,17 +43,24 @@ def restart(job, count):
     job.restart()
 
 
+def checkpoints(directory):
+    return {path.name for path in directory.glob("*.ckpt")}
+
+
 def test_lightning_has_the_same_best_model_over_three_jobs_as_in_place(cluster, in_place):
     for epochs, node in (2, "n1"), (4, "n2"), (6, "n1"):
-        line = f'exec scratch run --out ckpt:~/three --resume -- {FIT} "$LOCAL_SCRATCH/ckpt" {epochs}'
+        trees.write(cluster.home(), {"part.py": FIT.replace("max_epochs=6", f"max_epochs={epochs}")})
+        line = f"exec scratch run --out ckpt:~/three --resume -- {BIN}/python part.py"
         output = cluster.run(line, f"--nodelist={node}", timeout=300)
     assert best(output) == in_place
-    assert set(trees.describe(cluster.home() / "three")) == set(trees.describe(cluster.home() / "in-place"))
+    assert checkpoints(cluster.home() / "three") == checkpoints(cluster.home() / "in-place/ckpt")
 
 
 @pytest.mark.parametrize("option", ["--resume", "--requeue"])
 def test_lightning_requeues_itself(cluster, in_place, option):
-    line = f'exec scratch run --out ckpt:~/own{option} {option} -- srun {FIT} "$LOCAL_SCRATCH/ckpt" 6 3'
+    has_none = "os.path.exists(path) and 'hpc_ckpt' not in str(os.listdir(directory))"
+    trees.write(cluster.home(), {"own.py": FIT.replace("os.path.exists(path)", has_none)})
+    line = f"PAUSE=1 exec scratch run --out ckpt:~/own{option} {option} -- srun {BIN}/python own.py"
     job = cluster.submit(line, "--time=10")
     job.wait_for("pausing", 200)
     cluster.shell(f"scancel --batch --signal=USR1 {job.id}")
@@ -60,17 +69,19 @@ def test_lightning_requeues_itself(cluster, in_place, option):
     assert re.search("Restoring states from .*hpc_ckpt", job.output) and best(job.output) == in_place
 
 
-def test_lightning_is_requeued_although_it_exits_with_0_on_term(cluster, in_place):
-    line = f'exec scratch run --requeue --out ckpt:~/limit -- srun {FIT} "$LOCAL_SCRATCH/ckpt" 6 3'
-    job = cluster.submit(line, "--time=1")
+def test_the_recipe_for_lightning_is_requeued_although_that_exits_with_0_on_term(cluster, in_place):
+    exports = f"--export=ALL,PAUSE=1,PATH={BIN}:{cluster.bin}:/usr/bin:/bin"
+    job = cluster.submit(manual.example(RECIPES, "python fit.py"), "--time=1", exports)
     restart(job, 1)
     assert job.wait(300) == "COMPLETED" and best(job.output) == in_place, job.output
+    assert "Restoring states from" in job.output
 
 
-def counts(cluster, dest, steps):
-    job = Job(cluster, cluster.shell(f"{BIN}/python counts.py {dest} {steps}").stdout.strip(), "alice")
+def counts(cluster, steps):
+    """The recipe for submitit."""
+    submitted = cluster.shell(f"rm -rf runs/b; STEPS={steps} {BIN}/python submit.py")
     wanted = {f"rank-{rank}": "".join(f"{n}\n" for n in range(steps * (rank + 1))) for rank in range(3)}
-    return job, wanted
+    return Job(cluster, submitted.stdout.strip(), "alice"), wanted
 
 
 def logs(cluster, job):
@@ -78,17 +89,18 @@ def logs(cluster, job):
 
 
 def test_submitit_with_three_ranks(cluster):
-    job, wanted = counts(cluster, "ranks", 4)
-    assert job.wait() == "COMPLETED" and trees.results(cluster.home() / "ranks") == wanted, logs(cluster, job)
+    job, wanted = counts(cluster, 4)
+    assert (job.wait(), trees.results(cluster.home() / "runs/b")) == ("COMPLETED", wanted), logs(cluster, job)
     assert logs(cluster, job).count("scratch: saved") == 1
 
 
 def test_submitit_requeues_itself(cluster):
-    job, wanted = counts(cluster, "again", 40)
-    wait_until((cluster.home() / "again/rank-2").exists, "a save")
+    job, wanted = counts(cluster, 40)
+    outputs = [cluster.home() / f"logs/{job.id}_{rank}_log.out" for rank in range(3)]
+    wait_until(lambda: all(path.exists() and "counted" in path.read_text() for path in outputs), "all ranks")
     cluster.shell(f"scancel --signal=USR2 {job.id}")
     restart(job, 1)
-    assert job.wait() == "COMPLETED" and trees.results(cluster.home() / "again") == wanted, logs(cluster, job)
+    assert (job.wait(), trees.results(cluster.home() / "runs/b")) == ("COMPLETED", wanted), logs(cluster, job)
     assert "resumed with 3 files" in logs(cluster, job)
 
 

@@ -4,12 +4,18 @@ import re
 
 from tests.rigs.installed import CHECKOUT
 
-# Words of the recipes that only tests/environments runs, since their programs are large.
+# Words of the recipes that only tests/environments and tests/programs run, since their programs are large.
 WITH_REAL_PROGRAMS = [
     "gmx mdrun",
     "finetune.py",
     "embed.py",
+    "python fit.py",
+    "import os, lightning",
+    "submitit",
+    "--logs",
+    "tensorboard --logdir",
     "snakemake --cores",
+    "snakemake --executor",
     "apptainer exec",
     "jupyter lab",
 ]
@@ -43,4 +49,11 @@ def examples(page):
 
 def example(page, words):
     (found,) = (text for text in examples(page) if words in text)
+    return found
+
+
+def listing(page, words):
+    """A block in any language, as it is."""
+    blocks = re.findall(r"^```\w+\n(.*?)^```$", (CHECKOUT / page).read_text(), re.M | re.S)
+    (found,) = (text for text in blocks if words in text)
     return found
