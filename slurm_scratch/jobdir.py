@@ -4,8 +4,6 @@
 point. A user can aim that link anywhere, so the directory is known by its inode and generation instead.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import sys
@@ -65,8 +63,13 @@ def find(own_path: str, identity: Identity) -> str:
     return own_path
 
 
-def published(job: str) -> tuple[str, Identity]:
-    """The path that the prolog gave a running job, or "". The inode is 0 if the hooks recorded none."""
+class Published(NamedTuple):
+    # What the prolog gave a running job, or "". The inode is 0 if the hooks recorded none.
+    path: str
+    identity: Identity
+
+
+def published(job: str) -> Published:
     path, identity = "", Identity(0, 0)
     with suppress(OSError, ValueError), open(f"{layout.EXPORTS}/{int(job)}", "rb") as lines:
         for line in os.fsdecode(lines.read()).splitlines():
@@ -74,4 +77,4 @@ def published(job: str) -> tuple[str, Identity]:
                 path = line.partition("=")[2]
             elif line.startswith(IDENTITY):
                 identity = Identity(*map(int, line.removeprefix(IDENTITY).split()))
-    return path, identity
+    return Published(path, identity)

@@ -1,15 +1,29 @@
-"""What the hooks use in place of typing, contextlib and json, whose imports would double their time."""
+"""Stand-ins for typing, collections, contextlib and json, whose imports would double a hook's time."""
 
 import _json
 
 TYPE_CHECKING = False
-__all__ = ["TYPE_CHECKING", "NamedTuple", "dumps", "loads", "suppress"]
+__all__ = [
+    "TYPE_CHECKING",
+    "Any",
+    "Callable",
+    "Iterator",
+    "Mapping",
+    "NamedTuple",
+    "dumps",
+    "loads",
+    "suppress",
+]
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping
     from contextlib import suppress
     from json import dumps, loads
-    from typing import NamedTuple
+    from typing import Any, NamedTuple
 else:
+    from _collections_abc import Callable, Iterator, Mapping  # `os` has loaded this.
+
+    Any = object
 
     class suppress:
         def __init__(self, *kinds):

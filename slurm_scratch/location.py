@@ -17,7 +17,11 @@ def job_dir(config: Config | None = None) -> Path:
     config = config or configuration.load()
     refuse_shared(found := path(config), config.root)
     # A script may name a directory of its own, but a profile that it reads may name one that is everyone's.
-    if jobdir.published(job_id() or "")[0] and found.exists() and os.getuid() not in (0, found.stat().st_uid):
+    if (
+        jobdir.published(job_id() or "").path
+        and found.exists()
+        and os.getuid() not in (0, found.stat().st_uid)
+    ):
         hint = "a profile may have set it; after that, add `export LOCAL_SCRATCH=$SLURM_TMPDIR`"
         raise ScratchError(
             f"LOCAL_SCRATCH is {found}, which is not yours, so others could read your files", hint
@@ -27,7 +31,7 @@ def job_dir(config: Config | None = None) -> Path:
 
 def refuse_shared(scratch: Path | str, root: str = "") -> None:
     """Raises if `scratch` is below a root that this node shares. By default, that is the job's root."""
-    own = jobdir.published(job_id() or "")[0]
+    own = jobdir.published(job_id() or "").path
     root = str(Path(own).parents[2]) if own else root
     if root and Path(scratch).is_relative_to(root) and (fault := sharing.fault(root)):
         raise fault
@@ -36,7 +40,7 @@ def refuse_shared(scratch: Path | str, root: str = "") -> None:
 def own_dir(config: Config) -> str:
     """This job's directory by its own name, whatever LOCAL_SCRATCH or `root` is now; "" outside a job."""
     job = job_id()
-    return (jobdir.published(job)[0] or layout.job_dir(config.root, user_name(), job)) if job else ""
+    return (jobdir.published(job).path or layout.job_dir(config.root, user_name(), job)) if job else ""
 
 
 def real_dir(job: str) -> str:

@@ -1,15 +1,10 @@
 """The mounts that this process sees. Hooks import this. See proc_pid_mountinfo(5)."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
 
-from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, suppress
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from slurm_scratch.lean import Iterator, NamedTuple, suppress
 
 _IN_MEMORY = ("tmpfs", "ramfs", "rootfs")
 
@@ -55,25 +50,25 @@ def at_boot(fstab: str) -> Iterator[str]:
     with suppress(OSError), open(fstab, "rb") as lines:
         for line in lines:
             source, point, _, options = [*line.split(), b"", b"", b"", b""][:4]
-            if (
-                not source.startswith(b"#")
-                and point.startswith(b"/")
-                and b"noauto" not in options.split(b",")
-            ):
+            is_entry = point.startswith(b"/") and not source.startswith(b"#")
+            if is_entry and b"noauto" not in options.split(b","):
                 yield os.path.normpath(_unescaped(point))
 
 
 def is_in_memory(path: str) -> bool:
     """Whether files there take RAM. An overlay keeps them in its upper directory."""
-    mount = _mount_of(path)
+    mount = of(path)
     for option in mount.options if mount.filesystem == "overlay" else ():
         if option.startswith("upperdir="):
-            mount = _mount_of(option.removeprefix("upperdir="))
+            mount = of(option.removeprefix("upperdir="))
     return mount.filesystem in _IN_MEMORY or mount.source.startswith(("/dev/zram", "/dev/ram"))
 
 
-def _mount_of(path: str) -> Mount:
-    """The last at its point, which hides any others. The top of a chroot need not be a mount."""
+def of(path: str) -> Mount:
+    """The mount that holds `path`: the last at its point, which hides any others.
+
+    The top of a chroot need not be a mount, and then this has no filesystem.
+    """
     point, found = holding(path), Mount(0, "/", "", "", frozenset())
     with open("/proc/self/mountinfo", "rb") as lines:
         for line in lines:

@@ -4,20 +4,11 @@ The outcome is kept under /run, so it speaks for this boot only. No plan depends
 provisioning knows of an array comes from the disks.
 """
 
-from __future__ import annotations
-
 import os
 
 from slurm_scratch import mounts
-from slurm_scratch.lean import TYPE_CHECKING, suppress
-
-if TYPE_CHECKING:  # Hooks import this.
-    from typing import Literal
-
-    from slurm_scratch.config import Config
-
-    # mounted: a filesystem must be mounted at the root. plain: the root is an ordinary directory.
-    Outcome = Literal["working", "failed", "mounted", "plain"]
+from slurm_scratch.config import Config
+from slurm_scratch.lean import NamedTuple, suppress
 
 OUTCOME_FILE = "/run/slurm-scratch/provision"
 # `scratch install --provision-at-boot` makes this link.
@@ -27,7 +18,13 @@ FSTAB = "/etc/fstab"
 MOUNT_LINKS = "/var/lib/slurm-scratch/mounts"
 
 
-def report(outcome: Outcome, reason: str = "") -> None:
+class Report(NamedTuple):
+    # none, until the first report; working; failed; mounted; or plain, if the root is an ordinary directory.
+    outcome: str
+    reason: str
+
+
+def report(outcome: str, reason: str = "") -> None:
     os.makedirs(os.path.dirname(OUTCOME_FILE), 0o755, exist_ok=True)
     with open(f"{OUTCOME_FILE}.new", "w", encoding="utf-8", errors="backslashreplace") as file:
         os.fchmod(file.fileno(), 0o644)
@@ -35,20 +32,18 @@ def report(outcome: Outcome, reason: str = "") -> None:
     os.replace(file.name, OUTCOME_FILE)
 
 
-def reported() -> tuple[str, str]:
-    """This boot's latest outcome, which is "none" before the first, and its reason."""
+def reported() -> Report:
     try:
         with open(OUTCOME_FILE, encoding="utf-8") as file:
             outcome, _, reason = file.read().partition(" ")
     except FileNotFoundError:
-        return "none", ""
-    return outcome, reason
+        return Report("none", "")
+    return Report(outcome, reason)
 
 
 def is_mount_point(path: str) -> bool:
     """Unlike os.path.ismount, this sees a bind mount from the same filesystem."""
-    wanted = os.path.realpath(path)
-    return wanted in mounts.points()
+    return os.path.realpath(path) in mounts.points()
 
 
 def refusal(config: Config) -> str | None:

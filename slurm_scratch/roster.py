@@ -10,7 +10,7 @@ import os
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from slurm_scratch import mounts
 from slurm_scratch.boot import boot_id
@@ -84,25 +84,30 @@ def pci_place(controller: Path) -> tuple[str, str]:
     return address, ""
 
 
-def failed(roster: Roster) -> tuple[list[Member], bool]:
-    """The members that no longer work, and whether the data is out of reach without them."""
+class Failure(NamedTuple):
+    # The members that no longer work, and whether the data is out of reach without them.
+    disks: list[Member]
+    is_lost: bool
+
+
+def failed(roster: Roster) -> Failure:
     device = mounted_device(roster.root)
     if device is not None and (boot_id(), device) != (roster.boot, roster.device):
-        return [], False  # Someone has mounted something else there.
+        return Failure([], False)  # Someone has mounted something else there.
     names = {member: os.path.basename(os.path.realpath(member.link)) for member in roster.members}
     # A disk whose controller has died may stay listed, with no size.
     gone = [m for m in names if attribute(SYS / "class/block" / names[m] / "size") in ("", "0")]
     if device is None or not (md := sysfs(device) / "md").is_dir():
-        return gone, bool(gone)
+        return Failure(gone, bool(gone))
     working = {
         member.name.removeprefix("dev-")
         for member in md.glob("dev-*")
         if "faulty" not in attribute(member / "state") and attribute(member / "block/size") not in ("", "0")
     }
     if len(working) >= int(attribute(md / "raid_disks").partition(" ")[0] or 0):
-        return [], False  # A mirror may have been given another disk by hand.
+        return Failure([], False)  # A mirror may have been given another disk by hand.
     is_lost = not (md / "degraded").exists() or not working or attribute(md / "array_state") == "broken"
-    return [member for member in names if names[member] not in working], is_lost
+    return Failure([member for member in names if names[member] not in working], is_lost)
 
 
 def load(root: str) -> Roster | None:

@@ -38,3 +38,10 @@ def table(heading: list[str], rows: list[list[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in [heading, *rows]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def by_numbers(name: str) -> str:
+    """A key that sorts n2 before n10."""
+    import re
+
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(10), name)

@@ -32,7 +32,7 @@ def count(*, staged: int = 0, saved: int = 0, relayed: int = 0, parked: str = ""
 
     `relayed` is the part of `staged` that came from another node, and not from shared storage.
     """
-    directory = parked or jobdir.published(os.environ.get("SLURM_JOB_ID", ""))[0]
+    directory = parked or jobdir.published(os.environ.get("SLURM_JOB_ID", "")).path
     for figure, size in zip(layout.FIGURES, (staged, saved, relayed), strict=True):
         if directory and size:
             _mark(directory, f"{layout.COUNT}{figure}.{size}")

@@ -38,7 +38,7 @@ def call(name: str, uid: int, gid: int, work: Callable[[], T], timeout: float) -
         os.setresuid(uid, uid, uid)
         return work()
 
-    (result,) = deadline.gather({f"user-{uid}": become_and_work}, timeout).values()
+    result = deadline.call(f"user-{uid}", become_and_work, timeout)
     if isinstance(result, ScratchError):
         raise result
     return result

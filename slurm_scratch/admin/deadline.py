@@ -22,14 +22,19 @@ from slurm_scratch.units import format_duration
 T = TypeVar("T")
 
 
+def call(name: str, work: Callable[[], T], timeout: float) -> T | ScratchError:
+    """Its result, or an error if it fails or is late."""
+    return gather({name: work}, timeout)[name]
+
+
 def gather(calls: Mapping[str, Callable[[], T]], timeout: float) -> dict[str, T | ScratchError]:
-    """Make all the calls at once. Each yields its result, or an error if it fails or is late."""
+    """As `call`, for all of them at once."""
     deadline = time.monotonic() + timeout
     children = {}
-    for name, call in calls.items():
+    for name, work in calls.items():
         reader, writer = os.pipe()
         if not (pid := os.fork()):
-            _answer(name, call, writer)
+            _answer(name, work, writer)
         os.close(writer)
         children[reader] = name, pid, bytearray()
     late = ScratchError(f"no answer in {format_duration(timeout)}")
@@ -49,7 +54,7 @@ def gather(calls: Mapping[str, Callable[[], T]], timeout: float) -> dict[str, T 
     return results
 
 
-def _answer(name: str, call: Callable[[], object], writer: int) -> NoReturn:
+def _answer(name: str, work: Callable[[], object], writer: int) -> NoReturn:
     try:
         # NHC and slurmd wait until nothing holds our output open.
         nothing = os.open(os.devnull, os.O_RDWR)
@@ -59,7 +64,7 @@ def _answer(name: str, call: Callable[[], object], writer: int) -> NoReturn:
         os.closerange(writer + 1, 1024)
         _queue(name)
         try:
-            result = call()
+            result = work()
         except ScratchError as error:
             result = error
         except Exception as error:

@@ -2,15 +2,12 @@
 
 import json
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from slurm_scratch.cli.common import Json, print_json
 from slurm_scratch.text import say
-
-if TYPE_CHECKING:
-    from slurm_scratch.disks.plan import Plan
 
 app = typer.Typer()
 
@@ -42,11 +39,12 @@ def provision(
 ) -> None:
     """Build or reassemble the array, and mount it."""
     from slurm_scratch.disks import describe
+    from slurm_scratch.disks.plan import Plan
     from slurm_scratch.disks.provision import provision
 
     plans = []
 
-    def show(plan: "Plan") -> None:
+    def show(plan: Plan) -> None:
         plans.append(describe.plan(plan))
         if not as_json:
             print(describe.plan_text(plan), flush=True)

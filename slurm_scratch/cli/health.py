@@ -121,8 +121,7 @@ def _print_metrics() -> None:
     from slurm_scratch.slurm.job import node_name
 
     need_root("status --prometheus")
-    check.adopt_site()
-    settings, faults = check.load_config()
+    settings, faults = check.prepare()
     node, faults = status.of_this_node(settings), faults + check.faults(settings, node_name(), _TIMEOUT)
     usage = None if node["problem"] else metrics.last_day(settings)
     print(metrics.render(node, faults, usage, backing.of(settings).kind), end="")
@@ -211,8 +210,7 @@ def _check_node(timeout: int, *, critical: bool, drain: bool, as_json: bool) -> 
 
     if drain:
         need_root("check --drain")
-    check.adopt_site()
-    settings, faults = check.load_config()
+    settings, faults = check.prepare()
     faults += check.faults(settings, node_name(), timeout)
     if settings.health.textfile and os.geteuid() == 0:
         from slurm_scratch.admin.check import metrics
@@ -277,4 +275,7 @@ def slurm_conf(
     from slurm_scratch.jobs import site
 
     offer = resources.offer(config.load(), site.node())
-    print(json.dumps(vars(offer), indent=2) if as_json else offer.node_words if slurmd else offer.lines)
+    if as_json:
+        print_json(offer)
+    else:
+        print(offer.node_words if slurmd else offer.lines)

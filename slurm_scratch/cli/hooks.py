@@ -54,9 +54,9 @@ def install(
     from slurm_scratch.admin.install import install as installer
 
     prefix = _image(root, "install")
-    for change in list(
-        installer.install(prefix, provision_at_boot=provision_at_boot, task_prolog=task_prolog)
-    ):
+    # All is done before anything is printed, since a closed pipe would end the work halfway.
+    changes = list(installer.install(prefix, provision_at_boot=provision_at_boot, task_prolog=task_prolog))
+    for change in changes:
         print(printable(change))
     for finding, hint in advice.after_install(prefix):
         say(finding, hint)

@@ -1,36 +1,41 @@
-"""The settings and their defaults. etc/config.yaml says what each one means.
+"""The settings, their defaults, and the files that change them. etc/config.yaml says what each one means.
 
-Hooks import this for every job, so it uses named tuples rather than dataclasses, and YAML is
-imported only when there is a file to parse. A field's annotation tells `parse` how to read it.
+Hooks import this for every job, so YAML is imported only when a file has changed. The text of a field's
+annotation tells `parse` how to read it.
 """
 
-import json
-import os
-from typing import Annotated, Any, Literal, NamedTuple
+from __future__ import annotations
 
-from slurm_scratch import __version__, config_files
+import os
+
+from slurm_scratch import __version__
 from slurm_scratch.errors import UsageError, explain
+from slurm_scratch.lean import TYPE_CHECKING, Any, NamedTuple, dumps, loads, suppress
 from slurm_scratch.text import say
-from slurm_scratch.units import GiB, MiB
+from slurm_scratch.units import GiB, KiB
+
+if TYPE_CHECKING:
+    from typing import Literal
 
 DEFAULT_PATH = "/etc/slurm-scratch/config.yaml"
 # Hooks keep the last valid config here: the package's version, the files' fingerprint, and its settings.
 SAVED_PATH = "/var/lib/slurm-scratch/config.json"
+LARGEST = 1 << 20
 
-Count = Annotated[int, "count"]
-PositiveCount = Annotated[int, "positive count"]
-Size = Annotated[int, "size"]
-PositiveSize = Annotated[int, "positive size"]
-Share = Annotated[int | float, "share"]
-Seconds = Annotated[float, "time"]
-Timeout = Annotated[float, "positive time"]
-Words = Annotated[tuple[str, ...], "list"]
-Kinds = Annotated[tuple[str, ...], "kinds"]
-Networks = Annotated[tuple[str, ...], "networks"]
-OptionalPath = Annotated[str, "path"]
-Directory = Annotated[str, "directory"]
-Name = Annotated[str, "name"]
-Ports = Annotated[tuple[int, ...], "ports"]
+Count = int
+PositiveCount = int
+Size = int
+PositiveSize = int
+Share = int | float
+Seconds = float
+PositiveSeconds = float
+Words = tuple[str, ...]
+Kinds = tuple[str, ...]
+Networks = tuple[str, ...]
+OptionalPath = str
+Directory = str
+Name = str
+Ports = tuple[int, ...]
 
 DISK_KINDS = ("nvme", "sata-ssd", "sata-hdd")
 _DAY = 86400
@@ -62,7 +67,7 @@ class Staging(NamedTuple):
     network: Networks = ()
     ports: Ports = ()
     readers: PositiveCount = 16
-    stall_timeout: Timeout = 1800
+    stall_timeout: PositiveSeconds = 1800
 
 
 class Rescue(NamedTuple):
@@ -72,7 +77,7 @@ class Rescue(NamedTuple):
     max_size: Share = 1.0
     parallel: PositiveCount = 4
     retry: Seconds = 300
-    timeout: Timeout = 2 * 3600
+    timeout: PositiveSeconds = 2 * 3600
     memory: PositiveSize = 1 * GiB
 
 
@@ -83,8 +88,8 @@ class Quota(NamedTuple):
     default: Size = 10 * GiB
     max: Size = 0
     fallback: Size = 0
-    bytes_per_inode: PositiveSize = MiB // 64
-    timeout: Timeout = 5
+    bytes_per_inode: PositiveSize = 16 * KiB
+    timeout: PositiveSeconds = 5
 
 
 class Cache(NamedTuple):
@@ -95,7 +100,7 @@ class Cache(NamedTuple):
 class Health(NamedTuple):
     min_free: Share = 0.05
     max_wear: Count = 95
-    stuck_after: Timeout = 6 * 3600
+    stuck_after: PositiveSeconds = 6 * 3600
     program: OptionalPath = ""
     textfile: OptionalPath = ""
 
@@ -142,25 +147,43 @@ def load(path: str | None = None) -> Config:
     except UsageError as error:
         if path or chosen_path() != DEFAULT_PATH or not os.environ.get("SLURM_JOB_ID"):
             raise
-        last_valid, _ = saved(None)
+        last_valid, _ = saved()
         say(f"{error}; using {'the last valid config' if last_valid else 'the defaults'}", "tell your admin")
         return last_valid or Config()
 
 
 def read(path: str) -> dict[str, bytes]:
-    """The file and its drop-ins. Only the site's own file may be missing."""
+    """The file, then its drop-ins in the order of their names: config.d/*.yaml for config.yaml."""
+    directory, contents = f"{os.path.splitext(path)[0]}.d", {}
+    files = [path]
     try:
-        if path != DEFAULT_PATH:
-            os.stat(path)
-        return config_files.read(path)
+        for name in sorted(os.listdir(directory)) if os.path.isdir(directory) else ():
+            if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."):
+                files.append(f"{directory}/{name}")
+        for file in files:
+            # Only the site's own file may be missing.
+            tolerated = [FileNotFoundError] if file == DEFAULT_PATH else []
+            with suppress(*tolerated), open(file, "rb") as opened:
+                contents[file] = opened.read(LARGEST + 1)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or path}: {explain(error)}") from None
+    return contents
+
+
+def host() -> str:
+    """Provisioning runs before slurmd, so this cannot be Slurm's name for the node."""
+    return os.uname().nodename
+
+
+def fingerprint(contents: dict[str, bytes]) -> str:
+    """All that this host's settings depend on."""
+    return dumps([host(), {file: content.decode("latin-1") for file, content in contents.items()}])
 
 
 def _load(path: str) -> Config:
     if not (contents := read(path)):
         return Config()
-    last_valid, is_current = saved(config_files.fingerprint(contents))
+    last_valid, is_current = saved(fingerprint(contents))
     if last_valid and is_current:
         return last_valid
     from slurm_scratch.config.layers import for_this_host
@@ -168,12 +191,12 @@ def _load(path: str) -> Config:
     return from_settings(for_this_host(contents))
 
 
-def saved(fingerprint: str | None) -> tuple[Config | None, bool]:
-    """The last valid config, and whether it came from these files. That spares the import of YAML."""
+def saved(wanted: str | None = None) -> tuple[Config | None, bool]:
+    """The last valid config, and whether it came from files with the `wanted` fingerprint."""
     try:
         with open(SAVED_PATH, "rb") as file:
-            kept = json.load(file)
-        is_current = (kept["version"], kept["text"]) == (__version__, fingerprint)
+            kept = loads(file.read().decode())
+        is_current = (kept["version"], kept["text"]) == (__version__, wanted)
         return from_settings(kept["settings"]), is_current
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None, False

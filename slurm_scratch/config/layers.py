@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from slurm_scratch import config_files
+from slurm_scratch import config
 from slurm_scratch.config.parse import parse
 from slurm_scratch.slurm import hostlist
 
@@ -20,7 +20,7 @@ class Setting(NamedTuple):
 def for_this_host(contents: dict[str, bytes]) -> dict[str, Any]:
     """The settings, nested as in `Config`. Raises UsageError for a mistake in any host's."""
     files = {path: parse(content, path) for path, content in contents.items()}
-    return nested(applying(files, config_files.host()))
+    return nested(applying(files, config.host()))
 
 
 def applying(files: Files, host: str) -> dict[str, Setting]:

@@ -1,5 +1,6 @@
 """From the bytes of a config file to checked settings, or to an error with the line and a fix."""
 
+import ast
 import codecs
 import contextlib
 import difflib
@@ -7,12 +8,11 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import yaml
 
-from slurm_scratch.config import DISK_KINDS, Config
-from slurm_scratch.config_files import LARGEST
+from slurm_scratch.config import DISK_KINDS, LARGEST, Config
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.units import parse_duration, parse_share, parse_size
@@ -113,16 +113,15 @@ def _section(node: yaml.Node, kind: Any, prefix: str, mistakes: list[_Mistake]) 
                 _Mistake(line, f"'{prefix}{key}' is already set on line {lines[key] + 1}", "keep one")
             )
         lines.setdefault(key, line)
-        annotation = kind.__annotations__.get(key)
         if _is_empty(value):
             continue
         if key == "hosts":
             settings[key] = _hosts(value, mistakes)
-        elif hasattr(annotation, "_fields"):
-            settings[key] = _section(value, annotation, f"{key}.", mistakes)
+        elif hasattr(default := kind._field_defaults[key], "_fields"):
+            settings[key] = _section(value, type(default), f"{key}.", mistakes)
         else:
             try:
-                settings[key] = _value(value, annotation)
+                settings[key] = _value(value, kind.__annotations__[key])
             except ValueError as error:
                 mistakes.append(_Mistake(line, f"{prefix}{key}: {error.args[0]}", *error.args[1:]))
     return settings
@@ -171,24 +170,21 @@ def _likely_key(key: str, kind: Any, prefix: str) -> str:
     return _choices(kind)
 
 
-def _value(node: yaml.Node, annotation: Any) -> Any:
-    reader = getattr(annotation, "__metadata__", [None])[0]
-    if reader in _LIST_READERS:
+def _value(node: yaml.Node, annotation: str) -> Any:
+    if annotation in _LIST_READERS:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) and item.value.strip() for item in items):
             raise ValueError("expected a list of names", "write [one, another]")
-        return _LIST_READERS[reader]([item.value.strip() for item in items])
+        return _LIST_READERS[annotation]([item.value.strip() for item in items])
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("expected a single value")
-    if annotation is bool:
-        return _boolean(node.value)
-    if get_origin(annotation) is Literal:
-        choices = {str(choice): choice for choice in get_args(annotation)}
+    if annotation.startswith("Literal"):
+        choices = {str(choice): choice for choice in ast.literal_eval(annotation.removeprefix("Literal"))}
         if node.value.lower() not in choices:
             raise ValueError(f"'{node.value}' is not one of {', '.join(choices)}")
         return choices[node.value.lower()]
-    value = _READERS[reader.removeprefix("positive ")](node.value)
-    if reader.startswith("positive ") and not value:
+    value = _READERS[annotation.removeprefix("Positive")](node.value)
+    if annotation.startswith("Positive") and not value:
         raise ValueError("must be more than 0")
     return value
 
@@ -256,18 +252,19 @@ def _ports(text: str) -> list[int]:
     return [int(match[1]), int(match[2])]
 
 
-_LIST_READERS: dict[str | None, Callable[[list[str]], list[str]]] = {
-    "kinds": _kinds,
-    "list": list,
-    "networks": _networks,
+_LIST_READERS: dict[str, Callable[[list[str]], list[str]]] = {
+    "Kinds": _kinds,
+    "Networks": _networks,
+    "Words": list,
 }
 _READERS: dict[str, Callable[[str], Any]] = {
-    "count": _count,
-    "directory": _directory,
-    "name": _name,
-    "path": _path,
-    "ports": _ports,
-    "share": parse_share,
-    "size": parse_size,
-    "time": parse_duration,
+    "bool": _boolean,
+    "Count": _count,
+    "Directory": _directory,
+    "Name": _name,
+    "OptionalPath": _path,
+    "Ports": _ports,
+    "Seconds": parse_duration,
+    "Share": parse_share,
+    "Size": parse_size,
 }

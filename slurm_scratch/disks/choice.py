@@ -40,6 +40,8 @@ def _not_local(disk: Disk, policy: Disks) -> str | None:
 
 def out_of_scope(disk: Disk, policy: Disks) -> str | None:
     """Why this disk is not for scratch, whatever it holds. This needs no probe."""
+    # A wildcard only narrows the choice. It takes a whole name to let in another kind of disk.
+    whole_names = [name for name in policy.include if "*" not in name]
     if _matches(disk, policy.exclude):
         return "in disks.exclude"
     if disk.parent:
@@ -47,10 +49,7 @@ def out_of_scope(disk: Disk, policy: Disks) -> str | None:
             return "a partition, and not in disks.partitions"
     elif policy.include and not _matches(disk, policy.include):
         return "not in disks.include"
-    # A wildcard only narrows the choice. It takes a whole name to let in another kind of disk.
-    elif (why := _not_local(disk, policy)) and not _matches(
-        disk, (p for p in policy.include if "*" not in p)
-    ):
+    elif (why := _not_local(disk, policy)) and not _matches(disk, whole_names):
         return why
     if not disk.writable:
         return "read-only or zoned"

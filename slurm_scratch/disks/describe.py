@@ -26,11 +26,10 @@ def devices(disks: list[Disk], policy: Disks) -> dict[str, Any]:
             state, reason = "rejected", why
         elif in_use:
             state, reason = "eligible", "scratch was built without it"
+        elif disk in chosen:
+            state, reason = "eligible", ""
         else:
-            state, reason = (
-                "eligible",
-                "" if disk in chosen else f"left out, as {why_passed_over(disk, chosen, policy)}",
-            )
+            state, reason = "eligible", f"left out, as {why_passed_over(disk, chosen, policy)}"
         details = {"ids": disk.ids, "sector": disk.sector, "partition_of": disk.parent or None}
         rows.append({**_identity(disk), **details, "state": state, "reason": reason})
     models: dict[str, dict[str, Any]] = {}
@@ -72,10 +71,11 @@ def plan_text(chosen: Plan) -> str:
     """The log of a good boot is what later tells which disk a missing member was."""
     lines = [chosen.summary]
     for slot, disk in enumerate(chosen.members):
-        role = f"member {slot + 1}"
-        if chosen.action not in ("build", "rebuild") and disk.membership:
+        if chosen.is_new_array:
+            role = f"member {slot + 1}"
+        elif disk.membership:
             role = "spare" if disk.membership.slot is None else f"member {disk.membership.slot + 1}"
-        elif chosen.action not in ("build", "rebuild"):
+        else:
             role = "disk"
         lines.append(f"  {role}: {disk.id} ({disk.path}, {format_size(disk.size)})")
     lines += [f"  note: {note}" for note in chosen.notes]

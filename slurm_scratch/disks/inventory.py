@@ -9,7 +9,8 @@ from typing import Any
 import pyudev
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.roster import pci_place
+from slurm_scratch.roster import attribute, pci_place
+from slurm_scratch.text import by_numbers
 
 ARRAY_NAME = "slurm-scratch"
 # XFS allows 12 characters. A filesystem takes LABEL only once mkfs has finished.
@@ -20,14 +21,8 @@ NOT_PROBED = "not probed"
 _NOT_HARDWARE = re.compile(r"(loop|ram|zram|dm-|md|sr|fd)[\d_]")
 _STABLE_LINKS = ("/dev/disk/by-id", "/dev/disk/by-partuuid", "/dev/disk/by-partlabel", "/dev/disk/by-path")
 _PROPERTIES = ("DEVNAME", "DEVLINKS", "ID_BUS", "ID_PATH", "ID_MODEL_ENC", "ID_SERIAL_SHORT")
-_DISK_ATTRIBUTES = (
-    "device/model",
-    "device/serial",
-    "serial",
-    "queue/logical_block_size",
-    "queue/zoned",
-    "queue/rotational",
-)
+_NAMING = ("device/model", "device/serial", "serial")
+_QUEUE = ("queue/logical_block_size", "queue/zoned", "queue/rotational")
 
 
 @dataclass(frozen=True)
@@ -120,13 +115,6 @@ def records() -> list[dict[str, Any]]:
     return [_record(device) for device in devices if not _NOT_HARDWARE.match(device.sys_name)]
 
 
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes()).rstrip("\n")
-    except OSError:
-        return ""
-
-
 def _record(device: Any) -> dict[str, Any]:
     own = Path(device.sys_path)
     disk = own.parent if device.device_type == "partition" else own
@@ -141,11 +129,11 @@ def _record(device: Any) -> dict[str, Any]:
         "disk": disk.name,
         "contents": device.properties.get("ID_FS_TYPE") or device.properties.get("ID_PART_TABLE_TYPE", ""),
         "pending": not device.is_initialized,
-        "transports": sorted({_read(path) for path in transports}),
+        "transports": sorted({attribute(path) for path in transports}),
         "holders": sorted(path.name for path in own.glob("holders/*")),
         **{name: device.properties.get(name, "") for name in _PROPERTIES},
-        **{name: _read(own / name) for name in ("size", "ro", "hidden", "wwid")},
-        **{name: _read(disk / name) for name in _DISK_ATTRIBUTES},
+        **{name: attribute(own / name) for name in ("size", "ro", "hidden", "wwid")},
+        **{name: attribute(disk / name) for name in (*_NAMING, *_QUEUE)},
     }
 
 
@@ -153,7 +141,7 @@ def from_records(found: list[dict[str, Any]]) -> list[Disk]:
     """One Disk for each namespace, disk or partition. The paths of a multipath disk are hidden."""
     usable = [r for r in found if r.get("DEVNAME") and r.get("hidden") != "1" and int(r.get("size") or 0)]
     disks = [_describe(record, usable) for record in usable]
-    return sorted(disks, key=lambda disk: re.sub(r"\d+", lambda digits: digits[0].zfill(9), disk.path))
+    return sorted(disks, key=lambda disk: by_numbers(disk.path))
 
 
 def _describe(record: dict[str, Any], everything: list[dict[str, Any]]) -> Disk:

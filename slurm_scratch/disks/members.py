@@ -2,7 +2,7 @@
 
 import os
 
-from slurm_scratch import config_files, roster
+from slurm_scratch import config, roster
 from slurm_scratch.boot import boot_id
 from slurm_scratch.disks import inventory
 from slurm_scratch.errors import explain
@@ -13,12 +13,8 @@ from slurm_scratch.text import say
 def remember(root: str, *, is_new: bool) -> None:
     """After a run that succeeded. `is_new` if it made the filesystem."""
     before, device = roster.load(root), roster.mounted_device(root)
-    if (
-        before
-        and (before.boot, before.device) == (boot_id(), device)
-        and not is_new
-        and roster.failed(before)[1]
-    ):
+    is_same_mount = before and (before.boot, before.device) == (boot_id(), device) and not is_new
+    if before and is_same_mount and roster.failed(before).is_lost:
         return
     members, wanted = _under(device) if device else ([], 0)
     try:
@@ -31,26 +27,26 @@ def remember(root: str, *, is_new: bool) -> None:
                 _say_what_went(before, [m for m in before.members if not os.path.exists(m.link)])
             roster.forget("jobs")
         if device and members:
-            roster.save(Roster(root, boot_id(), device, tuple(members), config_files.host()))
+            roster.save(Roster(root, boot_id(), device, tuple(members), config.host()))
         else:
             roster.forget("disks")
     except OSError as error:
-        say(
-            f"cannot write in {roster.DIRECTORY}: {explain(error)}", "`scratch check` cannot name a dead disk"
-        )
+        hint = "`scratch check` cannot name a dead disk"
+        say(f"cannot write in {roster.DIRECTORY}: {explain(error)}", hint)
 
 
 def name_missing(root: str) -> None:
     """After a run that failed."""
-    if (known := roster.load(root)) and (missing := roster.failed(known)[0]):
+    if (known := roster.load(root)) and (missing := roster.failed(known).disks):
         _say_what_went(known, missing)
 
 
 def _say_what_went(known: Roster, missing: list[Member]) -> None:
     for member in missing:
         say(f"{known.root} had a disk that is now missing: {member}")
-    if (found := roster.load_jobs())[0]:
-        say(f"{known.root} had these {roster.describe_jobs(*found)}")
+    jobs, listed = roster.load_jobs()
+    if jobs:
+        say(f"{known.root} had these {roster.describe_jobs(jobs, listed)}")
 
 
 def _under(device: int) -> tuple[list[Member], int]:

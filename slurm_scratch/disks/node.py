@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from slurm_scratch import config_files, layout, process, readiness, roster
+from slurm_scratch import layout, process, readiness, roster
 from slurm_scratch.boot import boot_id
-from slurm_scratch.config import Config
+from slurm_scratch.config import Config, host
 from slurm_scratch.disks import inventory
 from slurm_scratch.disks.choice import out_of_scope
 from slurm_scratch.disks.plan import PARALLELCLUSTER_SCRIPT, Node
@@ -72,7 +72,7 @@ def observe(config: Config) -> Node:
 
 def _remembered(root: str) -> tuple[roster.Member, ...]:
     known = roster.load(root)
-    return known.members if known and known.host in ("", config_files.host()) else ()
+    return known.members if known and known.host in ("", host()) else ()
 
 
 def _has_parallelcluster() -> bool:

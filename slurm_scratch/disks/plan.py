@@ -43,6 +43,10 @@ class Plan:
     complete: bool = True  # If not, a disk that appears late could change the plan.
     wiped: tuple[Disk, ...] = ()  # The members named in --wipe, as they were found.
 
+    @property
+    def is_new_array(self) -> bool:
+        return self.action in ("build", "rebuild")
+
 
 class Unready(ScratchError):
     """A refusal that a late disk, or the end of a program that has one open, could lift."""
@@ -89,7 +93,7 @@ def _parallelcluster(node: Node, config: Config, result: Plan) -> tuple[str, ...
         f"set its EphemeralVolume MountDir to {config.root}, "
         f"or replace {PARALLELCLUSTER_SCRIPT} in the image with a script that does nothing"
     )
-    if result.action in ("build", "rebuild"):
+    if result.is_new_array:
         raise Unready(f"{problem}, so nothing is built", remedy)
     return (f"{problem}: {remedy}",)
 
@@ -163,11 +167,12 @@ def _require_expected(count: int, policy: Disks) -> None:
 
 
 def _left_out(disks: list[Disk], result: Plan, policy: Disks) -> tuple[str, ...]:
-    fresh = result.action in ("build", "rebuild")
     notes = []
     for disk in disks:
         if disk.path not in _paths(result.members) and not out_of_scope(disk, policy):
-            why = why_passed_over(disk, result.members, policy) if fresh else "scratch was built without it"
+            why = "scratch was built without it"
+            if result.is_new_array:
+                why = why_passed_over(disk, result.members, policy)
             notes.append(f"left out {disk.id}: {rejection(disk, policy) or why}")
     absent = [name for name in policy.partitions if not any(d.parent and has_id(d, name) for d in disks)]
     return (*notes, *(f"this node has no partition {name}" for name in absent))
@@ -225,9 +230,8 @@ def _reuse(node: Node, config: Config, ours: list[Disk], blank: list[Disk]) -> P
         return _mount(config, ours, ours[0].path, ours[0].signatures)
     slots = {disk.membership.slot for disk in ours if disk.membership}
     lost = [slot for slot in range(shape.count) if slot not in slots]
-    missing = (
-        f"the RAID{shape.level} array lacks member {', '.join(str(n + 1) for n in lost)} of {shape.count}"
-    )
+    numbers = ", ".join(str(slot + 1) for slot in lost)
+    missing = f"the RAID{shape.level} array lacks member {numbers} of {shape.count}"
     if _survives(shape, lost):
         result = _start(node, config, ours, shape, blank)
         return replace(result, notes=(missing, *result.notes), complete=False) if lost else result

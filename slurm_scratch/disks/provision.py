@@ -39,12 +39,12 @@ def provision(wipe: Sequence[str], dry_run: bool, show: Callable[[Plan], None]) 
         # A --wipe that is refused leaves the node as fit for jobs as it was.
         chosen = _checked(plan(node.observe(config), config, wipe)) if wipe else None
         try:
-            if readiness.reported()[0] == "none":
+            if readiness.reported().outcome == "none":
                 readiness.report("plain" if _serves_jobs_unmounted(config) else "working")
             _follow(chosen or _checked(_plan_when_disks_are_in(config)), config, show)
         except BaseException as error:
             # So does a run that changed nothing, on a node that was working without disks.
-            if readiness.reported()[0] != "plain":
+            if readiness.reported().outcome != "plain":
                 readiness.report("failed", printable(explain(error)))
             members.name_missing(config.root)
             raise
@@ -74,7 +74,7 @@ def _load_config() -> Config:
         return load(chosen_path())
     except UsageError as error:
         # At boot the prolog will refuse jobs, and should say why. Later, a typo changes nothing.
-        if os.path.lexists(readiness.BOOT_UNIT_LINK) and readiness.reported()[0] == "none":
+        if os.path.lexists(readiness.BOOT_UNIT_LINK) and readiness.reported().outcome == "none":
             readiness.report("failed", printable(error))
         raise
 

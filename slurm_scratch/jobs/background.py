@@ -1,19 +1,15 @@
 """Starts work that must outlive the hook or the sweep that asks for it."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time
 
-from slurm_scratch.lean import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from slurm_scratch.config import Config
+from slurm_scratch.config import Config
 
 _NO_STDIO = [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in (0, 1, 2)]
 _ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
 _SYSTEMD_PATIENCE = 3
+_SIGKILL = 9
 
 
 def start(module: str, *arguments: str) -> None:
@@ -47,5 +43,5 @@ def _start_unit(module: str, command: list[str]) -> bool:
         if ended:
             return status == 0
         time.sleep(0.002)
-    os.kill(child, 9)
+    os.kill(child, _SIGKILL)
     return False

@@ -1,17 +1,13 @@
 """The ready-made lines that the task prolog and the profile.d snippet read, so that they need no Python."""
 
-from __future__ import annotations
-
 import os
 
 from slurm_scratch import jobdir, layout
+from slurm_scratch.config import Config
 from slurm_scratch.jobs import places
-from slurm_scratch.lean import TYPE_CHECKING, suppress
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import suppress
 from slurm_scratch.text import printable
-
-if TYPE_CHECKING:
-    from slurm_scratch.config import Config
-    from slurm_scratch.jobs.records import Record
 
 TASK_PROLOG = "/etc/slurm-scratch/hooks/task-prolog"
 APPTAINER_ENV = "/etc/slurm-scratch/apptainer.env"

@@ -9,20 +9,13 @@ peak       the most bytes that the job was seen to hold while it ran.
 parked, failed, rescued, dropped    the fate of results; the last has bytes.
 """
 
-from __future__ import annotations
-
 import os
 import time
 
 from slurm_scratch import layout
 from slurm_scratch.jobs import places
-from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, dumps, loads, suppress
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
-
-    from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import Any, Iterator, NamedTuple, dumps, loads, suppress
 
 FORMAT = 1
 KEEP = 366 * 86400
@@ -61,7 +54,7 @@ class Deleted:
 
     def __call__(self, name: str, found: os.stat_result, is_last_link: bool) -> None:
         self.counts["files"] += 1
-        self.counts["bytes"] += found.st_blocks * 512 * is_last_link
+        self.counts["bytes"] += found.st_blocks * 512 if is_last_link else 0
         if name.startswith(layout.HIT):
             self.counts["cache_hits"] += 1
             self._add("cache_bytes", name.removeprefix(layout.HIT))
@@ -98,15 +91,13 @@ def read(root: str, since: float, until: float) -> Iterator[dict[str, Any]]:
                     with suppress(ValueError, KeyError, TypeError):
                         # A spoilt line has no end, so the next one is joined to it.
                         event = loads(line[line.rindex(b'{"format": ') :].decode())
-                        if (
-                            event["format"] <= FORMAT
-                            and int(since) <= event["time"] < until
-                            and _is_whole(event)
-                        ):
+                        if _is_readable(event) and int(since) <= event["time"] < until:
                             yield event
 
 
-def _is_whole(event: dict[str, Any]) -> bool:
+def _is_readable(event: dict[str, Any]) -> bool:
+    if event["format"] > FORMAT:
+        return False
     texts = [event[name] for name in ("event", "job", "user")]
     numbers = [event["uid"], event["started"], *(event.get(name, 0) for name in Deleted().counts)]
     return all(type(text) is str for text in texts) and all(type(number) is int for number in numbers)

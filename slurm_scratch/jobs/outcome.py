@@ -43,6 +43,9 @@ class Report:
         if not self.dry_run and (outcome.error or outcome.action in ("drop", "evict", "park", "trash")):
             log(f"sweep: {outcome.sentence()}", warning=bool(outcome.error) or outcome.action == "drop")
 
+    def paths(self, action: str) -> set[str]:
+        return {outcome.path for outcome in self.outcomes if outcome.action == action}
+
     def attempt(self, outcome: Outcome, action: Callable[[], object]) -> bool:
         """`action` returns False if the reason no longer holds. A failure does not end the sweep."""
         try:

@@ -16,8 +16,6 @@ What the disk will not take goes to parked/NAME under /run. If the disk is read-
 the job's directory is rescued where it is.
 """
 
-from __future__ import annotations
-
 import os
 import pwd
 import stat
@@ -34,6 +32,8 @@ RESCUERS = f"{places.RUN}/rescuers"
 # An epilog's request for `rescue.hold`, named for its job. It holds the epilog's start, NAME and the root.
 HOLDS = f"{places.RUN}/holds"
 _RETRY, _TO, _LONGEST_DEST = ".retry", ".to", 4096
+# The longest that a sweep which is only looking holds a rescue's lock.
+_LOOK = 0.05
 _TRIES = ("tries", "tried", "size", "trimmed", "killed", "saved")
 
 
@@ -100,10 +100,10 @@ def _record_from(directory: str) -> Record | None:
     return Record(str(job), user, uid, gid, attempt, site.node(), "", "", started / 1000, [])
 
 
-def move_in(root: str, record: Record, user_directory: Directory, name: str = "") -> None:
+def move_in(root: str, record: Record, user_directory: Directory, name: str) -> None:
     places.make_directory(path(root, record), 0o755)
     places.make_directory(f"{path(root, record)}/data", 0o700)
-    os.rename(name or record.job, f"{path(root, record)}/data/{record.job}", src_dir_fd=user_directory.fd)
+    os.rename(name, f"{path(root, record)}/data/{record.job}", src_dir_fd=user_directory.fd)
 
 
 def commit(root: str, record: Record) -> None:
@@ -149,9 +149,8 @@ def find(root: str, name: str) -> Parked | None:
     with suppress(records.NewerFormatError, FileNotFoundError):
         since = os.stat(in_memory(name, "in-place")).st_mtime
         if (record := records.running(root, name.partition(".")[0])) and record.name == name:
-            return _with_tries(
-                Parked(f"{places.IN_MEMORY}/{name}", record, since, in_place=record.find(root), root=root)
-            )
+            item = Parked(f"{places.IN_MEMORY}/{name}", record, since, in_place=record.find(root), root=root)
+            return _with_tries(item)
     return None
 
 
@@ -177,11 +176,11 @@ def save(item: Parked, directory: str = "") -> None:
     places.write(f"{directory}/tries", dumps({name: getattr(item, name) for name in _TRIES}) + "\n")
 
 
-def save_anywhere(root: str, item: Parked) -> None:
+def save_anywhere(item: Parked) -> None:
     """A disk that is full or read-only is no reason to leave results on it."""
     with suppress(OSError):
         try:
-            reserve.with_room(root, lambda: save(item))
+            reserve.with_room(item.root, lambda: save(item))
         except OSError:
             save(item, in_memory(item.name))
         else:
@@ -221,7 +220,8 @@ def take_request(item: Parked) -> str:
     with suppress(OSError), Directory(f"{item.path}/data") as data:
         with suppress(OSError):
             os.unlink(_RETRY, dir_fd=data.fd)
-        return os.fsdecode(data.read(_TO, _LONGEST_DEST)[0]).partition("\0")[0]
+        text, _ = data.read(_TO, _LONGEST_DEST)
+        return os.fsdecode(text).partition("\0")[0]
     return ""
 
 
@@ -251,18 +251,20 @@ def owners(root: str) -> set[int]:
     return uids
 
 
-def lock(name: str, patience: float = 0.05) -> places.Lock:
-    """Held for the length of a rescue. Raises TimeoutError if one is running."""
-    # The patience is for a sweep that is only looking.
+def lock(name: str, patience: float = _LOOK) -> places.Lock:
+    """A rescue holds this for its whole length. Raises TimeoutError if one is running."""
     return places.Lock(f"parked-{name}", patience)
 
 
-def discard(root: str, item: Parked) -> bool:
+def is_being_rescued(item: Parked) -> bool:
+    return places.is_locked(f"parked-{item.name}", _LOOK)
+
+
+def discard(item: Parked) -> bool:
     if item.in_place:
         return False
-    moved = reserve.with_room(
-        root, lambda: trash.put(root, item.path, None, history.owner_of(item.record).label)
-    )
+    root, label = item.root, history.owner_of(item.record).label
+    moved = reserve.with_room(root, lambda: trash.put(root, item.path, None, label))
     with suppress(OSError):
         for name in os.listdir(memory := in_memory(item.name)):
             os.unlink(f"{memory}/{name}")
@@ -282,10 +284,10 @@ def prune_pins(root: str) -> None:
         places.remove(places.state(root, f"parked-jobs/{job}"))
 
 
-def discard_saved(root: str, item: Parked) -> None:
+def discard_saved(item: Parked) -> None:
     """Where that cannot be done yet, note that it needs no more tries."""
     with suppress(OSError):
-        if discard(root, item) or not item.in_place:
+        if discard(item) or not item.in_place:
             return
     with suppress(OSError):
         save(item, in_memory(item.name))

@@ -5,17 +5,13 @@ The timer's sweep takes one sample, which would miss a short job. So a prolog st
 process, and it ends once no job there is younger than the timer's period.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import time
 
-from slurm_scratch.jobs import background, history, places, records, tree, user_dirs
-from slurm_scratch.lean import TYPE_CHECKING, suppress
-
-if TYPE_CHECKING:
-    from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs import background, history, places, records
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import suppress
 
 _PEAKS = f"{places.RUN}/peaks"
 _YOUNG, _TICK, _LEAST_CHANGE = 300, 0.1, 1 << 20
@@ -26,10 +22,12 @@ _PATIENCE, _CPU_SHARE = 2, 0.02
 
 
 def sample(root: str, jobs: list[Record]) -> None:
+    from slurm_scratch.jobs import sizes
+
     places.make_directory(_PEAKS, 0o700)
     for record in jobs:
         with suppress(OSError):
-            if (size := _size(root, record, time.monotonic() + _PATIENCE / len(jobs))) > _peak(record):
+            if (size := sizes.used(root, record, _PATIENCE / len(jobs)).bytes) > _peak(record):
                 with places.Lock():
                     if os.path.exists(records.path(root, record.job)):
                         places.write(f"{_PEAKS}/{record.name}", str(max(size, _peak(record))))
@@ -44,23 +42,6 @@ def log(root: str, record: Record) -> None:
 
 def _peak(record: Record) -> int:
     return int(places.read(f"{_PEAKS}/{record.name}") or 0)
-
-
-def _size(root: str, record: Record, deadline: float) -> int:
-    """With no quota, it is as much as can be counted in time."""
-    if record.project:
-        from slurm_scratch.jobs import quota
-
-        return quota.usage(root, record.project).size
-
-    def tick() -> None:
-        if time.monotonic() > deadline:
-            raise TimeoutError
-
-    if not (directory := user_dirs.open_for(root, record.user)):
-        return 0
-    with directory:
-        return tree.measure(f"/proc/self/fd/{directory.fd}/{record.name_in(root, directory)}", tick)
 
 
 def start_watching(root: str) -> None:

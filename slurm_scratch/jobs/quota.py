@@ -5,10 +5,9 @@ import errno
 import fcntl
 import os
 import struct
-from typing import NamedTuple
 
 from slurm_scratch import mounts
-from slurm_scratch.jobs.tree import Directory
+from slurm_scratch.jobs.tree import Directory, Size
 
 _Q_GETQUOTA, _Q_SETQUOTA, _PRJQUOTA, _QIF_LIMITS = 0x800007, 0x800008, 2, 5
 # struct if_dqblk: hard, soft and used for space, the same for inodes, two times, and the valid fields.
@@ -22,17 +21,14 @@ _READ, _WRITE = (1 << 30, 1 << 31) if os.uname().machine.startswith("ppc") else 
 _FSGETXATTR, _FSSETXATTR = _READ | 0x1C581F, _WRITE | 0x1C5820
 
 
-class Usage(NamedTuple):
-    size: int
-    inodes: int
-
-
-def usage(root: str, project: int) -> Usage:
+def usage(root: str, project: int) -> Size:
     try:
-        fields = _DQBLK.unpack(_quotactl(_Q_GETQUOTA, root, project, bytes(_DQBLK.size)))
+        _, _, space, _, _, inodes, *_ = _DQBLK.unpack(
+            _quotactl(_Q_GETQUOTA, root, project, bytes(_DQBLK.size))
+        )
     except FileNotFoundError:  # How XFS says that the project has no use and no limit.
-        return Usage(0, 0)
-    return Usage(fields[2], fields[5])
+        return Size(0, 0)
+    return Size(space, inodes)
 
 
 def set_limit(root: str, project: int, size: int, inodes: int) -> None:

@@ -11,20 +11,16 @@ Both halves work under a flock on the user's directory. Its user can hold that f
 and no sweep waits for it.
 """
 
-from __future__ import annotations
-
 import os
 import time
 
 from slurm_scratch import layout
 from slurm_scratch.boot import boot_id
+from slurm_scratch.config import Config
 from slurm_scratch.jobs import exports, places, records, retire, user_dirs
-from slurm_scratch.lean import TYPE_CHECKING, suppress
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import suppress
 from slurm_scratch.log import log
-
-if TYPE_CHECKING:
-    from slurm_scratch.config import Config
-    from slurm_scratch.jobs.records import Record
 
 ENDED, STARTED = ".{}.ended", ".{}.started"
 

@@ -1,18 +1,14 @@
 """The end of a job's directory: the one park-or-trash decision, for the epilog, the sweep and the prolog."""
 
-from __future__ import annotations
-
 import errno
 import os
 
 from slurm_scratch import layout
+from slurm_scratch.config import Config
 from slurm_scratch.jobs import exports, history, parked, peaks, places, records, reserve, trash, user_dirs
+from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
-from slurm_scratch.lean import TYPE_CHECKING, suppress
-
-if TYPE_CHECKING:
-    from slurm_scratch.config import Config
-    from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import suppress
 
 TRASHED = "is in the trash"
 

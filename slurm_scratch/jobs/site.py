@@ -1,14 +1,9 @@
 """What only a hook knows of the site's Slurm, kept for the sweep, which systemd or cron may start."""
 
-from __future__ import annotations
-
 import os
 
 from slurm_scratch.jobs import places
-from slurm_scratch.lean import TYPE_CHECKING, dumps, loads
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from slurm_scratch.lean import Mapping, dumps, loads, suppress
 
 # The reason is the only record of who drained a node, and it survives a reboot or a new image.
 OUR_DRAIN = "scratch check: "
@@ -52,10 +47,8 @@ def _beside_conf() -> str:
 
 def note_missed_epilog(job: str, started: float) -> None:
     """For `scratch check`, once the sweep has taken away what showed it."""
-    try:
+    with suppress(OSError):  # A full /run must not stop the sweep.
         places.write(f"{places.RUN}/missed-epilog", f"{job} {started}")
-    except OSError:  # A full /run must not stop the sweep.
-        return
 
 
 def missed_epilogs(since: float) -> set[str]:
@@ -73,12 +66,10 @@ def _recall() -> dict[str, str]:
 def _slurm_bin() -> str:
     """Hooks get no PATH, but Slurm's commands lie beside the daemon that started them."""
     process = os.getppid()
-    try:
+    with suppress(OSError, IndexError):
         while process > 1:
             directory, program = os.path.split(os.readlink(f"/proc/{process}/exe"))
             if program.startswith(("slurmd", "slurmstepd")) and os.stat(f"/proc/{process}").st_uid == 0:
                 return f"{os.path.dirname(directory)}/bin"
             process = int((places.read(f"/proc/{process}/stat") or "").rpartition(")")[2].split()[1])
-    except (OSError, IndexError):
-        pass
     return ""

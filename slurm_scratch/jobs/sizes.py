@@ -1,14 +1,14 @@
-"""A job's size: from what it asked Slurm for, to a limit on its directory."""
+"""A job's size: from what it asked Slurm for, to a limit on its directory; and what it uses."""
 
-import contextlib
 import itertools
 import os
 
 from slurm_scratch.config import Config, Quota
 from slurm_scratch.errors import ScratchError, explain
-from slurm_scratch.jobs import quota, records, site
+from slurm_scratch.jobs import quota, records, site, tree, user_dirs
 from slurm_scratch.jobs.records import Record
-from slurm_scratch.jobs.tree import Directory
+from slurm_scratch.jobs.tree import Directory, Size
+from slurm_scratch.lean import suppress
 from slurm_scratch.units import format_size
 
 # Far above the ids that a site gives out by hand.
@@ -46,7 +46,7 @@ def free_project(root: str) -> int:
     at_random = (FIRST_PROJECT + int.from_bytes(os.urandom(3), "little") for _ in itertools.count())
     ids = (project for project in itertools.chain(in_order, at_random) if project not in taken)
     try:
-        return next(project for project in ids if not any(quota.usage(root, project)))
+        return next(project for project in ids if quota.usage(root, project) == Size(0, 0))
     except OSError:
         return 0
 
@@ -71,5 +71,24 @@ def enforce(config: Config, record: Record, directory: Directory) -> str:
 
 def release(root: str, record: Record) -> None:
     # If this fails, the id's next job overwrites the limit.
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         quota.set_limit(root, record.project, 0, 0)
+
+
+def used(root: str, record: Record, patience: float) -> Size:
+    """What a running job holds: what its quota is charged with, or else what can be counted in time."""
+    if not (parent := user_dirs.open_for(root, record.user)):
+        return Size(0, 0)
+    with parent:
+        name = record.name_in(root, parent)
+        if record.project:
+            with suppress(OSError):
+                return quota.usage(root, record.project)
+            # Only root may ask that. But inside a directory that has a limit, statvfs describes the quota.
+            with suppress(OSError), Directory(name, parent) as own:
+                shown = os.statvfs(own.fd)
+                if abs(shown.f_blocks * shown.f_frsize - record.limit) < shown.f_frsize:
+                    return Size(
+                        (shown.f_blocks - shown.f_bfree) * shown.f_frsize, shown.f_files - shown.f_ffree
+                    )
+        return tree.count([f"/proc/self/fd/{parent.fd}/{name}"], patience)

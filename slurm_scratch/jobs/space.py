@@ -1,17 +1,11 @@
 """Whether jobs need more space than is free."""
 
-from __future__ import annotations
-
 import os
 
+from slurm_scratch.config import Config
 from slurm_scratch.jobs import records
-from slurm_scratch.lean import TYPE_CHECKING, suppress
+from slurm_scratch.lean import Callable, suppress
 from slurm_scratch.units import share_of
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from slurm_scratch.config import Config
 
 
 def share(root: str, amount: int | float) -> int:
@@ -43,7 +37,7 @@ def _unused(config: Config, allowance: Callable[[records.Record], int]) -> int:
         for record in records.read_all(config.root):
             with suppress(OSError):
                 if record.project:
-                    unused += max(allowance(record) - quota.usage(config.root, record.project).size, 0)
+                    unused += max(allowance(record) - quota.usage(config.root, record.project).bytes, 0)
     return unused
 
 

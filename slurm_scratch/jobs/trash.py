@@ -1,15 +1,10 @@
 """The trash. Putting a tree there is one rename, however large it is; the sweep deletes it later."""
 
-from __future__ import annotations
-
 import os
 import time
 
 from slurm_scratch.jobs import history, places, tree
-from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, suppress
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from slurm_scratch.lean import Callable, NamedTuple, suppress
 
 
 class Item(NamedTuple):

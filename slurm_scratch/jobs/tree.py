@@ -5,12 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 
 from slurm_scratch import mounts
-from slurm_scratch.lean import TYPE_CHECKING, NamedTuple, suppress
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+from slurm_scratch.lean import Callable, Iterator, NamedTuple, suppress
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
@@ -52,14 +50,18 @@ class Directory:
         finally:
             os.close(file)
 
-    def holds(self, name: str, directory: Directory) -> bool:
-        return self.has(name) and os.path.samestat(os.lstat(name, dir_fd=self.fd), os.fstat(directory.fd))
-
     def give(self, uid: int, gid: int, mode: int) -> None:
         found = os.fstat(self.fd)
         if (found.st_uid, found.st_gid, found.st_mode & 0o7777) != (uid, gid, mode):
             os.fchown(self.fd, uid, gid)
             os.fchmod(self.fd, mode)
+
+
+class _Level(NamedTuple):
+    name: str
+    inode: int
+    # The subdirectories that are yet to be entered.
+    waiting: list[str]
 
 
 def _walk(
@@ -75,26 +77,25 @@ def _walk(
     lead to where we came from.
     """
     here = Directory(".", top)
-    levels = [("", os.fstat(here.fd).st_ino, [name])]
+    levels = [_Level("", os.fstat(here.fd).st_ino, [name])]
     try:
-        while len(levels) > 1 or levels[0][2]:
-            own_name, _, waiting = levels[-1]
-            if waiting:
+        while len(levels) > 1 or levels[0].waiting:
+            if levels[-1].waiting:
                 try:
-                    below = Directory(entered := waiting.pop(), here)
+                    below = Directory(entered := levels[-1].waiting.pop(), here)
                 except OSError as error:
                     problem(error)
                     continue
                 here, above = below, here
                 above.close()
-                levels.append((entered, os.fstat(here.fd).st_ino, visit(here)))
+                levels.append(_Level(entered, os.fstat(here.fd).st_ino, visit(here)))
             else:
-                levels.pop()
+                left = levels.pop()
                 here, below = Directory("..", here), here
                 below.close()
-                if os.fstat(here.fd).st_ino != levels[-1][1]:
-                    raise OSError(errno.ESTALE, "It was moved meanwhile", own_name)
-                leave(here, own_name)
+                if os.fstat(here.fd).st_ino != levels[-1].inode:
+                    raise OSError(errno.ESTALE, "It was moved meanwhile", left.name)
+                leave(here, left.name)
     except OSError as error:
         problem(error)
     finally:
@@ -159,15 +160,15 @@ def delete(
     return obstacles[0] if obstacles else None
 
 
-def stat_each(path: str, count: Callable[[os.stat_result], None]) -> None:
-    """All at or below `path`, until `count` raises an OSError. Only the path of its parent is trusted."""
+def stat_each(path: str, take: Callable[[os.stat_result], None]) -> None:
+    """All at or below `path`, until `take` raises an OSError. Only the path of its parent is trusted."""
 
     def look(directory: Directory, name: str) -> None:
         try:
             found = os.lstat(name, dir_fd=directory.fd)
         except OSError:
             return
-        count(found)
+        take(found)
 
     def visit(directory: Directory) -> list[str]:
         subdirectories: list[str] = []
@@ -188,14 +189,16 @@ def stat_each(path: str, count: Callable[[os.stat_result], None]) -> None:
 class Size(NamedTuple):
     bytes: int
     inodes: int
+    # False if counting was cut short, so that these are only the least it can be.
+    exact: bool = True
 
 
-def size(path: str, tick: Callable[[], None] = lambda: None) -> Size:
-    """What `path` holds of the disk. An OSError from `tick` cuts the count short."""
+def _size(path: str, tick: Callable[[], None]) -> Size:
+    """An OSError from `tick` cuts the count short."""
     space = inodes = 0
     linked = set()
 
-    def count(found: os.stat_result) -> None:
+    def add(found: os.stat_result) -> None:
         nonlocal space, inodes
         tick()
         if found.st_ino not in linked:
@@ -203,9 +206,24 @@ def size(path: str, tick: Callable[[], None] = lambda: None) -> Size:
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
             linked.add(found.st_ino)
 
-    stat_each(path, count)
+    stat_each(path, add)
     return Size(space, inodes)
 
 
 def measure(path: str, tick: Callable[[], None] = lambda: None) -> int:
-    return size(path, tick).bytes
+    """The bytes that `path` holds of the disk."""
+    return _size(path, tick).bytes
+
+
+def count(paths: list[str], patience: float) -> Size:
+    """What they hold of the disk, as far as that can be counted in `patience` seconds."""
+    end = time.monotonic() + patience
+
+    def tick() -> None:
+        if time.monotonic() > end:
+            raise TimeoutError
+
+    sizes = [_size(path, tick) for path in paths if time.monotonic() <= end]
+    return Size(
+        sum(size.bytes for size in sizes), sum(size.inodes for size in sizes), time.monotonic() <= end
+    )

@@ -6,20 +6,14 @@ leases/USER. It has an empty file for each name that was there before, since a p
 A directory that is older than the hooks is not cleaned at all, as jobs may count on what they leave there.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 
 from slurm_scratch import layout
 from slurm_scratch.jobs import parked, places, records, reserve, trash
+from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
-from slurm_scratch.lean import TYPE_CHECKING, suppress
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import Iterator, suppress
 
 # A directory that already has more names than this is not leased.
 _MOST_KEPT = 1000

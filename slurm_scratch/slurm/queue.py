@@ -95,6 +95,12 @@ def gres_count(request: str, gres: str) -> int:
     for item in request.split(","):
         name, *rest = re.split("[:=]", re.sub("^gres[:/]", "", item))
         if name == gres:
-            count = re.fullmatch(r"([0-9]+)([KMGTP]?)", rest[-1].upper()) if rest else None
-            total += int(count[1]) * 1024 ** " KMGTP".index(count[2] or " ") if count else 1
+            count = number(rest[-1]) if rest else None
+            total += 1 if count is None else count
     return total
+
+
+def number(text: str) -> int | None:
+    """As Slurm writes it, where 2K is 2048."""
+    match = re.fullmatch(r"([0-9]{1,20})([kmgtp]?)", text.lower())
+    return int(match[1]) * 1024 ** " kmgtp".index(match[2] or " ") if match else None

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # The last two are where a configless slurmd keeps its copy.
 _USUAL_PLACES = (
@@ -20,8 +20,7 @@ _PAIR = re.compile(r'([\w.]+)\s*[-+*/]?=\s*(?:"([^"]*)"|(\S*))')
 _ENTITIES = {"nodename", "partitionname", "nodeset", "downnodes", "frontendname"}
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     file: str
     number: int
     # In order, with keys in lower case. An Include line is {"include": its absolute path}.
@@ -30,6 +29,11 @@ class Line:
     @property
     def place(self) -> str:
         return f"{self.file}:{self.number}"
+
+
+class Setting(NamedTuple):
+    line: Line
+    value: str
 
 
 def find(root: str = "", env: Mapping[str, str] = os.environ) -> str | None:
@@ -45,12 +49,10 @@ def read(path: str, root: str = "") -> list[Line]:
     return lines
 
 
-def settings(lines: list[Line], key: str) -> list[tuple[Line, str]]:
+def settings(lines: list[Line], key: str) -> list[Setting]:
     """Each value that the cluster-wide `key` is given, with its line. For most keys the last one wins."""
-    key = key.lower()
-    return [
-        (line, line.pairs[key]) for line in lines if key in line.pairs and not _ENTITIES & set(line.pairs)
-    ]
+    general = (line for line in lines if _ENTITIES.isdisjoint(line.pairs))
+    return [Setting(line, line.pairs[key.lower()]) for line in general if key.lower() in line.pairs]
 
 
 def last(lines: list[Line], key: str) -> str:

@@ -8,7 +8,7 @@ import pytest
 
 from slurm_scratch import config, units
 from slurm_scratch.admin.check import config_check
-from slurm_scratch.config import Config
+from slurm_scratch.config import Config, layers
 from slurm_scratch.errors import UsageError
 from slurm_scratch.jobs import settings
 from tests.rigs.installed import CHECKOUT
@@ -241,7 +241,7 @@ def site(tmp_path):
     [("gpu01", 8, 7), ("gpu16.example.org", 7, 7), ("big1", 8, 7), ("gpu1", 0, 2), ("gpu160", 0, 2)],
 )
 def test_sections_override_drop_ins_which_override_the_file(site, mocker, host, expect, days):
-    mocker.patch("slurm_scratch.config_files.host", return_value=host)
+    mocker.patch("slurm_scratch.config.host", return_value=host)
     found = config.load(site)
     assert (found.disks.expect, found.rescue.keep / 86400) == (expect, days)
     assert (found.rescue.retry, found.rescue.max_size) == (60, 0.1)
@@ -285,19 +285,20 @@ def test_check_names_what_cannot_work_on_only_some_hosts(tmp_path):
 
 def test_a_section_that_names_the_node_but_not_its_host_is_a_fault(site, mocker, monkeypatch):
     monkeypatch.setenv("SCRATCH_CONFIG", site)
-    mocker.patch("slurm_scratch.config_files.host", return_value="ip-10-0-0-7")
+    mocker.patch("slurm_scratch.config.host", return_value="ip-10-0-0-7")
     (fault,) = config_check.misnamed_sections("gpu02")
     assert "does not apply to gpu02, whose hostname is ip-10-0-0-7" in fault.message
 
 
 def test_hooks_follow_a_new_drop_in_and_a_new_host_name(site, tmp_path, mocker):
     mocker.patch.multiple(config, DEFAULT_PATH=site, SAVED_PATH=str(tmp_path / "saved"))
-    mocker.patch.object(settings, "_SAVED", config.SAVED_PATH)
-    host = mocker.patch("slurm_scratch.config_files.host", return_value="gpu01")
-    assert [type(settings.for_hook()) is Config for _ in range(2)] == [True, False]
+    host = mocker.patch("slurm_scratch.config.host", return_value="gpu01")
+    parse = mocker.spy(layers, "parse")
+    first, parses = settings.load(), parse.call_count
+    assert (settings.load(), parse.call_count) == (first, parses)
     host.return_value = "gpu16"
-    assert settings.for_hook().disks.expect == 7
+    assert settings.load().disks.expect == 7
     (tmp_path / "c.d/90-new.yaml").write_text("disks: {level: 1}")
-    assert settings.for_hook().disks.level == 1
+    assert settings.load().disks.level == 1
     (tmp_path / "c.d/90-new.yaml").write_text("disks: {level: 2}")
-    assert settings.for_hook().disks.level == 1
+    assert settings.load().disks.level == 1

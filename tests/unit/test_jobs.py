@@ -164,7 +164,9 @@ def test_a_doubtful_answer_is_not_an_empty_node(tmp_path, script):
 
 def test_a_long_run_of_charged_project_ids_is_not_searched_to_its_end(tmp_path, mocker):
     charged = range(sizes.FIRST_PROJECT, sizes.FIRST_PROJECT + 100_000)
-    usage = mocker.patch.object(sizes.quota, "usage", side_effect=lambda _, project: (project in charged, 0))
+    usage = mocker.patch.object(
+        sizes.quota, "usage", side_effect=lambda _, project: tree.Size(project in charged, 0)
+    )
     assert sizes.free_project(str(tmp_path)) >= charged.stop
     assert usage.call_count < 300
 

@@ -36,15 +36,12 @@ def test_a_named_tuple_takes_its_fields_and_no_others():
             Pair(*values, **named)
 
 
-def test_the_hooks_copy_of_the_config_has_every_setting_and_follows_each_edit(tmp_path, monkeypatch):
-    assert settings._SAVED == config.SAVED_PATH
+def test_the_saved_config_is_the_parsed_one_and_follows_each_edit(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "DEFAULT_PATH", str(path := tmp_path / "config.yaml"))
     monkeypatch.setattr(config, "SAVED_PATH", str(tmp_path / "saved"))
-    monkeypatch.setattr(settings, "_SAVED", config.SAVED_PATH)
+    monkeypatch.setattr(settings, "_FORMER_ROOTS", str(tmp_path / "former"))
     for text in ("root: /a\ndisks: {include: [x]}\ncache: {max_size: 100%}", "root: /b"):
         path.write_text(text)
-        whole, copy = settings.for_hook(), settings.for_hook()
-        assert (whole, type(copy) is config.Config) == (config.load(), False)
-        for name, section in whole._asdict().items():
-            found = getattr(copy, name)
-            assert repr(found if name == "root" else type(section)(**vars(found))) == repr(section)
+        parsed, saved = settings.load(), settings.load()
+        assert parsed == saved == config.load()
+        assert saved.root == text.split()[1]

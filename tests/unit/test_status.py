@@ -36,7 +36,7 @@ def config(tmp_path, monkeypatch):
     start(root, "7", MiB)
     ended = start(root, "8", 2 * MiB)
     with Directory(f"{root}/scratch/alice") as user_directory:
-        parked.move_in(root, ended, user_directory)
+        parked.move_in(root, ended, user_directory, ended.job)
     parked.commit(root, ended)
     parked.save(parked.read_all(root)[0]._replace(tries=2, reason="a\nb\x1b[2J: no space left"))
     Path(root, f".slurm-scratch/trash/{int(time.time())}.0.6").write_bytes(os.urandom(3 * MiB))
@@ -108,7 +108,8 @@ def test_a_running_rescue_shows_how_far_it_is(config, tmp_path, monkeypatch):
 
 
 def test_an_agent_knows_how_many_disks_the_node_should_have(config):
-    assert "disks.expect is 2" in status.Surveyor.survey(None, "7", config.root, 60, 2)["problem"]
+    expecting = config._replace(disks=config.disks._replace(expect=2))
+    assert "disks.expect is 2" in status.of_this_node(expecting, "7")["problem"]
 
 
 def test_a_node_that_is_not_ready_says_why(config):

@@ -26,11 +26,8 @@ def of(config: Config) -> Backing:
     """From the mount table, since a stat of the root may hang."""
     if readiness.refusal(config):
         return Backing("missing")
-    # Of several mounts at one point, the last is on top. A chroot may show none at its /.
-    table = {mount.point: mount for mount in mounts.read_all()}
-    if not (own := table.get(mounts.holding(config.root))):
-        return Backing("system")
-    kind: Kind = "system" if "/" in table and own.device == table["/"].device else "disk"
+    own = mounts.of(config.root)
+    kind: Kind = "system" if own.device == mounts.of("/").device else "disk"
     if mounts.is_in_memory(config.root):
         kind = "ram"
     elif own.filesystem.startswith(_NETWORKED):

@@ -21,16 +21,13 @@ FLEET_FAILURE = f"{places.RUN}/fleet-failure"
 _FLEET_PATIENCE = 300
 
 
-def adopt_site() -> None:
-    """NHC and cron do not say where Slurm is or what it calls this node, but the hooks have seen both."""
+def prepare() -> tuple[Config, list[Fault]]:
+    """Returns the config and no fault; or the one that the hooks fall back on, and the mistake."""
+    # NHC and cron do not say where Slurm is or what it calls this node, but the hooks have seen both.
     known = site.client_env()
     os.environ["PATH"] = known["PATH"]
     for name, value in {**known, "SLURMD_NODENAME": site.node()}.items():
         os.environ.setdefault(name, value)
-
-
-def load_config() -> tuple[Config, list[Fault]]:
-    """With a mistake in the config, the rest is checked by the one that the hooks fall back on."""
     try:
         return configuration.load(configuration.chosen_path()), []
     except UsageError as error:
@@ -53,9 +50,8 @@ def faults(config: Config, node: str, timeout: float) -> list[Fault]:
     answers = deadline.gather({name: partial(_listed, part) for name, part in parts.items()}, timeout)
     found = [fault for answer in answers.values() if isinstance(answer, list) for fault in answer]
     if isinstance(error := answers["volume"], ScratchError):
-        found.insert(
-            0, Fault("write", f"cannot use {config.root}: {error}", "see dmesg and `ps` for a stuck disk")
-        )
+        fix = "see dmesg and `ps` for a stuck disk"
+        found.insert(0, Fault("write", f"cannot use {config.root}: {error}", fix))
     # These read the root too, so they add nothing when it is the root that fails.
     explained = {"volume", "backlog", "sizes"} if any(f.kind == "write" for f in found) else set()
     for name, answer in answers.items():

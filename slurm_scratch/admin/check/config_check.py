@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from slurm_scratch import config, config_files
+from slurm_scratch import config
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.config import Config, layers, parse
 from slurm_scratch.slurm import hostlist
@@ -40,12 +40,12 @@ def applying(path: str, host: str) -> dict[str, layers.Setting]:
 def as_written(key: str, value: Any) -> str:
     """A setting's value, in the units that the file takes."""
     section, _, name = key.rpartition(".")
-    annotation = Config.__annotations__[section].__annotations__[name] if section else config.Directory
-    if annotation in (config.Seconds, config.Timeout):
+    annotation = type(getattr(Config(), section)).__annotations__[name] if section else "Directory"
+    if annotation.endswith("Seconds"):
         return format_duration(value)
-    if annotation in (config.Size, config.PositiveSize, config.Share):
+    if annotation.endswith(("Size", "Share")):
         return f"{value * 100:g}%" if isinstance(value, float) else format_size(value)
-    if annotation == config.Ports:
+    if annotation == "Ports":
         return "-".join(map(str, value))
     if isinstance(value, list):
         return f"[{', '.join(value)}]"
@@ -58,7 +58,7 @@ def _sound_parts(path: str) -> layers.Files:
 
 def misnamed_sections(node: str) -> Iterator[Fault]:
     """Sections go by the host's name, which need not be Slurm's name for the node."""
-    if (host := config_files.host()).partition(".")[0] == node:
+    if (host := config.host()).partition(".")[0] == node:
         return
     files = _sound_parts(config.chosen_path())
     for hosts in layers.host_lists(files):

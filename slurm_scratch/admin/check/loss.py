@@ -22,7 +22,7 @@ class DiskFault(Fault):
 def faults(root: str) -> Iterator[Fault]:
     known = roster.load(root)
     # Until provisioning has had its say in this boot, a disk may just be late.
-    if not known or readiness.reported()[0] in ("none", "working"):
+    if not known or readiness.reported().outcome in ("none", "working"):
         return
     disks, is_lost = roster.failed(known)
     if not disks:
@@ -35,9 +35,8 @@ def faults(root: str) -> Iterator[Fault]:
         yield DiskFault("disk", message, fix, disks=tuple(disks), lost_jobs=tuple(jobs), jobs_listed=listed)
     else:
         message = f"{root} has lost {named}; the mirror still has all jobs' data"
-        yield DiskFault(
-            "disk", message, "replace the disk, and reboot or add it with mdadm", disks=tuple(disks)
-        )
+        fix = "replace the disk, and reboot or add it with mdadm"
+        yield DiskFault("disk", message, fix, disks=tuple(disks))
 
 
 def counts(found: Sequence[Fault]) -> tuple[int, dict[str, int]]:

@@ -1,6 +1,8 @@
 """A node's health in Prometheus's text format. No label holds a user's text, and the series are fixed."""
 
+import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
@@ -42,16 +44,14 @@ def publish(config: Config, faults: Sequence[Fault]) -> list[Fault]:
     """Replace health.textfile. Returns the fault if that fails."""
     path = config.health.textfile
 
-    def write() -> None:
-        node, usage = (None if isinstance(found[name], ScratchError) else found[name] for name in parts)
-        places.write(path, render(node, faults, usage, backing.of(config).kind))
-
     parts: dict[str, Callable[[], Any]] = {
         "metrics": lambda: status.survey(config, None, _PATIENCE),
         "usage": lambda: last_day(config),
     }
-    found: dict[str, Any] = deadline.gather(parts, _TIMEOUT)
-    if error := deadline.gather({"textfile": write}, _TIMEOUT / 2)["textfile"]:
+    answers = deadline.gather(parts, _TIMEOUT).values()
+    node, usage = (None if isinstance(answer, ScratchError) else answer for answer in answers)
+    text = render(node, faults, usage, backing.of(config).kind)
+    if error := deadline.call("textfile", lambda: places.write(path, text), _TIMEOUT / 2):
         return [Fault("config", f"cannot write {path}: {error}", "correct health.textfile", False)]
     return []
 
@@ -63,13 +63,9 @@ def render(
     on: backing.Kind = "missing",
 ) -> str:
     """Where the disk could not be read, its figures are left out rather than given as 0."""
-    counts = {
-        f'{{kind="{kind}",severity="{severity}"}}': sum(
-            (f.kind, f.severity) == (kind, severity) for f in faults
-        )
-        for kind in get_args(Kind)
-        for severity in ("critical", "warning")
-    }
+    found = Counter((fault.kind, fault.severity) for fault in faults)
+    every = itertools.product(get_args(Kind), ("critical", "warning"))
+    counts = {f'{{kind="{kind}",severity="{severity}"}}': found[kind, severity] for kind, severity in every}
     text = _gauge("ready", "1 if the node has no critical fault.", int(not any(f.critical for f in faults)))
     text += _gauge("faults", "Faults that scratch check found.", counts)
     text += _gauge("check_timestamp_seconds", "When this was measured.", int(time.time()))
@@ -88,13 +84,10 @@ def render(
     text += _gauge("cached_bytes", "Data sets kept between jobs.", node["cache_bytes"])
     text += _gauge("parked_jobs", "Ended jobs whose results await rescue.", len(parked))
     text += _gauge("parked_bytes", "Space that those jobs hold.", sum(item["bytes"] for item in parked))
-    text += _gauge(
-        "failed_rescues", "Parked jobs whose last rescue failed.", sum(bool(i["reason"]) for i in parked)
-    )
-    for state, name in (("copying", "running"), ("queued", "queued")):
-        text += _gauge(
-            f"{name}_rescues", f"Rescues that are {name}.", sum(i["state"] == state for i in parked)
-        )
+    failed, states = [item for item in parked if item["reason"]], Counter(item["state"] for item in parked)
+    text += _gauge("failed_rescues", "Parked jobs whose last rescue failed.", len(failed))
+    text += _gauge("running_rescues", "Rescues that are running.", states["copying"])
+    text += _gauge("queued_rescues", "Rescues that are queued.", states["queued"])
     moving = [item["progress"] for item in parked if item["state"] == "copying" and item["progress"]]
     left = sum(max(progress["total"] - progress["bytes"], 0) for progress in moving)
     text += _gauge("rescue_remaining_bytes", "What the running rescues have yet to copy.", left)

@@ -46,7 +46,7 @@ def faults(config: Config) -> Iterator[Fault]:
         else:
             yield Fault("write", f"cannot write to {root}: {explain(error)}", _REMOUNT)
         return
-    if config.quota.enabled and not {"prjquota", "pquota"} & _mount_options(root):
+    if config.quota.enabled and not {"prjquota", "pquota"} & mounts.of(root).options:
         message = f"quota.enabled is set, but {root} is not mounted with prjquota, so jobs have no limit"
         yield Fault("mount", message, "unmount it, and run `scratch provision`", False)
 
@@ -85,14 +85,9 @@ def _mode_faults(root: str) -> Iterator[Fault]:
         if not stat.S_ISDIR(found.st_mode):
             yield Fault("modes", f"{path} is not a directory", "move it away")
         elif (found.st_uid, stat.S_IMODE(found.st_mode)) != (0, mode):
-            yield Fault(
-                "modes", f"{path} has {_access(found)}", f"chown root {path}; chmod 00{mode:o} {path}", False
-            )
+            fix = f"chown root {path}; chmod 00{mode:o} {path}"
+            yield Fault("modes", f"{path} has {_access(found)}", fix, False)
 
 
 def _access(found: os.stat_result) -> str:
     return f"mode {stat.S_IMODE(found.st_mode):o} and owner {found.st_uid or 'root'}"
-
-
-def _mount_options(path: str) -> set[str]:
-    return {option for mount in mounts.on_device(os.stat(path).st_dev) for option in mount.options}

@@ -4,7 +4,6 @@ None is critical, since all the nodes share that file and would drain at once.
 """
 
 import os
-import re
 from collections.abc import Iterator
 
 from slurm_scratch import layout, readiness
@@ -14,7 +13,7 @@ from slurm_scratch.admin.install.install import HOOKS
 from slurm_scratch.admin.install.resources import Capacity
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm import hostlist, slurm_config
+from slurm_scratch.slurm import hostlist, queue, slurm_config
 from slurm_scratch.slurm.slurm_config import Line
 from slurm_scratch.units import MiB
 
@@ -26,12 +25,10 @@ def hook_faults() -> Iterator[Fault]:
     found = list(advice.on_slurm_conf("", installing=False))
     if containers.has_enroot():
         found += [*containers.on_task_prolog(), *containers.on_mounts()]
+    if lacking := [name for name in advice.HOOK_NAMES.values() if not os.access(f"{HOOKS}/{name}", os.X_OK)]:
+        found.append((f"{HOOKS} has no executable {', '.join(lacking)}", "run `scratch install`"))
     for finding, fix in found:
         yield Fault("slurm", finding, fix or "", False)
-    if lacking := [name for name in advice.HOOK_NAMES.values() if not os.access(f"{HOOKS}/{name}", os.X_OK)]:
-        yield Fault(
-            "slurm", f"{HOOKS} has no executable {', '.join(lacking)}", "run `scratch install`", False
-        )
 
 
 def size_faults(config: Config, node: str) -> Iterator[Fault]:
@@ -49,11 +46,10 @@ def size_faults(config: Config, node: str) -> Iterator[Fault]:
 
 def _x11_faults(config: Config, lines: list[Line], node: str) -> Iterator[Fault]:
     """`srun --x11` makes its Xauthority file in TmpFS, as the user."""
-
-    def has(key: str, word: str) -> bool:
-        return any(word in value.lower().split(",") for _, value in slurm_config.settings(lines, key)[-1:])
-
-    if has("PrologFlags", "x11") and not has("X11Parameters", "home_xauthority"):
+    flags, options = (
+        slurm_config.last(lines, key).lower().split(",") for key in ("PrologFlags", "X11Parameters")
+    )
+    if "x11" in flags and "home_xauthority" not in options:
         tmp_fs = _tmp_fs(lines, node)
         if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_mode & 0o003 != 0o003:
             message = f"users cannot write to TmpFS, {tmp_fs}, so `srun --x11` fails"
@@ -61,8 +57,7 @@ def _x11_faults(config: Config, lines: list[Line], node: str) -> Iterator[Fault]
 
 
 def _tmp_fs(lines: list[Line], node: str) -> str:
-    named = ["/tmp", *(value for _, value in slurm_config.settings(lines, "TmpFS"))][-1]
-    return named.replace("%n", node)
+    return (slurm_config.last(lines, "TmpFS") or "/tmp").replace("%n", node)
 
 
 def node_line(lines: list[Line], node: str) -> Line | None:
@@ -85,7 +80,7 @@ def _lists(names: str, node: str) -> bool:
 
 
 def _tmp_disk(config: Config, capacity: Capacity, tmp_fs: str, own: Line) -> Iterator[tuple[str, str]]:
-    if not (given := _number(own.pairs.get("tmpdisk", ""))):
+    if not (given := queue.number(own.pairs.get("tmpdisk", ""))):
         return
     if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_dev != os.stat(config.root).st_dev:
         message = f"TmpDisk describes {tmp_fs}, which is not on the disk of {config.root}"
@@ -97,15 +92,8 @@ def _tmp_disk(config: Config, capacity: Capacity, tmp_fs: str, own: Line) -> Ite
 
 def _gres(config: Config, capacity: Capacity, own: Line) -> Iterator[tuple[str, str]]:
     name, right = config.quota.gres, capacity.gres_count(config)
-    # Each is name[:type][:no_consume][:count].
-    ours = [gres.split(":") for gres in own.pairs.get("gres", "").split(",") if gres.split(":")[0] == name]
-    given = sum(1 if (count := _number(parts[-1])) is None else count for parts in ours)
-    if not ours and config.quota.enabled and right:
+    given = queue.gres_count(own.pairs.get("gres", ""), name)
+    if not given and config.quota.enabled and right:
         yield f"quota.enabled is set, but this node has no Gres named {name}", f"Gres={name}:{right}"
-    elif ours and not right * _LEAST_OFFERED <= given <= capacity.usable // config.quota.unit:
+    elif given and not right * _LEAST_OFFERED <= given <= capacity.usable // config.quota.unit:
         yield f"Gres is {name}:{given}, but {config.root} has room for {right}", f"Gres={name}:{right}"
-
-
-def _number(text: str) -> int | None:
-    match = re.fullmatch(r"([0-9]{1,20})([kmgtp]?)", text.lower())
-    return int(match[1]) << 10 * " kmgtp".index(match[2]) if match else None

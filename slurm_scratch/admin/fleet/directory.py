@@ -48,9 +48,7 @@ class Directory:
 
     def _refuse_if_users_can_write(self, named: str) -> None:
         # Whoever can replace a directory or a link on the way can choose where root writes.
-        for step in dict.fromkeys(
-            [Path(self.path), Path(named), *Path(named).parents, *Path(self.path).parents]
-        ):
+        for step in Path(self.path), Path(named), *Path(named).parents, *Path(self.path).parents:
             found = step.lstat()
             is_open = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not stat.S_ISLNK(found.st_mode)
             if str(step) != self.path and found.st_mode & stat.S_ISVTX:

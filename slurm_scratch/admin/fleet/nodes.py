@@ -13,7 +13,7 @@ from slurm_scratch.admin.status.status_report import STALE
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist, slurm_config
 from slurm_scratch.slurm.job import client_env
-from slurm_scratch.text import say
+from slurm_scratch.text import by_numbers, say
 from slurm_scratch.units import format_duration
 
 _SINFO_TIMEOUT = 5
@@ -75,7 +75,7 @@ def _slurm_states() -> dict[str, str] | None:
 
 
 def in_order(nodes: Iterable[str]) -> list[str]:
-    return sorted(nodes, key=lambda node: re.sub("[0-9]+", lambda digits: digits[0].zfill(9), node))
+    return sorted(nodes, key=by_numbers)
 
 
 def by_message(messages: dict[str, str]) -> list[str]:

@@ -1,11 +1,11 @@
 """Writes this node's report. The sweep starts it as a process of its own, since shared storage can hang."""
 
 import contextlib
-import fcntl
+import math
 import os
 import time
 from collections import Counter
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -45,13 +45,12 @@ class _Contents(NamedTuple):
 def main() -> None:
     """However many are started, one writes and one waits to write what has changed meanwhile."""
     os.nice(10)
-    with _lock_file("fleet-next") as next_in_line, _lock_file("fleet-writer") as writer:
-        try:
-            fcntl.flock(next_in_line, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return
-        fcntl.flock(writer, fcntl.LOCK_EX)
-        fcntl.flock(next_in_line, fcntl.LOCK_UN)
+    try:
+        with places.Lock("fleet-next", 0):
+            writer = places.Lock("fleet-writer", math.inf)
+    except TimeoutError:
+        return
+    with writer:
         places.write(check.FLEET_FAILURE, "")
         try:
             publish()
@@ -63,17 +62,11 @@ def main() -> None:
         time.sleep(_GAP)
 
 
-def _lock_file(name: str) -> BinaryIO:
-    places.make_directory(places.RUN, 0o755)
-    return open(os.open(f"{places.RUN}/{name}.lock", os.O_RDWR | os.O_CREAT, 0o600), "rb")
-
-
 def publish() -> None:
-    check.adopt_site()
-    config, faults = check.load_config()
+    config, faults = check.prepare()
     directory, node, now = Directory(config.fleet.directory), _node(), time.time()
     faults += check.faults(config, node, _TIMEOUT)
-    found = deadline.gather({"fleet": lambda: _contents(config)}, _TIMEOUT)["fleet"]
+    found = deadline.call("fleet", lambda: _contents(config), _TIMEOUT)
     if isinstance(found, ScratchError):
         found = _Contents(status.unready(config, f"cannot read {config.root}: {found}"), "", [])
     fields = {

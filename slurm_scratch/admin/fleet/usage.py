@@ -1,5 +1,6 @@
 """The fleet's use, from the nodes' sums for each day."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import zip_longest
@@ -20,7 +21,7 @@ _JOBS = msgspec.json.Decoder(dict[str, list[str]])
 
 def whole_days(since: float, until: float, now: float) -> range:
     """The days in UTC that the period touches, as far as the reports go back."""
-    return range(int(max(since // DAY, now // DAY - KEPT_DAYS)), -int(-until // DAY))
+    return range(int(max(since // DAY, now // DAY - KEPT_DAYS)), math.ceil(until / DAY))
 
 
 def by_user(directory: Directory, days: range) -> tuple[list[dict[str, Any]], dict[str, str]]:
@@ -59,6 +60,6 @@ def owner_of(job: str, directory: Directory) -> str | None:
             (day.day, user) for day in days for user, ids in _JOBS.decode(day.content).items() if job in ids
         ]
 
-    owners = [owner for found in directory.read_all(Owners, of_node)[0].values() for owner in found]
-    _, user = max(owners, default=(0, None))
+    owners, _ = directory.read_all(Owners, of_node)
+    _, user = max((owner for found in owners.values() for owner in found), default=(0, None))
     return user

@@ -107,9 +107,8 @@ def user_text(fleet: Fleet, user: str, now: float) -> str:
 
 
 def _totals(reports: Sequence[schema.State]) -> str:
-    size, free, cached = (
-        sum(getattr(one, name) for one in reports) for name in ("size", "free", "cache_bytes")
-    )
+    size, free = sum(report.size for report in reports), sum(report.free for report in reports)
+    cached = sum(report.cache_bytes for report in reports)
     jobs = {job.job for report in reports for job in report.jobs}
     space = f"{format_size(free)} free of {format_size(size)}, {format_size(cached)} cached"
     return f"{counted(len(reports), 'node')} reporting: {space}, {counted(len(jobs), 'job')}"

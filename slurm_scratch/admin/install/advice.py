@@ -1,6 +1,7 @@
 """What is left for the admin to do after `scratch install`."""
 
 import os
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,12 @@ from slurm_scratch.admin.install import containers, site_scripts
 from slurm_scratch.admin.install.install import HOOKS, INCLUDE, calls_our_hook, has_task_prolog
 from slurm_scratch.errors import UsageError
 from slurm_scratch.slurm import slurm_config
-from slurm_scratch.slurm.slurm_config import Line
+from slurm_scratch.slurm.slurm_config import Setting
 
 HOOK_NAMES = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task-prolog"}
 _FLAGS = ["Alloc", "DeferBatch"]
 _MOST_LINKS = 40
-_OWN_ENVIRONMENT = "install into a root-owned environment that all can read, such as /opt/slurm-scratch"
+_OWN_PLACE = "install into a root-owned environment that all can read, such as /opt/slurm-scratch"
 
 
 def after_install(root: str = "") -> Iterator[Advice]:
@@ -59,26 +60,16 @@ def _is_in_image(root: str, program: str) -> bool:
 
 def on_interpreter(paths: list[str]) -> Iterator[Advice]:
     """Root runs this code for every job, and so does every user who stages data."""
-    chain = {
-        step
-        for path in paths
-        for start in (Path(path), Path(path).resolve())
-        for step in (start, *start.parents)
-    }
+    starts = [*map(Path, paths), *(Path(path).resolve() for path in paths)]
+    chain = {step for start in starts for step in (start, *start.parents)}
     found = {path: path.stat() for path in sorted(chain)}
-    if closed := [path for path, status in found.items() if not status.st_mode & 0o001]:
-        yield (
-            f"warning: job users cannot run slurm-scratch, as {closed[0]} is closed to them",
-            _OWN_ENVIRONMENT,
-        )
+    if closed := [path for path, status in found.items() if not status.st_mode & stat.S_IXOTH]:
+        yield f"warning: job users cannot run slurm-scratch, as {closed[0]} is closed to them", _OWN_PLACE
     for path, status in found.items():
-        shared = status.st_mode & 0o002 or (status.st_mode & 0o020 and status.st_gid)
-        sticky = status.st_mode & 0o1000 and str(path) not in paths
+        shared = status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid)
+        sticky = status.st_mode & stat.S_ISVTX and str(path) not in paths
         if status.st_uid or (shared and not sticky):
-            yield (
-                f"warning: a user can write to {path}, and so run code as root in the hooks",
-                _OWN_ENVIRONMENT,
-            )
+            yield f"warning: a user can write to {path}, and so run code as root in the hooks", _OWN_PLACE
             break
 
 
@@ -105,9 +96,9 @@ def on_slurm_conf(root: str, *, installing: bool = True) -> Iterator[Advice]:
         yield from _on_dropped(flags[-1], _FLAGS, "that Include would drop", "put")
 
 
-def _on_hook(root: str, key: str, given: list[tuple[Line, str]], *, installing: bool) -> Iterator[Advice]:
+def _on_hook(root: str, key: str, given: list[Setting], *, installing: bool) -> Iterator[Advice]:
     name = HOOK_NAMES[key]
-    ours = [(line, value) for line, value in given if calls_our_hook(root, value, name)]
+    ours = [setting for setting in given if calls_our_hook(root, setting.value, name)]
     theirs = [setting for setting in given if setting not in ours]
     for _, value in ours:
         scripts = site_scripts.callers(root, value, name)
@@ -120,25 +111,25 @@ def _on_hook(root: str, key: str, given: list[tuple[Line, str]], *, installing: 
         return
     line, value = theirs[-1]
     if ours:
-        yield f"{key} is set at both {ours[-1][0].place} and {line.place}", _beside(key, value)
+        yield f"{key} is set at both {ours[-1].line.place} and {line.place}", _beside(key, value)
     else:
         why = f"so do not include {INCLUDE}" if installing else "and it does not run our hook"
         yield f"{line.place} already sets {key}, {why}", _beside(key, value)
 
 
-def _on_flags(given: list[tuple[Line, str]]) -> Iterator[Advice]:
+def _on_flags(given: list[Setting]) -> Iterator[Advice]:
     """Of several PrologFlags lines, Slurm keeps only the last."""
-    last = _flags(given[-1][1]) if given else []
-    if len(given) > 1 and given[-1][0].file == INCLUDE:
+    last = _flags(given[-1].value) if given else []
+    if len(given) > 1 and given[-1].line.file == INCLUDE:
         yield from _on_dropped(given[-2], last, f"the Include of {INCLUDE} drops", "move")
     elif missing := _lacking(last, _FLAGS):
         yield f"PrologFlags lacks {' and '.join(missing)}", f"set PrologFlags={','.join(last + missing)}"
 
 
-def _on_dropped(site: tuple[Line, str], kept: list[str], what: str, verb: str) -> Iterator[Advice]:
-    if lost := _lacking(kept, own := _flags(site[1])):
+def _on_dropped(site: Setting, kept: list[str], what: str, verb: str) -> Iterator[Advice]:
+    if lost := _lacking(kept, own := _flags(site.value)):
         fix = f"{verb} it above that line, and set PrologFlags={','.join(own + _lacking(own, _FLAGS))}"
-        yield f"{what} {','.join(lost)} from the PrologFlags at {site[0].place}", fix
+        yield f"{what} {','.join(lost)} from the PrologFlags at {site.line.place}", fix
 
 
 def _flags(value: str) -> list[str]:

@@ -30,20 +30,15 @@ def on_task_prolog() -> Iterator[Advice]:
         return
     version = slurm_version("scontrol") or slurm_version("slurmd") or ()
     if any(first <= version <= last for first, last in _NO_MOUNT_HELPS):
-        if is_ours and named[0][0].file != install.INCLUDE:
-            step = f"take TaskProlog out of {named[0][0].place}, and run"
-        else:
-            step = "run"
-        yield (
-            "on Slurm {}.{:02}.{}, a TaskProlog fails every pyxis container".format(*version),
-            f"if you use pyxis, {step} `scratch install --no-task-prolog` on every host",
-        )
+        step = "run `scratch install --no-task-prolog` on every host"
+        if is_ours and named[0].line.file != install.INCLUDE:
+            step = f"take TaskProlog out of {named[0].line.place}, and {step}"
+        release = "{}.{:02}.{}".format(*version)
+        yield f"on Slurm {release}, a TaskProlog fails every pyxis container", f"if you use pyxis, {step}"
 
 
 def on_mounts() -> Iterator[Advice]:
     for file in install.files():
         if file.target.startswith(install.ENROOT) and places.read(file.target) != file.text:
-            yield (
-                f"{file.target} is missing or out of date, so containers lack scratch or fail to start",
-                "run `scratch install`",
-            )
+            finding = f"{file.target} is missing or out of date, so containers lack scratch or fail to start"
+            yield finding, "run `scratch install`"

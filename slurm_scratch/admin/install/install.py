@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from slurm_scratch import config, process, readiness
+from slurm_scratch import config, mounts, process, readiness
 from slurm_scratch.admin import deadline
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.jobs import exports, parked, places, settings
@@ -119,7 +119,8 @@ def install(
             changes.append(f"wrote {file.target}")
     changes += _enable(root, _TIMER_LINK)
     if provision_at_boot is not None:
-        changes += (_enable if provision_at_boot else _remove)(root, readiness.BOOT_UNIT_LINK)
+        change = _enable if provision_at_boot else _remove
+        changes += change(root, readiness.BOOT_UNIT_LINK)
     yield from changes
     if not root:
         exports.publish_site_task_prolog(settings.load())
@@ -139,9 +140,11 @@ def replace_hooks() -> None:
 def uninstall(root: str = "") -> Iterator[str]:
     """Yield each change. Jobs' data, parked results and an edited config stay."""
     still_called = _why_still_called(root)
-    chained = _chained_programs(root)
+    site = _site_config(root)
+    # The site's own programs, which Slurm reaches only through our hooks.
+    chained = {"task-prolog": exports.site_task_prolog(site), "health-check": site.health.program}
     if not root:
-        yield from _parked_results(_site_config(root))
+        yield from _parked_results(site)
     if not root and os.path.exists(f"{_UNITS}/{_TIMER}"):
         yield from _systemctl("stop", _TIMER)
     yield from _remove(root, _TIMER_LINK)
@@ -179,9 +182,7 @@ def _remove_state(root: str) -> Iterator[str]:
 
 def _below(root: str, path: str) -> str:
     """An image's absolute links point into the image, but would lead us out of it."""
-    if root and not Path(os.path.realpath(root + os.path.dirname(path))).is_relative_to(
-        os.path.realpath(root)
-    ):
+    if root and not mounts.is_below(os.path.realpath(root + os.path.dirname(path)), os.path.realpath(root)):
         raise ScratchError(f"{root}{path} leads outside {root}", "run the command inside it, with chroot")
     return root + path
 
@@ -219,7 +220,7 @@ def _parked_results(site: config.Config) -> Iterator[str]:
     def read() -> list[parked.Parked]:
         return [item for own in settings.each_root(site) for item in parked.read_all(own.root)]
 
-    found = deadline.gather({"parked": read}, _DISK_TIMEOUT)["parked"]
+    found = deadline.call("parked", read, _DISK_TIMEOUT)
     if isinstance(found, ScratchError):
         yield f"cannot tell whether {site.root} holds unsaved results: {found}"
         return
@@ -259,13 +260,19 @@ def hook_call(name: str) -> re.Pattern[str]:
 def calls_our_hook(root: str, pattern: str, name: str = "") -> bool:
     """Whether a program that slurm.conf names is one of our hooks, a link to it, or a script that runs it."""
     ours = hook_call(name)
-    if ours.match(pattern):
-        return True
+    found = (
+        ours.search(os.path.realpath(path)) or ours.search(text) for path, text in programs(root, pattern)
+    )
+    return bool(ours.match(pattern)) or any(found)
+
+
+def programs(root: str, pattern: str) -> Iterator[tuple[str, str]]:
+    """The path and the start of each program that a value in slurm.conf names."""
     for path in Path(root or "/").glob(pattern.lstrip("/") or "-"):
+        text = ""
         with contextlib.suppress(OSError):
-            if ours.search(os.path.realpath(path)) or ours.search(places.read(str(path), 1 << 16) or ""):
-                return True
-    return False
+            text = places.read(str(path), 1 << 16) or ""
+        yield str(path), text
 
 
 def _site_config(root: str) -> config.Config:
@@ -273,12 +280,6 @@ def _site_config(root: str) -> config.Config:
         return config.load(root + config.DEFAULT_PATH)
     except UsageError:
         return config.Config() if root else settings.load()
-
-
-def _chained_programs(root: str) -> dict[str, str]:
-    """The site's own programs, which Slurm reaches only through our hooks."""
-    site = _site_config(root)
-    return {"task-prolog": exports.site_task_prolog(site), "health-check": site.health.program}
 
 
 def _stand_in(hook: str, chained: str) -> str:

@@ -4,14 +4,14 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
+from slurm_scratch import layout
 from slurm_scratch.admin.fault import Advice
 from slurm_scratch.admin.install import install
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import exports, places, site
+from slurm_scratch.jobs import exports, places, site, steps
 from slurm_scratch.slurm import queue
 
 # An indented one is inside a condition or a function, and `exec >file` only redirects.
@@ -23,11 +23,11 @@ _POSSIBLE_END = re.compile(r"^[^#\n]*\bexit *(0\b|;|\}|$)", re.M)
 def callers(root: str, pattern: str, name: str) -> dict[str, str]:
     """Each script that `pattern` names and that calls the hook, with its text up to that line."""
     found = {}
-    for path in Path(root or "/").glob(pattern.lstrip("/") or "-"):
-        with contextlib.suppress(OSError):
-            call = install.hook_call(name).search(text := places.read(str(path), 1 << 16) or "")
-            if call and f"{install.HOOKS}/" not in os.path.realpath(path):
-                found[str(path).removeprefix(root)] = text[: call.start()]
+    for path, text in install.programs(root, pattern):
+        if (call := install.hook_call(name).search(text)) and f"{install.HOOKS}/" not in os.path.realpath(
+            path
+        ):
+            found[path.removeprefix(root)] = text[: call.start()]
     return found
 
 
@@ -36,10 +36,8 @@ def early_exits(scripts: dict[str, str], name: str, *, only_certain: bool) -> It
         certain = _CERTAIN_END.search(before)
         if end := certain or (None if only_certain else _POSSIBLE_END.search(before)):
             line = before.count("\n", 0, end.start()) + 1
-            yield (
-                f"{script} {'ends' if certain else 'can end'} at line {line}, before it runs our {name}",
-                _move(script, name),
-            )
+            verb = "ends" if certain else "can end"
+            yield f"{script} {verb} at line {line}, before it runs our {name}", _move(script, name)
 
 
 def missed_jobs(script: str, name: str) -> Iterator[Advice]:
@@ -61,15 +59,21 @@ def _move(script: str, name: str) -> str:
 
 def _started_unannounced(since: float) -> set[str]:
     # A job that is older than the last run of a hook may be older than the hooks.
-    since = max(since, _changed(f"{places.RUN}/jobs"))
-    jobs = {job for job, start in _steps() if start > since and not exports.is_published(job)}
+    since = max(since, _changed(layout.EXPORTS))
+    jobs = set()
+    for step in steps.running():
+        with contextlib.suppress(psutil.Error):
+            # The extern step may precede the Prolog.
+            is_new = step.name != "extern" and psutil.Process(int(step.pid)).create_time() > since
+            if is_new and not exports.is_published(step.job):
+                jobs.add(step.job)
     return jobs and jobs & (_jobs_here() or set())
 
 
 def _ended_unannounced(since: float) -> set[str]:
-    directory = f"{places.RUN}/jobs"
+    directory = layout.EXPORTS
     jobs = {job for job in places.names(directory) if _changed(f"{directory}/{job}") > since}
-    jobs -= {job for job, _ in _steps()}
+    jobs -= {step.job for step in steps.running() if step.name != "extern"}
     if not jobs or (here := _jobs_here()) is None:
         return set()
     # Slurm may list only another component of a heterogeneous job, whose file is the same.
@@ -82,16 +86,6 @@ def _changed(path: str) -> float:
         return os.stat(path).st_mtime
     except FileNotFoundError:
         return 0
-
-
-def _steps() -> Iterator[tuple[str, float]]:
-    """The job and start of each step but the extern one, which may precede the Prolog."""
-    for process in psutil.process_iter(["name"]):
-        with contextlib.suppress(psutil.Error):
-            if process.info["name"] == "slurmstepd" and process.uids().real == 0:
-                title = " ".join(process.cmdline())
-                if step := re.match(r"slurmstepd: \[([0-9]+)\.(?!extern)", title):
-                    yield step[1], process.create_time()
 
 
 def _jobs_here() -> set[str] | None:

@@ -22,7 +22,7 @@ def of_id(text: str, user: str | None) -> StatusAnswer:
     """With what the nodes report that they hold of it, even if the user's home has no record."""
     job, warnings = str(ids.parse(text).number), []
     user = user or _ask("squeue", "--states=all", f"--jobs={job}", "--format=%U")
-    reported = deadline.gather({"reports": partial(_from_reports, job, user)}, _TIMEOUT)["reports"]
+    reported = deadline.call("reports", partial(_from_reports, job, user), _TIMEOUT)
     if isinstance(reported, ScratchError):
         warnings.append(f"cannot read the fleet's reports: {reported}")
         reported = user, []

@@ -7,22 +7,10 @@ from typing import TypedDict
 from slurm_scratch.staging.run import journal
 from slurm_scratch.staging.run.journal import JournalEntry, Name
 
-# An output is in the first of these states that any of its nodes is in.
-_WORST_FIRST = ("dropped", "parked", "unknown", "waiting", "running", "rescuing", "rescued")
-# Every state of an output, the worst first. Those before "running" need their user's attention.
-STATES = (
-    "dropped",
-    "parked",
-    "failed",
-    "unknown",
-    "waiting",
-    "running",
-    "rescuing",
-    "rescued",
-    "empty",
-    "saved",
-)
-FAILURES = STATES[: STATES.index("running")]
+# The states of an output that need their user's attention, and then all states, the worst first.
+FAILURES = ("dropped", "parked", "failed", "unknown", "waiting")
+STATES = (*FAILURES, "running", "rescuing", "rescued", "empty", "saved")
+_OF_A_NODE = ("dropped", "parked", "unknown", "waiting", "rescuing", "rescued")
 # A rescue reports every few seconds. This leaves room for NFS's cache of attributes, and for clocks.
 _SILENCE = 120
 _RESCUE_DIRECTORY = re.compile(r"/rescued-[0-9][^/]*/[^/]+$")
@@ -51,7 +39,6 @@ class Fate(TypedDict):
     attempt: int
     path: str | None
     dest: str | None
-    # saved, empty, failed, or one of _WORST_FIRST.
     state: str
     reason: str | None
     started: float | None
@@ -90,9 +77,12 @@ def _of_output(
 ) -> Fate:
     run = parts.pop("", None) or next(JournalEntry(path=part.path, dest=part.dest) for part in parts.values())
     has_ended = run.state in ("saved", "empty", "failed")
-    holders = journal.hosts(run.unsaved if has_ended else "" if is_live else run.nodes)
-    if not run.nodes:  # The entry of the run's start is lost.
-        holders += [node for node in whole if not has_ended]
+    if has_ended:
+        own, holders = run.state, journal.hosts(run.unsaved)
+    else:
+        own, holders = ("running", []) if is_live else ("unknown", journal.hosts(run.nodes))
+        if not run.nodes:  # The entry of the run's start is lost.
+            holders = list(whole)
     unrescuable, nodes = set(journal.hosts(run.unrescuable)), []
     for node in dict.fromkeys([*holders, *sorted(parts)]):
         if not (part := _latest(parts.get(node), whole.get(node), run.started)):
@@ -103,7 +93,6 @@ def _of_output(
         nodes.append(_of_node(node, part, now))
     _follow_commit(nodes, run.dest)
     states = {node["state"] for node in nodes}
-    own = run.state if has_ended else "running" if is_live else "unknown"
     # A node that has left a job is rescued while the others go on.
     if own == "running" and set(journal.hosts(run.nodes)) - parts.keys():
         states.add(own)
@@ -111,7 +100,7 @@ def _of_output(
         attempt=attempt,
         path=run.path or None,
         dest=run.dest or None,
-        state=next((state for state in _WORST_FIRST if state in states), own),
+        state=worst(states) if states else own,
         reason=run.reason or None,
         started=run.started or None,
         last_save=LastSave(time=run.saved, files=run.files, bytes=run.bytes) if run.saved else None,
@@ -136,7 +125,7 @@ def _latest(own: JournalEntry | None, whole: JournalEntry | None, started: float
 
 
 def _of_node(node: str, part: JournalEntry, now: float) -> NodeFate:
-    state, reason = part.state if part.state in set(_WORST_FIRST) - {"running"} else "unknown", part.reason
+    state, reason = part.state if part.state in _OF_A_NODE else "unknown", part.reason
     if state == "rescuing" and now - part.updated > _SILENCE:
         state, reason = "parked", "its rescue has stopped reporting"
     is_moving = state == "rescuing"

@@ -23,9 +23,8 @@ def array_text(tasks: Sequence[JobReport], now: float) -> str:
         outcome = ", ".join(filter(None, [_results(task), task["state"]])) or "not in the queue"
         alike.setdefault(outcome, []).append(task["job"])
     rows = [[f"{len(names):,}", outcome, hostlist.fold(names)] for outcome, names in alike.items()]
-    sections = [
-        f"array {array}: {counted(len(tasks), 'task')}\n" + _indented(["TASKS", "STATE", "IDS"], rows)
-    ]
+    title = f"array {array}: {counted(len(tasks), 'task')}\n"
+    sections = [title + _indented(["TASKS", "STATE", "IDS"], rows)]
     failures = [task for task in ranked if _has_failed(task) and task["outputs"]]
     if failures:
         sections.append(as_text(failures[:_MOST_FAILURES], now))
@@ -56,7 +55,7 @@ def as_text(jobs: Sequence[JobReport], now: float) -> str:
     arrays = {job["job"].partition("_")[0] for job in jobs if "_" in job["job"]}
     for job in jobs:
         if job["nodes"] or job["outputs"]:
-            number = f" ({job['number']})" * ("_" in job["job"])
+            number = f" ({job['number']})" if "_" in job["job"] else ""
             sections.append(_job(job["job"] + number, job, now))
         elif job["job"] in arrays:  # Slurm forgets the indexes of tasks that are cancelled as they wait.
             sections.append(_job(f"{job['job']} (tasks that never started)", job, now))
@@ -76,7 +75,7 @@ def _job(title: str, job: JobReport, now: float) -> Iterator[str]:
     attempts = {output["attempt"] for output in job["outputs"]}
     has_attempts = any([job["attempt"], *attempts])
     for output in job["outputs"]:
-        attempt = f"attempt {output['attempt']}: " * has_attempts
+        attempt = f"attempt {output['attempt']}: " if has_attempts else ""
         name = f"{output['path']} -> {output['dest']}" if output["dest"] else "results"
         yield printable(f"  {attempt}{name}: {output['state']}")
         yield from (printable(f"    {line}") for line in _output(output, now))
@@ -129,7 +128,7 @@ def _node(node: NodeFate, now: float) -> str:
             moved = f"; last moved {_ago(node['moved'], now)}" if node["moved"] else ""
             return f"being rescued, {amount} as of {_ago(when, now)}{moved}"
         case "parked" if until := node["kept_until"]:
-            passed = ", which has passed, so they may be gone" * (until < now)
+            passed = ", which has passed, so they may be gone" if until < now else ""
             return f"parked until {format_date(until)}{passed}; as of {format_date(when)}{why}"
         case "parked" | "dropped":
             return node["state"] + why

@@ -2,23 +2,21 @@
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
-from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline
 from slurm_scratch.admin.status import fate, status
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import ids, queue
 from slurm_scratch.slurm.ids import JobId, QueuedJob
 from slurm_scratch.slurm.job import Job, client_env
-from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.inside.visit import Visit
 from slurm_scratch.staging.run import journal
 from slurm_scratch.staging.run.journal import JournalEntry, Name
+from slurm_scratch.text import by_numbers
 
 # Asking a job's nodes takes a job step, which is too much to do for each task of a large array.
 MOST_ASKED = 8
@@ -83,20 +81,24 @@ def of_id(text: str) -> StatusAnswer:
     if not (members := _members(wanted, listed, entries)):
         hint = "only jobs that used `scratch run` with --out or --here leave a record, for 30 days"
         raise ScratchError("; ".join([f"nothing is known of a job {text.strip()} of yours", *warnings]), hint)
-    uses, jobs = _uses(wanted, members, warnings), []
-    for shown, number, rows in members:
-        # Tasks that never started have their array's number, and so may one that did.
-        own, task = entries.get(number, {}), shown.partition("_")[2]
-        is_anothers = bool(task) and any(entry.task not in ("", task) for entry in own.values())
-        live = _live_attempt(rows, own)
-        outputs = [] if is_anothers else fate.of_job(own, live, time.time())
-        state = rows[0].state if rows else "UNKNOWN" if is_slurm_silent else None
-        attempt, nodes = rows[0].restarts if rows and live is None else live, uses.get(shown, [])
-        jobs.append(
-            JobReport(job=shown, number=number, state=state, attempt=attempt, nodes=nodes, outputs=outputs)
-        )
+    uses = _uses(wanted, members, warnings)
+    jobs = [_report(member, entries.get(member.number, {}), uses.get(member.shown, [])) for member in members]
+    for job in jobs if is_slurm_silent else ():
+        job["state"] = "UNKNOWN"
     _mark_gone([node for job in jobs for output in job["outputs"] for node in output["nodes"]])
     return StatusAnswer(jobs=jobs, warnings=warnings)
+
+
+def _report(member: _Member, entries: dict[Name, JournalEntry], nodes: list[NodeUse]) -> JobReport:
+    shown, number, rows = member
+    # Tasks that never started have their array's number, and so may one that did.
+    task = shown.partition("_")[2]
+    is_anothers = bool(task) and any(entry.task not in ("", task) for entry in entries.values())
+    live = _live_attempt(rows, entries)
+    outputs = [] if is_anothers else fate.of_job(entries, live, time.time())
+    state = rows[0].state if rows else None
+    attempt = rows[0].restarts if rows and live is None else live
+    return JobReport(job=shown, number=number, state=state, attempt=attempt, nodes=nodes, outputs=outputs)
 
 
 def _mark_gone(nodes: list[fate.NodeFate]) -> None:
@@ -106,7 +108,7 @@ def _mark_gone(nodes: list[fate.NodeFate]) -> None:
     def missing() -> set[str]:
         return {directory for directory in directories if not os.path.exists(directory)}
 
-    gone = deadline.gather({"rescued": missing}, _DEST_TIMEOUT)["rescued"] if directories else set()
+    gone = deadline.call("rescued", missing, _DEST_TIMEOUT) if directories else set()
     for node in nodes:
         if not isinstance(gone, ScratchError) and node["directory"] in gone:
             node["reason"] = (
@@ -119,7 +121,7 @@ def _live_attempt(rows: list[QueuedJob], entries: Collection[Name]) -> int | Non
         return None
     # A requeue is counted as soon as the attempt starts to end.
     is_requeued = row.state == "COMPLETING" and all(name.attempt != row.restarts for name in entries)
-    return max(0, row.restarts - is_requeued)
+    return max(0, row.restarts - 1) if is_requeued else row.restarts
 
 
 def read_journal(wanted: JobId | None, *, is_slurm_silent: bool) -> tuple[Journal, list[str]]:
@@ -127,7 +129,7 @@ def read_journal(wanted: JobId | None, *, is_slurm_silent: bool) -> tuple[Journa
     cluster = ""
     with contextlib.suppress(ScratchError):
         cluster = "" if is_slurm_silent else ids.cluster_name()
-    found = deadline.gather({"journal": partial(_read, wanted, cluster)}, _TIMEOUT / 2)["journal"]
+    found = deadline.call("journal", partial(_read, wanted, cluster), _TIMEOUT / 2)
     return ({}, [f"cannot read ~/{journal.DIRECTORY}: {found}"]) if isinstance(found, ScratchError) else found
 
 
@@ -168,12 +170,16 @@ def _read(wanted: JobId | None, cluster: str) -> tuple[Journal, list[str]]:
 
 def _members(wanted: JobId, listed: list[QueuedJob], entries: Journal) -> list[_Member]:
     members: dict[str, _Member] = {}
-    for row in sorted(listed, key=lambda row: _order(row.shown)):
+    for row in sorted(listed, key=lambda row: by_numbers(row.shown)):
         shown, is_component, _ = row.shown.partition("+")
         number = int(shown) if is_component else row.number
         members.setdefault(shown, _Member(shown, number, [])).listed.append(row)
     known = {member.number for member in members.values()}
-    chosen = [member for member in members.values() if any(_means(wanted, *row[:2]) for row in member.listed)]
+    chosen = [
+        member
+        for member in members.values()
+        if any(_means(wanted, row.number, row.shown) for row in member.listed)
+    ]
     others = entries.keys() - known
     active = _active_jobs() if others - {wanted.number} else set()
     for number in others:
@@ -186,7 +192,7 @@ def _members(wanted: JobId, listed: list[QueuedJob], entries: Journal) -> list[_
         ways = [(number, shown), *((own, f"{number}+{index}") for index, own in enumerate(components))]
         if any(_means(wanted, *way) for way in ways):
             chosen.append(_Member(shown, number, []))
-    return sorted(chosen, key=lambda member: (_order(member.shown), member.number))
+    return sorted(chosen, key=lambda member: (by_numbers(member.shown), member.number))
 
 
 def _active_jobs() -> set[int]:
@@ -196,17 +202,13 @@ def _active_jobs() -> set[int]:
         return set()
 
 
-def _order(shown: str) -> list[int]:
-    return [int(number) for number in re.findall("[0-9]+", shown)]
-
-
 def _means(wanted: JobId, number: int, shown: str) -> bool:
     if wanted.component is not None:
         return shown == f"{wanted.number}+{wanted.component}"
     array, _, task = shown.partition("_")
     if wanted.tasks:
         return array == str(wanted.number) and wanted.has_task(task)
-    return wanted.number in (number, _order(shown)[0])
+    return wanted.number in (number, int(array.partition("+")[0]))
 
 
 def _uses(wanted: JobId, members: list[_Member], warnings: list[str]) -> dict[str, list[NodeUse]]:
@@ -217,7 +219,7 @@ def _uses(wanted: JobId, members: list[_Member], warnings: list[str]) -> dict[st
     calls = {f"use-{index}": partial(_ask_nodes, member) for index, member in enumerate(running)}
     uses = {}
     for member, found in zip(running, deadline.gather(calls, _TIMEOUT).values(), strict=True):
-        rows = [row for row in member.listed if _means(wanted, *row[:2])]
+        rows = [row for row in member.listed if _means(wanted, row.number, row.shown)]
         nodes = dict.fromkeys(node for row in rows for node in _running_on(row))
         uses[member.shown] = [
             _unknown(node, str(found)) if isinstance(found, ScratchError) else found[node] for node in nodes
@@ -233,7 +235,7 @@ def _running_on(row: QueuedJob) -> tuple[str, ...]:
 def _ask_nodes(member: _Member) -> dict[str, NodeUse]:
     job = Job(str(member.number), tuple(map(_running_on, member.listed)))
     with Visit(job) as visit:
-        uses = visit.ask(Gauge.use, job.id)
+        uses = {node: _use(node, found) for node, found in visit.ask(status.Surveyor.survey, job.id).items()}
     return uses | {node: _unknown(node, str(error)) for node, error in visit.failures.items()}
 
 
@@ -241,14 +243,10 @@ def _unknown(node: str, problem: str) -> NodeUse:
     return NodeUse(node=node, problem=problem, bytes=None, exact=False, limit=None, free=None)
 
 
-class Gauge(Worker):
-    def use(self, job: str) -> NodeUse:
-        """By the node's config, since a login host may have none."""
-        found = status.of_this_node(configuration.load(), job)
-        if not found["jobs"]:
-            return _unknown(self.node.name, found["problem"] or "the job has no directory here")
-        own = found["jobs"][0]
-        size, limit, free = own["bytes"], own["limit"], found["free"]
-        return NodeUse(
-            node=self.node.name, problem=None, bytes=size, exact=own["exact"], limit=limit, free=free
-        )
+def _use(node: str, found: status.NodeStatus) -> NodeUse:
+    if not found["jobs"]:
+        return _unknown(node, found["problem"] or "the job has no directory here")
+    own, free = found["jobs"][0], found["free"]
+    return NodeUse(
+        node=node, problem=None, bytes=own["bytes"], exact=own["exact"], limit=own["limit"], free=free
+    )

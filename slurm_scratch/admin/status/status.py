@@ -10,10 +10,9 @@ from typing import Any, TypedDict
 from slurm_scratch import cachedir, layout, process, readiness
 from slurm_scratch import config as configuration
 from slurm_scratch.admin import deadline
-from slurm_scratch.admin.check import fullness
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.jobs import parked, records, settings, site, trash, tree
+from slurm_scratch.jobs import parked, records, settings, site, sizes, trash, tree
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.rescue import rescue_queue
 from slurm_scratch.slurm.job import Job, client_env, node_name, user_name
@@ -82,10 +81,10 @@ class NodeStatus(TypedDict):
 
 
 def of_this_node(config: Config, job: str | None = None) -> NodeStatus:
-    found = deadline.gather({"status": lambda: survey(config, job)}, _TIMEOUT)["status"]
-    return (
-        unready(config, f"cannot read {config.root}: {found}") if isinstance(found, ScratchError) else found
-    )
+    found = deadline.call("status", lambda: survey(config, job), _TIMEOUT)
+    if isinstance(found, ScratchError):
+        return unready(config, f"cannot read {config.root}: {found}")
+    return found
 
 
 def of_job(config: Config, job: Job) -> list[NodeStatus]:
@@ -94,14 +93,13 @@ def of_job(config: Config, job: Job) -> list[NodeStatus]:
     from slurm_scratch.staging.agents.client import Agents
 
     with Agents(job, 4 * _TIMEOUT) as agents:
-        given = config.root, config.rescue.keep, config.disks.expect
-        return list(agents.call(Surveyor.survey, job.id, *given).values())
+        return list(agents.call(Surveyor.survey, job.id).values())
 
 
 class Surveyor(Worker):
-    def survey(self, job: str, root: str, keep: float, expect: int) -> NodeStatus:
-        given = {"root": root, "rescue": {"keep": keep}, "disks": {"expect": expect}}
-        return of_this_node(configuration.from_settings(given), job)
+    def survey(self, job: str) -> NodeStatus:
+        """By the node's own config, which need not be the caller's."""
+        return of_this_node(configuration.load(), job)
 
 
 def unready(config: Config, problem: str | None) -> NodeStatus:
@@ -138,7 +136,8 @@ def survey(config: Config, job: str | None = None, patience: float = PATIENCE) -
     if uid == 0:
         waiting = trash.read_all(root)
         since = waiting[0].since if waiting else None
-        status["trash"] = {"items": len(waiting), "since": since, **_use([i.path for i in waiting], patience)}
+        size = tree.count([item.path for item in waiting], patience)
+        status["trash"] = {"items": len(waiting), "since": since, **_use(size)}
     return status
 
 
@@ -152,35 +151,30 @@ def _jobs(root: str, job: str | None, patience: float) -> list[JobStatus]:
 def _all_parked(config: Config, patience: float) -> list[ParkedStatus]:
     items = [item for item in parked.read_all(config.root) if os.geteuid() in (0, item.record.uid)]
     copying = parked.being_copied() if items else set()
-    return [_parked(config, item, item.name in copying, patience / len(items)) for item in items]
+    return [_parked(config, item, _rescue_state(item, copying), patience / len(items)) for item in items]
 
 
 def _job(root: str, record: Record, patience: float) -> JobStatus:
-    directory = record.find(root)
     return {
         "job": record.job,
         "name": None,
         "user": record.user,
-        "directory": directory,
+        "directory": record.find(root),
         "started": record.started,
         "limit": record.limit if record.project else None,
-        **(_charged(record, directory) or _use([directory], patience)),
+        **_use(sizes.used(root, record, patience)),
     }
 
 
-def _charged(record: Record, directory: str) -> Use | None:
-    """Inside a directory with a project quota, statvfs describes the quota."""
-    if record.project:
-        with contextlib.suppress(OSError), tree.Directory(os.path.dirname(directory)) as parent:
-            with tree.Directory(os.path.basename(directory), parent) as own:
-                quota = os.statvfs(own.fd)
-            if abs(quota.f_blocks * quota.f_frsize - record.limit) < quota.f_frsize:
-                return Use(bytes=(quota.f_blocks - quota.f_bfree) * quota.f_frsize, exact=True)
-    return None
+def _rescue_state(item: parked.Parked, copying: set[str]) -> str:
+    if item.name in copying:
+        return "copying"
+    if item.saved:
+        return "saved"
+    return "queued" if rescue_queue.is_queued(item) else "waiting"
 
 
-def _parked(config: Config, item: parked.Parked, copying: bool, patience: float) -> ParkedStatus:
-    idle = "saved" if item.saved else "queued" if rescue_queue.is_queued(item) else "waiting"
+def _parked(config: Config, item: parked.Parked, state: str, patience: float) -> ParkedStatus:
     return {
         "job": item.record.job,
         "attempt": item.record.attempt,
@@ -190,9 +184,9 @@ def _parked(config: Config, item: parked.Parked, copying: bool, patience: float)
         "kept_until": item.since + config.rescue.keep,
         "tries": item.tries,
         "reason": item.reason,
-        "state": "copying" if copying else idle,
+        "state": state,
         "progress": _progress(item.directory),
-        **(Use(bytes=item.size, exact=True) if item.size else _use([item.directory], patience)),
+        **_use(tree.Size(item.size, 0) if item.size else tree.count([item.directory], patience)),
     }
 
 
@@ -211,9 +205,8 @@ def _progress(directory: str) -> RescueProgress | None:
     return None
 
 
-def _use(paths: list[str], patience: float) -> Use:
-    size, exact = fullness.count(paths, patience)
-    return Use(bytes=size.bytes, exact=exact)
+def _use(size: tree.Size) -> Use:
+    return Use(bytes=size.bytes, exact=size.exact)
 
 
 def cache_row(entry: cachedir.CacheEntry) -> dict[str, Any]:

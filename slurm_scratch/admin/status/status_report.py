@@ -45,23 +45,15 @@ def cache_text(entries: Sequence[Row], now: float, *, with_users: bool) -> str:
     alike: dict[tuple[str, str, int, int], list[Row]] = {}
     for entry in entries:
         alike.setdefault((entry["user"], entry["source"], entry["files"], entry["bytes"]), []).append(entry)
-    with_nodes, rows = any("node" in entry for entry in entries), []
+    with_nodes = any("node" in entry for entry in entries)
+    heading, rows = ["USER", "SOURCE", "FILES", "SIZE", "LAST USED", "JOBS", "NODES"], []
     for (user, source, files, size), copies in alike.items():
         nodes = hostlist.fold(dict.fromkeys(copy["node"] for copy in copies)) if with_nodes else ""
         idle = format_duration(max(0, now - max(copy["last_used"] for copy in copies)))
         jobs = " ".join(dict.fromkeys(job for copy in copies for job in copy["jobs"]))
-        cells = [source, f"{files:,}", format_size(size), f"{idle} ago", jobs]
-        rows.append([*[user] * with_users, *cells, *[nodes] * with_nodes])
-    heading = [
-        *["USER"] * with_users,
-        "SOURCE",
-        "FILES",
-        "SIZE",
-        "LAST USED",
-        "JOBS",
-        *["NODES"] * with_nodes,
-    ]
-    return table(heading, rows) if rows else ""
+        rows.append([user, source, f"{files:,}", format_size(size), f"{idle} ago", jobs, nodes])
+    shown = slice(0 if with_users else 1, None if with_nodes else -1)
+    return table(heading[shown], [row[shown] for row in rows]) if rows else ""
 
 
 def _where(row: Row, now: float) -> str:

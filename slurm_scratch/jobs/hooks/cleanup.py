@@ -1,18 +1,14 @@
 """After an epilog: deletes a small tree there and then, and starts a sweep only if one has work to do."""
 
-from __future__ import annotations
-
 import os
 import select
 import time
 
 from slurm_scratch import mounts
+from slurm_scratch.config import Config
 from slurm_scratch.jobs import background, history, parked, places, space, trash, tree
-from slurm_scratch.lean import TYPE_CHECKING, suppress
-
-if TYPE_CHECKING:
-    from slurm_scratch.config import Config
-    from slurm_scratch.jobs.records import Record
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import suppress
 
 _MOST_FILES, _MOST_BYTES = 200, 16 << 20
 # The longest that a job's end waits for the deletion, whatever the tree or the disk does.

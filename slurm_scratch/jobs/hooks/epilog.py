@@ -1,16 +1,13 @@
 """Takes a job's directory away, in a time that nothing in it can stretch."""
 
-from __future__ import annotations
-
 import time
 
+from slurm_scratch.config import Config
 from slurm_scratch.errors import explain
 from slurm_scratch.jobs import exports, legacy, parked, places, records, requeued, retire, settings, user_dirs
 from slurm_scratch.jobs.hooks import cleanup
-from slurm_scratch.lean import TYPE_CHECKING, suppress
-
-if TYPE_CHECKING:
-    from slurm_scratch.config import Config
+from slurm_scratch.jobs.records import Record
+from slurm_scratch.lean import suppress
 
 # slurmd runs no Prolog for a job that it still remembers, and forgets ended jobs at most once in two seconds.
 # The controller restarts a requeued job just one second after it may be forgotten, counting from our return.
@@ -19,7 +16,7 @@ _REQUEUE_PAUSE = 2
 _LOCK_PATIENCE = 5
 
 
-def run(config: Config, job: str, restarts: str, described: records.Record | None) -> tuple[str, str]:
+def run(config: Config, job: str, restarts: str, described: Record | None) -> tuple[str, str]:
     """What was done, and a warning if something is left to the sweep.
 
     `described` is the job as Slurm's variables have it, if they are whole.
@@ -50,7 +47,7 @@ def run(config: Config, job: str, restarts: str, described: records.Record | Non
     return outcome
 
 
-def _request_hold(config: Config, job: str, ended: records.Record | None, began: float) -> None:
+def _request_hold(config: Config, job: str, ended: Record | None, began: float) -> None:
     """If the job's results have been parked, or are yet to be."""
     unsaved = [(config, ended)] if ended and parked.find(config.root, ended.name) else []
     for each in settings.each_root(config):
@@ -61,7 +58,7 @@ def _request_hold(config: Config, job: str, ended: records.Record | None, began:
         places.write(f"{parked.HOLDS}/{job}", f"{began} {record.name} {each.root}")
 
 
-def _find(current: Config, job: str) -> tuple[Config, records.Record | None, bool]:
+def _find(current: Config, job: str) -> tuple[Config, Record | None, bool]:
     """The config with the job's root, its record, and whether an earlier attempt had to be retired first."""
     for config in settings.each_root(current):
         legacy.migrate(root := config.root)
@@ -75,7 +72,7 @@ def _find(current: Config, job: str) -> tuple[Config, records.Record | None, boo
     return current, None, False
 
 
-def _end(config: Config, job: str, record: records.Record | None) -> str:
+def _end(config: Config, job: str, record: Record | None) -> str:
     root = config.root
     if not record:
         exports.withdraw(root, job)

@@ -29,7 +29,7 @@ def watch(root: str, job: str) -> None:
 
 
 def _of_a_task(record: Record) -> list[int] | None:
-    daemons = {pid for pid, job in steps.daemons().items() if job in record.ids}
+    daemons = {step.pid for step in steps.running() if step.job in record.ids}
     for pid in steps.processes() if daemons else ():
         with contextlib.suppress(OSError, KeyError):
             lines = (places.read(f"/proc/{pid}/status") or "").split("\n")

@@ -4,8 +4,6 @@ This runs for every job, so on its usual path it imports only the standard modul
 anyway or that are written in C. See `lean`. The installed hooks call `main`, as -m would import more.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import time
@@ -14,12 +12,9 @@ from slurm_scratch.boot import boot_id
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.jobs import exports, records, settings, site
 from slurm_scratch.jobs.hooks import waiting
-from slurm_scratch.lean import TYPE_CHECKING, suppress
+from slurm_scratch.lean import Mapping, suppress
 from slurm_scratch.log import log
 from slurm_scratch.text import say
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 # Tells the scripts in etc/hooks that we mean to fail. Python that cannot start exits with 1 or 2.
 REFUSED = 78
@@ -31,7 +26,7 @@ def run(hook: str, env: Mapping[str, str]) -> None:
     try:
         job = str(_number(env, "SLURM_JOB_ID", least=1))
         record = _describe(job, env) if hook == "prolog" else None
-        config = settings.for_hook()
+        config = settings.load()
         site.remember(env)
         if record:
             from slurm_scratch.jobs.hooks import prolog

@@ -1,11 +1,10 @@
 """Gives a job its directory."""
 
-from __future__ import annotations
-
 import errno
 import os
 
 from slurm_scratch import layout, readiness, sharing
+from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.jobs import (
     background,
@@ -22,13 +21,10 @@ from slurm_scratch.jobs import (
     trash,
     user_dirs,
 )
+from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Directory
-from slurm_scratch.lean import TYPE_CHECKING, suppress
+from slurm_scratch.lean import suppress
 from slurm_scratch.units import format_size
-
-if TYPE_CHECKING:
-    from slurm_scratch.config import Config
-    from slurm_scratch.jobs.records import Record
 
 # No user can cause these, and the next job would meet them too. XFS and ext4 report damage as EUCLEAN.
 _SICK_DISK = (errno.EIO, errno.EROFS, errno.EUCLEAN, errno.ENODEV, errno.EBADMSG)

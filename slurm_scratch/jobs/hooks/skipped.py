@@ -106,6 +106,6 @@ if __name__ == "__main__":
     os.umask(0o077)
     # The task prolog then says that the job has no directory.
     with contextlib.suppress(OSError, ScratchError):
-        settings = configuration.saved(None)[0] or configuration.load(configuration.DEFAULT_PATH)
+        settings = configuration.saved()[0] or configuration.load(configuration.DEFAULT_PATH)
         for line in lines(settings, os.environ["SLURM_JOB_ID"], int(restarts) if restarts.isdecimal() else 0):
             print(line)

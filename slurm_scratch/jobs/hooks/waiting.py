@@ -5,17 +5,12 @@ Whoever locks that file does the job's work, and nobody else. If it is another h
 when it has succeeded. A script that finds it empty starts Python itself, so a failure here costs only time.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import time
 
 from slurm_scratch.jobs import places
-from slurm_scratch.lean import TYPE_CHECKING, suppress
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+from slurm_scratch.lean import Callable, Mapping, suppress
 
 # As long as the scripts wait. A hook that has been slower than this takes on no more work.
 PATIENCE = 0.5

@@ -69,10 +69,8 @@ def run(
 
 
 def _account(record: Record) -> tuple[list[int], dict[str, str]]:
-    env, groups = (
-        {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "USER": record.user},
-        {record.gid, *(record.groups or ())},
-    )
+    env = {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "USER": record.user}
+    groups = {record.gid, *(record.groups or ())}
     with contextlib.suppress(KeyError):
         # The name may since have been given to someone else.
         if (account := pwd.getpwnam(record.user)).pw_uid == record.uid:
@@ -100,4 +98,5 @@ def _await(child: "subprocess.Popen[bytes]", timeout: float) -> Exit:
     if status < 0:
         return Exit(f"it was killed by signal {-status}", said, -status in (signal.SIGKILL, signal.SIGTERM))
     last_line = said.strip().rpartition("\n")[2].removeprefix("scratch: ")
-    return Exit((last_line[: parked.REASON_LENGTH] or f"exit status {status}") if status else "", said)
+    failure = last_line[: parked.REASON_LENGTH] or f"exit status {status}"
+    return Exit(failure if status else "", said)

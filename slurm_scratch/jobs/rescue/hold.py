@@ -57,7 +57,7 @@ def _hasten(config: Config, wanted: Callable[[Parked], bool]) -> list[Parked]:
                 if (
                     config.rescue.enabled
                     and time.time() - item.tried >= pause
-                    and not rescue_queue.is_running(item)
+                    and not parked.is_being_rescued(item)
                 ):
                     rescue_queue.add(item.name)
         rescue_queue.start(each)

@@ -25,7 +25,8 @@ _KEEP, _TIMEOUT = 30 * 86400, 60
 def tell(config: Config, record: Record, logs: str, message: str, *, is_drop: bool = False) -> str:
     """Why the user could not be told, or nothing."""
     arguments = ["tell", logs, f"{record.job}.{record.node}", message.replace("\0", "")]
-    arguments += [str(record.attempt)] * is_drop
+    if is_drop:
+        arguments.append(str(record.attempt))
     return as_user.run(record, _MODULE, arguments, config.rescue.memory, _TIMEOUT).failure
 
 

@@ -44,12 +44,12 @@ def _try(config: Config, item: Parked, report: Report) -> None:
     if item.saved:
         log(f"rescue: saved the results of {item.whose}")
         history.add(root, "rescued", owner)
-        parked.discard_saved(root, item)
+        parked.discard_saved(item)
         return
     before = before or tree.measure(item.directory)
     logs = notices.find_logs(config, item, "logs" if item.in_place else "trim")
     item = item._replace(size=tree.measure(item.directory), trimmed=True, logs=logs or item.logs)
-    parked.save_anywhere(root, item)
+    parked.save_anywhere(item)
     if before > item.size:
         history.add(root, "deleted", owner, bytes=before - item.size)
     if retention.was_last_try(config, item, began):
@@ -59,7 +59,7 @@ def _try(config: Config, item: Parked, report: Report) -> None:
 def _copy(config: Config, item: Parked) -> Parked:
     record, limits = item.record, config.rescue
     item = item._replace(tries=item.tries + 1, tried=time.time())
-    parked.save_anywhere(config.root, item)
+    parked.save_anywhere(item)
     arguments = ["--job", record.job, "--attempt", str(record.attempt), "--node", record.node]
     if dest := parked.take_request(item):
         arguments.append(f"--to={dest}")
@@ -69,7 +69,7 @@ def _copy(config: Config, item: Parked) -> Parked:
     )
     item = item._replace(tried=time.time(), reason=failure, killed=killed, saved=not failure)
     if failure:
-        parked.save_anywhere(config.root, item)
+        parked.save_anywhere(item)
         log(f"rescue: try {item.tries} for {item.whose} failed: {failure}", warning=True)
         history.add(config.root, "failed", history.owner_of(record))
     return item

@@ -26,14 +26,6 @@ def is_queued(item: Parked) -> bool:
     return os.path.exists(_mark(item.name))
 
 
-def is_running(item: Parked) -> bool:
-    try:
-        with parked.lock(item.name):
-            return False
-    except TimeoutError:
-        return True
-
-
 def _share(config: Config) -> int:
     return max(config.rescue.parallel // 2, 1)
 
@@ -41,13 +33,13 @@ def _share(config: Config) -> int:
 def start(config: Config) -> set[str]:
     """The names of those that were started: first tries first, and then whichever has waited longest."""
     items, started = parked.read_all(config.root), set()
-    running = [item for item in items if is_running(item)]
-    held = Counter(item.record.uid for item in running)
+    running = [item for item in items if parked.is_being_rescued(item)]
+    at_work = Counter(item.record.uid for item in running)
     for item in sorted(items, key=lambda item: item.tried):
-        has_room = held.total() < config.rescue.parallel and held[item.record.uid] < _share(config)
+        has_room = at_work.total() < config.rescue.parallel and at_work[item.record.uid] < _share(config)
         if has_room and item not in running and is_queued(item):
             background.start("jobs.rescue.rescue", config.root, item.name)
-            held[item.record.uid] += 1
+            at_work[item.record.uid] += 1
             started.add(item.name)
     return started
 

@@ -12,7 +12,7 @@ from slurm_scratch.jobs import history, parked, places, space, trash
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.parked import Parked
 from slurm_scratch.jobs.rescue import notices, rescue_queue
-from slurm_scratch.units import format_duration, format_size
+from slurm_scratch.units import format_date, format_duration, format_size
 
 # Lustre, GPFS and automounted homes can arrive long after the first sweep of a boot.
 _BOOT_GRACE = 3600
@@ -21,13 +21,13 @@ _BOOT_GRACE = 3600
 def tend(config: Config, report: Report, *, at_once: bool) -> None:
     """Start the rescues that are due, each in its own process."""
     hold_to_size(config, report)
-    dropped, due = {outcome.path for outcome in report.outcomes if outcome.action == "drop"}, []
+    dropped, due = report.paths("drop"), []
     for item in parked.read_all(config.root):
-        if item.directory in dropped or rescue_queue.is_running(item):
+        if item.directory in dropped or parked.is_being_rescued(item):
             continue
         if item.saved:
             if not report.dry_run:
-                parked.discard_saved(config.root, item)
+                parked.discard_saved(item)
         elif not config.rescue.enabled:
             if time.time() >= _expiry(config, item):
                 drop_expired(config, item, report)
@@ -63,7 +63,7 @@ def _is_due(config: Config, item: Parked) -> bool:
 def was_last_try(config: Config, item: Parked, began: float) -> bool:
     """Expired results go after one more failure. It must be one that says something about their DEST."""
     # A clean-up that kills every try still lets each make progress.
-    end = _expiry(config, item) + config.rescue.keep * item.killed
+    end = _expiry(config, item) + (config.rescue.keep if item.killed else 0)
     return began >= end and not _is_early_in_boot(item) and not item.in_place
 
 
@@ -98,22 +98,22 @@ def give_way(config: Config, report: Report, needed: int) -> bool:
 def crowding(config: Config) -> str:
     """Why the node should take no jobs, if it is parked results that leave less than health.min_free."""
     root, items = config.root, parked.read_all(config.root)
-    held = sum(item.size for item in items)
+    size = sum(item.size for item in items)
     least, free = space.share(root, config.health.min_free), space.free(root)
     # What jobs hold and have left will come back. Until it has, the results must fill the disk on their own.
     is_busy = bool(places.names(places.state(root, "jobs")))
     with contextlib.suppress(PermissionError):
         leased = set(places.names(places.state(root, "leases"))) - {item.record.user for item in items}
         is_busy = is_busy or bool(leased or trash.read_all(root))
-    is_filled = held > space.share(root, 1.0) - least if is_busy else free + held >= least
-    if not (held and free < least and is_filled):
+    is_filled = size > space.share(root, 1.0) - least if is_busy else free + size >= least
+    if not (size and free < least and is_filled):
         return ""
-    return f"unsaved results fill {root}: they hold {format_size(held)}, and {format_size(free)} is free"
+    return f"unsaved results fill {root}: they hold {format_size(size)}, and {format_size(free)} is free"
 
 
 def _droppable(config: Config, report: Report) -> list[Parked]:
     """Those that have failed, and have been trimmed to their results."""
-    gone = {outcome.path for outcome in report.outcomes if outcome.action == "drop"}
+    gone = report.paths("drop")
     return [
         item
         for item in parked.read_all(config.root)
@@ -131,24 +131,25 @@ def over_limit(items: list[Parked], limit: int) -> list[Parked]:
 
 def to_free(items: list[Parked], needed: int) -> list[Parked]:
     """As many as it takes. Jobs gain nothing from results that are a sliver of what they lack."""
-    held: Counter[int] = Counter()
+    sizes = _by_user(items)
+    sliver = needed / 10 / max(len(sizes), 1)
+    return _oldest_of_the_largest([item for item in items if sizes[item.record.uid] >= sliver], needed)
+
+
+def _by_user(items: list[Parked]) -> Counter[int]:
+    sizes: Counter[int] = Counter()
     for item in items:
-        held[item.record.uid] += item.size
-    sliver = needed / 10 / max(len(held), 1)
-    return _oldest_of_the_largest([item for item in items if held[item.record.uid] >= sliver], needed)
+        sizes[item.record.uid] += item.size
+    return sizes
 
 
 def _oldest_of_the_largest(items: list[Parked], amount: int) -> list[Parked]:
     """The oldest of whoever holds the most, so that one user's failures do not push out another's."""
     kept, chosen = sorted((item for item in items if item.size), key=lambda item: item.since), []
-    held: Counter[int] = Counter()
-    for item in kept:
-        held[item.record.uid] += item.size
     while amount > 0 and kept:
-        uid = held.most_common(1)[0][0]
+        [(uid, _)] = _by_user(kept).most_common(1)
         chosen.append(oldest := next(item for item in kept if item.record.uid == uid))
         kept.remove(oldest)
-        held[uid] -= oldest.size
         amount -= oldest.size
     return chosen
 
@@ -165,12 +166,11 @@ def _drop_if_idle(config: Config, item: Parked, why: str, report: Report) -> boo
 
 
 def _drop(config: Config, item: Parked, why: str) -> bool:
-    if not parked.discard(config.root, item):
+    if not parked.discard(item):
         return False
     history.add(config.root, "dropped", history.owner_of(item.record), bytes=item.size)
-    when = time.strftime("%Y-%m-%d %H:%M")
     message = f"{item.record.node} deleted the unsaved results of job {item.record.job} "
-    message += f"({format_size(item.size)}) on {when}: {why}"
+    message += f"({format_size(item.size)}) on {format_date(time.time())}: {why}"
     notices.leave(item, message + (f". Its rescue had failed: {item.reason}" if item.reason else ""))
     return True
 

@@ -1,9 +1,12 @@
 """What one sweep asks Slurm. Each question goes once for each node or user, and only if it is needed."""
 
+import contextlib
+
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import site
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.records import Record
+from slurm_scratch.slurm import queue
 
 _SQUEUE_TIMEOUT = 20
 
@@ -16,8 +19,6 @@ class Controller:
 
     def jobs_on(self, node: str) -> dict[str, int] | None:
         """The uid of each, or None if there is no answer."""
-        from slurm_scratch.slurm import queue
-
         if node not in self._jobs:
             try:
                 self._jobs[node] = queue.jobs_on(node, site.client_env(), _SQUEUE_TIMEOUT)
@@ -33,14 +34,8 @@ class Controller:
 
     def has_restarted(self, record: Record) -> bool:
         """Whether Slurm answers that a later attempt is running on the same node."""
-        from slurm_scratch.slurm import queue
-
-        if record.node not in self._restarts:
-            try:
-                self._restarts[record.node] = queue.restarts_on(
-                    record.node, site.client_env(), _SQUEUE_TIMEOUT
-                )
-            except ScratchError:
-                self._restarts[record.node] = {}
-        restarts = self._restarts[record.node]
-        return any(restarts.get(job, 0) > record.attempt for job in record.ids)
+        if (node := record.node) not in self._restarts:
+            self._restarts[node] = {}
+            with contextlib.suppress(ScratchError):
+                self._restarts[node] = queue.restarts_on(node, site.client_env(), _SQUEUE_TIMEOUT)
+        return any(self._restarts[node].get(job, 0) > record.attempt for job in record.ids)

@@ -75,7 +75,10 @@ def empty(
         is_due = bool(then) and not report.dry_run and os.path.exists(wanted)
     if not report.dry_run:
         is_idle_ram = mounts.is_in_memory(config.root) and not records.read_all(config.root)
-        (reserve.release if is_idle_ram else reserve.fill)(config.root)
+        if is_idle_ram:
+            reserve.release(config.root)
+        else:
+            reserve.fill(config.root)
 
 
 def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool = False) -> None:

@@ -35,7 +35,7 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> int:
     disk = os.statvfs(root)
     might_be_over = (disk.f_blocks - disk.f_bfree) * disk.f_frsize > limit
     sizes = _sizes(root, entries, tick) if needed or might_be_over else {}
-    held, is_away = sum(sizes.values()), cache(partial(_is_away, root, controller))
+    cached, is_away = sum(sizes.values()), cache(partial(_is_away, root, controller))
     is_ram = mounts.is_in_memory(root)
     for entry in sorted(entries, key=lambda entry: entry.last_used):
         is_known = entry.ours and not entry.newer
@@ -45,8 +45,8 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> int:
             reason = f"no job has used it for {format_duration(config.cache.max_age)}"
         elif is_known and not entry.whole and now - entry.last_used > _HOUR:
             reason = "its copy was never finished, or is from an earlier boot"
-        elif held > limit:
-            reason = f"the cache holds {format_size(held)}, and cache.max_size is {format_size(limit)}"
+        elif cached > limit:
+            reason = f"the cache holds {format_size(cached)}, and cache.max_size is {format_size(limit)}"
         elif needed > 0:
             reason = f"jobs need {format_size(needed)} more"
         else:
@@ -54,11 +54,9 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> int:
         # Only our own entries say which jobs use them. Any job of the user's may be using the rest.
         if entry.jobs or not (is_known or is_away(entry.user)):
             continue
-        path = _path(root, entry)
-        if report.attempt(
-            Outcome("evict", path, reason), partial(_evict if is_known else _evict_other, root, entry)
-        ):
-            held -= sizes.get(path, 0)
+        path, evict = _path(root, entry), _evict if is_known else _evict_other
+        if report.attempt(Outcome("evict", path, reason), partial(evict, root, entry)):
+            cached -= sizes.get(path, 0)
             needed -= sizes.get(path, 0)
     return needed
 
@@ -78,9 +76,11 @@ def _path(root: str, entry: CacheEntry) -> str:
 
 def _evict(root: str, entry: CacheEntry) -> bool:
     with cachedir.if_unused(root, entry) as parent:
-        return parent is not None and reserve.with_room(
-            root, lambda: trash.put(root, entry.key, parent, "cache")
-        )
+        return parent is not None and _trash(root, entry, parent)
+
+
+def _trash(root: str, entry: CacheEntry, parent: int) -> bool:
+    return reserve.with_room(root, lambda: trash.put(root, entry.key, parent, "cache"))
 
 
 def _evict_other(root: str, entry: CacheEntry) -> bool:
@@ -93,7 +93,7 @@ def _evict_other(root: str, entry: CacheEntry) -> bool:
         returning = {record.job for record in records.all_ended(root) if record.user == entry.user}
         if user_dirs.is_in_use(root, entry.user, directory) or (returning and returning & steps.jobs()):
             return False
-        return reserve.with_room(root, lambda: trash.put(root, entry.key, directory.fd, "cache"))
+        return _trash(root, entry, directory.fd)
 
 
 def _sizes(root: str, entries: list[CacheEntry], tick: Callable[[], None]) -> dict[str, int]:

@@ -21,7 +21,7 @@ def update(root: str) -> None:
             current += [Holder("parked", item.record.job, item.record.user) for item in parked.read_all(root)]
     try:
         # For a while after a disk has gone, the page cache still answers, and jobs that fail leave no record.
-        if current is None or roster.failed(known)[1]:
+        if current is None or roster.failed(known).is_lost:
             roster.save_jobs(*last_known())
         else:
             roster.save_jobs(current, time.time())
@@ -33,7 +33,7 @@ def last_known() -> tuple[list[Holder], float | None]:
     """The list and its time, with any job that has started since. This reads nothing from the root."""
     jobs, listed = roster.load_jobs()
     for job in places.names(layout.EXPORTS):
-        user_directory, leader = os.path.split(jobdir.published(job)[0])
+        user_directory, leader = os.path.split(jobdir.published(job).path)
         if leader:
             jobs.append(Holder("running", leader, os.path.basename(user_directory)))
     return sorted(set(jobs), key=lambda job: (job.state, len(job.job), job.job)), listed

@@ -188,7 +188,8 @@ def _lost_records(config: Config, user: str) -> list[Record]:
         return []
     with directory:
         try:
-            uid, gid = pwd.getpwnam(user)[2:4]
+            account = pwd.getpwnam(user)
+            uid, gid = account.pw_uid, account.pw_gid
         except KeyError:
             found = os.fstat(directory.fd)
             uid, gid = found.st_uid, found.st_gid
