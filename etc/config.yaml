@@ -56,7 +56,7 @@ rescue:
   #enabled: true
   # How long to keep results that cannot be copied.
   #keep: 3d
-  # How long the epilog waits for a rescue, on a node that Slurm may power off.
+  # How long a node that Slurm may power off is kept on for a rescue.
   #hold: 1h
   # The most space that such results may hold: a size, or a share of the disk. Below it, they go
   # early only for space that a job reserved.
