@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from slurm_scratch import config, location
 from slurm_scratch.staging import paths
@@ -60,48 +60,23 @@ def stage_in(source: _Path, to: _Path | None = None, **options: "Unpack[_StageIn
 def stage_in(
     source: list[_P] | tuple[_P, ...], to: _Path | None = None, **options: "Unpack[_StageInKeywords]"
 ) -> list[Path]: ...
-def stage_in(
-    source: _Path | Sequence[_Path],
-    to: _Path | None = None,
-    *,
-    via: str = "auto",
-    shard: bool = False,
-    cache: bool = False,
-    group: str | None = None,
-    writable: bool = False,
-    extract: bool = False,
-    include: str | Sequence[str] = (),
-    exclude: str | Sequence[str] = (),
-    files_from: _Path | None = None,
-    follow_symlinks: bool = False,
-    no_sign_request: bool = False,
-    request_payer: bool = False,
-) -> Path | list[Path]:
+def stage_in(source: _Path | Sequence[_Path], to: _Path | None = None, **options: Any) -> Path | list[Path]:
     """Copy a file, tree, archive or s3:// prefix to every node, and return its path there.
 
-    A list of sources gives a list of paths. The other arguments are those of `scratch stage-in`.
-    Raises ScratchError.
+    A list of sources gives a list of paths. The keywords are the options of `scratch stage-in`, such as
+    `cache=True` and `exclude="*.wav"`. Raises ScratchError.
     """
-    options = stage_in_caller.StageInOptions(
-        None if to is None else os.fspath(to),
-        via,
-        shard,
-        cache,
-        extract,
-        _patterns(include),
-        _patterns(exclude),
-        follow_symlinks,
-        no_sign_request=no_sign_request,
-        request_payer=request_payer,
-        writable=writable,
-        group=group,
-        files_from=None if files_from is None else os.fspath(files_from),
-    )
+    if unknown := options.keys() - _StageInKeywords.__optional_keys__:
+        raise TypeError(f"stage_in() got an unexpected keyword argument '{min(unknown)}'")
+    for name in "include", "exclude":
+        options[name] = _patterns(options.get(name, ()))
+    for name, path in ("to", to), ("files_from", options.get("files_from")):
+        options[name] = None if path is None else os.fspath(path)
     given = [source] if isinstance(source, str | os.PathLike) else source
     with _our_errors():
         sources, settings = [os.fspath(path) for path in given], config.load()
         due.await_rescues(sources, settings)
-        staged = stage_in_caller.stage_in(sources, options, settings)
+        staged = stage_in_caller.stage_in(sources, stage_in_caller.StageInOptions(**options), settings)
     return [Path(copy.path) for copy in staged] if given is source else Path(staged[0].path)
 
 

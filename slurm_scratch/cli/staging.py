@@ -10,7 +10,6 @@ import typer
 
 from slurm_scratch.cli import aws
 from slurm_scratch.cli.common import Json, parsed, print_json
-from slurm_scratch.errors import UsageError
 from slurm_scratch.text import printable, say
 
 app = typer.Typer()
@@ -202,8 +201,7 @@ def run(
         bool, typer.Option("--requeue", help="Carry on past the time limit. It implies --resume.")
     ] = False,
     grace: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="With --requeue: how early to warn COMMAND."),
+        str | None, typer.Option(metavar="TIME", help="With --requeue: how early to warn COMMAND.")
     ] = None,
     mirror: Annotated[
         bool | None,
@@ -252,11 +250,7 @@ def run(
     from slurm_scratch.staging.stage_in.caller import StageInOptions
 
     seconds = parsed("--every", every, units.parse_duration)
-    if seconds == 0:
-        raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
     grace_seconds = parsed("--grace", grace, units.parse_duration)
-    if grace_seconds == 0:
-        raise UsageError("--grace needs a time above 0", "a checkpoint and its save must fit in it")
     _tidy_up_on_signals()
     staging = StageInOptions(
         None,

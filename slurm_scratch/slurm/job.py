@@ -12,7 +12,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 
 _SLINGSHOT = "/sys/class/cxi"
-# After `salloc -M`, only the last but one leads srun to the job's cluster. The last is for auth/slurm.
+# After `salloc -M`, srun needs SLURM_WORKING_CLUSTER. SLURM_SACK_SOCKET is for auth/slurm.
 _CLIENT_VARIABLES = (
     "LD_LIBRARY_PATH",
     "SLURM_CONF",
@@ -72,7 +72,7 @@ def ranks_group(env: Mapping[str, str] = os.environ) -> str:
 
 
 def _is_in_script(env: Mapping[str, str]) -> bool:
-    """A job that was submitted from a step inherits that step's variables. slurmstepd's title is its own."""
+    """A job that was submitted from a step inherits its variables, so this goes by slurmstepd's title."""
     task = env.get("SLURM_TASK_PID")
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{task}/stat", "rb") as stat:
         parent = int(stat.read().rpartition(b")")[2].split()[1])

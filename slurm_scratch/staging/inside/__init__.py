@@ -1,1 +1,1 @@
-"""What a user can do with a job from the login host: `ls`, `tail`, `save` and `rescue`."""
+"""What a user can do with a job from the login host: `ls`, `tail` and `save`."""

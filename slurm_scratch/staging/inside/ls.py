@@ -1,7 +1,6 @@
 """`scratch ls`: what a running job's nodes hold under a path."""
 
 import collections
-import os
 import time
 from typing import TypedDict
 
@@ -13,20 +12,10 @@ from slurm_scratch.text import table
 from slurm_scratch.units import format_size
 
 
-class ListedEntry(TypedDict):
-    name: str
-    node: str
-    # file, directory, symlink or other.
-    kind: str
-    bytes: int
-    modified: float
-    target: str | None
-
-
 class Listing(TypedDict):
     """What --json prints."""
 
-    entries: list[ListedEntry]
+    entries: list[Item]
     # Past the most that a node lists.
     omitted: int
     # Why each of these nodes gave no answer.
@@ -37,7 +26,7 @@ def listing(visit: Visit, path: str) -> Listing:
     answers = {node: own for node, own in visit.ask(Inspector.list_path, path).items() if own}
     if not answers:
         raise missing(visit, path)
-    entries = [_entry(node, item) for node, own in answers.items() for item in own.items]
+    entries = (item for own in answers.values() for item in own.items)
     return Listing(
         entries=sorted(entries, key=lambda entry: entry["name"]),
         omitted=sum(own.omitted for own in answers.values()),
@@ -53,23 +42,16 @@ def missing(visit: Visit, path: str) -> ScratchError:
     return ScratchError(f"there is no {path} on {hostlist.fold(visit.working)}{others}", hint)
 
 
-def _entry(node: str, item: Item) -> ListedEntry:
-    name, target = os.fsdecode(item.name), os.fsdecode(item.target) or None
-    return ListedEntry(
-        name=name, node=node, kind=item.kind, bytes=item.size, modified=item.modified, target=target
-    )
-
-
-def as_table(entries: list[ListedEntry]) -> str:
+def as_table(entries: list[Item]) -> str:
     """What looks the same on several nodes gets one line."""
-    alike = collections.defaultdict[tuple[object, ...], list[ListedEntry]](list)
+    alike = collections.defaultdict[tuple[object, ...], list[Item]](list)
     for entry in entries:
         version = (entry["bytes"], entry["modified"]) if entry["kind"] == "file" else entry["target"]
         alike[entry["name"], entry["kind"], version].append(entry)
     return table(["NODE", "SIZE", "MODIFIED", "NAME"], [_row(group) for group in alike.values()])
 
 
-def _row(group: list[ListedEntry]) -> list[str]:
+def _row(group: list[Item]) -> list[str]:
     entry = max(group, key=lambda entry: entry["modified"])
     ending = "/" if entry["kind"] == "directory" else f" -> {entry['target']}" if entry["target"] else ""
     return [

@@ -5,7 +5,7 @@ import glob
 import os
 import signal
 import stat
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypedDict
 
 from slurm_scratch import layout, location
 from slurm_scratch.errors import ScratchError, UsageError, explain
@@ -20,13 +20,14 @@ _MOST_READ, _STEP = 512 * KiB, 64 * KiB
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
-class Item(NamedTuple):
-    # Names are bytes, since they need not be UTF-8.
-    name: bytes
+class Item(TypedDict):
+    name: str
+    node: str
+    # file, directory, symlink or other.
     kind: str
-    size: int
+    bytes: int
     modified: float
-    target: bytes
+    target: str | None
 
 
 class Listed(NamedTuple):
@@ -49,19 +50,16 @@ class Inspector(Worker):
     def list_path(self, given: str) -> Listed | None:
         """What is in a directory, one file, or what a pattern matches. None if there is no such thing."""
         if (path := _find(given)) and os.path.isdir(path):
-            top, names = path, [name for name in os.listdir(path) if not _is_ours(name)]
+            top, names = path, [name for name in os.listdir(path) if not name.startswith(".scratch-")]
         elif path:
             top, names = os.path.dirname(path), [os.path.basename(path)]
         else:
-            matches = (
-                (top, glob.glob(os.path.relpath(path, top), root_dir=top)) for top, path in _places(given)
-            )
-            top, names = next(((top, names) for top, names in matches if names), ("", []))
-        items = (_item(top, name) for name in sorted(names)[:MOST_LISTED])
+            top, names = _matching(given)
+        items = (_item(self.node.name, top, name) for name in sorted(names)[:MOST_LISTED])
         return Listed(list(filter(None, items)), max(0, len(names) - MOST_LISTED)) if top else None
 
     def read_end(self, given: str, lines: int) -> Text | None:
-        """The start of a file's last lines. None if there is no such file."""
+        """A file's last lines, of which `read_on` gives any that do not fit. None if it does not exist."""
         self._given, self._file = given, _open(given)
         if not self._file:
             return None
@@ -75,7 +73,7 @@ class Inspector(Worker):
         ctypes.CDLL(None).signal(signal.SIGTERM, None)  # Python lets only its main thread do this.
 
     def read_on(self) -> Text | None:
-        """What has been added since. It follows the name, once the file that had that is read to its end."""
+        """What has been added since the last read. A file that has been replaced is first read to its end."""
         old = self._file
         if old and os.fstat(old.fileno()).st_size < old.tell():
             old.seek(0)
@@ -115,10 +113,6 @@ class Inspector(Worker):
             self._file.close()
 
 
-def _is_ours(name: str) -> bool:
-    return name.startswith(".scratch-")
-
-
 def _places(given: str) -> list[tuple[str, str]]:
     """Each directory that `given` may be relative to, and the path that it then means."""
     if not given:
@@ -149,15 +143,22 @@ def _find(given: str) -> str:
     return next((path for _, path in _places(given) if os.path.lexists(path)), "")
 
 
-def _item(directory: str, name: str) -> Item | None:
-    path = os.fsencode(os.path.join(directory, name))
+def _matching(pattern: str) -> tuple[str, list[str]]:
+    for top, path in _places(pattern):
+        if names := glob.glob(os.path.relpath(path, top), root_dir=top):
+            return top, names
+    return "", []
+
+
+def _item(node: str, directory: str, name: str) -> Item | None:
     try:
-        found = os.lstat(path)
-        target = os.readlink(path) if stat.S_ISLNK(found.st_mode) else b""
+        found = os.lstat(path := os.path.join(directory, name))
+        target = os.readlink(path) if stat.S_ISLNK(found.st_mode) else None
     except FileNotFoundError:
         return None
     kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
-    return Item(os.fsencode(name), kind, found.st_size if kind == "file" else 0, found.st_mtime, target)
+    size = found.st_size if kind == "file" else 0
+    return Item(name=name, node=node, kind=kind, bytes=size, modified=found.st_mtime, target=target)
 
 
 def _open(given: str) -> IO[bytes] | None:

@@ -15,6 +15,10 @@ from slurm_scratch.text import printable, say
 _PAUSE = 0.25
 
 
+def _found(texts: dict[str, Text | None]) -> dict[str, Text]:
+    return {node: text for node, text in texts.items() if text}
+
+
 class Tail:
     def __init__(self, visit: Visit, path: str) -> None:
         self._visit, self._path = visit, path
@@ -24,13 +28,11 @@ class Tail:
     def show(self, lines: int, follows: bool) -> bool:
         """False if some node has failed."""
         visit = self._visit
-        texts = {
-            node: text for node, text in visit.ask(Inspector.read_end, self._path, lines).items() if text
-        }
+        texts = _found(visit.ask(Inspector.read_end, self._path, lines))
         if not texts:
             raise missing(visit, self._path)
         self._has_headings = len(texts) > 1
-        if len(texts) == 1 < len(visit.job.nodes):
+        if len(texts) == 1 and len(visit.job.nodes) > 1:
             self._last = next(iter(texts))
             say(f"{self._path} is on {self._last}")
         visit.ask(Inspector.end_with_job)
@@ -38,7 +40,7 @@ class Tail:
         self._tell_of_failures()
         while follows and visit.working:
             time.sleep(_PAUSE)
-            self._print({node: text for node, text in visit.ask(Inspector.read_on).items() if text})
+            self._print(_found(visit.ask(Inspector.read_on)))
             if visit.failures.keys() - self._told and self._has_ended():
                 say(f"job {visit.job.id} has ended")
                 return not self._told

@@ -53,9 +53,9 @@ def _component(row: QueuedJob) -> int:
 
 
 def _only(job: Job, nodes: Collection[str]) -> Job:
-    return Job(
-        job.id, tuple(tuple(filter(set(nodes).__contains__, group)) for group in job.groups), is_part=True
-    )
+    wanted = set(nodes)
+    groups = (tuple(node for node in group if node in wanted) for group in job.groups)
+    return Job(job.id, tuple(groups), is_part=True)
 
 
 class _Srun(launchers.Srun):

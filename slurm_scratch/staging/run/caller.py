@@ -149,7 +149,7 @@ class Run:
         return Outputs(agents, outputs, request.every)
 
     def _name_directory(self) -> tuple[str, list[str]]:
-        """The path of scratch for COMMAND, and all that the job's directory is called besides its own."""
+        """Returns the path of scratch for COMMAND, and the other names that the job's directory has."""
         agents, request, real = self._agents, self._request, self._scratch
         if not agents.job:
             return real, []

@@ -1,9 +1,9 @@
-"""What `run` and the rescue keep in the journal. None of these hangs with the home, or fails with it."""
+"""What `run` and the rescue keep in the journal. A home that hangs or fails stops none of this."""
 
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
@@ -19,9 +19,7 @@ PULSE = 5
 _REASON_LENGTH = 500
 
 
-def started(
-    save: Save, job: Job | None, unrescuable: Sequence[str], env: Mapping[str, str] = os.environ
-) -> None:
+def started(save: Save, job: Job | None, unrescuable: Sequence[str]) -> None:
     groups = range(len(job.groups) if job and len(job.groups) > 1 else 0)
     journal.update(
         save.attempt.name,
@@ -29,9 +27,9 @@ def started(
         started=time.time(),
         path=save.saved.path,
         dest=save.saved.dest,
-        cluster=env.get("SLURM_CLUSTER_NAME", ""),
-        task=env.get("SLURM_ARRAY_TASK_ID", ""),
-        components=" ".join(env.get(f"SLURM_JOB_ID_HET_GROUP_{group}", "0") for group in groups),
+        cluster=os.environ.get("SLURM_CLUSTER_NAME", ""),
+        task=os.environ.get("SLURM_ARRAY_TASK_ID", ""),
+        components=" ".join(os.environ.get(f"SLURM_JOB_ID_HET_GROUP_{group}", "0") for group in groups),
         nodes=hostlist.fold(save.attempt.terms.nodes),
         unrescuable=hostlist.fold(unrescuable),
     )
@@ -65,11 +63,6 @@ def ended(save: Save, failure: ScratchError | None, unsaved: Sequence[str]) -> N
         unsaved=hostlist.fold(unsaved),
         **(_last_save(save) if is_saved else {}),
     )
-
-
-def took(save: Save, seconds: float) -> None:
-    """The longest that a save of the run has taken so far."""
-    journal.update(save.attempt.name, seconds=seconds)
 
 
 def rescued(saver: Saver, outcome: Rescued, entry: str = "") -> None:

@@ -80,8 +80,9 @@ def _exchange(one: str, other: str) -> None:
 class Renamer(Worker):
     """Every run with outputs has one, since its COMMAND may resolve a name that another run gave."""
 
-    # Shared by the runs that are at work; and held by the one that may rename.
+    # A lock that the runs which are at work share.
     _users: Handle | None = None
+    # The lock of the one run that may rename.
     _right: Handle | None = None
     # The name that this run has reserved or given.
     _path = ""

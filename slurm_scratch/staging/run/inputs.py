@@ -48,24 +48,21 @@ class Inputs:
     def parsed(self) -> list[_Input]:
         return [_parse(text) for text in self.texts]
 
-    def options_for(self, source: str) -> StageInOptions:
-        if self.options.cache or source in self._cached_sources:
-            return dataclasses.replace(self.options, cache=True)
-        return dataclasses.replace(self.options, writable=False, group=None)
-
     @functools.cached_property
-    def _cached_sources(self) -> set[str]:
-        pairs = zip(self.texts, self.parsed, strict=True)
-        return {source for text, given in pairs if text in self.cached for source in given.sources}
-
-
-def sources(inputs: Inputs) -> list[str]:
-    """The --in sources, with names stripped and patterns expanded."""
-    return list(dict.fromkeys(source for given in inputs.parsed for source in given.sources))
+    def sources(self) -> dict[str, StageInOptions]:
+        """Each source, with names stripped and patterns expanded, and how it is to be staged."""
+        cached = dataclasses.replace(self.options, cache=True)
+        plain = dataclasses.replace(self.options, writable=False, group=None)
+        found: dict[str, StageInOptions] = {}
+        for text, given in zip(self.texts, self.parsed, strict=True):
+            is_cached = self.options.cache or text in self.cached
+            for source in given.sources:
+                found[source] = cached if is_cached else found.get(source, plain)
+        return found
 
 
 def places(inputs: Inputs) -> Iterator[str]:
-    """Where the sources are, or will be once a rescue has added what a pattern is to match."""
+    """The paths that the inputs may name. A pattern need not match yet, as a rescue may be due."""
     for text in inputs.texts:
         named = _NAMED.fullmatch(text)
         for source in text, *([named[2]] if named else []):
@@ -105,10 +102,10 @@ def stage(
 ) -> dict[str, str]:
     """`into` gives the directory for each source. Returns the variables to set for COMMAND.
 
-    With `background`, the inputs are only linked, and it is left to that to copy them."""
+    With `background`, the inputs are only linked for now."""
     groups: dict[StageInOptions, list[str]] = {}
-    for source in sources(inputs):
-        groups.setdefault(dataclasses.replace(inputs.options_for(source), to=into(source)), []).append(source)
+    for source, options in inputs.sources.items():
+        groups.setdefault(dataclasses.replace(options, to=into(source)), []).append(source)
     copies: dict[str, str] = {}
     for options, wanted in groups.items():
         if background:
@@ -131,7 +128,7 @@ def _check_background(inputs: Inputs, here: bool) -> None:
         "--here": here,
         "--writable": inputs.options.writable,
         "--extract": inputs.options.extract,
-        "an s3:// source": any(source.startswith("s3://") for source in sources(inputs)),
+        "an s3:// source": any(source.startswith("s3://") for source in inputs.sources),
     }
     for name, is_given in obstacles.items():
         if is_given:

@@ -5,8 +5,8 @@
       NAME@NODE               that node's rescue of it
       JOB.ATTEMPT.0.all@NODE  what befell all that the node held of the job
 
-Only `status` and `rescue` rely on these, so losing one loses no data. A thread writes them, and no failure
-of its is anyone's concern: a home may be full, missing, or on a server that does not answer.
+Only `status` and `rescue` rely on these, so losing one loses no data. A thread writes them, and ignores
+every failure: a home may be full, missing, or on a server that does not answer.
 """
 
 import collections
@@ -18,7 +18,9 @@ import pwd
 import re
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm import hostlist
@@ -43,35 +45,39 @@ class Name(NamedTuple):
     node: str
 
 
-class JournalEntry(NamedTuple):
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1 << 36)]
+
+
+class JournalEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     # An output is running, saved, empty or failed. A node's part is rescuing, rescued, parked or dropped.
     state: str = ""
     reason: str = ""
-    updated: float = 0.0
+    updated: _Seconds = 0.0
     path: str = ""
     dest: str = ""
     # Of the last save; or what the node has rescued, of `total`.
-    bytes: int = 0
+    bytes: _Count = 0
 
     # Of an output. `task` is its index in an array, and `components` the ids in a heterogeneous job.
     cluster: str = ""
     task: str = ""
     components: str = ""
-    started: float = 0.0
-    saved: float = 0.0
-    files: int = 0
+    started: _Seconds = 0.0
+    saved: _Seconds = 0.0
+    files: _Count = 0
     # The longest that one of its saves has taken.
-    seconds: float = 0.0
+    seconds: _Seconds = 0.0
     # Host lists: all nodes, those that held results when `run` ended, and those that have no rescue.
     nodes: str = ""
     unsaved: str = ""
     unrescuable: str = ""
 
     # Of a node's part. `moved` is when `bytes` last grew.
-    total: int = 0
-    moved: float = 0.0
+    total: _Count = 0
+    moved: _Seconds = 0.0
     directory: str = ""
-    until: float = 0.0
+    until: _Seconds = 0.0
     # The user's choice of another DEST, from `scratch rescue --to`.
     to: str = ""
 
@@ -102,23 +108,16 @@ def read(directory: descriptors.Handle, name: str) -> JournalEntry:
         content = descriptors.read_text(directory, name)
     except OSError as error:
         raise ScratchError(f"cannot read ~/{DIRECTORY}/{name}: {explain(error)}") from None
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError, msgspec.MsgspecError):
         fields = json.loads(content)
         if fields["format"] > FORMAT:
             raise ScratchError(f"a later version of slurm-scratch wrote ~/{DIRECTORY}/{name}")
-        entry = JournalEntry(**{field: fields[field] for field in JournalEntry._fields if field in fields})
         with contextlib.suppress(ScratchError):
-            for text in (entry.nodes, entry.unsaved, entry.unrescuable):
+            entry = msgspec.convert(fields, JournalEntry)
+            for text in entry.nodes, entry.unsaved, entry.unrescuable:
                 hosts(text)
-            if all(map(_is_like, entry, JournalEntry())):
-                return entry
+            return entry
     raise ScratchError(f"~/{DIRECTORY}/{name} is damaged")
-
-
-def _is_like(value: object, default: object) -> bool:
-    if isinstance(default, str):
-        return isinstance(value, str)
-    return isinstance(value, int | float) and 0 <= value < 1 << (62 if isinstance(default, int) else 36)
 
 
 class _Writer:
@@ -225,7 +224,7 @@ def _write(name: str, fields: dict[str, Any]) -> None:
     directory, entry = open_directory(), JournalEntry()
     with contextlib.suppress(ScratchError):
         entry = read(directory, name)
-    given = {field: value for field, value in entry._replace(**fields)._asdict().items() if value}
+    given = msgspec.to_builtins(msgspec.structs.replace(entry, **fields))
     descriptors.write_text(directory, name, json.dumps({"format": FORMAT, **given}) + "\n")
 
 

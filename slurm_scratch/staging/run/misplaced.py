@@ -1,9 +1,9 @@
 """Finds where in scratch COMMAND has written, for a run whose PATH stayed empty."""
 
+import collections
 import contextlib
 import os
 import time
-from collections.abc import Iterator
 
 from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths
@@ -39,41 +39,25 @@ class Finder(Worker):
 
     def places(self, scratch: str, declared: list[str]) -> list[str]:
         """The names beside the `declared` paths, or beside their parents, that are or hold a new file."""
-        self._deadline = time.monotonic() + _SEARCH
-        beside = sorted(self._beside(scratch, declared), key=_changed, reverse=True)
-        return sorted(os.path.relpath(entry.path, scratch) for entry in beside if self._has_new_file(entry))
-
-    def _beside(self, directory: str, declared: list[str]) -> Iterator[os.DirEntry[str]]:
-        for entry in self._entries(directory) if directory not in declared else ():
-            if any(paths.is_within(path, entry.path) for path in declared):
-                yield from self._beside(entry.path, declared)
-            else:
-                yield entry
-
-    def _has_new_file(self, top: os.DirEntry[str]) -> bool:
-        waiting = [top]
-        while waiting:
-            with contextlib.suppress(OSError):
-                if (entry := waiting.pop()).is_dir(follow_symlinks=False):
-                    waiting += self._entries(entry.path)
-                elif entry.is_file(follow_symlinks=False) and self._is_new(entry.stat()):
-                    return True
-            if time.monotonic() > self._deadline:
-                break
-        return False
+        found, deadline = set[str](), time.monotonic() + _SEARCH
+        # Level by level, so that a large input does not use up the time. Each has the place that it is in.
+        waiting = collections.deque([(scratch, "")])
+        while waiting and time.monotonic() < deadline:
+            directory, place = waiting.popleft()
+            if directory in declared or place in found:
+                continue
+            with contextlib.suppress(OSError), os.scandir(directory) as entries:
+                for entry in (entry for entry in entries if not entry.name.startswith(".scratch-")):
+                    leads_to_path = not place and any(paths.is_within(path, entry.path) for path in declared)
+                    own = "" if leads_to_path else place or os.path.relpath(entry.path, scratch)
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting.append((entry.path, own))
+                    elif own and entry.is_file(follow_symlinks=False) and self._is_new(entry.stat()):
+                        found.add(own)
+                    if time.monotonic() > deadline:
+                        break
+        return sorted(found)
 
     def _is_new(self, found: os.stat_result) -> bool:
         """An input that arrives while COMMAND runs has a new ctime too, but its original's mtime."""
         return (found.st_mtime_ns if self._is_still_staging else found.st_ctime_ns) > self._since
-
-    def _entries(self, directory: str) -> list[os.DirEntry[str]]:
-        self.node.meter.advance(0)
-        with contextlib.suppress(OSError), os.scandir(directory) as entries:
-            return [entry for entry in entries if not entry.name.startswith(".scratch-")]
-        return []
-
-
-def _changed(entry: os.DirEntry[str]) -> int:
-    with contextlib.suppress(OSError):
-        return entry.stat(follow_symlinks=False).st_ctime_ns
-    return 0

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -49,27 +50,24 @@ class Output:
         """After the final save."""
         return not (self.save.saved.files or self.save.has_saved or self.has_resumed or self.terms.is_here)
 
-    def begin(self, env: Mapping[str, str]) -> None:
+    def _at_dest(self, step: str, work: Callable[[], None]) -> None:
+        self.agents.here(step, lambda: self.claim.guarded(work))
+
+    def begin(self) -> None:
         """Before the inputs are staged, as one of them may be DEST."""
+        meter = self.agents.meter
+        self.claim = self.agents.here("naming the attempt", lambda: Claim(self.terms, meter, os.environ, say))
+        self._at_dest("claiming DEST", self.claim.begin)
 
-        def begin() -> None:
-            self.claim = Claim(self.terms, self.agents.meter, env, say)
-            self.claim.guarded(self.claim.begin)
-
-        self.agents.here("claiming DEST", begin)
-
-    def settle(self, outputs: Sequence["Output"]) -> None:
+    def catch_up(self, outputs: Sequence["Output"]) -> None:
         """Once all of the run's outputs have begun."""
         if self.terms.resumes and len(outputs) > 1:
-            catch_up = functools.partial(self.claim.catch_up, [output.claim for output in outputs])
-            self.agents.here("comparing the outputs", lambda: self.claim.guarded(catch_up))
+            claims = [output.claim for output in outputs]
+            self._at_dest("comparing the outputs", lambda: self.claim.catch_up(claims))
 
     def conclude_claim(self) -> None:
-        def conclude() -> None:
-            self.claim.guarded(self.claim.conclude)
-            self.mount = mount_point(self.attempt.root)
-
-        self.agents.here("claiming DEST", conclude)
+        self._at_dest("claiming DEST", self.claim.conclude)
+        self.mount = self.agents.here("finding DEST's mount", lambda: mount_point(self.attempt.root))
         self._attach()
         if self.terms.resumes:
             self.agents.call(Resumer.expect_inputs)
@@ -113,12 +111,9 @@ class Output:
         dest, self.has_resumed = self.spec.shown_dest, bool(brought.files)
         if brought.files:
             amount = f"{counted(brought.files, 'file')} ({format_size(brought.bytes)})"
-            removed = (
-                f", leaving out {brought.left_out:,} that COMMAND had removed" if brought.left_out else ""
-            )
-            say(f"resumed with {amount} from {dest}{removed}")
-            note = functools.partial(state.note_resume, self.attempt)
-            self.agents.here("noting the resume", lambda: self.claim.guarded(note))
+            removed = f", leaving out {brought.left_out:,} that COMMAND had removed"
+            say(f"resumed with {amount} from {dest}{removed if brought.left_out else ''}")
+            self._at_dest("noting the resume", lambda: state.note_resume(self.attempt))
         else:
             why = "COMMAND had removed all that is in" if brought.left_out else "nothing has been saved in"
             hint = "only a requeued job keeps its id; to carry on in a new job, give a DEST without %j or %A"
@@ -126,11 +121,9 @@ class Output:
                 f"nothing to resume, as {why} {dest}: COMMAND starts from the beginning",
                 hint if paths.has_job_id(self._typed) else None,
             )
-        nodes, labels = self.attempt.terms.nodes, self.attempt.terms.labels
+        nodes, labels = hostlist.fold(self.attempt.terms.nodes), hostlist.fold(self.attempt.terms.labels)
         if nodes != labels:
-            say(
-                f"{hostlist.fold(nodes)} take the places of {hostlist.fold(labels)}, whose names stay in DEST"
-            )
+            say(f"{nodes} take the places of {labels}, whose names stay in DEST")
 
     def ready(self) -> None:
         """PATH is now as COMMAND will find it."""
@@ -154,14 +147,13 @@ class Output:
             if self.save.is_committed and not self.save.failures:  # A node that left the job needs no rescue.
                 discard(f"{self.attempt.hidden}/ended-{self.attempt.name}")
 
-        if hasattr(self, "claim") and not self.agents.is_stuck_here:
-            with contextlib.suppress(ScratchError):
-                self.agents.here("leaving DEST", release)
+        self._leave(release)
 
     def tidy(self, has_succeeded: bool) -> None:
         """Once no output of the run has anything left to save."""
+        self._leave(lambda: state.tidy(self.attempt, self.save.has_saved, has_succeeded))
+
+    def _leave(self, work: Callable[[], None]) -> None:
         if hasattr(self, "claim") and not self.agents.is_stuck_here:
             with contextlib.suppress(ScratchError):
-                self.agents.here(
-                    "leaving DEST", lambda: state.tidy(self.attempt, self.save.has_saved, has_succeeded)
-                )
+                self.agents.here("leaving DEST", work)

@@ -15,7 +15,7 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import parallel, requests
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import SecondaryError
-from slurm_scratch.staging.run import events, logs
+from slurm_scratch.staging.run import events, journal, logs
 from slurm_scratch.staging.run.final import FinalSave, Outcome
 from slurm_scratch.staging.run.leftovers import Leftovers
 from slurm_scratch.staging.run.output import Output, messages
@@ -63,8 +63,8 @@ class Outputs:
 
     def claim(self, token: str) -> None:
         self._pausers.call(Pauser.expect, token)
-        self._each(lambda output: output.begin(os.environ))
-        self._each(lambda output: output.settle(self._outputs))
+        self._each(Output.begin)
+        self._each(lambda output: output.catch_up(self._outputs))
         self._each(Output.conclude_claim)
 
     def open(self, config: Config, via: str) -> None:
@@ -85,13 +85,13 @@ class Outputs:
         job, is_enabled, job_dir = self._agents.job, config.rescue.enabled, location.own_dir(config)
         short = [layout.short_dir(os.path.normpath(f"{job_dir}/../../.."), job.id)] if job else []
         log, names = next(iter(logs.own_files()), ""), (*short, *other_names)
-        without = self._each(lambda output: output.register(job_dir, log, names, is_enabled))[0]
+        unnoted = self._each(lambda output: output.register(job_dir, log, names, is_enabled))[0]
         self.has_unsaved = True
-        self._can_rescue = is_enabled and without != self._agents.nodes
+        self._can_rescue = is_enabled and unnoted != self._agents.nodes
         for output in self._outputs:
-            events.started(output.save, job, without if self._can_rescue else self._agents.nodes)
-        if job and without:
-            say(f"{hostlist.fold(without)}: {job_dir} does not exist, so no results can be rescued")
+            events.started(output.save, job, unnoted if self._can_rescue else self._agents.nodes)
+        if job and unnoted:
+            say(f"{hostlist.fold(unnoted)}: {job_dir} does not exist, so no results can be rescued")
 
     def start_saving(self) -> None:
         if self._outputs:
@@ -108,7 +108,7 @@ class Outputs:
         yield
         if (seconds := time.monotonic() - start) > self.longest_save:
             self.longest_save = seconds
-            events.took(self._outputs[0].save, seconds)
+            journal.update(self._outputs[0].attempt.name, seconds=seconds)
 
     def _pass(self, is_asked_for: bool = False) -> bool:
         with self._passing, self._timed():
@@ -127,9 +127,8 @@ class Outputs:
             if output.save.failures:
                 raise self._agents.error(output.save.failures)
         saved = (output.save.saved for output in self._outputs)
-        return requests.Answer(
-            [requests.SavedOutput(s.path, s.dest, s.files, s.bytes) for s in saved], has_saved
-        )
+        outputs = [requests.SavedOutput(each.path, each.dest, each.files, each.bytes) for each in saved]
+        return requests.Answer(outputs, has_saved)
 
     def _keep_saving(self) -> None:
         while not self._passes.ended.wait(self._every):
@@ -162,13 +161,13 @@ class Outputs:
                 return FinalSave(output).make(ending, keeps_notes, self._can_rescue)
 
         with self._timed():
-            return self._conclude(self._each(finish), left.writing)
+            return self._report(self._each(finish), left.writing)
 
     def tidy(self, has_succeeded: bool) -> None:
         if not self.has_unsaved:
             self._each(lambda output: output.tidy(has_succeeded))
 
-    def _conclude(self, outcomes: list[Outcome], still_open: str) -> bool:
+    def _report(self, outcomes: list[Outcome], still_open: str) -> bool:
         self.has_unsaved = any(outcome.has_unsaved for outcome in outcomes)
         if still_open:
             message = f"a process that COMMAND left is still writing {still_open}, so that may be saved short"

@@ -76,7 +76,7 @@ def meet(request: Request, config: Config, job: Job, scratch: str, key: str) -> 
 
 
 def _turn() -> float:
-    """Each try costs a step on every node, so a step's first node goes first, and ever more follow."""
+    """When this rank may try to lead. Each try costs a step on every node, so the first node goes first."""
     place = os.environ.get("SLURM_NODEID", "")
     return time.monotonic() + _HEAD_START * math.log2(1 + int(place) if place.isdecimal() else 1)
 

@@ -42,6 +42,10 @@ class Request:
         return self.resume or self.here
 
     def check(self) -> None:
+        if self.every == 0:
+            raise UsageError("--every needs a time above 0", "leave it out to save only at the end")
+        if self.grace == 0:
+            raise UsageError("--grace needs a time above 0", "a checkpoint and its save must fit in it")
         of_saves = {
             "--every": self.every,
             "--requeue": self.requeue,

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from slurm_scratch import debug, layout, location
 from slurm_scratch.config import Config
@@ -23,6 +24,8 @@ from slurm_scratch.staging.sync.plan import Bid, Plan
 from slurm_scratch.staging.transports.relay import Relay
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_duration, format_size
+
+R = TypeVar("R")
 
 # Other ranks may still be writing.
 _TRIES = 5
@@ -113,8 +116,8 @@ class Sync:
                     raise Changed(
                         f"nothing was synced: {error}", "sync when nothing is writing to it"
                     ) from None
-        self._on_all(agents.on().attempt(Syncer.apply)[1])
-        self._on_all(agents.on().attempt(Syncer.conclude)[1])
+        self._require_all(agents.on().attempt(Syncer.apply))
+        self._require_all(agents.on().attempt(Syncer.conclude))
         synced.copied_files, synced.copied_bytes, synced.removed_files = plan.files, plan.bytes, plan.removed
         synced.seconds = round(time.monotonic() - start, 3)
         done = [f"copied {counted(plan.files, 'file')} ({format_size(plan.bytes)})"] if plan.files else []
@@ -122,22 +125,24 @@ class Sync:
         where = f"on {counted(synced.nodes, 'node')} in {format_duration(synced.seconds)}"
         say(f"synced {synced.path} {where}: {', '.join(done) or 'no file had changed'}")
 
-    def _on_all(self, failures: dict[str, ScratchError]) -> None:
+    def _require_all(self, answers: tuple[dict[str, R], dict[str, ScratchError]]) -> dict[str, R]:
+        """Unlike `Agents.call`, this fails only once no node is at work."""
+        results, failures = answers
         if failures:
             raise self._agents.error(failures)
+        return results
 
     def _deliver(self) -> Plan:
         """Changes nothing in PATH."""
         agents = self._agents
-        offers, failures = agents.on().attempt(Syncer.bids, self._path)
-        self._on_all(failures)
+        offers = self._require_all(agents.on().attempt(Syncer.bids, self._path))
         plan = agents.here("planning", lambda: Plan([self._metered(own) for own in offers.values()]))
         if plan.is_empty:
             raise ScratchError(f"{self.synced.path} does not exist on any node")
         agents.call(Syncer.expect, list(plan.orders.packed()))
         if any(order.holders and order.entry.kind == FILE for order in plan.orders):
             self._carry(plan)
-        self._on_all(agents.on().attempt(Syncer.verify)[1])
+        self._require_all(agents.on().attempt(Syncer.verify))
         return plan
 
     def _metered(self, packed: list[bytes]) -> Iterator[Bid]:
