@@ -49,7 +49,7 @@ def rows(text):
 
 def test_ls_and_tail_show_any_job_with_the_node_of_each_file(cluster):
     odd = r"cd $LOCAL_SCRATCH; touch $'a\e[2J\xff'; mkfifo pipe; seq 300000 >long"
-    job = start(cluster, f"srun bash write $LOCAL_SCRATCH; {odd}; {WAIT}", "-N2")
+    job = start(cluster, f"srun bash write $LOCAL_SCRATCH; {odd}; {WAIT}", "-wn[1-2]")
 
     def said(command):
         return cluster.shell(f"scratch {command}").stdout
@@ -106,7 +106,7 @@ def test_an_arrays_task_and_a_heterogeneous_job_are_found(cluster):
 @pytest.mark.parametrize(("nodes", "flags"), [(1, ""), (2, ""), (2, "--every 1h")])
 def test_save_returns_when_dest_has_the_results(cluster, nodes, flags):
     command = f"srun bash write $LOCAL_SCRATCH; {WAIT}"
-    job = start(cluster, f"scratch run {flags} --out out:~/r -- bash -c '{command}'", f"-N{nodes}")
+    job = start(cluster, f"scratch run {flags} --out out:~/r -- bash -c '{command}'", f"-wn[1-{nodes}]")
     answer = json.loads(cluster.shell(f"scratch save --json {job.id}").stdout)
     assert [output["dest"] for output in answer["outputs"]] == ["/home/alice/r"]
     assert trees.results(cluster.home() / "r").keys() >= {"log", *cluster.nodes[:nodes]}
@@ -127,7 +127,7 @@ def test_save_is_refused_under_on_success(cluster):
 
 def test_paths_are_relative_to_the_copy_under_here(cluster):
     command = f"srun bash ~/write; scratch sync out/n2; {WAIT}"
-    job = start(cluster, f"mkdir w; cd w; scratch run --here --per-node -- bash -c '{command}'", "-N2")
+    job = start(cluster, f"mkdir w; cd w; scratch run --here --per-node -- bash -c '{command}'", "-wn[1-2]")
     assert rows(cluster.shell(f"scratch ls {job.id}").stdout) == [("n[1-2]", "out/")]
     assert cluster.shell(f"scratch tail -w n1 {job.id} out/n2").stdout == "own\n"
 
@@ -160,7 +160,7 @@ except slurm_scratch.ScratchError as error:
     print(error)
 """
     cluster.shell("cat >program.py", stdin=program)
-    output = cluster.run(f"srun bash write $LOCAL_SCRATCH; {cluster.bin}/python program.py", "-N2")
+    output = cluster.run(f"srun bash write $LOCAL_SCRATCH; {cluster.bin}/python program.py", "-wn[1-2]")
     assert "['log', 'n1', 'n2']" in output
     assert "different changes to out/log (n[1-2])" in output
 
@@ -168,7 +168,7 @@ except slurm_scratch.ScratchError as error:
 def parked(cluster):
     """A job whose DEST, in ~/gate, has become unwritable."""
     command = "srun bash write $LOCAL_SCRATCH; chmod 0 ~/gate"
-    job = cluster.submit(f"mkdir gate; scratch run --out out:~/gate/r -- bash -c '{command}'", "-N2")
+    job = cluster.submit(f"mkdir gate; scratch run --out out:~/gate/r -- bash -c '{command}'", "-wn[1-2]")
     assert job.wait() == "FAILED"
     wait_until(lambda: states(job) == ["parked"] * 2, "both tries")
     return job
@@ -182,7 +182,7 @@ def states(job):
 def test_parked_results_are_tried_again_on_request(cluster):
     job = parked(cluster)
     assert "n2 is trying again" in cluster.shell(f"chmod 755 gate; scratch rescue {job.id}").stderr
-    wait_until(lambda: states(job) == ["rescued"] * 2, "the rescue", 30)
+    wait_until(lambda: states(job) == ["rescued"] * 2, "the rescue")
     assert trees.results(cluster.home() / "gate/r").keys() == {"log", "log.n2", "n1", "n2"}
     assert "no parked results" in refusal(cluster, f"rescue {job.id}")
 
@@ -196,7 +196,7 @@ def test_parked_results_go_to_another_dest_even_from_a_node_that_takes_no_job(cl
         assert "n1 is trying again" in said and "n2 cannot be asked now" in said
         # In place of the wait for its next regular try.
         cluster.on("n2", f"cd {STATE}/parked/{job.id}.*; touch data/.retry; scratch sweep")
-        wait_until(lambda: states(job) == ["rescued"] * 2, "the rescue", 30)
+        wait_until(lambda: states(job) == ["rescued"] * 2, "the rescue")
     finally:
         cluster.on("login", "scontrol update node=n2 state=resume; chmod 755 /home/alice/gate")
     rescued = cluster.home() / f"other/out/rescued-{job.id}.0"
@@ -206,6 +206,7 @@ def test_parked_results_go_to_another_dest_even_from_a_node_that_takes_no_job(cl
 def test_a_rescue_that_lacks_the_users_credentials_is_made_with_them(cluster):
     """A group that only `with-ticket` gives stands for a Kerberos ticket."""
     job = parked(cluster)
+    job.wait_for("could not rescue")
     assert re.search(r"permission denied.*\n  hint: .*Kerberos.*scratch rescue --this-node", job.output)
     cluster.on("login", "install -g bob -m 2755 /usr/bin/env /usr/local/bin/with-ticket")
     cluster.on("login", "chown root:bob /home/alice/gate; chmod 070 /home/alice/gate")

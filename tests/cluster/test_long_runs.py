@@ -44,7 +44,7 @@ def settle(cluster):
     """Wait until no node holds anything of a job's."""
     listing = f"ls -d {USER_DIR}/* /local/.slurm-scratch/parked/* | grep . && scratch sweep"
     for node in cluster.nodes:
-        wait_until(lambda: not cluster.on(node, listing, check=False).stdout, f"{node} to be clean", 30)  # noqa: B023
+        wait_until(lambda: not cluster.on(node, listing, check=False).stdout, f"{node} to be clean")  # noqa: B023
 
 
 def results(cluster, dest="r"):
@@ -162,6 +162,10 @@ def test_on_success_lets_a_rescue_finish_the_save_of_a_command_that_succeeded(cl
     assert results(cluster) == {"n1.bam": "", "n2.bam": ""}
 
 
+# Waits for the job's other ranks, as one that came after all had ended would start a `run` of its own.
+MEET = """mktemp ~/up-$SLURM_JOB_ID.XXX >/dev/null
+until [ $(ls ~/up-$SLURM_JOB_ID.* | wc -l) = $SLURM_NTASKS ]; do sleep 0.1; done
+"""
 # Each rank counts for a second longer than the one before.
 COUNTS = """cd $LOCAL_SCRATCH/o; rank=${PMI_RANK:-$SLURM_PROCID}; count=$(cat $rank 2>/dev/null || echo 0)
 for _ in $(seq $((4 * rank + 4))); do sleep 0.25; count=$((count + 1)); printf $count >$rank; done"""
@@ -169,7 +173,7 @@ for _ in $(seq $((4 * rank + 4))); do sleep 0.25; count=$((count + 1)); printf $
 
 @pytest.mark.parametrize("shape", ["-N1 -n3", "-N2 -n3"])
 def test_the_ranks_of_a_step_act_as_one_run(cluster, shape):
-    trees.write(cluster.home(), {"counts.sh": COUNTS, "data/x": ""})
+    trees.write(cluster.home(), {"counts.sh": MEET + COUNTS, "data/x": ""})
     run = "scratch run --in data --out o:r --every 1s --resume -- bash counts.sh $LOCAL_SCRATCH/o/"
     for times in 1, 2:
         output = cluster.run(f"srun {run}", *shape.split())
@@ -180,7 +184,7 @@ def test_the_ranks_of_a_step_act_as_one_run(cluster, shape):
 
 @pytest.mark.needs("mpiexec")
 def test_so_do_those_of_mpiexec(cluster):
-    trees.write(cluster.home(), {"counts.sh": COUNTS})
+    trees.write(cluster.home(), {"counts.sh": MEET + COUNTS})
     output = cluster.run("mpiexec -launcher fork -n 2 scratch run --out o:r -- bash counts.sh", "-n2", "-N1")
     assert results(cluster) == {"0": "4", "1": "8"} and output.count("scratch: saved") == 1, output
 
@@ -196,14 +200,14 @@ def test_ranks_join_only_on_the_same_outputs_and_wait_for_no_other(cluster):
         3) until [ -e at-work ]; do sleep 0.1; done; run r "--in b" "touch joined; sleep 1" ;;
         esac"""
     trees.write(cluster.home(), {"ranks.sh": ranks, "a": "", "b": ""})
-    output = cluster.run("srun bash ranks.sh", "-N2", "-n4", "--ntasks-per-node=2", timeout=40)
+    output = cluster.run("srun bash ranks.sh", "-N2", "-n4", "--ntasks-per-node=2")
     inputs = {rank: text.strip()[-1:] for rank, text in results(cluster).items()}
     assert (inputs, set(results(cluster, "s"))) == ({"0": "", "2": "a", "3": "b"}, {"1"}), output
     assert output.count("scratch: saved") == 3 and "left processes" not in output
 
 
 def test_here_inside_srun_is_one_copy_on_each_node(cluster):
-    script = "mkdir r; cd r; srun scratch run --here -- sh -c 'sleep 1; pwd -P >$SLURM_PROCID'"
+    script = f"mkdir r; cd r; srun scratch run --here -- sh -c '{MEET} pwd -P >$SLURM_PROCID'"
     cluster.run(script, "-N2", "-n3")
     assert set(results(cluster)) == set("012") and len(set(results(cluster).values())) == 1
 
@@ -215,15 +219,16 @@ def test_a_job_that_a_rank_has_submitted_is_not_taken_for_a_rank(cluster):
 
 
 def test_ranks_with_the_same_outputs_must_agree_on_how_to_save_them(cluster):
-    line = "scratch run --out o:r --every 1${SLURM_PROCID}m -- sleep 2; echo status $?"
+    trees.write(cluster.home(), {"wait.sh": "until [ -e refused ]; do sleep 0.1; done"})
+    line = "scratch run --out o:r --every 1${SLURM_PROCID}m -- sh wait.sh; echo status $?; touch refused"
     output = cluster.run(f"srun sh -c '{line}'", "-N1", "-n2")
     assert "with other options" in output and "status 2" in output
 
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_one_rank_that_fails_is_a_failure_of_the_run(cluster, failing):
-    script = f"touch $LOCAL_SCRATCH/o/$SLURM_PROCID; sleep 1; [ $SLURM_PROCID != {failing} ] || exit 3"
-    job = cluster.submit(f"srun scratch run --out o:r --on-success -- sh -c '{script}'", "-N2")
+    script = f"touch $LOCAL_SCRATCH/o/$SLURM_PROCID; {MEET} [ $SLURM_PROCID != {failing} ] || exit 3"
+    job = cluster.submit(f"srun scratch run --out o:r --on-success -- sh -c '{script}'", "-N2", "-n2")
     job.wait()
     assert job.field("ExitCode") == "3:0"
     assert set(results(cluster)) == {f"failed-{job.id}.0/{rank}" for rank in "01"}
@@ -261,11 +266,16 @@ def test_a_killed_runs_results_are_rescued_before_the_next_run_uses_its_path(clu
 def test_a_job_carries_on_past_its_time_limit(cluster):
     """tests/programs has the other cases of --requeue, which all wait for a limit."""
     work = """cd $LOCAL_SCRATCH/o; echo "works in $(pwd -P)"; [ ! -e $SLURM_PROCID ] || exit 0
-        trap 'touch $SLURM_PROCID; exit' TERM; while :; do sleep 0.1; done"""
+        trap 'touch $SLURM_PROCID; exit' TERM; echo $SLURM_PROCID ready; while :; do sleep 0.1; done"""
     trees.write(cluster.home(), {"work.sh": work})
     line = "exec scratch run --requeue --grace 55s --out o:r -- srun bash work.sh"
-    job = cluster.submit(line, "--nodes=2", "--time=1", "--open-mode=truncate")
-    job.wait_for("is requeued for attempt 1", 30)
+    job = cluster.submit(line, "--nodes=2", "--time=60", "--open-mode=truncate")
+    for rank in 0, 1:
+        job.wait_for(f"{rank} ready")
+    # The limit is near only while the handlers are set.
+    cluster.on("login", f"scontrol update job={job.id} TimeLimit=1")
+    wait_until(lambda: job.field("JobState") == "PENDING", "the requeue")
+    cluster.on("login", f"scontrol update job={job.id} TimeLimit=60")
     job.restart()
-    assert (job.wait(40), job.field("Restarts")) == ("COMPLETED", "1"), job.output
+    assert (job.wait(), job.field("Restarts")) == ("COMPLETED", "1"), job.output
     assert job.output.count(f"works in {FIXED}/o\n") == 4 and set(results(cluster)) == {"0", "1"}

@@ -12,7 +12,6 @@ from tests.rigs.cluster import Cluster, wait_until
 
 pytestmark = pytest.mark.needs(*slowfs.NEEDS)
 
-CONFIG = "staging:\n  stall_timeout: 6s\n"
 CONF = """PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=urgent Nodes=ALL PriorityTier=9
@@ -49,7 +48,7 @@ TERMINATED = STARTED | {"n1-SIGTERM": "handled", "n2-SIGTERM": "handled"}
 
 @pytest.fixture(scope="module")
 def running():
-    with Cluster(2, config=CONFIG, conf=CONF, setup=SETUP + slowfs.mount("slow", 50_000)) as cluster:
+    with Cluster(2, conf=CONF, setup=SETUP + slowfs.mount("slow", 50_000)) as cluster:
         yield cluster
 
 
@@ -150,7 +149,9 @@ def test_agents_wait_for_a_caller_that_is_only_stopped(cluster):
 
 
 def test_the_time_limit_and_its_warning(cluster):
-    job = start(cluster, "--time=1", "--signal=USR1@60")
+    """The limit is brought forward only once the handlers are set. Slurm looks at it every 30 s."""
+    job = start(cluster, "--time=60", "--signal=USR1@300")
+    cluster.on("login", f"scontrol update job={job.id} TimeLimit=5")
     wait_until(
         lambda: "n2-SIGUSR1" in cluster.on("n2", "ls /local/scratch/alice/*/ckpt").stdout, "the warning"
     )
@@ -208,13 +209,14 @@ def test_the_death_of_an_agent_does_not_give_its_names_to_another_node(cluster):
 
 
 def test_an_agent_that_was_stuck_for_a_while_saves_again(cluster):
-    job = start(cluster, flags="--every 1s")
+    trees.write(cluster.home(), {"impatient.yaml": "staging:\n  stall_timeout: 6s\n"})
+    job = start(cluster, before="SCRATCH_CONFIG=~/impatient.yaml", flags="--every 1s")
     agent = cluster.pids("n2", "staging.agent")
     cluster.kill("STOP", agent)
     job.wait_for("will try again to save: n2")
     cluster.kill("CONT", agent)
     cluster.shell(f"scancel --signal=USR1 {job.id}")
-    wait_until((cluster.home() / "r/n2-SIGUSR1").exists, "a later pass", timeout=20)
+    wait_until((cluster.home() / "r/n2-SIGUSR1").exists, "a later pass")
     (cluster.home() / "end0").touch()
     assert job.wait() == "COMPLETED"
 
@@ -256,8 +258,7 @@ def test_a_copy_that_takes_longer_than_killwait_is_waited_for_by_the_jobs_that_r
         "ls $(scratch stage-in /slow/r)",
         "scratch run --in '/slow/r/n*' -- sh -c 'ls $LOCAL_SCRATCH'",
     ]
-    options = f"--dependency=afterany:{job.id}", "--export=ALL,SCRATCH_CONFIG=/dev/null"
-    readers = [cluster.submit(line, *options) for line in readers]
+    readers = [cluster.submit(line, f"--dependency=afterany:{job.id}") for line in readers]
     cluster.shell(f"scancel {job.id}")
     many = {f"{node}-{number}": node * 10_000 for node in cluster.nodes for number in range(8)}
     for reader in readers:
@@ -272,7 +273,7 @@ def test_what_a_process_writes_after_it_has_outlived_the_job_is_rescued(cluster)
     trees.write(cluster.home(), {"work.sh": script})
     job = cluster.submit("scratch run --out ckpt:r -- bash work.sh", "--nodelist=n1")
     try:
-        job.wait_for("has outlived the job", 40)
+        job.wait_for("has outlived the job")
         assert trees.results(cluster.home() / "r") == {"early": "1"}
     finally:
         (cluster.home() / "end0").touch()
