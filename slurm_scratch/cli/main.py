@@ -43,6 +43,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Imports and copies make objects by the thousand, and few cycles.
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may hold what the terminal's encoding lacks. Typer deals with a closed pipe, if it meets it.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

@@ -62,7 +62,7 @@ class Step:
 
     def __init__(self, job: Job, module: str, first: Message, receive: Receive) -> None:
         self._first, self._receive = first, receive
-        self._sruns: list[tuple[subprocess.Popen[bytes], queue.SimpleQueue[bytes]]] = []
+        self._sruns: list[tuple[subprocess.Popen[bytes], queue.SimpleQueue[bytes], threading.Thread]] = []
         agent = agent_command(module)
         seen: set[str] = set()
         for number, group in enumerate(job.groups):
@@ -87,25 +87,24 @@ class Step:
         assert srun.stdin
         lines = feed(srun.stdin)
         lines.put(as_line({"nodes": nodes, **self._first}))
-        self._sruns.append((srun, lines))
-        threading.Thread(target=self._watch, args=(srun, nodes), daemon=True).start()
+        watcher = threading.Thread(target=self._watch, args=(srun, nodes), daemon=True)
+        watcher.start()
+        self._sruns.append((srun, lines, watcher))
 
     def send(self, message: Message) -> None:
         """To every agent. This never blocks, even if one of them has stopped reading."""
         line = as_line(message)
-        for _, lines in self._sruns:
+        for _, lines, _ in self._sruns:
             lines.put(line)
 
     def close(self, grace: float = 5) -> None:
         """Agents end when their stdin does. srun kills those that are still there after `grace`."""
-        for _, lines in self._sruns:
+        for _, lines, _ in self._sruns:
             lines.put(b"")
-        for srun, _ in self._sruns:
+        for srun, _, watcher in self._sruns:
             for stop in (srun.terminate, srun.kill):
-                try:
-                    srun.wait(grace)
-                except subprocess.TimeoutExpired:
-                    stop()
+                watcher.join(grace)  # Popen.wait with a timeout would poll, and be up to 50 ms late.
+                stop()
 
     def _watch(self, srun: "subprocess.Popen[bytes]", nodes: list[str]) -> None:
         assert srun.stdout and srun.stderr
@@ -132,6 +131,7 @@ class Step:
         reader.join()
         for node in nodes:
             self._receive(node, {"lost": last_words or "the agent ended"})
+        srun.wait()
 
 
 def _srun(job: Job, count: int) -> list[str]:

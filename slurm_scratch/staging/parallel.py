@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from slurm_scratch import debug, mounts
 
@@ -19,6 +19,9 @@ MOST_WORKERS = 64
 _NETWORK = "nfs lustre gpfs beegfs ceph wekafs panfs cifs smb3 virtiofs 9p dvs pvfs2 afs fuse"
 # Seconds between looks at whether there are enough threads.
 _WINDOW = 0.05
+# Items that wait for a thread, or to be used.
+_QUEUED = 5
+_END: Any = object()
 
 
 def cpus() -> int:
@@ -29,11 +32,6 @@ def network_filesystem(device: int) -> str:
     """The type of a filesystem that is on a server; empty for any other."""
     kind = next((mount.filesystem for mount in mounts.on_device(device)), "")
     return kind if kind.startswith(tuple(_NETWORK.split())) and kind != "fuseblk" else ""
-
-
-def workers_for(directory: int) -> int:
-    """How many operations to start with below a directory, going by its filesystem's type."""
-    return MOST_WORKERS // 2 if network_filesystem(os.fstat(directory).st_dev) else 1
 
 
 class Growing:
@@ -74,11 +72,6 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def in_flight(workers: int) -> int:
-    """The most items that `ordered` has taken and not yet finished."""
-    return workers + 5 if workers > 1 else 1
-
-
 def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growing) -> Iterator[R]:
     """`map` on threads, which takes few items ahead of the results that were used."""
     workers = workers if isinstance(workers, Growing) else Growing(workers, workers)
@@ -102,7 +95,7 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
             todo.put((item, pending[-1]))
             if len(threads) < min(workers.count, len(pending)):
                 threads.append(spawn(_work, function, todo, abandoned))
-            while pending and (len(pending) >= in_flight(workers.count) or not pending[0].empty()):
+            while pending and (len(pending) >= workers.count + _QUEUED or not pending[0].empty()):
                 yield awaited(_result, pending.popleft())
         while pending:
             yield awaited(_result, pending.popleft())
@@ -110,9 +103,7 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
         abandoned.set()
         for _ in threads:
             todo.put(None)
-        deadline = time.monotonic() + 2
-        for thread in threads if pending else ():
-            thread.join(max(0, deadline - time.monotonic()))
+        _join_briefly(threads if pending else [])
 
 
 def unordered(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
@@ -128,21 +119,48 @@ def unordered(function: Callable[[T], R], items: Sequence[T], workers: int) -> l
     return [results[number] for number in range(len(items))]
 
 
-def ahead(items: Iterable[T]) -> Iterator[T]:
-    """The same items, made on another thread while the last few are being used."""
+class Shared(Generic[T]):
+    """An iterator for several threads. Each item goes to one of them."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items, self._lock = iter(items), threading.Lock()
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        with self._lock:
+            return next(self._items)
+
+
+def interleave(runs: Iterable[Iterable[T]], workers: int) -> Iterator[T]:
+    """The items of all the runs, as threads make them. A slow run holds up no other."""
     outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    iterator, end, abandoned = iter(items), object(), threading.Event()
-    spawn(_work, lambda _: next(iterator, end), requests, abandoned)
+    todo, room, abandoned = Shared(runs), threading.Semaphore(_QUEUED + workers // 8), threading.Event()
+
+    def work() -> Any:
+        for item in itertools.chain.from_iterable(todo):
+            room.acquire()
+            if abandoned.is_set():
+                break
+            outcomes.put((item, None))
+        return _END
+
+    threads = [spawn(_report, work, (), outcomes) for _ in range(workers)]
     try:
-        for _ in range(8):
-            requests.put((None, outcomes))
-        while (item := _result(outcomes)) is not end:
-            requests.put((None, outcomes))
-            yield item
+        for _ in threads:
+            while (item := _result(outcomes)) is not _END:
+                room.release()
+                yield item
     finally:
         abandoned.set()
-        requests.put(None)
+        room.release(workers)
+        _join_briefly(threads)
+
+
+def ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, made on another thread while the last few are being used."""
+    return interleave([items], 1)
 
 
 def for_each(function: Callable[[T], object], items: Iterable[T], workers: int | Growing) -> None:
@@ -162,6 +180,12 @@ def spawn(function: Callable[..., object], *arguments: object) -> threading.Thre
     thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()
     return thread
+
+
+def _join_briefly(threads: list[threading.Thread]) -> None:
+    deadline = time.monotonic() + 2
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def _work(function: Callable[[T], R], todo: "queue.SimpleQueue[Any]", abandoned: threading.Event) -> None:

@@ -72,7 +72,7 @@ def test_auto_reads_directly_from_storage_that_is_faster_than_any_link(cluster):
 @pytest.mark.parametrize(("network", "address"), [("eth0", "10.77.0"), ("10.78.0.0/16", "10.78.0")])
 def test_staging_network_confines_the_relay(cluster, network, address):
     (cluster.home() / "config.yaml").write_text(f"staging:\n  network: {network}\n")
-    output = stage(cluster, "small", "SCRATCH_CONFIG=config.yaml scratch stage-in")
+    output = stage(cluster, "small", "SCRATCH_CONFIG=config.yaml scratch stage-in --via relay")
     listening = re.findall(r"listening on (\S+) \(\w+\)$", output, re.MULTILINE)
     assert sorted(listening) == [f"{address}.{number}" for number in (1, 2, 3)]
     assert set(re.findall(r"-> ([\d.]+)", output)) == set(listening)

@@ -16,7 +16,6 @@ from slurm_scratch.config import Config
 from slurm_scratch.slurm import queue
 from slurm_scratch.staging import rescue
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.files import open_files
 from slurm_scratch.staging.run import caller, logs, outputs, signals
 from slurm_scratch.staging.run.final import FinalSave
@@ -24,6 +23,7 @@ from slurm_scratch.staging.run.inputs import Inputs
 from slurm_scratch.staging.run.request import Request
 from slurm_scratch.staging.save import passes, waiting
 from tests.rigs import trees
+from tests.rigs.agents import LocalProcesses
 
 SCRATCH = f"{LocalProcesses.ROOT}/job"
 CALLER = "caller"

@@ -16,8 +16,8 @@ from slurm_scratch import __version__
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.staging.agents import server
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.agents.protocol import Worker
+from tests.rigs.agents import LocalProcesses
 
 
 class Pair(NamedTuple):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import subprocess
 import sys
 import time
 
@@ -18,7 +19,7 @@ sys.modules["botocore"] = None
 from slurm_scratch.staging.files import reader
 real = reader.Tree.open
 def gated(self, entry):
-    while os.path.exists("gate"):
+    while os.path.exists("gate") or (entry.path == b"train/deep/c" and os.path.exists("last gate")):
         time.sleep(0.01)
     if os.path.exists("broken"):
         raise self.failure(entry, OSError(errno.EIO, os.strerror(errno.EIO)))
@@ -56,6 +57,20 @@ def behind(job, script, *options, status=0):
     return job(
         "run", "--background", *(options or ["--in", "data"]), "--", "sh", "-ec", script, status=status
     )
+
+
+def until_said(job, text, source, script):
+    """A run that succeeds, whose `cat` ends once it has said `text`."""
+    with job.start("run", "--background", "--in", source, "--", "sh", "-ec", script) as child:
+        said = ""
+        while text not in said:
+            line = child.stderr.readline()
+            assert line, said
+            said += line
+        child.stdin.close()
+        stdout, said = child.stdout.read(), said + child.stderr.read()
+    assert child.returncode == 0, said
+    return subprocess.CompletedProcess(script, 0, stdout, said)
 
 
 @pytest.mark.parametrize("options", [[], ["--cache"]])
@@ -96,14 +111,14 @@ def test_a_later_job_finds_the_entry_and_makes_no_links(job, data):
 
 
 def test_a_copy_that_fails_only_warns(job, data):
-    done = behind(job, 'touch broken; rm gate; sleep 0.5; cat "$SCRATCH_IN/a"')
-    assert (done.stdout, "the copy failed: n1: cannot read" in done.stderr) == ("a", True)
+    script = 'touch broken; rm gate; cat; cat "$SCRATCH_IN/a"'
+    assert until_said(job, "the copy failed: n1: cannot read", "data", script).stdout == "a"
 
 
 @pytest.mark.parametrize(
     "script",
     [
-        "echo >data/a; rm gate; sleep 0.5",
+        "echo >data/a; rm gate",
         "echo >data/a",
         "rm data/train/b",
         "mv data old",
@@ -112,6 +127,15 @@ def test_a_copy_that_fails_only_warns(job, data):
 )
 def test_a_source_that_changes_fails_the_run(job, data, script):
     assert "may have read two versions" in behind(job, script, status=1).stderr
+
+
+@pytest.mark.parametrize(("text", "status"), [("a", 0), ("A", 1)])
+def test_a_hard_linked_file_that_keeps_its_size_and_time_is_compared_with_its_copy(job, data, text, status):
+    trees.write(job.home, {"last gate": ""})
+    os.link(data / "a", job.home / "other")
+    script = 'touch -r other time; rm gate; while [ -L "$SCRATCH_IN/a" ]; do sleep 0.02; done; sleep 0.02; '
+    done = behind(job, f"{script} printf {text} >other; touch -r time other", status=status)
+    assert ("data/a changed" in done.stderr) == bool(status)
 
 
 def test_a_run_whose_links_another_has_just_made_still_notices_a_change(job, data):
@@ -123,8 +147,7 @@ def test_a_run_whose_links_another_has_just_made_still_notices_a_change(job, dat
 
 def test_a_copy_that_fails_at_its_last_step_is_not_called_local(job, data):
     (job.home / "unfinishable").touch()
-    said = behind(job, "rm gate; sleep 1", "--in", "data/a").stderr
-    assert "the copy failed" in said and "all of a" not in said
+    assert "all of a" not in until_said(job, "the copy failed", "data/a", "rm gate; cat").stderr
 
 
 def test_a_large_file_that_is_never_opened_again_is_named(job, data):

@@ -15,6 +15,7 @@ from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import Manifest
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources.disk import OnDisk
+from slurm_scratch.staging.sources.open import open_source
 from slurm_scratch.staging.stage_in import audience
 from tests.rigs import trees
 
@@ -159,5 +160,39 @@ def test_what_is_checked_for_a_group_is_the_file_that_was_listed(data, monkeypat
     listing = Manifest(source.entries(Filter(), hard_links=True))
     assert audience.objection(source, listing, LAB, Meter()) is None
     time.sleep(0.02)
-    os.rename(shutil.copy2(data / "a", data / "decoy"), data / "a")
-    assert audience.objection(source, listing, LAB, Meter()) == f"{data}/a has just changed"
+    os.rename(shutil.copy2(data / "a", data.parent / "decoy"), data / "a")
+    assert audience.objection(source, listing, LAB, Meter()) == f"{data} has just changed"
+
+
+def test_what_is_checked_for_a_group_is_the_archive_that_was_opened(data, monkeypatch):
+    monkeypatch.setattr(audience, "grants", lambda *_: True)
+    path = shutil.make_archive(data, "tar", data)
+    source = open_source(path, extract=True, follow_symlinks=False)
+    assert audience.objection(source, Manifest(), LAB, Meter()) is None
+    time.sleep(0.02)
+    os.rename(shutil.copy2(path, data / "decoy"), path)
+    assert audience.objection(source, Manifest(), LAB, Meter()) == f"{path} has just changed"
+
+
+def test_a_closed_directory_is_not_judged_by_an_open_one_that_takes_its_name(data, monkeypatch):
+    closed, file = (data / "train").stat(), descriptors.Handle(os.open(data / "train/b", os.O_PATH))
+
+    def grants(path, *_):
+        if not (data / "moved").exists():
+            (data / "train").rename(data / "moved")
+            trees.write(data, {"train/b": "decoy"})
+        return not os.path.samestat(os.stat(path), closed)
+
+    monkeypatch.setattr(audience, "grants", grants)
+    assert audience.Audience(LAB).why_not(file) == f"{data}/train/b has just moved"
+
+
+def test_an_entry_is_closed_once_its_maker_finds_that_the_group_may_not_read_the_source(job, data, shared):
+    entry = cached(job, *shared)[1].parents[1]
+    assert entry.stat().st_mode & 0o777 == 0o750
+    lenient = job.env.pop("PYTHONPATH")
+    data.parent.chmod(0o700)
+    assert cached(job, *shared)[1].is_relative_to(job.cache)
+    assert entry.stat().st_mode & 0o777 == 0o700
+    job.env["PYTHONPATH"] = lenient
+    assert trees.read(cached(job, *shared)[1]) == FILES and entry.stat().st_mode & 0o777 == 0o750

@@ -1,6 +1,7 @@
 """Stage-in to several nodes, with an agent process for each and the relay on loopback."""
 
 import contextlib
+import fcntl
 import io
 import os
 import random
@@ -17,13 +18,12 @@ from slurm_scratch.config.parse import parse
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.launchers import LocalProcesses
-from slurm_scratch.staging.files import frames
+from slurm_scratch.staging.files import frames, page_cache
 from slurm_scratch.staging.files.frames import Piece
 from slurm_scratch.staging.files.manifest import FILE, Entry
-from slurm_scratch.staging.files.reader import Changed, Tree
+from slurm_scratch.staging.files.reader import Tree
 from slurm_scratch.staging.parallel import Growing
-from slurm_scratch.staging.stage_in import visibility
+from slurm_scratch.staging.stage_in import doubts, visibility
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.staging.transports import dialing, networks
 from slurm_scratch.staging.transports.dialing import Listener, Terms
@@ -32,6 +32,7 @@ from slurm_scratch.staging.transports.networks import Address, Endpoint
 from slurm_scratch.staging.transports.ring import Ring
 from slurm_scratch.units import GiB, MiB
 from tests.rigs import trees
+from tests.rigs.agents import LocalProcesses
 
 LOOPBACK = Address("lo", "127.0.0.1")
 TERMS = Terms("secret", GiB, 60)
@@ -80,9 +81,51 @@ def test_every_node_gets_the_tree_and_a_repeat_only_what_it_lacks(stage, large, 
     assert stage(large, count, via=via)[0].copied_files == 1 and are_copies(copies, large)
 
 
-def test_several_writers_never_see_a_block_overwritten(stage, large, monkeypatch):
+@pytest.mark.parametrize(("cpus", "readers"), [(4, 1), (4, 3), (64, 3), (4, 0)])
+def test_a_node_with_more_processors_uses_more_lanes(stage, large, tmp_path, monkeypatch, cpus, readers):
+    def lanes(self, count, real=Link.lanes):
+        (tmp_path / f"lanes-{count}").touch()
+        return real(self, count)
+
+    monkeypatch.setattr(Link, "lanes", lanes)
+    monkeypatch.setattr(parallel, "cpus", lambda: cpus)
+    monkeypatch.setattr(visibility, "seeing", lambda _, nodes, *__: nodes[:readers])
+    assert are_copies(stage(large, via="relay")[1], large)
+    assert {path.name for path in tmp_path.glob("lanes-*")} == {"lanes-1", f"lanes-{min(cpus - 1, 8)}"}
+
+
+@pytest.mark.parametrize("via", ["auto", "relay"])
+def test_a_few_kilobytes_need_no_port_unless_the_relay_is_asked_for(stage, tmp_path, monkeypatch, via):
+    source = trees.write(tmp_path / "small", {"a": random.Random(1).randbytes(60_000), "b/c": "", "d": "d"})
+    if via == "auto":
+        monkeypatch.delattr(socket, "create_server")
+    staged, copies = stage(source, via=via)
+    assert staged.via == via.replace("auto", "srun") and are_copies(copies, source)
+
+
+def test_a_large_file_with_few_blocks_does_not_go_through_srun(stage, tmp_path):
+    with open(tmp_path / "sparse", "wb") as file:
+        file.truncate(MiB)
+    assert stage(tmp_path / "sparse")[0].via == "relay"
+
+
+def test_blocks_go_past_a_full_page_cache(stage, large, tmp_path, monkeypatch):
+    def pwrite(fd, data, offset, real=os.pwrite):
+        written = real(fd, data, offset)
+        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
+            (tmp_path / "direct").touch()
+        return written
+
+    monkeypatch.setattr(page_cache, "allowance", lambda _: 2 * MiB)
     monkeypatch.setattr(parallel, "cpus", lambda: 4)
-    assert are_copies(stage(large, 2, settings=Staging(readers=1), via="relay")[1], large)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    (large / "a").chmod(0o444)
+    assert are_copies(stage(large, via="relay")[1], large)
+    try:
+        os.close(os.open(large / "d", os.O_DIRECT))
+    except OSError:
+        pytest.skip("this filesystem has no O_DIRECT")
+    assert (tmp_path / "direct").exists()
 
 
 def test_a_large_hole_is_relayed_as_a_hole(stage, tmp_path):
@@ -234,17 +277,19 @@ def test_a_link_outlasts_its_patience_while_the_peer_only_waits_for_storage():
     for _ in range(35):  # Keepalive would have given up after three seconds.
         time.sleep(0.1)
         sender.check()
-    assert thread.is_alive() and sum(1 for _ in receiver.frames(1)) == 200
+    assert thread.is_alive() and sum(1 for _ in receiver.frames()) == 200
     thread.join()
     sender.close()
     receiver.close()
 
 
 @pytest.mark.parametrize("via", ["relay", "direct"])
-@pytest.mark.parametrize("is_rewritten", [False, True])
-def test_a_hard_linked_file_whose_ctime_moves_midway_is_compared(
-    stage, large, monkeypatch, via, is_rewritten
-):
+@pytest.mark.parametrize("event", ["touched", "rewritten", "rewritten and interrupted"])
+def test_a_hard_linked_file_whose_ctime_moves_midway_is_compared(stage, large, monkeypatch, via, event):
+    def interrupt(*_):
+        raise ScratchError("interrupted")
+
+    is_rewritten = "rewritten" in event
     file, real = large / "a", Tree.check
     os.link(file, large.parent / "other")
     before = file.stat()
@@ -260,6 +305,13 @@ def test_a_hard_linked_file_whose_ctime_moves_midway_is_compared(
 
     monkeypatch.setattr(Tree, "check", check_and_meddle)
     monkeypatch.setattr(Tree, "plan", lambda self, spans, *_: (self._tasks(spans, 1, Growing()), 1))
-    with pytest.raises(Changed, match="large/a changed") if is_rewritten else contextlib.nullcontext():
-        stage(large, 1, via=via)
+    with monkeypatch.context() as patch:
+        if "interrupted" in event:
+            patch.setattr(doubts, "settle", interrupt)
+        with (
+            pytest.raises(ScratchError, match=r"large/a changed|interrupted")
+            if is_rewritten
+            else contextlib.nullcontext()
+        ):
+            stage(large, 1, via=via)
     assert are_copies(stage(large, 2, via=via)[1], large)

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,11 +15,11 @@ import pytest
 import slurm_scratch
 from slurm_scratch.config import Config
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from tests.rigs import trees
+from tests.rigs.agents import LocalProcesses
 
 FILES = {"a.txt": "a", "b.wav": "bb", "train/c.wav": "ccc", "train/deep/d.txt": "dddd", "test/e.wav": "e"}
 
@@ -234,3 +235,9 @@ def test_a_birth_time_stays_when_the_file_changes(tmp_path):
     path.write_text("later")
     assert made - 10**8 < fresh.born(str(path)) <= made
     assert fresh.born(str(tmp_path / "missing")) is None
+
+
+def test_an_agent_stages_a_small_file_without_the_imports_that_cost_most():
+    code = "import slurm_scratch.staging.agent, slurm_scratch.staging.stage_in.node, sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-I", "-c", code], text=True).split()
+    assert not {"inspect", "subprocess", "socket", "shutil", "slurm_scratch.config"}.intersection(loaded)

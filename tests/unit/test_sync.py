@@ -11,11 +11,11 @@ import pytest
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.agents.launchers import LocalProcesses
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
 from slurm_scratch.staging.sync.caller import Sync
 from slurm_scratch.staging.sync.node import is_synced_since
 from slurm_scratch.staging.sync.plan import Conflict
+from tests.rigs.agents import LocalProcesses
 from tests.rigs.local_job import SCRATCH, LocalJob
 
 

@@ -22,6 +22,7 @@ from slurm_scratch.staging.agents.protocol import (
     Progress,
     SecondaryError,
     W,
+    Worker,
     as_failure,
 )
 from slurm_scratch.staging.agents.server import traced
@@ -91,9 +92,9 @@ class Agents:
         self.meter.stopped = True
         self._connection.close(1 if self.lost else 5)
 
-    def start(self) -> None:
-        """Agents take a moment to start, which the caller can spend on something else."""
-        self._connection.start()
+    def start(self, expected: type[Worker]) -> None:
+        """Have the agents start and import a worker, while the caller does something else."""
+        self._connection.start(codec.name_of(expected))
 
     @property
     def lost(self) -> dict[str, ScratchError]:

@@ -1,7 +1,7 @@
 """Turns arguments, results and errors into JSON's types, and back into the types that they had."""
 
 import functools
-import pkgutil
+import importlib
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,11 @@ def name_of(thing: type | Callable[..., object]) -> str:
     return f"{thing.__module__}:{thing.__qualname__}"
 
 
+def resolve(name: str) -> Any:
+    module, _, path = name.partition(":")
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
 @functools.cache
 def annotations(method: Callable[..., object]) -> dict[str, Any]:
     return typing.get_type_hints(method)
@@ -25,7 +30,7 @@ def encode(value: object) -> Any:
 
 
 def decode(kind: Any, value: Any) -> Any:
-    return msgspec.convert(value, kind, dec_hook=lambda _, name: pkgutil.resolve_name(name), str_keys=True)
+    return msgspec.convert(value, kind, dec_hook=lambda _, name: resolve(name), str_keys=True)
 
 
 def _encode_class(value: object) -> str:
@@ -39,7 +44,7 @@ def encode_error(error: ScratchError) -> dict[str, Any]:
 
 
 def decode_error(fields: dict[str, Any]) -> ScratchError:
-    return reworded(pkgutil.resolve_name(fields["kind"]), fields["text"], fields["attributes"])
+    return reworded(resolve(fields["kind"]), fields["text"], fields["attributes"])
 
 
 def reworded(kind: type[ScratchError], text: str, attributes: dict[str, Any]) -> ScratchError:

@@ -29,10 +29,11 @@ class Connection:
         self._lock = threading.Lock()
         self._is_started = False
 
-    def start(self) -> None:
+    def start(self, expected: str = "") -> None:
         with self._lock:
             if not self._is_started:
-                self.launcher.start({"version": __version__, "debug": debug.is_on}, self._receive)
+                first = {"version": __version__, "debug": debug.is_on, "expected": expected}
+                self.launcher.start(first, self._receive)
                 self._is_started = True
 
     def open_channel(self) -> tuple[int, Inbox]:

@@ -3,21 +3,17 @@
 import abc
 import contextlib
 import json
-import os
 import queue
-import signal
 import threading
-import time
-from collections.abc import Callable, Mapping
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import step
 from slurm_scratch.slurm.job import Job, client_env, current_job
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents import server
-from slurm_scratch.staging.agents.protocol import Message, NodeContext
+from slurm_scratch.staging.agents.protocol import Message
 
-Receive = Callable[[str, Message], None]
+Receive = step.Receive
 _AGENT = "slurm_scratch.staging.agent"
 
 
@@ -84,15 +80,13 @@ class Srun(Launcher):
 class InProcess(Launcher):
     """One agent, on threads of this process."""
 
-    def __init__(self, node: str, context: NodeContext | None = None) -> None:
-        self.nodes, self._context = [node], context
+    def __init__(self, node: str) -> None:
+        self.nodes = [node]
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def start(self, first: Message, receive: Receive) -> None:
         name = self.nodes[0]
-        self.agent = server.Agent(
-            name, lambda message: receive(name, json.loads(json.dumps(message))), self._context
-        )
+        self.agent = server.Agent(name, lambda message: receive(name, json.loads(json.dumps(message))))
         self._thread = parallel.spawn(self.agent.serve, map(json.loads, iter(self._lines.get, "")))
         self.send({"nodes": self.nodes, **first})
 
@@ -102,61 +96,3 @@ class InProcess(Launcher):
     def close(self, grace: float) -> None:
         self._lines.put("")
         self._thread.join(grace)
-
-
-class LocalProcesses(Launcher):
-    """A forked process for each node, with no Slurm and no root, for tests of what several nodes do.
-
-    Each works in a directory of its own, so a path below `ROOT` is another place on every node. Make it
-    before any thread is started. `prepare` runs first in each process, and is given its node."""
-
-    ROOT = "/proc/self/cwd"
-
-    def __init__(self, roots: Mapping[str, str], prepare: Callable[[str], object] = lambda _: None) -> None:
-        self.nodes, self.pids = list(roots), dict[str, int]()
-        self._pipes: dict[str, tuple[int, int]] = {}
-        self._lines: list[queue.SimpleQueue[bytes]] = []
-        for node, root in roots.items():
-            (stdin, to_agent), (from_agent, stdout) = os.pipe(), os.pipe()
-            if not (pid := os.fork()):
-                try:
-                    os.dup2(stdin, 0)
-                    os.dup2(stdout, 1)
-                    for fd in stdin, stdout, *(fd for ends in self._pipes.values() for fd in ends):
-                        os.close(fd)
-                    os.close(to_agent)
-                    os.close(from_agent)
-                    os.chdir(root)
-                    os.environ["SLURMD_NODENAME"] = node
-                    prepare(node)
-                    server.main()
-                finally:
-                    os._exit(1)
-            os.close(stdin)
-            os.close(stdout)
-            self.pids[node], self._pipes[node] = pid, (to_agent, from_agent)
-
-    def start(self, first: Message, receive: Receive) -> None:
-        def watch(node: str, stdout: int) -> None:
-            step.read_messages(open(stdout, "rb"), receive)  # noqa: SIM115
-            receive(node, {"lost": "the agent ended"})
-
-        for node, (stdin, stdout) in self._pipes.items():
-            self._lines.append(step.feed(open(stdin, "wb")))  # noqa: SIM115
-            parallel.spawn(watch, node, stdout)
-        self.send({"nodes": self.nodes, **first})
-
-    def send(self, message: Message) -> None:
-        for lines in self._lines:
-            lines.put(step.as_line(message))
-
-    def close(self, grace: float) -> None:
-        for lines in self._lines:
-            lines.put(b"")
-        deadline = time.monotonic() + grace
-        for pid in self.pids.values():
-            with contextlib.suppress(ChildProcessError):
-                while not os.waitpid(pid, os.WNOHANG)[0]:
-                    if time.monotonic() > deadline:
-                        os.kill(pid, signal.SIGKILL)
-                    time.sleep(0.002)

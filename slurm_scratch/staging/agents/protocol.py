@@ -2,7 +2,7 @@
 
 Each message is a JSON object. The caller sends
 
-    {"nodes": [...], "version": V, "debug": D}                         first
+    {"nodes": [...], "version": V, "debug": D, "expected": class}      first
     {"id": N, "channel": C, "nodes": [...] or null, "call": "module:Class.method", "arguments": {...}}
     {"goodbye": true}                                                  last, unless it is killed
 

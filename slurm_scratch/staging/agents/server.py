@@ -1,9 +1,7 @@
 """A node's agent: it runs the caller's calls, and reports that it is alive."""
 
 import contextlib
-import gc
 import os
-import pkgutil
 import signal
 import threading
 import time
@@ -25,7 +23,6 @@ def main() -> None:
     """As a process of its own, with the caller on stdin and stdout."""
     for name in _IGNORED:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
-    gc.set_threshold(100_000)  # A copy makes tuples by the million, and no cycles.
     debug.forward = lambda text: _reply({"debug": text})
     Agent(task.name(), _reply).serve(task.messages())
     os._exit(0)
@@ -37,12 +34,9 @@ def _reply(message: Message) -> None:
 
 
 class Agent:
-    def __init__(
-        self, name: str, reply: Callable[[Message], None], context: NodeContext | None = None
-    ) -> None:
-        """`context` has workers that the first channel is to go on with."""
+    def __init__(self, name: str, reply: Callable[[Message], None]) -> None:
         self._name, self._reply = name, reply
-        self.channels = {0: context} if context else {}
+        self.channels: dict[int, NodeContext] = {}
         self._calls: dict[threading.Thread, int] = {}
         self._ended = threading.Event()
 
@@ -56,6 +50,8 @@ class Agent:
             return
         debug.is_on = first["debug"]
         parallel.spawn(self._beat)
+        if first["expected"]:
+            codec.resolve(first["expected"])
         try:
             is_dismissed = self._take_calls(messages)
             self._stop_calls()
@@ -93,7 +89,7 @@ class Agent:
     def _call(self, node: NodeContext, message: Message) -> None:
         try:
             kind, _, name = message["call"].rpartition(".")
-            worker = node.worker(pkgutil.resolve_name(kind))
+            worker = node.worker(codec.resolve(kind))
             types = codec.annotations(getattr(type(worker), name))
             arguments = {key: codec.decode(types[key], value) for key, value in message["arguments"].items()}
             with traced(message["call"].partition(":")[2], node.meter):

@@ -1,5 +1,6 @@
 """Copies files from a tree to a destination on one node, and tells whether a copy is up to date."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from slurm_scratch.staging.files import holes, page_cache, reader
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import Entry, ObjectVersion
-from slurm_scratch.staging.files.reader import SECOND, Span, Task, Tree
+from slurm_scratch.staging.files.reader import SECOND, Task, Tree
 from slurm_scratch.staging.files.writer import Destination
 
 
@@ -50,50 +51,51 @@ class Copier:
         self._in_kernel = True
 
     def copy(self, entries: Iterable[Entry], files: int, size: int) -> None:
-        parallel.for_each(
-            self._run, *self._source.plan(reader.whole(entries), files, size, self._source.workers)
-        )
+        tasks, threads = self._source.plan(reader.whole(entries), files, size)
+        parallel.for_each(self._run, tasks, threads)
 
     def _run(self, task: Task) -> None:
-        for span in task.spans:
-            self._copy(span, task.open(span.entry))
+        last = task.spans[-1].entry
+        if not (last.stored == last.size >= BLOCK and self._splice(task)):
+            with self._meter.waiting_for("source"):
+                batch = self._source.batch(task)
+            with self._meter.waiting_for("disk"):
+                for piece in batch:
+                    self._destination.write(piece)
         done = sum(span.end - span.start for span in task.spans)
         files = sum(span.end == span.entry.size for span in task.spans)
-        self._meter.advance(done, self._source.describe(task.spans[-1].entry.path), files)
+        self._meter.advance(done, self._source.describe(last.path), files)
 
-    def _copy(self, span: Span, file: Handle) -> None:
-        entry = span.entry
-        if self._in_kernel and entry.stored == entry.size >= BLOCK:
-            try:
-                with self._meter.waiting_for("source"), self._meter.waiting_for("disk"):
-                    self._destination.fill(
-                        entry, span.end - span.start, lambda fd: self._splice(span, file, fd)
-                    )
-                return
-            except _NotInKernel:
-                self._in_kernel = False
-        with self._meter.waiting_for("source"):
-            pieces = self._source.pieces(span, file)
-        with self._meter.waiting_for("disk"):
-            for piece in pieces:
-                self._destination.write(piece)
-
-    def _splice(self, span: Span, file: Handle, fd: int) -> None:
-        """The kernel shares the blocks where it can, and has a file server copy them itself."""
-        entry, start, end = span
-        try:
-            while start < end and (copied := os.copy_file_range(file.fd, fd, end - start, start, start)):
-                start += copied
-        # If it is a real fault, plain reads and writes will say on which side. A Python that was built
-        # for an old C library, as conda's are, lacks the call.
-        except (OSError, AttributeError):
-            raise _NotInKernel from None
-        if start < end:
-            raise _NotInKernel
-        self._source.check(entry, file)
-        page_cache.read(file.fd, span.start, end - span.start)
-        page_cache.written(fd, span.start, end - span.start)
+    def _splice(self, task: Task) -> bool:
+        """Has the kernel copy one block, or share it with the source. False if it cannot."""
+        if not self._in_kernel:
+            return False
+        ((entry, start, end),) = task.spans
+        source, length = task.open(entry), end - start
+        with (
+            contextlib.suppress(_NotInKernel),
+            self._meter.waiting_for("source"),
+            self._meter.waiting_for("disk"),
+            self._destination.filling(entry, length) as copy,
+        ):
+            _copy_range(source, copy.file, start, end)
+            self._source.check(entry, source)
+            page_cache.read(source.fd, start, length)
+            page_cache.written(copy.file.fd, start, length)
+            return True
+        self._in_kernel = False
+        return False
 
 
 class _NotInKernel(Exception):
     pass
+
+
+def _copy_range(source: Handle, copy: Handle, start: int, end: int) -> None:
+    # If it is a real fault, plain reads and writes will say on which side. A Python that was built
+    # for an old C library, as conda's are, lacks the call.
+    with contextlib.suppress(OSError, AttributeError):
+        while start < end and (copied := os.copy_file_range(source.fd, copy.fd, end - start, start, start)):
+            start += copied
+    if start < end:
+        raise _NotInKernel

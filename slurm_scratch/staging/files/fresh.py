@@ -3,7 +3,6 @@
 import ctypes
 import os
 import struct
-from pathlib import PurePath
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC = -100, 0x100, 0x1000, 0x2000
 _STATX_BASIC_STATS, _STATX_BTIME = 0x7FF, 0x800
@@ -31,9 +30,9 @@ def refresh(path: str | bytes, dir_fd: int | None = None, *, follow_symlinks: bo
 
 def refresh_way_to(path: str | bytes) -> None:
     """Refresh `path` and each directory above it, any of which may have been replaced by a rename."""
-    given = PurePath(os.fsdecode(path))
-    for step in (*reversed(given.parents), given):
-        refresh(str(step), follow_symlinks=True)
+    names = os.fsdecode(path).split("/")
+    for count in range(len(names) + 1):
+        refresh("/".join(names[:count]) or ("/" if count else "."), follow_symlinks=True)
 
 
 def born(path: str | bytes, dir_fd: int | None = None) -> int | None:

@@ -1,25 +1,26 @@
 """Keeps a stage-in's page cache small beside the job's memory.
 
 Under cgroup v2, Slurm counts page cache in a job's MaxRSS, so a large copy makes the job seem to need all of
-its --mem. The first bytes stay cached, as the job will want them. Later ones are let go soon after their use.
+its --mem. The first bytes stay cached, as the job will want them. Later ones are written past the
+cache or, where that cannot be done, are let go soon after their use.
 """
 
 import collections
 import contextlib
 import errno
-import functools
 import os
 import re
+import stat
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from ctypes import CDLL, c_int64, get_errno
 
 from slurm_scratch import debug
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.units import MiB, format_size
 
-CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUPS = "/sys/fs/cgroup"
+_MEMBERSHIP = "/proc/self/cgroup"
 # The part of the job's memory that may fill with cache.
 _SHARE = 8
 # Reads and writes, of a block at most, between one's use and its release. The disk writes them meanwhile.
@@ -28,17 +29,19 @@ _BEHIND = 64
 _LARGEST_FOLIO = 2 * MiB
 # From sync_file_range(2).
 _START_WRITING, _WRITE_AND_WAIT = 2, 7
+_LOST = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+_LIBC = CDLL(None, use_errno=True)
 
 
 class _Budget:
     def __init__(self, allowance: int) -> None:
-        self._left, self._lock = allowance, threading.Lock()
+        self.left, self._lock = allowance, threading.Lock()
         self._recent: collections.deque[tuple[Handle, int, int, bool]] = collections.deque()
 
     def spend(self, fd: int, offset: int, length: int, is_write: bool) -> None:
         with self._lock:
-            self._left -= length
-            if self._left >= 0 or not length:
+            self.left -= length
+            if self.left >= 0 or not length:
                 return
         if is_write:
             _sync(fd, offset, length, _START_WRITING)
@@ -84,6 +87,27 @@ def written(fd: int, offset: int, length: int) -> None:
         budget.spend(fd, offset, length, True)
 
 
+def is_full() -> bool:
+    return any(budget.left < 0 for budget in _budgets[:1])
+
+
+def open_past(fd: int, size: int) -> Handle | None:
+    """For a file that is being written, a descriptor that goes past the cache, if the filesystem has those.
+
+    Such writes take a fraction of the processor time. Once the space is allocated, they run side by side."""
+    with contextlib.suppress(OSError):
+        mode = stat.S_IMODE(os.fstat(fd).st_mode)
+        os.fchmod(fd, mode | stat.S_IWUSR)
+        try:
+            past = Handle(os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_DIRECT))
+        finally:
+            os.fchmod(fd, mode)
+        # Where this is not supported, posix_fallocate would write zeros over what other threads write.
+        _LIBC.fallocate64(fd, 0, c_int64(0), c_int64(size))
+        return past
+    return None
+
+
 def requested_memory(env: Mapping[str, str] = os.environ) -> int:
     """The job's --mem or --mem-per-cpu on this node, in bytes, or 0. An agent's step does not know it."""
     node, cpu, cpus = (
@@ -96,17 +120,22 @@ def requested_memory(env: Mapping[str, str] = os.environ) -> int:
 def allowance(requested: int) -> int | None:
     """How many more bytes may stay cached. None outside a job whose memory cgroup v2 counts."""
     try:
-        if not (found := re.search(rb"^0::/(.*?)/step_", _MEMBERSHIP.read_bytes(), re.MULTILINE)):
+        if not (found := re.search(r"(?m)^0::/(.*?)/step_", _text(_MEMBERSHIP))):
             return None
-        job = CGROUPS / os.fsdecode(found[1])
-        limit = (job / "memory.max").read_text().strip()
-        use = dict(line.split() for line in (job / "memory.stat").read_text().splitlines())
+        job = f"{CGROUPS}/{found[1]}"
+        limit = _text(f"{job}/memory.max").strip()
+        use = dict(line.split() for line in _text(f"{job}/memory.stat").splitlines())
         share = (requested if limit == "max" else int(limit)) // _SHARE
         cached = int(use["file"]) - int(use["shmem"])
     except (OSError, ValueError, KeyError):
         return None
     # A small copy is not slowed for the sake of cache that the job has filled by itself.
     return max(share - cached, min(share, 64 * MiB)) if share else None
+
+
+def _text(path: str) -> str:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read())
 
 
 def _release(file: Handle, offset: int, length: int, is_write: bool) -> None:
@@ -120,14 +149,5 @@ def _release(file: Handle, offset: int, length: int, is_write: bool) -> None:
 def _sync(fd: int, offset: int, length: int, flags: int) -> None:
     """Unlike fdatasync, this flushes neither the journal nor the disk's own cache."""
     # Dropping pages that could not be written would lose the only copy.
-    if (error := _sync_file_range()(fd, offset, length, flags)) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
-        raise OSError(error, os.strerror(error))
-
-
-@functools.cache
-def _sync_file_range() -> Callable[[int, int, int, int], int]:
-    import ctypes
-
-    call = ctypes.CDLL(None, use_errno=True).sync_file_range
-    call.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
-    return lambda *arguments: ctypes.get_errno() if call(*arguments) else 0
+    if _LIBC.sync_file_range(fd, c_int64(offset), c_int64(length), flags) and get_errno() in _LOST:
+        raise OSError(get_errno(), os.strerror(get_errno()))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import frames, fresh, holes, page_cache
+from slurm_scratch.staging.files import fresh, holes, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch, Piece
 from slurm_scratch.staging.files.manifest import Entry, Inode, Linked
@@ -20,6 +20,8 @@ from slurm_scratch.units import KiB
 SECOND = 10**9
 # The margin is for the file server's clock.
 _SETTLED = SECOND + SECOND // 10
+# A time that is further ahead than this is wrong, and is not waited for.
+_SKEW = 3 * SECOND
 _SMALL_BATCH = 512 * KiB
 # With a block in flight on each, more would cost memory and hide no more latency.
 _LARGE_WORKERS = 24
@@ -59,9 +61,9 @@ def share(entries: Iterable[Entry], index: int, count: int, total: int) -> Itera
 def is_as_listed(entry: Entry, now: os.stat_result) -> bool:
     """A program can set an mtime back, so the ctime counts too. But making or removing a hard link moves it
     as well, which uv and conda do to every file of an environment when they make another."""
-    has_other_names = now.st_nlink > 1 or isinstance(entry.detail, Inode | Linked)
-    is_untouched = now.st_ctime_ns == entry.ctime_ns or has_other_names
-    return is_untouched and (now.st_size, now.st_mtime_ns) == (entry.size, entry.mtime_ns)
+    if now.st_size != entry.size or now.st_mtime_ns != entry.mtime_ns:
+        return False
+    return now.st_ctime_ns == entry.ctime_ns or now.st_nlink > 1 or isinstance(entry.detail, Inode | Linked)
 
 
 class Tree:
@@ -82,7 +84,8 @@ class Tree:
 
     @functools.cached_property
     def workers(self) -> int:
-        return parallel.workers_for(self.top.fd)
+        """How many operations to start with."""
+        return parallel.MOST_WORKERS // 2 if self.is_on_server else 1
 
     @functools.cached_property
     def is_on_server(self) -> bool:
@@ -110,17 +113,12 @@ class Tree:
 
     def is_below(self, link: bytes) -> bool:
         """Whether the whole tree lies in the directory that one of its links leads to."""
-        return self.real_path.startswith(
-            os.path.join(os.path.realpath(os.path.join(self.real_path, link)), b"")
-        )
+        return self.real_path.startswith(os.path.join(os.path.realpath(self.full_path(link)), b""))
 
     def open(self, entry: Entry) -> Handle:
         # Where times are whole seconds, a write within the second of the last one leaves no trace. So that
         # second must be over before the file is read.
-        if (
-            not entry.ctime_ns % SECOND
-            and 0 < (left := entry.ctime_ns + _SETTLED - time.time_ns()) < 3 * SECOND
-        ):
+        if not entry.ctime_ns % SECOND and 0 < (left := entry.ctime_ns + _SETTLED - time.time_ns()) < _SKEW:
             time.sleep(left / SECOND)
         with contextlib.suppress(OSError):
             file = self._open(entry)
@@ -151,11 +149,9 @@ class Tree:
         if now.st_ctime_ns != entry.ctime_ns:
             self.doubted.add(entry.number)
 
-    def plan(
-        self, spans: Iterable[Span], files: int, size: int, workers: int
-    ) -> tuple[Iterator["Task"], parallel.Growing]:
+    def plan(self, spans: Iterable[Span], files: int, size: int) -> tuple[Iterator["Task"], parallel.Growing]:
         """Tasks for so many files and bytes, and the threads to give them."""
-        most = parallel.MOST_WORKERS
+        workers, most = self.workers, parallel.MOST_WORKERS
         if size > files * 64 * KiB:
             workers, most = max(workers, min(parallel.cpus(), 8)), _LARGE_WORKERS
         threads = parallel.Growing(workers, most)
@@ -210,14 +206,14 @@ class Tree:
             raise self.failure(entry, error) from None
         return batch
 
-    def read(self, spans: Iterable[Span], files: int, size: int) -> Iterator[frames.Batch]:
-        def batch(task: Task) -> Batch:
-            return [piece for span in task.spans for piece in self.pieces(span, task.open(span.entry))]
+    def batch(self, task: "Task") -> Batch:
+        return [piece for span in task.spans for piece in self.pieces(span, task.open(span.entry))]
 
+    def read(self, spans: Iterable[Span], files: int, size: int) -> Iterator[Batch]:
         # glibc gives a freed block back to the kernel, and each page of the next one then costs a fault,
         # unless it has seen a larger block freed. See M_MMAP_THRESHOLD in mallopt(3).
         bytes(16 * BLOCK)
-        return parallel.ordered(batch, *self.plan(spans, files, size, self.workers))
+        return parallel.ordered(self.batch, *self.plan(spans, files, size))
 
 
 class Task(NamedTuple):

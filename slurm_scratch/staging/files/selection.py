@@ -27,8 +27,9 @@ class Filter:
         wanted = not self._include or not path or self._include.fullmatch(os.fsdecode(path))
         return bool(wanted) and not self.excludes(path)
 
-    def apply(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        return with_parents(entries, lambda entry: self.includes(entry.path))
+    def apply(self, entries: Iterable[Entry]) -> Iterable[Entry]:
+        """Of a walk that has left out what is excluded."""
+        return with_parents(entries, lambda entry: self.includes(entry.path)) if self.include else entries
 
 
 def with_parents(entries: Iterable[Entry], is_wanted: Callable[[Entry], bool]) -> Iterator[Entry]:

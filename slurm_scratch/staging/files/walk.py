@@ -57,8 +57,12 @@ class Walk:
         self.special, self.loops = Tally(), Tally()
 
     def __iter__(self) -> Iterator[Entry]:
+        return self.starting_at([b""])
+
+    def starting_at(self, paths: Iterable[bytes]) -> Iterator[Entry]:
+        """These, and all that is below them."""
         workers, user = parallel.Growing(self._tree.workers), os.geteuid()
-        names: Iterable[tuple[bytes, _Trail]] = [(b"", None)]
+        names: Iterable[tuple[bytes, _Trail]] = [(path, None) for path in paths]
         while names:
             level: list[tuple[bytes, _Trail]] = []
             for batch in parallel.ordered(self._stat, _growing_batches(names), workers):

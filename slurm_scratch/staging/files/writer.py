@@ -5,7 +5,7 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Protocol
 
 import xxhash
@@ -13,7 +13,7 @@ import xxhash
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.files import descriptors, page_cache
 from slurm_scratch.staging.files.descriptors import Handle
-from slurm_scratch.staging.files.frames import Piece
+from slurm_scratch.staging.files.frames import BLOCK, Piece
 from slurm_scratch.staging.files.manifest import DIRECTORY, HARDLINK, SYMLINK, Entry
 
 TEMPORARY = b".scratch-tmp."
@@ -26,13 +26,39 @@ class NoSpace(ScratchError):
     """The disk or a quota is full."""
 
 
-class _Unfinished:
-    """A file that is being written, and where it is meanwhile."""
+class Unfinished:
+    """A file that is being written. Once it is open, it has a temporary `name` in `directory`."""
 
-    def __init__(self, size: int) -> None:
-        self.left, self.lock = size, threading.Lock()
-        self.writing = threading.Lock()
-        self.opened: tuple[Handle, Handle, bytes] | None = None
+    file: Handle
+    directory: Handle
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self.left, self.name = entry, entry.size, b""
+        self.lock, self._writing = threading.Lock(), threading.Lock()
+        self._past_cache: Handle | None = None
+        self._may_go_past = entry.stored >= entry.size
+
+    def write(self, data: bytes | memoryview, offset: int) -> None:
+        """No data is a hole."""
+        if not data:
+            os.ftruncate(self.file.fd, self._entry.size)
+        elif not self._write_past_cache(data, offset):
+            with self._writing:  # A local filesystem lets one thread write at a time, and the others spin.
+                _write(self.file.fd, data, offset)
+
+    def _write_past_cache(self, data: bytes | memoryview, offset: int) -> bool:
+        if len(data) != BLOCK or offset % BLOCK or not page_cache.is_full():
+            return False
+        with self.lock:
+            if self._may_go_past:
+                self._past_cache = page_cache.open_past(self.file.fd, self._entry.size)
+                self._may_go_past = False
+        try:
+            return bool(self._past_cache and os.pwrite(self._past_cache.fd, data, offset) == BLOCK)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # That says that the data is not aligned as this disk needs.
+                raise
+            return False
 
 
 class Watcher(Protocol):
@@ -70,7 +96,7 @@ class Destination:
         self.watcher: Watcher | None = None
         self._token = os.urandom(6).hex().encode()
         self._directories: dict[bytes, Handle] = {}
-        self._unfinished: dict[int, _Unfinished] = {}
+        self._unfinished: dict[int, Unfinished] = {}
         self._lock = threading.Lock()
         self._closed = False
         # The modes that a new file has been seen to get just by asking, whatever the umask.
@@ -120,17 +146,18 @@ class Destination:
     def write(self, piece: Piece) -> None:
         entry, offset, length, data = piece
         if not self._hidden or len(data) != entry.size:
-            self.fill(entry, length, lambda fd: _write(fd, data, offset), not data, alone=True)
+            with self.filling(entry, length, is_hole=not data) as unfinished:
+                unfinished.write(data, offset)
             return
         if self._closed:
             raise ScratchError("the copy was stopped")
         try:
             directory, name = self.place(entry.path)
-            fd = self._create(directory, name, entry)
+            fd = self._create(directory, name, mode := self._mode(entry))
             try:
                 try:
                     _write(fd, data, 0)
-                    self._stamp(fd, entry)
+                    self._stamp(fd, entry, mode)
                 finally:
                     os.close(fd)
             except BaseException:
@@ -147,58 +174,45 @@ class Destination:
         if self.watcher:
             self.watcher.after_writing(entry, self)
 
-    def fill(
-        self,
-        entry: Entry,
-        length: int,
-        write: Callable[[int], object],
-        sparse: bool = False,
-        alone: bool = False,
-    ) -> None:
-        """Have `write` put `length` more of a file's bytes in place. The last ones give it its name.
-
-        With `alone`, one thread writes at a time. A local filesystem allows no more, and the others spin."""
+    @contextlib.contextmanager
+    def filling(self, entry: Entry, length: int, is_hole: bool = False) -> Iterator[Unfinished]:
+        """For putting `length` more of a file's bytes in place. The last ones give it its name."""
         with self._lock:
             if self._closed:
                 raise ScratchError("the copy was stopped")
-            unfinished = self._unfinished.setdefault(entry.number, _Unfinished(entry.size))
+            unfinished = self._unfinished.setdefault(entry.number, Unfinished(entry))
         try:
             if self.watcher:
-                self.watcher.before_writing(0 if sparse else length)
-            file, directory, name = self._open(entry, unfinished)
-            with unfinished.writing if alone else contextlib.nullcontext():
-                write(file.fd)
-            if sparse:
-                os.ftruncate(file.fd, entry.size)
+                self.watcher.before_writing(0 if is_hole else length)
+            self._open(entry, unfinished)
+            yield unfinished
             with unfinished.lock:  # After this, only the thread that brought the last bytes uses the file.
                 unfinished.left = left = unfinished.left - length
             if not left:
-                self._commit(entry, file, directory, name)
+                self._commit(entry, unfinished)
         except OSError as error:
             raise self.failure(entry, error) from None
 
-    def _open(self, entry: Entry, unfinished: _Unfinished) -> tuple[Handle, Handle, bytes]:
+    def _open(self, entry: Entry, unfinished: Unfinished) -> None:
         with unfinished.lock:
-            if self._unfinished.get(entry.number) is not unfinished:
-                raise ScratchError(f"the copy of {self.describe(entry.path)} was stopped")
-            if not unfinished.opened:
+            if self._closed:
+                raise ScratchError("the copy was stopped")
+            if not unfinished.name:
                 directory, name = (
                     self._temporaries or self.place(entry.path)[0],
                     self.temporary_name(entry.path),
                 )
-                unfinished.opened = Handle(self._create(directory, name, entry)), directory, name
-            return unfinished.opened
+                unfinished.file = Handle(self._create(directory, name, self._mode(entry)))
+                unfinished.directory, unfinished.name = directory, name
 
-    def _create(self, directory: Handle, name: bytes, entry: Entry) -> int:
-        mode = self._mode(entry) & 0o777
+    def _create(self, directory: Handle, name: bytes, mode: int) -> int:
         try:
-            return os.open(name, _CREATE, mode, dir_fd=directory.fd)
+            return os.open(name, _CREATE, mode & 0o777, dir_fd=directory.fd)
         except FileExistsError:
             os.unlink(name, dir_fd=directory.fd)
-            return os.open(name, _CREATE, mode, dir_fd=directory.fd)
+            return os.open(name, _CREATE, mode & 0o777, dir_fd=directory.fd)
 
-    def _stamp(self, fd: int, entry: Entry) -> None:
-        mode = self._mode(entry)
+    def _stamp(self, fd: int, entry: Entry, mode: int) -> None:
         try:
             os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
             if mode in self._granted:
@@ -211,29 +225,25 @@ class Destination:
             if error.errno not in descriptors.NOT_SUPPORTED:
                 raise
 
-    def _commit(self, entry: Entry, file: Handle, directory: Handle, temporary: bytes) -> None:
-        self._stamp(file.fd, entry)
-        file.close()
+    def _commit(self, entry: Entry, unfinished: Unfinished) -> None:
+        self._stamp(unfinished.file.fd, entry, self._mode(entry))
+        unfinished.file.close()
         parent, name = self.place(entry.path)
-        os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=parent.fd)
+        os.rename(unfinished.name, name, src_dir_fd=unfinished.directory.fd, dst_dir_fd=parent.fd)
         self._count(entry)
 
-    def abandon(self, number: int) -> None:
-        """Delete what there is of an unfinished file."""
-        with self._lock:
-            unfinished = self._unfinished.pop(number, None)
-        # A thread that is stuck on a dead server may hold the lock for ever.
-        if unfinished and unfinished.lock.acquire(timeout=2):
-            with contextlib.suppress(OSError):
-                if unfinished.opened:
-                    os.unlink(unfinished.opened[2], dir_fd=unfinished.opened[1].fd)
-            unfinished.lock.release()
-
     def close(self) -> None:
+        """Delete what there is of each unfinished file."""
         with self._lock:
-            self._closed = True
-        for number in list(self._unfinished):
-            self.abandon(number)
+            self._closed, abandoned, self._unfinished = True, self._unfinished, {}
+        for unfinished in abandoned.values():
+            if unfinished.lock.acquire(
+                timeout=2
+            ):  # A thread that is stuck on a dead server may never let go.
+                with contextlib.suppress(OSError):
+                    if unfinished.name:
+                        os.unlink(unfinished.name, dir_fd=unfinished.directory.fd)
+                unfinished.lock.release()
 
     def make_directory(self, entry: Entry) -> bool:
         """True if it is new. It stays writable until `finish_directory`."""

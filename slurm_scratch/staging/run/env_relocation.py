@@ -50,7 +50,7 @@ def warnings(copy: str) -> list[tuple[str, str]]:
 class Relocation(Adapter):
     def adapt(self, entries: Iterable[Entry]) -> None:
         self._outside, self._editable, self._unchanged = Tally(), Tally(), Tally()
-        self._rewritten: set[str] = set()
+        self._rewritten, self._packages = set[str](), set[str]()
         self._find_old_paths()
         for name in self._conda_files():
             self._rewrite(name)
@@ -108,8 +108,9 @@ class Relocation(Adapter):
                     yield file["_path"]
 
     def _mend_file(self, name: str) -> None:
-        if name.endswith(".py"):
-            self._allow_bytecode(os.path.dirname(name))
+        if name.endswith(".py") and (package := os.path.dirname(name)) not in self._packages:
+            self._packages.add(package)
+            self._allow_bytecode(package)
         if _TEXT.fullmatch(name) and b"\0" not in self._read(name, 4096):
             self._rewrite(name)
         elif _SEARCH_PATHS.fullmatch(name):

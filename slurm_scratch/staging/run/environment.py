@@ -1,5 +1,6 @@
 """`run --env`: stages a venv or conda environment through the cache, and activates the copy."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,13 +13,14 @@ from slurm_scratch.errors import UsageError
 from slurm_scratch.slurm.job import user_name
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Inode, pack
+from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Inode, Manifest, pack
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.run.env_activation import Activation
 from slurm_scratch.staging.run.env_relocation import Relocation, is_conda
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.stage_in.caller import StageIn, StageInOptions
+from slurm_scratch.staging.stage_in.node import Receiver
 from slurm_scratch.text import say
 
 # Part of each copy's version. Raise it when copies that an earlier release relocated will no longer do.
@@ -56,7 +58,7 @@ def check(given: str, command: Sequence[str]) -> None:
 def stage(agents: Agents, scratch: str, config: Config, given: str, via: str) -> dict[str, str]:
     """Returns the variables that activate the copy."""
     path = os.path.abspath(os.path.expanduser(given))
-    agents.start()
+    agents.start(Receiver)
     source = agents.here(f"opening {path}", lambda: _Environment(path))
     agents.here(f"checking {path} for changes", lambda: source.scan(agents))
     # A directory for each version, so that a later `run` in this job changes nothing under an earlier one.
@@ -112,18 +114,23 @@ class _Environment(OnDisk):
         self.name = re.sub(r"[^\w.-]", "_", self.name, flags=re.ASCII)[:32]  # It has to fit in a #! line.
         self._left_out = _NOT_CONDAS_OWN if is_conda(path) else ()
         self.version, self.footprint = "", 0
+        # What `scan` has listed, and the directories of bytecode that it has passed over.
+        self._scanned, self._bytecode = Manifest(), list[bytes]()
 
     def scan(self, agents: Agents) -> None:
         """Finds a version that an install or an edit changes, but merely using the original does not."""
 
         def is_ignored(path: bytes) -> bool:
-            return path.endswith(b"/__pycache__") or path in self._left_out
+            if is_bytecode := path.endswith(b"/__pycache__"):
+                self._bytecode.append(path)
+            return is_bytecode or path in self._left_out
 
         digest = xxhash.xxh3_128(os.fsencode(f"{_FORMAT} {self.label}"))
         agents.meter.file = self.label
         for entry in Walk(self.tree, prune=is_ignored):
             agents.meter.steps += 1
             self.footprint += entry.footprint
+            self._scanned.add(entry)
             mtime = 0 if entry.kind == DIRECTORY else entry.mtime_ns
             # conda and uv link files from their caches, and each link for another environment sets the ctime.
             ctime = 0 if entry.kind == DIRECTORY or isinstance(entry.detail, Inode) else entry.ctime_ns
@@ -132,4 +139,4 @@ class _Environment(OnDisk):
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         """With no word about links that lead out, which relocation mends and reports."""
-        return join_hard_links(Walk(self.tree, prune=self._left_out.__contains__))
+        return join_hard_links(itertools.chain(self._scanned, Walk(self.tree).starting_at(self._bytecode)))

@@ -15,8 +15,8 @@ class Source:
     label: str
     # What it is called on the nodes.
     name: str
-    # For an archive on disk, the real path of each file that holds it.
-    archive_paths: Sequence[str] = ()
+    # For an archive on disk, the real path and the ctime of each file that holds it.
+    archive_files: Sequence[tuple[str, int]] = ()
 
     @property
     def title(self) -> str:

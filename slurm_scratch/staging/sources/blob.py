@@ -23,8 +23,8 @@ class Blob(abc.ABC):
     label: str
     name: str
     entry: Entry
-    # The real path of each file that holds it, if it is on disk.
-    paths: Sequence[str] = ()
+    # The real path and the ctime of each file that holds it, if it is on disk.
+    files: Sequence[tuple[str, int]] = ()
     # How much to ask for at a time, and how many such reads to keep in flight.
     part: int
     workers: int
@@ -74,9 +74,9 @@ class FileBlob(Blob):
 
     def __init__(self, path: str, listed: Entry | None = None) -> None:
         self.label, self.name = os.path.realpath(path), os.path.basename(path)
-        self._tree, self.paths = Tree(path), [self.label]
+        self._tree = Tree(path)
         self.entry = listed or next(iter(Walk(self._tree)))
-        self._file = self._tree.open(self.entry)
+        self._file, self.files = self._tree.open(self.entry), [(self.label, self.entry.ctime_ns)]
         self.workers = min(self._tree.workers, 24)
         self._seen, self._looking = os.fstat(self._file.fd), threading.Lock()
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import errno
+import functools
 import grp
 import os
 import stat
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import acl
 from slurm_scratch.staging.files.descriptors import Handle
-from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK, Manifest
+from slurm_scratch.staging.files.manifest import SYMLINK, Manifest
 from slurm_scratch.staging.sources.base import Source
 from slurm_scratch.staging.sources.disk import OnDisk
 
@@ -24,6 +25,7 @@ _ACE = struct.Struct(">IIII")
 _ALLOW, _DENY = 0, 1
 _INHERIT_ONLY, _IS_GROUP = 0x8, 0x40
 _NFS4_BITS = {os.R_OK: 0x1, os.X_OK: 0x20}
+_JUST_OPEN, _OPEN_DIRECTORIES = os.O_PATH | os.O_NOFOLLOW, 128
 
 
 class Group(NamedTuple):
@@ -44,40 +46,48 @@ def find_group(name: str) -> Group:
 
 class Audience:
     def __init__(self, group: Group) -> None:
-        self._group, self._entered = group, set[str]()
+        self._group = group
+        self._entered = functools.lru_cache(_OPEN_DIRECTORIES)(self._enter)
+
+    def _enter(self, path: str) -> Handle | str:
+        """A directory that the group can reach, or why it cannot. A member may be renaming those on the way,
+        so each is judged once it is open, and the next is opened from it."""
+        directory = None
+        for step in (*reversed(PurePath(path).parents), PurePath(path)):
+            parent = directory.fd if directory else None
+            directory = Handle(os.open(step.name or "/", _JUST_OPEN | os.O_DIRECTORY, dir_fd=parent))
+            if not grants(f"/proc/self/fd/{directory.fd}", self._group, os.X_OK):
+                return f"{self._group.name} cannot enter {step}"
+        assert directory
+        return directory
 
     def why_not(self, file: Handle) -> str | None:
         """Why the group may not have an open file or directory, going by where that really is."""
-        group, opened = self._group, f"/proc/self/fd/{file.fd}"
+        opened, found = f"/proc/self/fd/{file.fd}", os.fstat(file.fd)
         path = os.readlink(opened)
-        if (parent := os.path.dirname(path)) not in self._entered:
-            for directory in map(str, reversed(PurePath(path).parents)):
-                if directory not in self._entered and not grants(directory, group, os.X_OK):
-                    return f"{group.name} cannot enter {directory}"
-            self._entered.add(parent)
-        access = os.R_OK | os.X_OK if stat.S_ISDIR(os.fstat(file.fd).st_mode) else os.R_OK
+        if isinstance(parent := self._entered(os.path.dirname(path)), str):
+            return parent
+        if not os.path.samestat(found, os.lstat(os.path.basename(path) or ".", dir_fd=parent.fd)):
+            return f"{path} has just moved"
+        access = os.R_OK | os.X_OK if stat.S_ISDIR(found.st_mode) else os.R_OK
         if not os.access(opened, access):
             return f"you cannot read {path}"
-        return None if grants(opened, group, access) else f"{group.name} cannot read {path}"
+        return None if grants(opened, self._group, access) else f"{self._group.name} cannot read {path}"
 
 
 def objection(source: Source, listing: Manifest, group: Group, meter: Meter) -> str | None:
     """Why the source must be cached privately, or None if the group may share it."""
-    files: Iterable[tuple[str, int | None]]
-    if isinstance(source, OnDisk):
-        files = _listed(source, listing)
-    elif source.archive_paths:
-        files = [(path, None) for path in source.archive_paths]
-    else:
+    if not isinstance(source, OnDisk) and not source.archive_files:
         return "nothing shows who else may read it"
+    files = _listed(source, listing) if isinstance(source, OnDisk) else source.archive_files
     audience = Audience(group)
 
-    def why_not(path: str, ctime_ns: int | None) -> str | None:
+    def why_not(path: str, ctime_ns: int) -> str | None:
         meter.advance(0, path)
         try:
             file = Handle(os.open(path, os.O_PATH))
             # The copy vouches for the file that was listed, so that must be the one that is checked.
-            if ctime_ns is not None and os.fstat(file.fd).st_ctime_ns != ctime_ns:
+            if ctime_ns and os.fstat(file.fd).st_ctime_ns != ctime_ns:
                 return f"{path} has just changed"
             return audience.why_not(file)
         except OSError as error:
@@ -87,12 +97,11 @@ def objection(source: Source, listing: Manifest, group: Group, meter: Meter) -> 
     return next(filter(None, parallel.ordered(lambda file: why_not(*file), files, workers)), None)
 
 
-def _listed(source: OnDisk, listing: Manifest) -> Iterator[tuple[str, int | None]]:
-    """Each path, with its ctime if it is a file. A link's text is no secret from those who can list it."""
+def _listed(source: OnDisk, listing: Manifest) -> Iterator[tuple[str, int]]:
+    """Each path, with its ctime. A link's text is no secret from those who can list it."""
     for entry in listing:
         if entry.kind != SYMLINK:
-            path = os.fsdecode(source.tree.full_path(entry.path))
-            yield path, None if entry.kind == DIRECTORY else entry.ctime_ns
+            yield os.fsdecode(source.tree.full_path(entry.path)), entry.ctime_ns
 
 
 def grants(path: str, group: Group, access: int) -> bool:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import hostlist
@@ -15,14 +17,14 @@ from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import as_failure
 from slurm_scratch.staging.files import fresh
-from slurm_scratch.staging.files.manifest import FILE, Entry, Manifest
-from slurm_scratch.staging.files.reader import Changed, Tree, is_as_listed
+from slurm_scratch.staging.files.manifest import Manifest
+from slurm_scratch.staging.files.reader import Changed, Tree
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.files.writer import NoSpace
 from slurm_scratch.staging.sources.base import Source
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.subset import Siblings
-from slurm_scratch.staging.stage_in import claims, visibility
+from slurm_scratch.staging.stage_in import claims, doubts, visibility
 from slurm_scratch.staging.stage_in.caller import Staged, StageIn, StageInOptions
 from slurm_scratch.staging.stage_in.spec import BackgroundSpec, TransferSpec
 from slurm_scratch.staging.stage_in.swaps import Swapper
@@ -62,13 +64,12 @@ class _Linking(StageIn):
         staged, listing = self._result(source.label, source.name), self._list(source)
         transfer = self._describe(source, listing)
         spec = BackgroundSpec(source.label, is_tree=os.path.isdir(source.label), is_linking=True)
-        linking = transfer.copy()
-        linking["background"], linking["receipt"] = spec, f"{transfer['receipt']} links"
+        linking = replace(transfer, background=spec, receipt=f"{transfer.receipt} links")
         self._run(source, listing, linking, staged)
         # Another caller may have made the links, and may end first.
         if staged.via or not (staged.cached_nodes or _overlap(source.label, os.path.realpath(self._scratch))):
-            transfer["background"] = spec._replace(is_linking=False)
-            transfer["receipt"] = os.urandom(8).hex()  # Each caller finds out for itself what is local.
+            transfer.background = spec._replace(is_linking=False)
+            transfer.receipt = os.urandom(8).hex()  # Each caller finds out for itself what is local.
             self.linked.append(_Linked(self, source, listing, transfer))
         return self._results(source, listing, staged, b"")
 
@@ -78,22 +79,17 @@ class _Linking(StageIn):
             dest = os.path.realpath(output.dest)
             for name, label in labels.items():
                 if _overlap(label, dest) or _overlap(self._result(label, name).path, output.path):
-                    message = (
-                        f"--background is for inputs that stay as they are, and {label} is part of an --out"
-                    )
-                    raise UsageError(message, _LEAVE_OUT)
-        nodes = self._agents.nodes
-        seeing = (
-            nodes if self._agents.is_in_process else visibility.seeing(self._agents, nodes, source.tree, True)
-        )
-        if blind := [node for node in nodes if node not in seeing]:
-            message = (
-                f"--background needs shared storage, and {hostlist.fold(blind)} cannot see {source.label}"
-            )
+                    message = "--background is for inputs that stay as they are"
+                    raise UsageError(f"{message}, and {label} is part of an --out", _LEAVE_OUT)
+        if self._agents.is_in_process:
+            return
+        seeing = visibility.seeing(self._agents, self._agents.nodes, source.tree, is_vouched_for=True)
+        if blind := hostlist.fold([node for node in self._agents.nodes if node not in seeing]):
+            message = f"--background needs shared storage, and {blind} cannot see {source.label}"
             raise UsageError(message, _LEAVE_OUT)
 
     def _run(self, source: OnDisk, listing: Manifest, transfer: TransferSpec, staged: Staged) -> None:
-        with contextlib.closing(claims.Claim(self._agents, self._scratch, transfer["lock"])) as claim:
+        with contextlib.closing(claims.Claim(self._agents, self._scratch, transfer.lock)) as claim:
             self._transfer(source, transfer, claim, lambda: listing, staged)
 
     def copy(self, linked: _Linked) -> None:
@@ -148,10 +144,7 @@ class Background:
             files.add(path)
         if files:
             hint = "COMMAND opened it before the copy came; stage it first, without --background"
-            say(
-                f"held open on shared storage throughout, so its copy was of no use: {files}",
-                hint,
-            )
+            say(f"held open on shared storage throughout, so its copy was of no use: {files}", hint)
         if has_succeeded and not (self._is_settled or self._failure):
             self._check_sources(agents)
         return self._failure
@@ -185,7 +178,7 @@ class Background:
             by_node, _ = self._agents.channel().on().attempt(Swapper.stop, self._token)
         local = total = 0
         for linked in self._linked:
-            sizes = [by_node.get(node, {}).get(linked.transfer["id"], 0) for node in self._agents.nodes]
+            sizes = [by_node.get(node, {}).get(linked.transfer.id, 0) for node in self._agents.nodes]
             local += _local(linked, sizes)
             total += linked.listing.size
         where = f"on {counted(len(self._agents.nodes), 'node')}"
@@ -202,23 +195,14 @@ class Background:
     def _check_sources(self, agents: Agents) -> None:
         """The copy itself notices a change only in a file that it has yet to read."""
 
-        def check(tree: Tree, entries: list[Entry]) -> None:
-            agents.meter.advance(0)
-            for entry in entries:
-                try:
-                    if not is_as_listed(entry, tree.stat(entry.path, tree.follow)):
-                        raise tree.changed(entry)
-                except OSError as error:
-                    raise tree.failure(entry, error) from None
-
-        def check_all() -> None:
-            for linked in self._linked:
-                tree = _as_it_is_now(linked.source)
-                batches = parallel.batched((entry for entry in linked.listing if entry.kind == FILE), 16)
-                parallel.for_each(functools.partial(check, tree), batches, tree.workers)
-
         try:
-            agents.here("checking the inputs for changes", check_all)
+            for linked in self._linked:
+                tree = agents.here("opening an input", functools.partial(_as_it_is_now, linked.source))
+                look = functools.partial(doubts.look_again, tree, linked.listing, agents.meter)
+                if doubted := agents.here("checking an input for changes", look):
+                    target = linked.transfer.target
+                    top = os.path.dirname(target) if linked.transfer.members else target
+                    doubts.settle_swapped(agents, tree, doubted, os.path.join(linked.transfer.scratch, top))
         except Changed as error:
             self._failure = _mixed(error)
         except ScratchError as error:
@@ -235,7 +219,7 @@ def _as_it_is_now(source: OnDisk) -> Tree:
 
 def _local(linked: _Linked, sizes: list[int]) -> int:
     """The bytes that every node which is to have them has, given each node's count."""
-    if not linked.transfer["is_sharded"]:
+    if not linked.transfer.is_sharded:
         return min(*sizes, linked.listing.size)
     shares = [0] * len(sizes)
     for entry in linked.listing:

@@ -54,9 +54,8 @@ class CacheSlot:
         if entry.newer:
             raise Unusable("a later version of slurm-scratch wrote its cache entry")
         is_sealed = not self._is_shared or self.is_open_to_group()
-        return entry.whole and bool(
-            is_sealed and descriptors.lstat(self.directory, f"{cachedir.DATA}/{name}")
-        )
+        has_copy = bool(descriptors.lstat(self.directory, f"{cachedir.DATA}/{name}"))
+        return entry.whole and is_sealed and has_copy
 
     def is_trusted(self) -> bool:
         """Whether a member of the group made it for the group. Root made the directory that it is in. The
@@ -156,6 +155,14 @@ def link(path: str, parent: Handle, name: str) -> None:
 def check_free_for_link(parent: Handle, name: str) -> None:
     if (found := descriptors.lstat(parent, name)) and not stat.S_ISLNK(found.st_mode):
         raise Unusable("this job already has a copy of its own")
+
+
+def withdraw(root: str, user: str, source: str) -> None:
+    """Close the entries that the user has shared of a source, which the group may no longer read."""
+    for entry in cachedir.entries(root, user):
+        if entry.is_shared and entry.source == source:
+            with contextlib.suppress(FileNotFoundError):  # The sweep may have taken it.
+                os.chmod(f"{entry.parent(root)}/{entry.key}", 0o700)
 
 
 def clear(root: str, user: str) -> tuple[list[cachedir.CacheEntry], list[cachedir.CacheEntry]]:

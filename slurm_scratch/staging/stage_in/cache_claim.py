@@ -27,13 +27,13 @@ class CacheClaim:
     """Making one, and `take`, raise `cache.Unusable`."""
 
     def __init__(self, transfer: TransferSpec, spec: CacheSpec, index: int) -> None:
-        self._transfer, self._spec, self._name = transfer, spec, os.path.basename(transfer["target"])
-        share = f"-{index}" if transfer["is_sharded"] else ""
-        self._key = _this_boots(transfer["key"] + share)
+        self._transfer, self._spec, self._name = transfer, spec, os.path.basename(transfer.target)
+        share = f"-{index}" if transfer.is_sharded else ""
+        self._key = _this_boots(transfer.key + share)
         self._slot = self._own(self._key)
-        self._keys = {} if share else {name: member.key for name, member in transfer["members"].items()}
+        self._keys = {} if share else {name: member.key for name, member in transfer.members.items()}
         # A tar's members have no ctime, so nothing shows that one is unchanged.
-        self._has_versions = not transfer["is_stream"]
+        self._has_versions = not transfer.is_stream
         self._largest: CacheSlot | None = None
         self._older: CacheSlot | None = None
         self._is_hit = False
@@ -42,7 +42,7 @@ class CacheClaim:
         self.path = ""
 
     def _own(self, key: str) -> CacheSlot:
-        return CacheSlot(self._transfer["root"], self._spec["user"], key, self._spec["group"])
+        return CacheSlot(self._transfer.root, self._spec.user, key, self._spec.group)
 
     def find(self) -> State:
         """Use a whole entry, if there is one. It is "claimed" if there is none, and ours to fill."""
@@ -51,7 +51,7 @@ class CacheClaim:
         if not self._slot.try_lock():
             return "busy"
         found = self._slot if self._slot.is_whole(self._name) else None
-        offers = (self._trusted(maker, self._key) for maker in self._makers() if maker != self._spec["user"])
+        offers = (self._trusted(maker, self._key) for maker in self._makers() if maker != self._spec.user)
         if not (found := found or next(filter(self._pin_if_whole, filter(None, offers)), None)):
             return "claimed"
         self._is_hit = True
@@ -63,7 +63,7 @@ class CacheClaim:
         if (state := self.find()) != "claimed":
             return state
         if self._keys:
-            self._largest = self._own(_this_boots(self._spec["largest"]))
+            self._largest = self._own(_this_boots(self._spec.largest))
             if self._largest.is_open_to_group():  # It is whole, so there is no copy to wait for.
                 self._largest = None
             elif not self._largest.try_lock():
@@ -71,9 +71,11 @@ class CacheClaim:
                 return "busy"
         self._check_room()
         target = self._slot.prepare(self._name)
-        if (background := self._transfer["background"]) and background.is_tree:
+        if self._transfer.adapter:  # Its key does not show every change, and it may be half adapted.
+            target.discard()
+        if (background := self._transfer.background) and background.is_tree:
             # The job reads each file as it arrives, so the tree is built where it will stay.
-            self._slot.pin(self._spec["job"])
+            self._slot.pin(self._spec.job)
             target.discard()
             descriptors.below(self._slot.directory, f"{cachedir.DATA}/{self._name}", 0o700)
         if self._keys and self._reuse_members(target) == len(self._keys):
@@ -81,63 +83,60 @@ class CacheClaim:
             target.close()
             os.chmod(target.label, 0o555)
             self._is_hit = True
-            self._seal(len(self._keys), self._spec["size"])
+            self._seal(len(self._keys), self._spec.size)
             return "cached"
         self.target = target
         return "claimed"
 
     def _makers(self) -> list[str]:
         """Whose entries this transfer may use. To others, a job whose prolog was skipped does not show."""
-        if self._spec["group"] is None or not os.path.exists(f"{layout.EXPORTS}/{self._spec['job']}"):
-            return [self._spec["user"]]
-        return cachedir.owners(self._transfer["root"], is_shared=True)
+        if self._spec.group is None or not os.path.exists(f"{layout.EXPORTS}/{self._spec.job}"):
+            return [self._spec.user]
+        return cachedir.owners(self._transfer.root, is_shared=True)
 
     def _trusted(self, maker: str, key: str) -> CacheSlot | None:
         with contextlib.suppress(Unusable):
-            slot = CacheSlot(self._transfer["root"], maker, key, self._spec["group"], looked_at=True)
+            slot = CacheSlot(self._transfer.root, maker, key, self._spec.group, looked_at=True)
             return slot if slot.is_trusted() else None
         return None
 
     def _pin_if_whole(self, slot: CacheSlot) -> bool:
         try:
-            return _lock_soon(slot) and slot.is_whole(self._name) and slot.pin(self._spec["job"])
+            return _lock_soon(slot) and slot.is_whole(self._name) and slot.pin(self._spec.job)
         except (OSError, Unusable):
             return False
         finally:
             unlock(slot.directory)
 
     def _older_entries(self) -> Iterator[cachedir.CacheEntry]:
-        root, is_shared = self._transfer["root"], self._spec["group"] is not None
+        root, is_shared = self._transfer.root, self._spec.group is not None
         for maker in self._makers() if self._has_versions and not self._keys else ():
             with contextlib.suppress(OSError):
                 found = cachedir.entries_of(root, maker, is_shared)
-                yield from (
-                    entry for entry in found if entry.whole and entry.source == self._transfer["origin"]
-                )
+                yield from (each for each in found if each.whole and each.source == self._transfer.origin)
 
     def _check_room(self) -> None:
         """Choose an older entry to take files from. Those of the user's own take no more room."""
         spec, reusable = self._spec, 0
-        for entry in sorted(
-            self._older_entries(), key=lambda entry: (entry.user != spec["user"], -entry.last_used)
-        ):
-            slot, is_own = self._trusted(entry.user, entry.key), entry.user == spec["user"]
+        older = sorted(self._older_entries(), key=lambda entry: (entry.user != spec.user, -entry.last_used))
+        for entry in older:
+            slot, is_own = self._trusted(entry.user, entry.key), entry.user == spec.user
             if slot and (slot.is_whole(self._name) if is_own else self._pin_if_whole(slot)):
                 self._older, reusable = slot, entry.size if is_own else 0
                 break
-        part_of_free = 1 - swaps.LEFT_FREE if self._transfer["background"] else 1
-        if spec["size"] > self._slot.room(spec["max_size"], part_of_free, reusable):
+        part_of_free = 1 - swaps.LEFT_FREE if self._transfer.background else 1
+        if spec.size > self._slot.room(spec.max_size, part_of_free, reusable):
             self._slot.give_up()
-            raise Unusable(f"it takes {format_size(spec['size'])}, more than the cache has room for")
+            raise Unusable(f"it takes {format_size(spec.size)}, more than the cache has room for")
 
     def take_over(self, entries: Iterable[Entry], into: Destination, meter: Meter) -> None:
         """Get what has not changed from an older entry of the same source."""
         if self._older:
-            is_own = self._older.user == self._spec["user"]
+            is_own = self._older.user == self._spec.user
             reuse.take_over(self._older.copy(self._name), is_own, entries, into, meter)
 
     def _reuse_members(self, target: Target) -> int:
-        destination, _ = target.open(self._transfer["origin"], self._transfer["key"])
+        destination, _ = target.open(self._transfer.origin, self._transfer.key)
         directory = descriptors.below(*destination.place(b""), 0o700)
         os.fchmod(directory.fd, os.fstat(directory.fd).st_mode & stat.S_ISGID | 0o700)
         return self._slot.reuse(self._keys, directory)
@@ -153,19 +152,17 @@ class CacheClaim:
         self._seal(files, size)
 
     def _seal(self, files: int, size: int) -> None:
-        self._slot.seal(self._transfer["origin"], files, size, self._name, self._keys)
+        self._slot.seal(self._transfer.origin, files, size, self._name, self._keys)
         self._use(self._slot)
 
     def _use(self, slot: CacheSlot) -> None:
-        slot.pin(self._spec["job"])
+        slot.pin(self._spec.job)
         self.path = slot.copy(self._name)
         self.close()
 
     def log_hit(self) -> None:
         if self._is_hit:
-            usage.log_cache_hit(
-                self._transfer["root"], self._spec["user"], self._spec["job"], self._spec["size"]
-            )
+            usage.log_cache_hit(self._transfer.root, self._spec.user, self._spec.job, self._spec.size)
 
     def close(self) -> None:
         if self._largest:

@@ -26,8 +26,8 @@ from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.sources.open import open_source
 from slurm_scratch.staging.sources.subset import FromList, Siblings
 from slurm_scratch.staging.stage_in import audience, claims, doubts
-from slurm_scratch.staging.stage_in.delivery import Delivery
-from slurm_scratch.staging.stage_in.node import Receiver, marked, union
+from slurm_scratch.staging.stage_in.delivery import Delivered, Delivery
+from slurm_scratch.staging.stage_in.node import Receiver, is_marked
 from slurm_scratch.staging.stage_in.plan import TransferPlan
 from slurm_scratch.staging.stage_in.spec import CacheSpec, Sibling, State, TransferSpec
 from slurm_scratch.staging.stage_in.target import Adapter
@@ -130,7 +130,7 @@ class StageIn:
         staged = self._result(source.label, source.name)
         with contextlib.closing(claims.Claim(self._agents, self._scratch, self._lock(source))) as claim:
             transfer = self._transfer_spec(source, version, size)
-            transfer["adapter"] = adapter
+            transfer.adapter = adapter
             self._transfer(source, transfer, claim, functools.cache(lambda: self._list(source)), staged)
         return staged.path
 
@@ -172,35 +172,26 @@ class StageIn:
             lock = self._lock(source, overlays)
             with contextlib.closing(claims.Claim(self._agents, self._scratch, lock)) as claim:
                 if claim.is_first():
-                    self._agents.start()
+                    self._agents.start(Receiver)
                 listing = self._list(source) if isinstance(source, Listed) else Manifest()
                 transfer = self._describe(source, listing)
-                transfer["lock"], transfer["overlays"] = lock, overlays
+                transfer.lock, transfer.overlays = lock, overlays
                 copied = self._transfer(source, transfer, claim, lambda: listing, staged)
         return self._results(source, listing, staged, copied)
 
     def _results(self, source: Source, listing: Manifest, staged: Staged, copied: bytes) -> dict[str, Staged]:
-        if isinstance(source, Siblings):
-            return self._each_result(source, listing, staged, copied)
-        return {source.name: dataclasses.replace(staged, files=listing.files, bytes=listing.size)}
-
-    def _each_result(
-        self, source: Siblings, listing: Manifest, whole: Staged, copied: bytes
-    ) -> dict[str, Staged]:
+        if not isinstance(source, Siblings):
+            return {source.name: dataclasses.replace(staged, files=listing.files, bytes=listing.size)}
+        shared = dataclasses.replace(staged, copied_files=0, copied_bytes=0)
         results = {
-            name: dataclasses.replace(
-                self._result(label, name),
-                cached_nodes=whole.cached_nodes,
-                via=whole.via,
-                seconds=whole.seconds,
-            )
+            name: dataclasses.replace(shared, source=label, path=self._result(label, name).path)
             for name, label in source.labels.items()
         }
         for entry in listing:
             if entry.kind == FILE:
                 own = results[os.fsdecode(entry.path.partition(b"/")[0])]
                 own.files, own.bytes = own.files + 1, own.bytes + entry.size
-                if copied and any(marked([entry], copied)):
+                if copied and is_marked(entry, copied):
                     own.copied_files, own.copied_bytes = own.copied_files + 1, own.copied_bytes + entry.size
         return results
 
@@ -212,7 +203,7 @@ class StageIn:
         listed: Callable[[], Manifest],
         staged: Staged,
     ) -> bytes:
-        """Fills in `staged`. For `Siblings`, returns a bitmap of the files that some node lacked."""
+        """Fills in `staged`. Returns a bitmap of the files that some node lacked."""
         try:
             states = claim.take(transfer, self._asked)
             copied = self._fill(source, transfer, states, listed, staged) if states else b""
@@ -221,7 +212,7 @@ class StageIn:
             self._delivery.abandon()
             raise
         staged.seconds = round(time.monotonic() - self._start, 3)
-        is_quiet = transfer["overlays"] or transfer["background"] or (transfer["adapter"] and not staged.via)
+        is_quiet = transfer.overlays or transfer.background or (transfer.adapter and not staged.via)
         if staged.cached_nodes == staged.nodes:
             say(f"found {source.title} in the cache on {counted(staged.nodes, 'node')}")
         elif states and not is_quiet:
@@ -240,17 +231,15 @@ class StageIn:
         staged.cached_nodes = sum(state == "cached" for state in states.values())
         if nodes := self._lacking(source, staged.path, states):
             # A share, or an environment that is adapted to its place, is of no use to another node.
-            is_portable = not (transfer["is_sharded"] or transfer["adapter"])
+            is_portable = not (transfer.is_sharded or transfer.adapter)
             holders = [node for node, state in states.items() if state == "cached" and is_portable]
-            with page_cache.bounded(transfer["memory"]):
-                if transfer["background"] and transfer["background"].is_linking:
-                    staged.via = self._delivery.links(listed(), nodes)
-                else:
-                    self._deliver(source, listed(), nodes, holders, staged)
-                    if isinstance(source, OnDisk):
-                        doubts.settle(agents, nodes, source.tree, listed(), _audience(transfer))
-            copied = union(agents.on(nodes).call(Receiver.finish).values())
-        if transfer["cache"]:
+            with page_cache.bounded(transfer.memory):
+                staged.via, lack = self._deliver(source, transfer, listed(), nodes, holders)
+                if isinstance(source, OnDisk) and lack.files:
+                    doubts.settle(agents, nodes, source.tree, listed(), _audience(transfer))
+            agents.on(nodes).call(Receiver.finish)
+            copied, staged.copied_files, staged.copied_bytes = lack
+        if transfer.cache:
             agents.call(Receiver.use_cache)
         agents.call(Receiver.release, True)
         agents.meter.file = ""
@@ -291,11 +280,11 @@ class StageIn:
             tops = {os.fsdecode(entry.path): entry for entry in listing if b"/" not in entry.path}
             for name, label in source.labels.items():
                 alone = Manifest([tops[name]._replace(path=b"")]).digest()
-                transfer["members"][name] = Sibling(label, _key(label, name, alone, 0, group))
-            if transfer["cache"]:
+                transfer.members[name] = Sibling(label, _key(label, name, alone, 0, group))
+            if transfer.cache:
                 largest = max(sorted(source.labels), key=lambda name: tops[name].size)
-                transfer["cache"]["largest"] = transfer["members"][largest].key
-                transfer["origin"] = os.path.join(source.label, source.title)
+                transfer.cache.largest = transfer.members[largest].key
+                transfer.origin = os.path.join(source.label, source.title)
         return transfer
 
     def _group_for(self, source: Source, listing: Manifest) -> int | None:
@@ -317,40 +306,29 @@ class StageIn:
         shares = len(agents.nodes) if options.shard else 0
         key, cache = _key(source.label, source.name, version, shares, group), None
         if options.cache and agents.job:
+            is_withdrawn = options.group is not None and group is None
             size //= shares or 1
-            cache = CacheSpec(
-                user=user_name(),
-                job=agents.job.id,
-                size=size,
-                max_size=config.cache.max_size,
-                largest="",
-                group=group,
-            )
+            cache = CacheSpec(user_name(), agents.job.id, size, config.cache.max_size, group, is_withdrawn)
         elif options.cache:
             say(f"{source.title} is not cached: this is not a Slurm job")
-        return {
-            "id": "",
-            "nodes": agents.nodes,
-            "caller": node_name(),
-            "scratch": self._scratch,
-            "target": os.path.join(self._directory, source.name),
-            "members": {},
-            "lock": self._lock(source),
-            "title": source.title,
-            "origin": source.label,
-            "key": key,
-            "receipt": key + " writable" * options.writable,
-            "is_stream": isinstance(source, Stream),
-            "is_sharded": options.shard,
-            "is_writable": options.writable,
-            "overlays": False,
-            "background": None,
-            "adapter": None,
-            "root": config.root,
-            "gres": (config.quota.gres, config.quota.unit),
-            "cache": cache,
-            "memory": page_cache.requested_memory(),
-        }
+        return TransferSpec(
+            nodes=agents.nodes,
+            caller=node_name(),
+            scratch=self._scratch,
+            target=os.path.join(self._directory, source.name),
+            lock=self._lock(source),
+            title=source.title,
+            origin=source.label,
+            key=key,
+            receipt=key + " writable" * options.writable,
+            is_stream=isinstance(source, Stream),
+            is_sharded=options.shard,
+            is_writable=options.writable,
+            root=config.root,
+            gres=(config.quota.gres, config.quota.unit),
+            cache=cache,
+            memory=page_cache.requested_memory(),
+        )
 
     def _lacking(self, source: Source, path: str, states: dict[str, State]) -> list[str]:
         nodes = [node for node, state in states.items() if state == "claimed"]
@@ -366,24 +344,18 @@ class StageIn:
         return [node for node in nodes if not (is_in_place and node == node_name())]
 
     def _deliver(
-        self, source: Source, listing: Manifest, nodes: list[str], holders: list[str], staged: Staged
-    ) -> None:
-        if holders and (copied := self._delivery.from_caches(source, listing, nodes, holders)):
-            staged.via, staged.copied_files, staged.copied_bytes = copied
-        elif isinstance(source, Stream):
-            least = (
-                0
-                if self._options.shard or self._filter.include or self._filter.exclude
-                else source.least_size
-            )
-            staged.via = self._delivery.stream(
-                source.name, self._select(source, listing), listing, least, nodes
-            )
-            staged.copied_files, staged.copied_bytes = listing.files, listing.size
-        else:
-            assert isinstance(source, Listed)
-            copied = self._delivery.listed(source, listing, nodes, self._options.shard)
-            staged.via, staged.copied_files, staged.copied_bytes = copied
+        self, source: Source, transfer: TransferSpec, listing: Manifest, nodes: list[str], holders: list[str]
+    ) -> Delivered:
+        if transfer.is_linking:
+            return self._delivery.links(listing, nodes)
+        if holders and (delivered := self._delivery.from_caches(source, listing, nodes, holders)):
+            return delivered
+        if isinstance(source, Listed):
+            return self._delivery.listed(source, listing, nodes, self._options.shard)
+        assert isinstance(source, Stream)
+        is_part = self._options.shard or self._filter.include or self._filter.exclude
+        least = 0 if is_part else source.least_size
+        return self._delivery.stream(source.name, self._select(source, listing), listing, least, nodes)
 
     def _dry_run(self, source: Source) -> Manifest:
         listing = self._list(source) if isinstance(source, Listed) else Manifest()
@@ -401,7 +373,7 @@ class StageIn:
 
 
 def _audience(transfer: TransferSpec) -> audience.Audience | None:
-    gid = transfer["cache"]["group"] if transfer["cache"] else None
+    gid = transfer.cache.group if transfer.cache else None
     return None if gid is None else audience.Audience(audience.find_group(str(gid)))
 
 

@@ -41,11 +41,11 @@ class Claim:
         """Each node's state once all are ours; nothing if another caller has made the copy meanwhile."""
         if self._work and self._queue:
             fcntl.flock(self._queue.fd, fcntl.LOCK_EX)
-            if self._is_done_by_another(self._work, transfer["receipt"], asked):
+            if self._is_done_by_another(self._work, transfer.receipt, asked):
                 return {}
         agents, pause, has_said = self._agents, 0.02, False
         while True:
-            transfer["id"] = os.urandom(8).hex()
+            transfer.id = os.urandom(8).hex()
             # Everyone tries the first node first, and nobody waits while holding a claim.
             answers = agents.on(agents.nodes[:1]).call(Receiver.claim, transfer, time.monotonic() - asked)
             first = answers[agents.nodes[0]].state
@@ -83,11 +83,11 @@ class Claim:
 
 
 def _title(transfer: TransferSpec) -> str:
-    return transfer["title"] if transfer["members"] or transfer["adapter"] else transfer["target"]
+    return transfer.title if transfer.members or transfer.adapter else transfer.target
 
 
 def _refusal(transfer: TransferSpec, answers: dict[str, Answer]) -> UsageError | None:
-    directory, taken = os.path.join(transfer["scratch"], os.path.dirname(transfer["target"])), Tally()
+    directory, taken = os.path.join(transfer.scratch, os.path.dirname(transfer.target)), Tally()
     for name, old, new in sorted({case for answer in answers.values() for case in answer.taken}):
         taken.add(f"{old} and {new} would both be {os.path.join(directory, name)}")
     hint = "give each its own --to, or delete the first one's copy"

@@ -1,6 +1,8 @@
 """Gets a source's data to the nodes that have claimed it, by the best way that works."""
 
 import contextlib
+import functools
+import operator
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -17,11 +19,14 @@ from slurm_scratch.staging.files.manifest import Manifest
 from slurm_scratch.staging.sources.base import Listed, Source
 from slurm_scratch.staging.sources.disk import OnDisk
 from slurm_scratch.staging.stage_in import visibility
-from slurm_scratch.staging.stage_in.node import Reading, Receiver, marked, union
-from slurm_scratch.staging.transports.base import LocalTransport, Transport
+from slurm_scratch.staging.stage_in.node import Receiver, marked
+from slurm_scratch.staging.stage_in.spec import Lack
+from slurm_scratch.staging.transports.base import LocalTransport, ThroughSrun, Transport
 from slurm_scratch.text import say
-from slurm_scratch.units import GiB, MiB, format_size
+from slurm_scratch.units import GiB, KiB, MiB, format_size
 
+# So little reaches the agents on their stdin sooner than they could open a relay.
+_TINY = 64 * KiB
 # Less than this is not worth measuring, and too little to measure with.
 _WORTH_MEASURING = 16 * MiB
 # Reading directly multiplies the file server's load, so it must be this many times as fast.
@@ -30,15 +35,10 @@ _CLEARLY = 2
 _ENTRY_SIZE = 32
 
 
-class _Lack(NamedTuple):
-    """The files that some node lacks: a bitmap, their number and their bytes."""
-
-    needed: bytes
-    files: int
-    size: int
-    # With each file counted for every node that lacks it.
-    on_all_nodes: int
-    files_on_all_nodes: int
+class Delivered(NamedTuple):
+    via: str
+    # What some node lacked.
+    lack: Lack = Lack()
 
 
 class Delivery:
@@ -50,10 +50,15 @@ class Delivery:
         self.shows_progress = True
         self._no_relay = "" if settings.relay else "this site has turned the relay off"
 
+    def _is_tiny(self, size: int) -> bool:
+        return size <= _TINY and self._via in ("auto", "direct")
+
     def _transport(self, nodes: list[str], size: int, is_for_data: bool = True) -> Transport:
         agents = self._agents
         if agents.is_in_process:
             return LocalTransport(agents, nodes, Receiver)
+        if self._is_tiny(size):
+            return ThroughSrun(agents, nodes, Receiver)
         if self._via != "sbcast" and not self._no_relay:
             from slurm_scratch.staging.transports.relay import Relay
 
@@ -86,6 +91,8 @@ class Delivery:
             why = self._why
         elif name == "sbcast":
             why = self._no_relay
+        elif name == "srun":
+            why = f"there is less than {format_size(_TINY)}"
         debug.trace(f"transport: {name}, as {why}")
         return name
 
@@ -95,8 +102,8 @@ class Delivery:
 
     def stream(
         self, name: str, batches: Iterable[Batch], listing: Manifest, least: int, nodes: list[str]
-    ) -> str:
-        """`listing` is complete when `batches` ends. Returns the transport's name."""
+    ) -> Delivered:
+        """`listing` is complete when `batches` ends."""
         self._note_not_on_disk(name)
         self._agents.on(nodes).call(Receiver.expect_stream, least)
         with contextlib.closing(self._transport(nodes, max(least, GiB // 4))) as transport:
@@ -105,60 +112,53 @@ class Delivery:
             with progress.shown(name, None, lambda: self._agents.bytes_done() / len(nodes), files):
                 transport.send(batches, in_order=True)
             transport.send(frames.manifest_batches(listing), in_order=True)
-        return transport.name
+        return Delivered(transport.name, Lack(b"", listing.files, listing.size))
 
-    def links(self, listing: Manifest, nodes: list[str]) -> str:
+    def links(self, listing: Manifest, nodes: list[str]) -> Delivered:
         """For --background, whose first transfer carries no data."""
         with contextlib.closing(self._transport(nodes, listing.count * _ENTRY_SIZE, False)) as transport:
             self._survey(transport, listing, nodes)
-        return transport.name
+        return Delivered(transport.name)
 
-    def _survey(self, transport: Transport, listing: Manifest, nodes: list[str]) -> _Lack:
+    def _survey(self, transport: Transport, listing: Manifest, nodes: list[str]) -> tuple[Lack, list[Lack]]:
+        """What any node lacks, and what each does."""
         transport.send(frames.manifest_batches(listing), in_order=True)
-        surveys = self._agents.on(nodes).call(Receiver.survey).values()
-        needed = union(bitmap for bitmap, _ in surveys)
-        files, size = int.from_bytes(needed, "little").bit_count(), listing.size
-        if files < listing.files:
-            size = sum(entry.size for entry in marked(listing, needed))
-        copies = sum(int.from_bytes(bitmap, "little").bit_count() for bitmap, _ in surveys)
-        return _Lack(needed, files, size, sum(own for _, own in surveys), copies)
+        each = list(self._agents.on(nodes).call(Receiver.survey, listing.count).values())
+        if len(set(each)) == 1:
+            return each[0], each
+        bits = functools.reduce(operator.or_, {int.from_bytes(own.needed, "little") for own in each})
+        needed = bits.to_bytes(len(each[0].needed), "little")
+        return Lack(needed, bits.bit_count(), sum(entry.size for entry in marked(listing, needed))), each
 
-    def _progress(self, title: str, lack: _Lack) -> contextlib.AbstractContextManager[None]:
+    def _progress(self, title: str, lack: Lack, each: list[Lack]) -> contextlib.AbstractContextManager[None]:
         if not self.shows_progress:
             return contextlib.nullcontext()
-        scale = lack.size / max(1, lack.on_all_nodes)
-        share = lack.files / max(1, lack.files_on_all_nodes)
+        # The agents count a file once for each node that lacks it.
+        scale = lack.size / max(1, sum(own.size for own in each))
+        share = lack.files / max(1, sum(own.files for own in each))
         files = progress.Files(lack.files, lambda: self._agents.files_done() * share)
         return progress.shown(title, lack.size, lambda: self._agents.bytes_done() * scale, files)
 
     def from_caches(
         self, source: Source, listing: Manifest, nodes: list[str], holders: list[str]
-    ) -> tuple[str, int, int] | None:
+    ) -> Delivered | None:
         """As `listed`, but read from the entries that `holders` have. None if that needs a relay that
         cannot be had, or another route was asked for. A stream's `listing` is filled in."""
         if self._asked == "direct" or self._via == "sbcast" or self._no_relay:
             return None
         holders = self._spread(holders)
-        size = listing.footprint if isinstance(source, Listed) else GiB
+        size = max(listing.footprint, _TINY + 1) if isinstance(source, Listed) else GiB
         with contextlib.closing(self._transport([*nodes, *holders], size)) as transport:
             if transport.name != "relay":
                 return None
             if not isinstance(source, Listed):
                 self._list_cached(holders[0], listing)
-            lack = self._survey(transport, listing, nodes)
+            lack, each = self._survey(transport, listing, nodes)
             self._chosen("relay", f"it is in the cache on {hostlist.fold(sorted(holders))}")
-            reading = Reading(
-                path="",
-                follow_symlinks=False,
-                readers=holders,
-                needed=lack.needed,
-                files=lack.files,
-                size=lack.size,
-            )
-            with self._progress(source.title, lack):
-                self._agents.on(transport.nodes).call(Receiver.read_for_all, reading)
+            with self._progress(source.title, lack, each):
+                self._agents.on(transport.nodes).call(Receiver.read_for_all, holders, lack)
                 transport.send(())
-        return "relay", lack.files, lack.size
+        return Delivered("relay", lack)
 
     def _list_cached(self, holder: str, listing: Manifest) -> None:
         theirs = Manifest()
@@ -167,40 +167,32 @@ class Delivery:
         for entry in theirs:
             listing.add(entry)
 
-    def listed(
-        self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool
-    ) -> tuple[str, int, int]:
-        """The transport's name, and the files and bytes that some node lacked."""
-        agents, readers = self._agents, self._readers(source, nodes)
+    def listed(self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool) -> Delivered:
+        agents, entries = self._agents, listing.count * _ENTRY_SIZE
+        # A file that is compressed, or on tape, may have few blocks and no hole. So this goes by the size.
+        is_tiny = self._via == "auto" and not agents.is_in_process and self._is_tiny(entries + listing.size)
+        readers = [] if is_tiny else self._readers(source, nodes)
         is_direct = self._via == "direct" and readers == nodes and not agents.is_in_process
-        load = listing.count * _ENTRY_SIZE + (0 if is_direct else listing.footprint)
+        load = entries if is_direct or is_tiny else entries + max(listing.footprint, _TINY)
         with contextlib.closing(self._transport(nodes, load, not is_direct)) as transport:
-            lack = self._survey(transport, listing, nodes)
-            needed, files, size = lack.needed, lack.files, lack.size
-            name = "direct" if is_direct else transport.name
-            if not files:
-                return self._chosen(name, "no file is lacking"), 0, 0
-            with self._progress(source.title, lack):
-                if not readers or name == "sbcast":
-                    self._chosen(name, "only the caller reads the source")
-                    transport.send(source.read(marked(listing, needed), files, size))
-                    return name, files, size
+            lack, each = self._survey(transport, listing, nodes)
+            via, files = "direct" if is_direct else transport.name, marked(listing, lack.needed)
+            if not lack.files:
+                return Delivered(self._chosen(via, "no file is lacking"))
+            with self._progress(source.title, lack, each):
+                if not readers or via == "sbcast":
+                    self._chosen(via, "only the caller reads the source")
+                    transport.send(source.read(files, lack.files, lack.size))
+                    return Delivered(via, lack)
                 assert isinstance(source, OnDisk)
                 # Where a node is taken to be until it says otherwise.
-                agents.meter.file = source.tree.describe(next(marked(listing, needed)).path)
+                agents.meter.file = source.tree.describe(next(files).path)
                 if is_direct or (readers == nodes and (is_sharded or len(nodes) == 1)):
-                    self._chosen(name, "no two nodes lack the same file, and each reads its own")
+                    self._chosen(via, "no two nodes lack the same file, and each reads its own")
                     self._fetch(source, nodes)
-                    return name, files, size
-                reading = Reading(
-                    path=source.label,
-                    follow_symlinks=source.tree.follow,
-                    readers=self._spread(readers),
-                    needed=needed,
-                    files=files,
-                    size=size,
-                )
-                return self._share(source, transport, reading, min(size, listing.footprint)), files, size
+                else:
+                    via = self._share(source, transport, readers, lack, min(lack.size, listing.footprint))
+        return Delivered(via, lack)
 
     def _readers(self, source: Listed, nodes: list[str]) -> list[str]:
         """The nodes that have shown that they see the caller's source."""
@@ -227,13 +219,13 @@ class Delivery:
         for wave in parallel.batched(nodes, self._settings.readers):
             self._agents.on(wave).call(Receiver.fetch, source.label, source.tree.follow)
 
-    def _share(self, source: OnDisk, relay: Transport, reading: Reading, stored: int) -> str:
+    def _share(self, source: OnDisk, relay: Transport, seeing: list[str], lack: Lack, stored: int) -> str:
         """Have the readers divide the source among them, unless all would be done sooner on their own."""
         from slurm_scratch.staging.transports.relay import Relay
 
         assert isinstance(relay, Relay)
-        nodes, readers = relay.nodes, reading["readers"]
-        self._agents.on(nodes).call(Receiver.read_for_all, reading)
+        nodes, readers = relay.nodes, self._spread(seeing)
+        self._agents.on(nodes).call(Receiver.read_for_all, readers, lack, source.label, source.tree.follow)
         if len(nodes) > self._settings.readers:
             why = f"{len(nodes)} nodes are more than may read at once (staging.readers)"
         elif len(readers) < len(nodes):

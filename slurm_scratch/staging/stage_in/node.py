@@ -6,11 +6,11 @@ import os
 import stat
 import threading
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
 import xxhash
 
-from slurm_scratch import location, usage
+from slurm_scratch import jobdir, sharing, usage
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
 from slurm_scratch.staging.files import descriptors, origins, page_cache, reader
@@ -32,7 +32,7 @@ from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.files.writer import Destination, NoSpace
 from slurm_scratch.staging.stage_in import space
 from slurm_scratch.staging.stage_in.reuse import CachedTree
-from slurm_scratch.staging.stage_in.spec import Answer, TransferSpec
+from slurm_scratch.staging.stage_in.spec import Answer, Lack, TransferSpec
 from slurm_scratch.staging.stage_in.swaps import ALL, Swapper, Swaps, link_to
 from slurm_scratch.staging.stage_in.target import (
     Target,
@@ -52,19 +52,19 @@ if TYPE_CHECKING:
     from slurm_scratch.staging.stage_in.cache_claim import CacheClaim
 
 
+def is_marked(entry: Entry, bitmap: bytes | bytearray) -> bool:
+    return bool(bitmap[entry.number >> 3] >> (entry.number & 7) & 1)
+
+
 def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entry]:
-    return (entry for entry in entries if bitmap[entry.number >> 3] >> (entry.number & 7) & 1)
+    return (entry for entry in entries if is_marked(entry, bitmap))
 
 
-class Reading(TypedDict):
-    """The files that `readers` divide among themselves. With no `path`, each has them in its cache."""
-
-    path: str
-    follow_symlinks: bool
-    readers: list[str]
-    needed: bytes
-    files: int
-    size: int
+def _refuse_shared(scratch: str) -> None:
+    """As `location.refuse_shared`, whose imports would cost each agent a third of its start."""
+    root = jobdir.published(os.environ.get("SLURM_JOB_ID", ""))[0].rsplit("/", 3)[0]
+    if root and scratch.startswith(f"{root}/") and (fault := sharing.fault(root)):
+        raise fault
 
 
 class Receiver(Sink):
@@ -92,50 +92,46 @@ class Receiver(Sink):
         self._brought = 0
         self._read_here: int | None = None
 
-    @property
-    def _is_linking(self) -> bool:
-        return bool((background := self._transfer["background"]) and background.is_linking)
-
     def claim(self, transfer: TransferSpec, waited: float) -> Answer:
-        self._transfer, self._index = transfer, transfer["nodes"].index(self.node.name)
+        self._transfer, self._index = transfer, transfer.nodes.index(self.node.name)
         self.node.meter.advance(0)
-        location.refuse_shared(transfer["scratch"])
-        self._work = work_directory(transfer["scratch"], transfer["lock"])
-        if not hold(self._work, transfer["id"]):
-            return Answer("shared" if is_held_for(self._work, transfer["id"]) else "busy")
+        _refuse_shared(transfer.scratch)
+        self._work = work_directory(transfer.scratch, transfer.lock)
+        if not hold(self._work, transfer.id):
+            return Answer("shared" if is_held_for(self._work, transfer.id) else "busy")
         self._locks.append(self._work)
-        self._bound.enter_context(page_cache.bounded(transfer["memory"]))
-        if has_receipt(self._work, transfer["receipt"], waited):
+        self._bound.enter_context(page_cache.bounded(transfer.memory))
+        if has_receipt(self._work, transfer.receipt, waited):
             return Answer("done")
-        self._directory, name = os.path.split(transfer["target"])
-        self._name = "" if transfer["members"] else name
+        self._directory, name = os.path.split(transfer.target)
+        self._name = "" if transfer.members else name
         try:
-            self._parent = descriptors.below(descriptors.open_directory(transfer["scratch"]), self._directory)
+            self._parent = descriptors.below(descriptors.open_directory(transfer.scratch), self._directory)
         except OSError as error:
-            path = os.path.join(transfer["scratch"], self._directory).rstrip("/")
+            path = os.path.join(transfer.scratch, self._directory).rstrip("/")
             raise ScratchError(f"cannot make {path}: {explain(error)}") from None
-        found = descriptors.lstat(self._parent, name) if transfer["adapter"] else None
+        found = descriptors.lstat(self._parent, name) if transfer.adapter else None
         if found and stat.S_ISDIR(found.st_mode):  # It is whole, and a repeat would undo the adapter's work.
             return Answer("shared")
-        if not transfer["overlays"] and (taken := tuple(self._taken())):
+        if not transfer.overlays and (taken := tuple(self._taken())):
             return Answer("taken", taken=taken)
         answer = self._claim_cache()
         self._target = self._cache.target if self._cache else self._own_target()
         return answer
 
     def _own_target(self) -> Target:
-        label = os.path.join(self._transfer["scratch"], self._directory, self._name).rstrip("/")
+        label = os.path.join(self._transfer.scratch, self._directory, self._name).rstrip("/")
         return Target(self._work, self._parent, self._name, label)
 
     def _origins(self) -> dict[str, str]:
         """Where each name that this transfer makes in the job's directory comes from."""
         if self._name:
-            return {self._name: self._transfer["origin"]}
-        return {name: member.origin for name, member in self._transfer["members"].items()}
+            return {self._name: self._transfer.origin}
+        return {name: member.origin for name, member in self._transfer.members.items()}
 
     def _work_for(self, name: str) -> Handle:
         self.node.meter.advance(0)
-        return work_directory(self._transfer["scratch"], os.path.join(self._directory, name))
+        return work_directory(self._transfer.scratch, os.path.join(self._directory, name))
 
     def _taken(self) -> Iterator[tuple[str, str, str]]:
         for name, origin in self._origins().items():
@@ -144,23 +140,24 @@ class Receiver(Sink):
                 yield name, old, origin
 
     def _claim_cache(self) -> Answer:
-        if not (spec := self._transfer["cache"]):
+        if not (spec := self._transfer.cache):
             return Answer("claimed")
         from slurm_scratch.staging.stage_in import cache, cache_claim
 
+        if spec.is_withdrawn:
+            cache.withdraw(self._transfer.root, spec.user, self._transfer.origin)
         try:
-            for name in (
-                () if self._transfer["is_writable"] or self._transfer["background"] else self._origins()
-            ):
+            makes_links = not (self._transfer.is_writable or self._transfer.background)
+            for name in self._origins() if makes_links else ():
                 cache.check_free_for_link(self._parent, name)
             self._cache = cache_claim.CacheClaim(self._transfer, spec, self._index)
-            if not self._is_linking:
+            if not self._transfer.is_linking:
                 return Answer(self._cache.take())
             if self._cache.find() == "cached":
                 return Answer("cached")
             notice = ""
         except cache.Unusable as reason:
-            notice = "" if self._is_linking else str(reason)
+            notice = "" if self._transfer.is_linking else str(reason)
         self._leave_cache()
         return Answer("claimed", notice)
 
@@ -176,10 +173,10 @@ class Receiver(Sink):
             return
         from slurm_scratch.staging.stage_in.cache import link
 
-        path, background = self._cache.path, self._transfer["background"]
+        path, background = self._cache.path, self._transfer.background
         if not background or background.is_linking:
             self._cache.log_hit()
-        if self._transfer["is_writable"]:
+        if self._transfer.is_writable:
             self._copy_from_cache(CachedTree(path))
             return
         for name, origin in self._origins().items():
@@ -192,7 +189,7 @@ class Receiver(Sink):
             else:
                 link(copy, self._parent, name)
         if background:
-            self.node.worker(Swapper).local[self._transfer["id"]] = ALL
+            self.node.worker(Swapper).local[self._transfer.id] = ALL
 
     def _link_each(self, copy: str, name: str) -> None:
         """Under --background the job has a tree of links, and may be in any of its directories."""
@@ -219,72 +216,67 @@ class Receiver(Sink):
         self._leave_cache()
         self._is_streamed, self._target, self._files, self._size = False, self._own_target(), 0, 0
         self.manifest = Manifest(join_hard_links(Walk(entry)))
-        self.survey()
+        self.survey(self.manifest.count)
         self._fetch(entry)
         self._finish()
 
     def _mine(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        return (entry for entry in entries if entry.owner in (EVERY_NODE, self._index))
+        owners = EVERY_NODE, self._index
+        return (entry for entry in entries if entry.owner in owners)
 
     def _require(self, size: int, inodes: int) -> None:
         transfer = self._transfer
-        space.require(
-            self._destination.root, transfer["root"], transfer["gres"], transfer["title"], size, inodes
-        )
+        space.require(self._destination.root, transfer.root, transfer.gres, transfer.title, size, inodes)
 
     def expect_stream(self, least_size: int) -> None:
         assert self._target
         self._target.discard()
-        self._destination, _ = self._target.open(self._transfer["origin"], self._transfer["key"], apart=True)
+        self._destination, _ = self._target.open(self._transfer.origin, self._transfer.key, apart=True)
         self._is_streamed = self._cannot_resume = True  # A stream cannot be resumed.
         self._require(least_size, 0)
         self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b""))
 
-    def survey(self) -> tuple[bytes, int]:
-        """A bitmap of the files that this node lacks, and their bytes. It refuses what cannot fit, but under
-        --background leaves that out."""
+    def survey(self, count: int) -> Lack:
+        """Of the manifest's `count` entries. It refuses what cannot fit, or under --background omits it."""
         assert self._target
-        self._destination, since = self._target.open(self._transfer["origin"], self._transfer["key"])
+        self._destination, since = self._target.open(self._transfer.origin, self._transfer.key)
         self._versions = Versions(None if self._cache else self._work)
         if self._cache:
             self._cache.take_over(self._mine(self.manifest), self._destination, self.node.meter)
         self._destination.watcher = swaps = self._swaps()
         room = swaps.room() if swaps and not self._cache else math.inf
-        self._needed = needed = bytearray()
+        self._needed = needed = bytearray((count + 7) // 8)
         growth = inodes = largest_replaced = 0
         for entry, found, is_held in self._compared(since):
-            needed += bytes((entry.number >> 3) + 1 - len(needed))
-            if entry.owner not in (EVERY_NODE, self._index):
-                continue
             inodes += not found
+            footprint = entry.footprint
             if is_held and swaps:
                 swaps.after_writing(entry, self._destination)
-            replaced = min(entry.footprint, found.st_blocks * 512) if found else 0
             if entry.kind != FILE:
-                growth += 0 if found else entry.footprint
-            elif not is_held and growth + entry.footprint <= room:
-                self._versions.note(entry, is_known=not found)
-                needed[-1] |= 1 << (entry.number & 7)
+                growth += 0 if found else footprint
+            elif not is_held and growth + footprint <= room:
+                self._versions.expect(entry, has_older=bool(found))
+                needed[entry.number >> 3] |= 1 << (entry.number & 7)
                 self._files, self._size = self._files + 1, self._size + entry.size
-                growth, largest_replaced = (
-                    growth + entry.footprint - replaced,
-                    max(largest_replaced, replaced),
-                )
-        self._require(0 if self._transfer["background"] else growth + largest_replaced, inodes)
+                replaced = min(footprint, found.st_blocks * 512) if found else 0
+                growth += footprint - replaced
+                if replaced > largest_replaced:
+                    largest_replaced = replaced
+        self._require(0 if self._transfer.background else growth + largest_replaced, inodes)
         self._versions.save()
         self._make_directories()
-        return bytes(needed), self._size
+        return Lack(bytes(needed), self._files, self._size)
 
     def _compared(self, since: int) -> Iterator[tuple[Entry, os.stat_result | None, bool]]:
-        """Each entry, what has its name here, and whether that is a copy of it."""
+        """Each of this node's entries, what has its name here, and whether that is a copy of it."""
         sources = {} if self._cache or self._name else self._origins()
         own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in sources.items()}
-        is_empty = not self._destination.stat(b"")
-        for entry in self.manifest:
-            if not entry.number & 7:
-                self.node.meter.advance(0)
-            is_mine = entry.owner in (EVERY_NODE, self._index)
-            found = self._destination.stat(entry.path) if is_mine and not is_empty else None
+        if not self._destination.stat(b""):
+            yield from ((entry, None, False) for entry in self._mine(self.manifest))
+            return
+        for entry in self._mine(self.manifest):
+            self.node.meter.advance(0)
+            found = self._destination.stat(entry.path)
             is_held = (
                 entry.kind == FILE
                 and found
@@ -295,21 +287,18 @@ class Receiver(Sink):
             yield entry, found, bool(is_held)
 
     def _swaps(self) -> Swaps | None:
-        if not (background := self._transfer["background"]) or background.is_linking:
+        if not (background := self._transfer.background) or background.is_linking:
             return None
         view = Destination(self._parent, os.fsencode(self._name), self._name) if self._cache else None
         swapper = self.node.worker(Swapper)
-        return Swaps(swapper, self._transfer["id"], background.source, self._destination.root, view)
+        return Swaps(swapper, self._transfer.id, background.source, self._destination.root, view)
 
     def _make_directories(self) -> None:
         for entry in self.manifest:
             if entry.kind == DIRECTORY:
                 is_member = not self._name and entry.path and b"/" not in entry.path
-                if (
-                    is_member
-                    and (found := self._destination.stat(entry.path))
-                    and stat.S_ISLNK(found.st_mode)
-                ):
+                found = self._destination.stat(entry.path) if is_member else None
+                if found and stat.S_ISLNK(found.st_mode):
                     os.unlink(entry.path, dir_fd=self._parent.fd)  # An earlier --cache made it.
                 self._destination.make_directory(entry)
                 self.node.meter.advance(0)
@@ -335,7 +324,7 @@ class Receiver(Sink):
                 if not self._target:  # This node has it cached, and only passes it on.
                     continue
                 if needed is not None:
-                    if not needed[entry.number >> 3] >> (entry.number & 7) & 1:
+                    if not is_marked(entry, needed):
                         continue
                 elif entry.owner not in (EVERY_NODE, self._index):
                     continue
@@ -349,9 +338,8 @@ class Receiver(Sink):
                 files += entry.kind == FILE and piece.offset + piece.length == entry.size
         with self._counting:
             self._brought += done
-        self.node.meter.advance(
-            done, last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/"), files
-        )
+        name = last and os.path.join(self._name, os.fsdecode(last.path)).rstrip("/")
+        self.node.meter.advance(done, name, files)
 
     def fetch(self, path: str, follow_symlinks: bool) -> None:
         """Copy what this node needs straight from a tree that it can see."""
@@ -364,20 +352,20 @@ class Receiver(Sink):
         with self._watching_space():
             copier.copy(marked(self.manifest, self._needed), self._files, self._size)
 
-    def read_for_all(self, reading: Reading) -> None:
+    def read_for_all(self, readers: list[str], lack: Lack, path: str = "", follow: bool = False) -> None:
+        """The readers divide the files among them. With no `path`, each has them in its cache."""
         self._read_here = 0
-        if self.node.name not in reading["readers"]:
+        if self.node.name not in readers:
             return
-        index, count = reading["readers"].index(self.node.name), len(reading["readers"])
-        files = marked(self.manifest, reading["needed"])
-        spans = reader.share(files, index, count, reading["size"] + reading["files"])
-        self._read_here = reading["size"] // count
-        if reading["path"]:
-            self._read_from = source = Tree(reading["path"], reading["follow_symlinks"])
+        if path:
+            self._read_from = source = Tree(path, follow)
         else:
             assert self._cache
             source = CachedTree(self._cache.path)
-        self._share = source.read(spans, reading["files"] // count + 1, reading["size"] // count)
+        files, count = marked(self.manifest, lack.needed), len(readers)
+        spans = reader.share(files, readers.index(self.node.name), count, lack.size + lack.files)
+        self._read_here = lack.size // count
+        self._share = source.read(spans, lack.files // count + 1, lack.size // count)
 
     def take_share(self) -> Iterable[Batch] | None:
         share, self._share = self._share, None
@@ -386,9 +374,9 @@ class Receiver(Sink):
     def doubted(self) -> list[int]:
         return list(self._read_from.doubted) if self._read_from else []
 
-    def drop_unlike(self, digests: list[tuple[int, str]]) -> list[int]:
+    def drop_unlike(self, expected: dict[int, str]) -> list[int]:
         """Delete the copies that do not have the digest which goes with their number, and return those."""
-        expected, unlike = dict(digests), []
+        unlike = []
         for entry in self._mine(entry for entry in self.manifest if entry.number in expected):
             if (found := self._destination.stat(entry.path)) and stat.S_ISREG(found.st_mode):
                 directory, name = self._destination.place(entry.path)
@@ -398,33 +386,31 @@ class Receiver(Sink):
                     unlike.append(entry.number)
         return unlike
 
-    def finish(self) -> bytes:
-        """For sources that travel together, a bitmap of the files that were copied."""
-        if self._is_linking:
+    def finish(self) -> None:
+        if self._transfer.is_linking:
             self._link_to_originals()
-            return b""
+            return
         self._finish()
         if self._read_here is None:  # The caller has read whatever was brought.
-            self._read_here = self._brought if self.node.name == self._transfer["caller"] else 0
+            self._read_here = self._brought if self.node.name == self._transfer.caller else 0
         usage.count(staged=max(self._size, self._brought), relayed=max(0, self._brought - self._read_here))
-        return b"" if self._name else bytes(self._needed or b"")
 
     def _link_to_originals(self) -> None:
         """Directories stay writable, for the copy that follows."""
-        background, destination = self._transfer["background"], self._destination
+        background, destination = self._transfer.background, self._destination
         assert background and self._target and self._needed is not None
         with self._watching_space():
             for entry in self._mine(self.manifest):
                 self.node.meter.advance(0)
                 if entry.kind == SYMLINK:
                     destination.make_link(entry)
-                elif entry.kind == HARDLINK or any(marked([entry], self._needed)):
+                elif entry.kind == HARDLINK or is_marked(entry, self._needed):
                     destination.make_new_symlink(link_to(background.source, entry))
         self._target.publish()
 
     def _finish(self) -> None:
         assert self._target
-        destination, expected, title = self._destination, self._files, self._transfer["title"]
+        destination, expected, title = self._destination, self._files, self._transfer.title
         with self._watching_space():
             directories = Manifest()
             for entry in self._mine(self.manifest):
@@ -449,19 +435,19 @@ class Receiver(Sink):
 
     def _publish(self, target: Target) -> None:
         transfer = self._transfer
-        if adapter := transfer["adapter"]:
-            adapter(target.built, target.label, transfer["origin"], self.node.meter).adapt(self.manifest)
+        if adapter := transfer.adapter:
+            adapter(target.built, target.label, transfer.origin, self.node.meter).adapt(self.manifest)
         target.publish(self._mine(self.manifest))
         self._cannot_resume = False
         if self._cache:
             self._cache.seal(self._mine(self.manifest))
-        elif transfer["is_writable"]:
+        elif transfer.is_writable:
             target.make_writable(self._mine(self.manifest), self.node.meter)
-        is_plain_copy = not (self._cache or adapter or transfer["is_stream"] or transfer["background"])
-        if is_plain_copy and os.path.isabs(transfer["origin"]):
+        is_plain_copy = not (self._cache or adapter or transfer.is_stream or transfer.background)
+        if is_plain_copy and os.path.isabs(transfer.origin):
             copy = os.path.join(self._directory, self._name)
-            name = xxhash.xxh3_64_hexdigest(os.fsencode(f"{copy} {transfer['receipt']} {self.node.name}"))
-            origins.add(transfer["scratch"], name, copy, transfer["origin"], self._index, self.manifest)
+            name = xxhash.xxh3_64_hexdigest(os.fsencode(f"{copy} {transfer.receipt} {self.node.name}"))
+            origins.add(transfer.scratch, name, copy, transfer.origin, self._index, self.manifest)
 
     def release(self, is_everywhere: bool) -> None:
         try:
@@ -470,7 +456,7 @@ class Receiver(Sink):
                 if self._cannot_resume:
                     self._target.discard()
             if is_everywhere and self._locks:
-                write_receipt(self._work, self._transfer["receipt"])
+                write_receipt(self._work, self._transfer.receipt)
         except OSError:  # On a full disk; the next transfer tidies up.
             pass
         finally:
@@ -482,10 +468,3 @@ class Receiver(Sink):
 
     def close(self) -> None:
         self.release(False)
-
-
-def union(bitmaps: Iterable[bytes]) -> bytes:
-    combined = length = 0
-    for bitmap in set(bitmaps):
-        combined, length = combined | int.from_bytes(bitmap, "little"), len(bitmap)
-    return combined.to_bytes(length, "little")

@@ -1,6 +1,8 @@
 """What the caller of stage-in tells every node about a transfer, and what a node answers."""
 
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from slurm_scratch.staging.stage_in.target import Adapter
 
@@ -10,15 +12,17 @@ from slurm_scratch.staging.stage_in.target import Adapter
 State = Literal["busy", "taken", "done", "shared", "cached", "claimed"]
 
 
-class CacheSpec(TypedDict):
+class CacheSpec(Struct):
     user: str
     job: str
     size: int
     max_size: int | float
-    # Of several files, the key of the largest: the one that other jobs should not be copying as well.
-    largest: str
     # The gid of the group that shares the entry, if one does.
     group: int | None
+    # Whether --group was given for a source that the group may not read.
+    is_withdrawn: bool
+    # Of several files, the key of the largest: the one that other jobs should not be copying as well.
+    largest: str = ""
 
 
 class BackgroundSpec(NamedTuple):
@@ -36,14 +40,14 @@ class Sibling(NamedTuple):
     key: str
 
 
-class TransferSpec(TypedDict):
-    id: str
+class TransferSpec(Struct, kw_only=True):
+    id: str = ""
     nodes: list[str]
     caller: str
     scratch: str
     # Relative to `scratch`. With `members`, nothing takes this name, and they land beside it.
     target: str
-    members: dict[str, Sibling]
+    members: dict[str, Sibling] = {}
     # Transfers that are equal in this take turns.
     lock: str
     title: str
@@ -56,14 +60,26 @@ class TransferSpec(TypedDict):
     is_sharded: bool
     is_writable: bool
     # Whether it may land on a name that another source made.
-    overlays: bool
-    background: BackgroundSpec | None
-    adapter: type[Adapter] | None
+    overlays: bool = False
+    background: BackgroundSpec | None = None
+    adapter: type[Adapter] | None = None
     root: str
     gres: tuple[str, int]
     cache: CacheSpec | None
     # What the job asked for on a node, in bytes, or 0.
     memory: int
+
+    @property
+    def is_linking(self) -> bool:
+        return bool(self.background and self.background.is_linking)
+
+
+class Lack(NamedTuple):
+    """The files that one node lacks, or that any does: a bitmap, their number and their bytes."""
+
+    needed: bytes = b""
+    files: int = 0
+    size: int = 0
 
 
 class Answer(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
+from slurm_scratch.staging.files.copying import digest
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.manifest import SYMLINK, Entry, LinkText
 from slurm_scratch.staging.files.open_files import own_processes
@@ -29,10 +30,13 @@ ALL = 1 << 62
 _swappers: dict[str, "Swapper"] = {}
 
 
+def _below(top: str, path: bytes) -> bytes:
+    return os.path.join(os.fsencode(top), path) if path else os.fsencode(top)
+
+
 def link_to(top: str, entry: Entry) -> Entry:
     """A link in an entry's place, which leads to the same path below `top`."""
-    text = os.path.join(os.fsencode(top), entry.path) if entry.path else os.fsencode(top)
-    return entry._replace(kind=SYMLINK, detail=LinkText(text))
+    return entry._replace(kind=SYMLINK, detail=LinkText(_below(top, entry.path)))
 
 
 def _free(directory: Handle) -> int:
@@ -65,6 +69,17 @@ class Swapper(Worker):
         """The large files that COMMAND read in place although they had been copied."""
         return _swappers.pop(token).held.end()
 
+    def digests(self, top: str, source: str, paths: dict[int, bytes]) -> dict[int, str]:
+        """Of those files below `top` that are copies by now, and not links to the originals in `source`."""
+        found = {}
+        for number, path in paths.items():
+            copy, original = (_below(directory, path) for directory in (top, source))
+            if os.path.exists(copy) and not os.path.samefile(copy, original):
+                found[number] = digest(
+                    Handle(os.open(copy, os.O_RDONLY)), os.path.getsize(copy), self.node.meter
+                )
+        return found
+
     def close(self) -> None:
         self.held.end()
 
@@ -94,7 +109,7 @@ class Swaps:
         with self._counting:
             self._swapper.local[self._transfer] += entry.size
         if entry.size >= _LARGE:
-            self._swapper.held.watch(os.path.realpath(os.fsdecode(link_to(self._source, entry).link_text)))
+            self._swapper.held.watch(os.path.realpath(os.fsdecode(_below(self._source, entry.path))))
 
 
 class HeldOpen:

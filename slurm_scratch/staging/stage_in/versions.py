@@ -1,4 +1,5 @@
-"""Which version of each S3 object or zip member a node holds. Their times, in whole seconds, cannot tell.
+"""Which version of a file a node holds, where times cannot tell: those of S3 objects and zip members are
+whole seconds, and a file with hard links may have been rewritten during a copy that never settled that.
 
 The record is in the target's work directory: a line with its format, then 16 bytes for each file, which are
 a hash of its path and a hash of its version. A file that it does not vouch for is read again.
@@ -13,10 +14,10 @@ from typing import BinaryIO
 import xxhash
 
 from slurm_scratch.staging.files.descriptors import Handle
-from slurm_scratch.staging.files.manifest import Entry, ObjectVersion, ZipPlace
+from slurm_scratch.staging.files.manifest import Entry, Inode, Linked, ObjectVersion, ZipPlace
 
 _NAME, _HEADING = "versions", b"format 1\n"
-_VERSIONED = (ObjectVersion, ZipPlace)
+_VERSIONED, _LINKED = (ObjectVersion, ZipPlace), (Inode, Linked)
 _HASH = 8
 _UNKNOWN = bytes(_HASH)
 
@@ -28,7 +29,9 @@ class Versions:
         self._work, self._has_changed = work, False
 
     def _version(self, entry: Entry) -> bytes | None:
-        return entry.detail if isinstance(entry.detail, _VERSIONED) else None
+        if isinstance(entry.detail, _LINKED):
+            return b"%d" % entry.ctime_ns
+        return entry.detail
 
     def matches(self, entry: Entry) -> bool:
         if not self._work or not (version := self._version(entry)):
@@ -36,8 +39,12 @@ class Versions:
         key = xxhash.xxh3_64_digest(entry.path)
         return key + xxhash.xxh3_64_digest(version) in self._records[key[:2]]
 
+    def expect(self, entry: Entry, has_older: bool) -> None:
+        """The entry is about to be written. Until it is, an older file of its name is vouched for no more."""
+        if entry.detail:
+            self.note(entry, is_known=not has_older)
+
     def note(self, entry: Entry, is_known: bool = True) -> None:
-        """Any file of this name is the entry's version, unless an older one may still be there."""
         if not self._work or not (version := self._version(entry)):
             return
         key = xxhash.xxh3_64_digest(entry.path)
@@ -74,4 +81,4 @@ class EntryVersions(Versions):
 
     def _version(self, entry: Entry) -> bytes:
         facts = b"%o %d %d %d " % (entry.mode, entry.size, entry.mtime_ns, entry.ctime_ns)
-        return facts + (super()._version(entry) or b"")
+        return facts + (entry.detail if isinstance(entry.detail, _VERSIONED) else b"")

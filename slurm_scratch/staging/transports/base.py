@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Iterator
 
 from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
-from slurm_scratch.staging.transports.sink import Sink
+from slurm_scratch.staging.transports.sink import Inbox, Sink
 
 
 class Transport(abc.ABC):
@@ -42,3 +43,16 @@ class LocalTransport(Transport):
                     node.worker(self.sink).accept(batch)
 
         self.agents.here("copying", write)
+
+
+class ThroughSrun(Transport):
+    """In one call to the agents, and so only for a few kilobytes."""
+
+    name = "srun"
+
+    def send(self, batches: Iterable[Batch], in_order: bool = False) -> None:
+        def pack() -> bytes:
+            return b"".join(frame.head + frame.data for frame in map(frames.encode, self.metered(batches)))
+
+        packed = self.agents.here("reading the source", pack) + frames.END
+        self.agents.on(self.nodes).call(Inbox.unpack, self.sink, packed)

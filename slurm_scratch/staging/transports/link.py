@@ -1,12 +1,13 @@
 """A link between two nodes: several TCP streams, over which each block is spread evenly.
 
 Clouds cap one flow well below the link. Slices are sent and received in one order, so frames keep theirs.
+The streams can be divided into lanes, which are links of their own, so that each has a processor.
 """
 
 import contextlib
 import errno
 import fcntl
-import itertools
+import mmap
 import socket
 import struct
 import termios
@@ -61,6 +62,9 @@ class Link:
                 stream.setsockopt(socket.IPPROTO_TCP, option, value)
         self._streams, self.peer, self._patience, self._lock = streams, peer, patience, threading.Lock()
 
+    def lanes(self, count: int) -> list["Link"]:
+        return [Link(self._streams[lane::count], self.peer, self._patience) for lane in range(count)]
+
     def _slices(self, data: memoryview) -> Iterator[tuple[socket.socket, memoryview]]:
         size = max(_LEAST_SLICE, -(-len(data) // len(self._streams)))
         return zip(self._streams, (data[at : at + size] for at in range(0, len(data), size)), strict=False)
@@ -90,14 +94,15 @@ class Link:
         """None ends a round."""
         self._send(*(frame[:2] if frame else [frames.END]))
 
-    def frames(self, kept: int) -> Iterator[Frame]:
-        """A frame's data is overwritten once `kept` more have been taken."""
-        buffers, turns = [bytearray()] * kept, itertools.cycle(range(kept))
+    def frames(self) -> Iterator[Frame]:
+        """Each frame's data is overwritten by the next one's."""
+        buffer = memoryview(b"")
 
         def read_data(size: int) -> memoryview:
-            if len(buffers[turn := next(turns)]) < size:
-                buffers[turn] = bytearray(size)
-            return self._fill(memoryview(buffers[turn])[:size])
+            nonlocal buffer
+            if len(buffer) < size:  # A mapping is aligned, as a write past the page cache needs.
+                buffer = memoryview(mmap.mmap(-1, max(size, frames.BLOCK), mmap.MAP_PRIVATE))
+            return self._fill(buffer[:size])
 
         try:
             yield from frames.read_frames(self._read, read_data)

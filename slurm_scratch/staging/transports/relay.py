@@ -1,10 +1,12 @@
 """The transport that passes blocks from node to node over TCP, so that each link carries one copy."""
 
+import functools
 import os
 from collections.abc import Iterable
 
 from slurm_scratch.config import Staging
 from slurm_scratch.slurm.job import node_name
+from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
@@ -42,19 +44,23 @@ class Relay(Transport):
             choices = endpoints[node][:1] if node == node_name() else endpoints[node]
             self._link = dialing.dial(node, dialing.fastest(node, choices, terms, 0), terms, 0)
 
-        agents.on(self.nodes, beside=dial).call(Ring.connect, endpoints)
+        cpus = min(agents.on(self.nodes, beside=dial).call(Ring.connect, endpoints).values())
+        self._lanes = max(1, min(cpus - 1, terms.streams))  # The kernel's own work needs a processor too.
 
     def send(self, batches: Iterable[Batch], in_order: bool = False, all_read: bool = False) -> None:
         """`all_read` says that every node has a share to read."""
+        lanes, source = 1 if in_order else self._lanes, parallel.Shared(self.metered(batches))
 
-        def feed() -> None:
-            for batch in self.metered(batches):
+        def feed(lane: Link) -> None:
+            for batch in source:
                 frame = frames.encode(batch, len(self.nodes) - 1)
                 with self.agents.meter.waiting_for("network"):
-                    self._link.send(frame)
-            self._link.send(None)
+                    lane.send(frame)
+            lane.send(None)
 
-        self.agents.on(self.nodes, beside=feed).call(Ring.carry, self.sink, in_order, all_read)
+        feeds = [functools.partial(feed, lane) for lane in self._link.lanes(lanes)]
+        on_all = self.agents.on(self.nodes, beside=lambda: parallel.together(*feeds))
+        on_all.call(Ring.carry, self.sink, lanes, all_read)
 
     def measure(self, size: int) -> tuple[float, float]:
         """The bytes a second that a link carries, and that a node reads while all of them do. Each must have

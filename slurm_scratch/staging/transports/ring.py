@@ -9,12 +9,12 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import frames
-from slurm_scratch.staging.files.frames import BLOCK, Batch, Frame
+from slurm_scratch.staging.files.frames import BLOCK, Batch
 from slurm_scratch.staging.transports import dialing, networks
 from slurm_scratch.staging.transports.dialing import Listener, Terms
 from slurm_scratch.staging.transports.link import Link
@@ -37,8 +37,8 @@ class Ring(Worker):
         # The address of each peer that has proved fastest, for the command's later sources.
         self._fastest: dict[str, str] = {}
         self._share: Iterable[Batch] | None = None
-        # The bytes that other nodes have read for this one in this round.
-        self._received, self._arrival = 0, threading.Condition()
+        # In this round, the bytes that this node has read for the others, and that they have read for it.
+        self._sent, self._received, self._arrival = 0, 0, threading.Condition()
 
     def listen(
         self, nodes: list[str], terms: Terms, ports: Sequence[int], allowed: Sequence[str]
@@ -50,7 +50,8 @@ class Ring(Worker):
         self._listener = Listener(addresses, ports, terms, self._stations)
         return self._listener.endpoints
 
-    def connect(self, endpoints: dict[str, list[Endpoint]]) -> None:
+    def connect(self, endpoints: dict[str, list[Endpoint]]) -> int:
+        """Returns the number of processors here."""
         assert self._listener
         following = self._nodes[(self._rank + 1) % len(self._nodes)]
         try:
@@ -63,6 +64,7 @@ class Ring(Worker):
                 self._upstream[station] = self._listener.link(station, peer)
         finally:
             self._listener.close()
+        return parallel.cpus()
 
     def _route(self, peer: str, endpoints: list[Endpoint]) -> Endpoint:
         known = [endpoint for endpoint in endpoints if endpoint.ip == self._fastest.get(peer)]
@@ -96,26 +98,29 @@ class Ring(Worker):
         self._share = itertools.chain((held.pop(0) for _ in range(len(held))), share)
         return size / (time.monotonic() - start)
 
-    def carry(self, kind: type[Sink], in_order: bool, all_read: bool) -> None:
-        """One round: until the caller and every reader have sent all they have."""
+    def carry(self, kind: type[Sink], lanes: int, all_read: bool) -> None:
+        """One round: until the caller and every reader have sent all they have.
+
+        In each lane, one thread receives, checks, forwards and writes a block, and waits for no other."""
         sink = self.node.worker(kind)
-        share, self._share, self._received = self._share or sink.take_share(), None, 0
-        writers = 1 if in_order else min(8, parallel.cpus() // 2)
+        share, self._share = self._share or sink.take_share(), None
+        own = None if share is None else parallel.Shared(self.node.meter.timed("source", share))
+        self._sent = self._received = 0
+        upstream = {station: link.lanes(lanes) for station, link in self._upstream.items()}
+        downstream = {station: link.lanes(lanes) for station, link in self._downstream.items()}
 
-        def take(station: int) -> None:
-            incoming = self._upstream[station].frames(parallel.in_flight(writers))
-            parallel.for_each(sink.accept, self._pass_on(incoming, station), writers)
+        def serve(station: int, lane: int) -> None:
+            onward = downstream[station][lane] if station in downstream else None
+            work = [lambda: self._pass_on(upstream[station][lane], onward, sink)]
+            if own and onward and station == self._rank:
+                work.append(lambda: self._send_own(own, onward, sink, all_read))
+            parallel.together(*work)
+            if onward:
+                onward.send(None)
 
-        def serve(station: int) -> None:
-            if share is not None and station == self._rank:
-                own = self._send_own(share, all_read)
-                parallel.together(lambda: take(station), lambda: parallel.for_each(sink.accept, own, writers))
-            else:
-                take(station)
-            if station in self._downstream:
-                self._downstream[station].send(None)
-
-        self._watching(*(functools.partial(serve, station) for station in self._stations))
+        self._watching(
+            *(functools.partial(serve, at, lane) for at in self._stations for lane in range(lanes))
+        )
 
     def _watching(self, *functions: Callable[[], object]) -> None:
         """Run all at once, and fail if a link stops carrying what is sent on it."""
@@ -134,40 +139,38 @@ class Ring(Worker):
 
         parallel.together(work, watch)
 
-    def _pass_on(self, incoming: Iterable[Frame], station: int) -> Iterator[Batch]:
-        for frame in self.node.meter.timed("network", incoming):
-            if frame.last_rank != self._rank:
+    def _pass_on(self, incoming: Link, onward: Link | None, sink: Sink) -> None:
+        for frame in self.node.meter.timed("network", incoming.frames()):
+            if onward and frame.last_rank != self._rank:
                 with self.node.meter.waiting_for("network"):
-                    self._downstream[station].send(frame)
-            batch = frames.decode(frame)
+                    onward.send(frame)
             with self._arrival:
                 self._received += len(frame.data)
-                self._arrival.notify()
-            yield batch
+                self._arrival.notify_all()
+            sink.accept(frames.decode(frame))
 
-    def _send_own(self, batches: Iterable[Batch], all_read: bool) -> Iterator[Batch]:
-        sent = 0
-        for batch in self.node.meter.timed("source", batches):
+    def _send_own(self, batches: Iterable[Batch], onward: Link, sink: Sink, all_read: bool) -> None:
+        for batch in batches:
             frame = frames.encode(batch, (self._rank - 1) % len(self._nodes))
             with self.node.meter.waiting_for("network"):
                 if all_read:
-                    self._keep_in_step(sent)
-                self._downstream[self._rank].send(frame)
-            sent += len(frame.data)
-            yield batch
+                    self._keep_in_step(len(frame.data))
+                onward.send(frame)
+            sink.accept(batch)
 
-    def _keep_in_step(self, sent: int) -> None:
+    def _keep_in_step(self, size: int) -> None:
         """Left alone, the readers at the chain's end fill it, and the others' shares wait their turn. In
         step, all links are busy throughout, and each carries one share less than the whole."""
 
         def is_due() -> bool:
-            return sent <= self._received / (len(self._nodes) - 1) + _LEAD
+            return self._sent <= self._received / (len(self._nodes) - 1) + _LEAD
 
         pause = 0.001
         with self._arrival:
             while not is_due() and not all(link.is_idle() for link in self._downstream.values()):
                 self._arrival.wait_for(is_due, pause)
                 pause = min(2 * pause, 0.05)
+            self._sent += size
 
     def close(self) -> None:
         self._share = None

@@ -1,9 +1,11 @@
 """A transport's end on a node. Agents import this, and so do not pay for the caller's side."""
 
 import abc
+import io
 from collections.abc import Iterable
 
 from slurm_scratch.staging.agents.protocol import Worker
+from slurm_scratch.staging.files import frames
 from slurm_scratch.staging.files.frames import Batch
 
 
@@ -17,3 +19,9 @@ class Sink(Worker, abc.ABC):
     def take_share(self) -> Iterable[Batch] | None:
         """What this node reads for all the others in the next `send`, if the transport can carry it."""
         return None
+
+
+class Inbox(Worker):
+    def unpack(self, sink: type[Sink], packed: bytes) -> None:
+        for frame in frames.read_frames(io.BytesIO(packed).read):
+            self.node.worker(sink).accept(frames.decode(frame))

@@ -96,10 +96,11 @@ class Joined(Blob):
     part = BLOCK
 
     def __init__(self, parts: Parts) -> None:
-        self.name, self.paths = parts.name, [os.path.realpath(path) for path in parts.paths]
-        self._entries = entries = [FileBlob(path).entry for path in self.paths]
+        self.name, self._paths = parts.name, [os.path.realpath(path) for path in parts.paths]
+        self._entries = entries = [FileBlob(path).entry for path in self._paths]
+        self.files = [(path, entry.ctime_ns) for path, entry in zip(self._paths, entries, strict=True)]
         self._ends = list(itertools.accumulate(entry.size for entry in entries))
-        self._open = first = FileBlob(self.paths[0])
+        self._open = first = FileBlob(self._paths[0])
         self.label, self.workers = first.label, first.workers
         self.entry = first.entry._replace(
             size=self._ends[-1],
@@ -119,10 +120,10 @@ class Joined(Blob):
     def _part(self, index: int) -> FileBlob:
         """Only the latest stays open, as there may be thousands."""
         part = self._open
-        if part.label != self.paths[index]:
-            self._open = part = FileBlob(self.paths[index], self._entries[index])
+        if part.label != self._paths[index]:
+            self._open = part = FileBlob(self._paths[index], self._entries[index])
         return part
 
     def cut_short(self) -> ScratchError:
-        message = f"{self.name} is truncated: its parts end with {self.paths[-1]}, before the archive does"
+        message = f"{self.name} is truncated: its parts end with {self._paths[-1]}, before the archive does"
         return ScratchError(message, "fetch the parts after that one, or wait until they are fully written")

@@ -47,7 +47,7 @@ _UNCHECKED = (iter, compression.compress)
 class Tar(Stream):
     def __init__(self, blob: Blob, name: str, decoder: Decoder) -> None:
         self.label, self.name, self._blob, self._decoder = blob.label, name, blob, decoder
-        self.version, self.archive_paths = repr(blob.entry), blob.paths
+        self.version, self.archive_files = repr(blob.entry), blob.files
         # Links, empty files and replaced members take up room in the archive and next to none on disk.
         self.least_size = blob.entry.size // 2
         self._is_followed = False

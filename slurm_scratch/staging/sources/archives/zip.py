@@ -63,7 +63,7 @@ def _place(entry: Entry) -> _Place:
 class Zip(Listed):
     def __init__(self, blob: Blob, name: str, start: bytes) -> None:
         self.label, self.name, self._blob = blob.label, name, blob
-        self.archive_paths = blob.paths
+        self.archive_files = blob.files
         try:
             self._directory = zip_format.find_directory(blob, start.startswith(b"PK\3\4"))
         except (zip_format.Split, EOFError, ValueError) as error:

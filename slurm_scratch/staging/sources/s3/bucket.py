@@ -1,10 +1,10 @@
 """Requests to one S3 bucket, with bounded retries.
 
 botocore's messages are not passed on, as a server's answer may quote the credentials.
+Its client takes twice the processor time that a GET needs, so a GET uses only its signer and connections.
 """
 
 import datetime
-import email.utils
 import itertools
 import os
 import random
@@ -14,6 +14,7 @@ import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import botocore.awsrequest
 import botocore.config
 import botocore.exceptions
 import botocore.handlers
@@ -48,7 +49,6 @@ _SAFE_TO_SHOW = (
 _IN_TRANSIT = (
     botocore.exceptions.ConnectionError,
     botocore.exceptions.HTTPClientError,
-    botocore.exceptions.IncompleteReadError,
     urllib3.exceptions.HTTPError,
     ConnectionError,
 )
@@ -56,6 +56,7 @@ _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "Signa
 # Ceph calls another project's bucket project:bucket.
 _NAME = re.compile(r"([\w.-]*:)?[\w.-]{1,255}", re.ASCII)
 MOST_CONNECTIONS = 64
+_LONGEST_REFUSAL = 1 << 16
 _SETTINGS_HINT = "check the AWS_* variables and the files in ~/.aws"
 
 
@@ -92,9 +93,8 @@ class Bucket:
         session.unregister("before-parameter-build.s3", botocore.handlers.validate_bucket_name)
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_time)
         attempts = session.get_config_variable("max_attempts")
-        self._attempts, self._patience = (
-            (max(1, int(attempts)), 0) if attempts else (_ATTEMPTS, _BUSY_SECONDS)
-        )
+        self._attempts = max(1, int(attempts or _ATTEMPTS))
+        self._patience = 0 if attempts else _BUSY_SECONDS
         self._credentials: Any = None if self._is_unsigned else session.get_credentials()
         config = botocore.config.Config(
             signature_version="s3v4" if self._credentials else botocore.UNSIGNED,
@@ -107,6 +107,13 @@ class Bucket:
         # The AWS CLI reads AWS_REGION, and botocore only AWS_DEFAULT_REGION.
         self._client = session.create_client("s3", os.environ.get("AWS_REGION") or None, config=config)
         self._host = urllib.parse.urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
+        self._client.meta.events.register("before-sign.s3.ListObjectsV2", self._note_route)
+        self._client.meta.events.register("before-sign.s3.HeadObject", self._note_route)
+
+    def _note_route(self, request: Any, request_signer: Any, **_: object) -> None:
+        """A bucket is listed, or asked for an object, before any GET. botocore has then found its region."""
+        self._signer, self._context = request_signer, request.context
+        self._base = request.url.partition("?")[0].rstrip("/")
 
     def url(self, key: str) -> str:
         return f"s3://{self.name}/{key}".rstrip("/")
@@ -129,6 +136,7 @@ class Bucket:
 
     def find(self, key: str) -> Object:
         answer = self._ask(lambda: self._client.head_object(Key=key, **self._common), key)
+        self._base = self._base.removesuffix(f"/{urllib.parse.quote(key)}")
         return _object(key, answer["ContentLength"], answer)
 
     def read(self, item: Object, start: int, end: int) -> Bytes:
@@ -160,11 +168,18 @@ class Bucket:
             yield chunk
 
     def _get(self, item: Object, start: int, end: int, chunk_size: int) -> Iterator[Any]:
-        condition = {"IfMatch": item.etag} if item.etag else {}
-        answer = self._client.get_object(
-            Key=item.key, Range=f"bytes={start}-{end - 1}", **self._common, **condition
+        headers = {"Range": f"bytes={start}-{end - 1}", "User-Agent": self._client.meta.config.user_agent}
+        headers |= {"If-Match": item.etag} if item.etag else {}
+        headers |= {"x-amz-request-payer": "requester"} if self._pays else {}
+        request = botocore.awsrequest.AWSRequest(
+            "GET", f"{self._base}/{urllib.parse.quote(item.key)}", headers
         )
-        etag, length = answer.get("ETag"), answer.get("ContentLength", end - start)
+        request.context, request.stream_output = dict(self._context), True
+        self._signer.sign("GetObject", request)
+        answer = self._client._endpoint.http_session.send(request.prepare())
+        if answer.status_code not in (200, 206):
+            raise _refusal(answer)
+        etag, length = answer.headers.get("ETag"), int(answer.headers.get("Content-Length", end - start))
         # Not every server honours If-Match.
         if etag and item.etag and etag.strip('"') != item.etag.strip('"'):
             raise self._changed(item.key)
@@ -173,8 +188,7 @@ class Bucket:
             raise ScratchError(message, "fetch it to shared storage with another tool, and stage that")
         if length != end - start:
             raise self._changed(item.key)
-        chunks: Iterator[Any] = answer["Body"].iter_chunks(chunk_size)
-        return chunks
+        return iter(lambda: answer.raw.read(chunk_size), b"")
 
     def _changed(self, key: str) -> ScratchError:
         hint = "copy it when nothing is writing to it"
@@ -228,6 +242,15 @@ class Bucket:
         return f"{_SETTINGS_HINT}. If the bucket is public, try --no-sign-request{payer}"
 
 
+def _refusal(answer: Any) -> Exception:
+    """As the client would raise it."""
+    code = re.search(rb"<Code>(\w+)</Code>", answer.raw.read(_LONGEST_REFUSAL))
+    facts = {"Error": {"Code": code[1].decode() if code else ""}}
+    status = {"ResponseMetadata": {"HTTPStatusCode": answer.status_code}}
+    error: Exception = botocore.exceptions.ClientError(facts | status, "GetObject")
+    return error
+
+
 def _answer(error: Exception) -> tuple[int, str]:
     """The HTTP status and S3's word for the error; 0 if the server did not answer."""
     if isinstance(error, botocore.exceptions.ClientError):
@@ -261,11 +284,9 @@ def _trouble(error: Exception) -> str:
 
 
 def _time(text: Any) -> Any:
-    """botocore's own parser would take most of the time of a long listing, and a tenth of a GET's."""
+    """botocore's own parser would take most of the time of a long listing."""
     if isinstance(text, str) and re.fullmatch(r"\d{4}-[\d-]{5}T[\d:]{8}(\.\d{3})?Z", text):
         return datetime.datetime.fromisoformat(f"{text[:-1]}+00:00")
-    if isinstance(text, str) and re.fullmatch(r"\w{3}, \d\d \w{3} \d{4} [\d:]{8} GMT", text):
-        return email.utils.parsedate_to_datetime(text)
     return botocore.utils.parse_timestamp(text)
 
 

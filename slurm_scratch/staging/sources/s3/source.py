@@ -13,7 +13,6 @@ from slurm_scratch.staging.sources import blob
 from slurm_scratch.staging.sources.base import Listed, Source
 from slurm_scratch.staging.sources.members import Members
 from slurm_scratch.staging.sources.s3.bucket import MOST_CONNECTIONS, Bucket, Denied, Missing, Object
-from slurm_scratch.staging.sources.s3.interleave import interleave
 from slurm_scratch.units import MiB
 
 # Each request costs a round trip, so ranges grow with the work, while every worker still gets several.
@@ -78,23 +77,19 @@ class _Objects(Listed):
             if not entry.size:
                 yield [Piece(entry, 0, 0, b"")]
             for chunk in self._bucket.stream(_object(entry), at, min(at + part, entry.size), _CHUNK):
-                yield [
-                    Piece(entry, at + n * BLOCK, len(view), view) for n, view in enumerate(blob.split(chunk))
-                ]
+                views = enumerate(blob.split(chunk))
+                yield [Piece(entry, at + number * BLOCK, len(view), view) for number, view in views]
                 at += len(chunk)
 
         ranges = (fetch(entry, start) for entry in files for start in range(0, entry.size or 1, part))
-        return interleave(ranges, min(workers, count + size // part) or 1)
+        return parallel.interleave(ranges, min(workers, count + size // part) or 1)
 
 
 class Prefix(_Objects):
     def __init__(self, bucket: Bucket, key: str, first: Object, rest: Iterator[Object]) -> None:
         super().__init__(bucket, key)
-        self._prefix, self._mtime, self._listing = (
-            key and f"{key}/",
-            first.mtime,
-            itertools.chain([first], rest),
-        )
+        self._prefix, self._mtime = key and f"{key}/", first.mtime
+        self._listing = itertools.chain([first], rest)
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         members = Members(self.label, wanted, self._mtime * 10**9)
