@@ -85,7 +85,7 @@ class NodeRescue:
         try:
             note.check_place()
             spec = OutputSpec(*astuple(note.save.spec)) if note.save else OutputSpec(*self._split(path), dest)
-            if to := journal.other_dest(f"{name}@{self._node}") or self._to:
+            if to := report.before.to if os.path.isabs(report.before.to) else self._to:
                 spec = replace(spec, dest=self._place_in(to, note, path))
             may_commit = not (to or note.is_reused)
             save = note.save if note.save and may_commit else self._on_its_own(spec, _umask(note))
@@ -196,7 +196,7 @@ def main() -> None:
         rescue.tell_once(
             f"{given.node} could not rescue the results of job {given.job}: {failures[0]}; "
             f"it will keep trying, and keeps them in {given.parked} until {until}, "
-            "unless jobs need the space",
+            "unless a job has reserved the space",
             f"a rescue has no Kerberos ticket; to use yours: srun -w {given.node} scratch rescue --this-node "
             f"{given.job}; or name another place: scratch rescue {given.job} --to DEST",
         )

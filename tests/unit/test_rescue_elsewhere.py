@@ -9,7 +9,7 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.rescue import NodeRescue
-from slurm_scratch.staging.run import leftovers
+from slurm_scratch.staging.run import journal, leftovers
 from slurm_scratch.staging.run.parked import trim
 from tests.rigs import trees
 from tests.rigs.local_job import LocalJob, in_child
@@ -50,6 +50,15 @@ def test_outputs_with_one_last_name_do_not_replace_each_other(tmp_path):
 def test_a_directory_that_the_node_does_not_see_is_not_made_on_its_own_disk(tmp_path):
     assert not is_rescued(killed_job(tmp_path), tmp_path / "unmounted")
     assert not (tmp_path / "unmounted").exists()
+
+
+def test_a_try_that_has_nothing_to_add_keeps_the_record_of_what_was_rescued(tmp_path, mocker):
+    mocker.patch.object(journal, "home", lambda: str(tmp_path))
+    mocker.patch.object(journal, "_writer", journal._Writer())
+    parked = killed_job(tmp_path)
+    assert is_rescued(parked, "") and is_rescued(parked, "")
+    entry = journal.find("7.0.*@n1")
+    assert (entry.state, entry.directory, entry.bytes) == ("rescued", str(tmp_path / "dest"), 3)
 
 
 # Each gets a hold on out/result, and writes there when it is told to.

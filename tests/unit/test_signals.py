@@ -1,4 +1,4 @@
-"""What `run` does with a signal that reached only itself. tests/vm/test_signals.py has Slurm's side."""
+"""What `run` does with a signal that reached only itself. tests/vm has Slurm's side."""
 
 import os
 import signal

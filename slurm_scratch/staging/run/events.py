@@ -75,6 +75,8 @@ class Try:
 
     def __init__(self, saver: Saver, name: str, path: str, dest: str, parked: str, until: float) -> None:
         self._saver, self._name, self._ended = saver, f"{name}@{saver.node.name}", threading.Event()
+        # What an earlier try, an agent or `scratch rescue` has recorded.
+        self.before = journal.find(self._name)
         now, dest = time.time(), paths.on_node(dest, "%N")
         journal.update(self._name, state="rescuing", path=path, dest=dest, directory=parked, until=until)
         journal.update(self._name, bytes=0, total=0, moved=now)
@@ -91,7 +93,10 @@ class Try:
     def end(self, outcome: Rescued, failure: ScratchError | None) -> None:
         self._ended.set()
         self._reporter.join()
+        before = self.before
         if failure:
             journal.update(self._name, state="parked", reason=_reason(failure))
-        else:
+        elif outcome.directory or before.state != "rescued":
             rescued(self._saver, outcome, self._name)
+        else:  # This try has found nothing to add.
+            journal.update(self._name, state="rescued", directory=before.directory, bytes=before.bytes)

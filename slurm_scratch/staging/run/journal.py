@@ -186,9 +186,9 @@ def set_other_dest(name: Name, dest: str) -> bool:
     return True
 
 
-def other_dest(name: str) -> str:
-    """What `set_other_dest` has left."""
-    return next((entry.to for entry in _read_in_time(name) if os.path.isabs(entry.to)), "")
+def find(name: str) -> JournalEntry:
+    """An empty entry if there is none, or the home does not answer."""
+    return next(iter(_read_in_time(name)), JournalEntry())
 
 
 def longest_save(job: str) -> float:
