@@ -18,7 +18,7 @@ class Rule(NamedTuple):
     id: int
 
 
-def read(path: str | bytes, must_know: bool = False) -> list[Rule]:
+def read(path: str | bytes | int, must_know: bool = False) -> list[Rule]:
     """Empty for a file that has only a mode.
 
     Some filesystems with no ACLs, such as `rclone mount`, answer with errors that could also be real

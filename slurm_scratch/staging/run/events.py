@@ -10,8 +10,9 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import Job
 from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.run import journal
-from slurm_scratch.staging.save.caller import NoSuchPath, Save, SetAside
+from slurm_scratch.staging.save.caller import Save
 from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.report import NoSuchPath, SetAside
 from slurm_scratch.staging.save.rescue import Rescued
 
 # Seconds between a rescue's reports.

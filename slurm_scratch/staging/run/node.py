@@ -21,7 +21,7 @@ from slurm_scratch.staging.save.attempt import Attempt
 from slurm_scratch.staging.save.formats import Ending, Pending
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.rescue import Rescued
-from slurm_scratch.staging.save.resume import Resumer
+from slurm_scratch.staging.save.resumer import Resumer
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.stage_in.target import try_lock, unlock
 

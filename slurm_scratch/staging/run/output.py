@@ -19,7 +19,8 @@ from slurm_scratch.staging.save.caller import Save
 from slurm_scratch.staging.save.claim import Claim
 from slurm_scratch.staging.save.formats import Terms
 from slurm_scratch.staging.save.node import Saver
-from slurm_scratch.staging.save.resume import Brought, Resumer
+from slurm_scratch.staging.save.resume import Brought
+from slurm_scratch.staging.save.resumer import Resumer
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.stage_out import not_shared
 from slurm_scratch.staging.stage_in.caller import StageInOptions

@@ -58,7 +58,10 @@ def give_group(path: bytes | int, group: int | None) -> None:
 
 def asked_for(mode: int, umask: int) -> int:
     """The mode that a program gave to open() or mkdir(), so that a default ACL has the same say."""
-    return next((full for full in (0o666, 0o777) if mode & 0o777 == full & ~umask), mode & 0o777)
+    for full in 0o666, 0o777:
+        if mode & 0o777 == full & ~umask:
+            return full
+    return mode & 0o777
 
 
 def needs_chmod(mode: int, umask: int, parent: Access) -> bool:

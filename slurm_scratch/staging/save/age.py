@@ -31,15 +31,12 @@ def note_directories(dest: Dest) -> str:
             for item in items:
                 if time.monotonic() > deadline:
                     return None
-                if (
-                    (item.is_dir(follow_symlinks=False) or (item.is_symlink() and os.path.isdir(item.path)))
-                    and not item.name.startswith(layout.SAVES.encode())
-                    and not SET_APART.fullmatch(item.name)
-                ):
+                if item.name.startswith(layout.SAVES.encode()) or SET_APART.fullmatch(item.name):
+                    continue
+                if item.is_dir(follow_symlinks=False) or (item.is_symlink() and os.path.isdir(item.path)):
                     child = os.path.join(name, item.name)
-                    listed.append(
-                        (child, 0 if item.is_symlink() and child not in dest.typed else item.stat().st_ino)
-                    )
+                    is_link = item.is_symlink() and child not in dest.typed
+                    listed.append((child, 0 if is_link else item.stat().st_ino))
             return listed
         return None
 

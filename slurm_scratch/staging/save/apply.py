@@ -33,7 +33,7 @@ from slurm_scratch.staging.save.dest import (
     stamp_of,
 )
 from slurm_scratch.staging.save.formats import Action, CommitHeader, Ending, Entry, Step
-from slurm_scratch.staging.save.plan import IN_ORDER
+from slurm_scratch.staging.save.plan import IN_ORDER, Plan
 from slurm_scratch.staging.save.stage import Stage, hard_link, set_new_directory_mode, set_time
 from slurm_scratch.staging.save.together import JOURNALS
 
@@ -43,6 +43,8 @@ _PASSING = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, er
 _RUN = 8192
 # The size of a file such as `latest`.
 _HOLDS_A_NAME = 256
+# Another task's save may make a directory read-only again as often.
+_UNLOCK_TRIES = 20
 
 
 @dataclass
@@ -62,19 +64,19 @@ class Applied:
     # By DEST's clock, when the last file took its name.
     since: int = 0
 
+    def add_findings_of(self, plan: Plan) -> None:
+        self.conflicts, self.blocked = plan.conflicts or self.conflicts, plan.blocked or self.blocked
+        self.spared, self.is_partial = plan.spared, plan.is_partial or self.is_partial
+
 
 def _sort_of(step: Step) -> tuple[object, ...]:
     """Empty for a step that waits for all before it."""
     is_directory = step.entry.kind == DIRECTORY
     if step.action is Action.FINISH and is_directory:
         return step.action, step.name.count(b"/")
-    if (
-        step.action not in (Action.PUT, Action.REMOVE, Action.PUT_TREE)
-        or step.entry.kind == SYMLINK
-        or step.group
-    ):
+    if step.action not in (Action.PUT, Action.REMOVE, Action.PUT_TREE):
         return ()
-    if step.action is Action.REMOVE and is_directory:
+    if step.entry.kind == SYMLINK or step.group or (step.action is Action.REMOVE and is_directory):
         return ()
     return step.action, not step.expected, step.entry.size <= _HOLDS_A_NAME
 
@@ -112,13 +114,10 @@ class Apply:
         if batch[0].action is Action.FINISH:
             self._lock_again()
         ordered = IN_ORDER if batch[0].action in (Action.PUT, Action.PUT_TREE) else 1
-        # Scattered, as a directory takes one change at a time.
-        scattered = (
-            sorted(batch[:-ordered], key=lambda step: key(step.name))
-            if self._dest.is_remote
-            else batch[:-ordered]
-        )
-        for _ in self._dest.each(self._guarded, scattered, workers):
+        others = batch[:-ordered]
+        if self._dest.is_remote:  # Scattered, as a directory takes one change at a time.
+            others.sort(key=lambda step: key(step.name))
+        for _ in self._dest.each(self._guarded, others, workers):
             pass
         for step in batch[-ordered:]:
             self._guarded(step)
@@ -198,17 +197,14 @@ class Apply:
         return None
 
     def _stage(self, top: bytes, place: int) -> Stage:
-        """A tree that is set apart. Its directories give no more access than those that they stand for."""
         if top not in self._stages:
-            self._stages[top] = Stage(
-                self._dest.path(top), self._dest, self._attempt.prefixes[place], is_visible=True
-            )
+            self._stages[top] = Stage.apart(self._dest, top, place)
         return self._stages[top]
 
     def _unlocking(self, name: bytes, action: Callable[[], object]) -> None:
         """An earlier save, or another task's, may have made the name's directory read-only."""
         directory = parent(name)
-        for _ in range(20):
+        for _ in range(_UNLOCK_TRIES):
             try:
                 action()
                 return
@@ -240,10 +236,9 @@ class Apply:
         elif step.keep:
             self._keep_what_was_taken(step)
         is_exclusive = not found and self._dest.filesystem.startswith("nfs")
+        move = moves.move_exclusively if is_exclusive else moves.move
         try:
-            self._unlocking(
-                step.name, lambda: (moves.move_exclusively if is_exclusive else moves.move)(upload, path)
-            )
+            self._unlocking(step.name, lambda: move(upload, path))
         except (FileNotFoundError, FileExistsError):
             self._put_in_vain(step, self._look(step.name))
 
@@ -264,14 +259,12 @@ class Apply:
 
     def _put_tree(self, step: Step) -> None:
         """Renames between directories take turns across a whole filesystem, so this is one for many."""
-        if not lstat(self._upload(step)):
+        if not lstat(upload := self._upload(step)):
             return
         self._make_way_to(step)
         with contextlib.suppress(OSError):
             if not self._look(step.name):
-                self._unlocking(
-                    step.name, lambda: moves.rename(self._upload(step), self._dest.path(step.name))
-                )
+                self._unlocking(step.name, lambda: moves.rename(upload, self._dest.path(step.name)))
                 return
         for each in self._steps_below(step):
             self._guarded(each)
@@ -284,24 +277,13 @@ class Apply:
                 continue
             stamp = self._dest.stamp(os.path.relpath(upload, self._dest.path(b"")), found)
             assert stamp
-            entry = Entry(
-                step.entry.path,
-                stamp.kind,
-                stat.S_IMODE(found.st_mode),
-                stamp.size,
-                stamp.mtime,
-                0,
-                0,
-                stamp.digest,
-            )
-            yield replace(
-                step, action=Action.MAKE_DIRECTORY if entry.kind == DIRECTORY else Action.PUT, entry=entry
-            )
-            for child in os.listdir(upload) if entry.kind == DIRECTORY else ():
-                name, below, path = (
-                    b"%b/%b" % (each, child) for each in (step.name, step.upload, entry.path)
-                )
-                waiting.append(Step(Action.PUT, name, replace(entry, path=path), step.place, below))
+            mode, is_directory = stat.S_IMODE(found.st_mode), stamp.kind == DIRECTORY
+            entry = Entry(step.entry.path, stamp.kind, mode, stamp.size, stamp.mtime, 0, 0, stamp.digest)
+            yield replace(step, action=Action.MAKE_DIRECTORY if is_directory else Action.PUT, entry=entry)
+            for child in os.listdir(upload) if is_directory else ():
+                name, below = os.path.join(step.name, child), os.path.join(step.upload, child)
+                inner = replace(entry, path=os.path.join(entry.path, child))
+                waiting.append(Step(Action.PUT, name, inner, step.place, below))
 
     def _taken(self, step: Step) -> bytes:
         return b"%b/old-%016x" % (self._generation, key(step.name))
@@ -373,11 +355,8 @@ class Apply:
             return
         if entry.kind == FILE and self._dest.has(self._dest.stamp(step.name, found), stamp_of(entry)):
             set_time(path, entry.mtime)
-        if (
-            entry.kind != DIRECTORY
-            or not stat.S_ISDIR(found.st_mode)
-            or key(step.name) in self._outcome.aside
-        ):
+        is_directory = entry.kind == DIRECTORY and stat.S_ISDIR(found.st_mode)
+        if not is_directory or key(step.name) in self._outcome.aside:
             return
         if entry.path:
             set_time(path, entry.mtime)
@@ -409,9 +388,8 @@ class Apply:
         elif self._upload(step) != stage.path(path) and lstat(self._upload(step)):
             stage.directory(parent(path))
             if lstat(stage.path(path)):
-                stage.make_way(
-                    path, tuple(end for end in JOURNALS if stage.path(path + end) in self._went_aside)
-                )
+                own_journals = tuple(end for end in JOURNALS if stage.path(path + end) in self._went_aside)
+                stage.make_way(path, own_journals)
             moves.move(self._upload(step), stage.path(path))
             self._touched.add(parent(b"%b/%b" % (top, path)))
         self._went_aside.add(stage.path(path))

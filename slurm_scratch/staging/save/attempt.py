@@ -39,6 +39,8 @@ LOCAL = "local"
 # The directories at the top of DEST that hold what is not part of its state.
 SET_APART = re.compile(rb"(rescued|removed|failed)-([1-9]\d*|local)\.(0|[1-9]\d*)")
 _OWNED = re.compile(r"([a-z]+)-((?:\d+|local)\.\d+\.\d+\.[0-9a-f]+)")
+# For a step in the hidden directory that another job's may cross.
+_TRIES = 4
 
 
 class Overtaken(ScratchError):
@@ -78,6 +80,16 @@ class Attempt:
         return self.terms.mode is Mode.WHOLE or self.terms.is_archive
 
     @property
+    def is_per_node(self) -> bool:
+        """Whether DEST has a %N."""
+        return paths.NODE in self.terms.dest
+
+    @property
+    def joins_packs(self) -> bool:
+        """Whether several nodes make one archive."""
+        return self.terms.is_archive and len(self.terms.nodes) > 1 and not self.is_per_node
+
+    @property
     def root(self) -> str:
         return root_of(self.terms)
 
@@ -88,12 +100,19 @@ class Attempt:
     def dest_of(self, node: str) -> str:
         return paths.on_node(self.terms.dest, self.terms.labels[self.terms.nodes.index(node)])
 
+    def archive_name(self, place: int) -> bytes:
+        return os.fsencode(os.path.relpath(self.dest_of(self.terms.nodes[place]), self.root))
+
     @functools.cached_property
     def prefixes(self) -> list[bytes]:
         """For each node, what comes before a path in its name at DEST. An archive has NAME.d for that."""
         ending = ".d" if self.terms.is_archive else ""
         own = (os.path.relpath(self.dest_of(node) + ending, self.root) for node in self.terms.nodes)
         return [b"" if directory == "." else os.fsencode(directory + "/") for directory in own]
+
+    def prefix_of_results(self, place: int) -> bytes:
+        """In an archive, a member's name is its path."""
+        return b"" if self.terms.is_archive else self.prefixes[place]
 
     def apart(self, kind: str, place: int) -> bytes:
         """The name of one of the directories in `SET_APART`."""
@@ -115,7 +134,7 @@ class Attempt:
             raise ScratchError(f"{self.root} was moved or emptied during the save")
 
     def make_directory(self) -> None:
-        for is_last in (False, False, False, True):
+        for tries_left in reversed(range(_TRIES)):
             try:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(self.hidden)
@@ -124,7 +143,7 @@ class Attempt:
                 os.mkdir(self.directory, 0o700)
                 break
             except FileNotFoundError:  # Another job has just removed the hidden directory, as it was empty.
-                if is_last:
+                if not tries_left:
                     raise
         with open(f"{self.directory}/claim", "x") as file:
             json.dump({"format": FORMAT, **identity()}, file)
@@ -168,6 +187,11 @@ def restarts_of(name: str) -> int:
 def array_of(name: str) -> int:
     """0 for a job that is not a task of an array."""
     return int(name.split(".")[2])
+
+
+def are_siblings(name: str, other: str) -> bool:
+    """Tasks of one array may share a DEST, in which each has files of its own."""
+    return job_of(name) != job_of(other) and array_of(name) == array_of(other) != 0
 
 
 def tag(name: str) -> str:
@@ -223,14 +247,14 @@ def identity(pid: int | None = None) -> dict[str, str]:
 
 def remove_tree(path: str) -> None:
     """Others may be removing it too, or still adding to it."""
-    for is_last in (False, False, False, True):
+    for tries_left in reversed(range(_TRIES)):
         try:
             descriptors.remove(descriptors.open_directory(os.path.dirname(path)), os.path.basename(path))
             return
         except OSError as error:
             if not os.path.lexists(path):
                 return
-            if is_last or error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.ESTALE):
+            if not tries_left or error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.ESTALE):
                 raise
 
 

@@ -6,77 +6,36 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Concatenate, ParamSpec, TypeVar
 
 from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm import hostlist
-from slurm_scratch.staging import parallel, paths, progress
+from slurm_scratch.staging import parallel, progress
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.save import commit, copies, names, spool, state
 from slurm_scratch.staging.save.age import Ages, note_nothing
 from slurm_scratch.staging.save.apply import Applied
+from slurm_scratch.staging.save.archives import ours
+from slurm_scratch.staging.save.archives.joining import Joining
 from slurm_scratch.staging.save.attempt import Attempt, cannot_write, entries_of, is_shut_out, make_root
 from slurm_scratch.staging.save.cut import Look
 from slurm_scratch.staging.save.dest import Dest
-from slurm_scratch.staging.save.formats import Change, CommitHeader, Ending, Listed, PartHeader
+from slurm_scratch.staging.save.formats import Change, CommitHeader, Ending, PartHeader
 from slurm_scratch.staging.save.index import Outcome
 from slurm_scratch.staging.save.node import Saver
-from slurm_scratch.staging.save.plan import HINT_FOR_BLOCKED, Part, Plan
+from slurm_scratch.staging.save.plan import Part, Plan
+from slurm_scratch.staging.save.report import NoSuchPath, NotWhole, Report, Saved, Say, Spoilt
 from slurm_scratch.staging.save.spec import OutputSpec
-from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.upload import Uploaded
-from slurm_scratch.text import counted
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Say = Callable[[str, str | None], None]
 
 # While COMMAND runs, so many nodes upload at a time.
 _WAVE = 64
 _FINAL_TRIES = 3
 # A stage-out has no rescue behind it, so it publishes what it has after so many seconds, and goes on.
 _ROUND = 30.0
-
-
-class NoSuchPath(ScratchError):
-    """No node has the PATH."""
-
-
-class NotWhole(ScratchError):
-    """DEST can be written, but this save is not all of a cut, and so may not be committed."""
-
-
-class Spoilt(ScratchError):
-    """A file changed between the cut and its upload."""
-
-
-class SetAside(ScratchError):
-    """All results are safe, but some are not under their names."""
-
-    exit_status = os.EX_IOERR
-
-
-@dataclass
-class Saved:
-    """What --json prints."""
-
-    path: str
-    dest: str
-    nodes: int = 0
-    files: int = 0
-    bytes: int = 0
-    copied_files: int = 0
-    copied_bytes: int = 0
-    renamed: int = 0
-    seconds: float = 0
-
-    def closing_line(self) -> str:
-        where = f"from {counted(self.nodes, 'node')} to {self.dest}"
-        return progress.closing_line(
-            "saved", self.path, self.files, self.bytes, self.copied_bytes, where, self.seconds
-        )
 
 
 class Save:
@@ -97,7 +56,7 @@ class Save:
         # Whether the last archive went to rescued-*.
         self._is_aside = False
         self.kept_in: set[str] = set()
-        self._said: set[str] = set()
+        self._report = Report(self.saved, say)
         self._generation, self._is_new_dest, self._may_append = "", False, True
         self._ages: Ages | None = None
         # Files and bytes that more than one node has counted.
@@ -130,11 +89,6 @@ class Save:
         if self.attempt.is_whole:
             raise NotWhole(str(error), error.hint)
 
-    def _say_once(self, subject: str, message: str, hint: str | None = None) -> None:
-        if subject not in self._said:
-            self._said.add(subject)
-            self._say(message, hint)
-
     def _here(self, step: str, work: Callable[[], R]) -> R:
         def alone() -> R:
             with self._at_dest:
@@ -143,12 +97,17 @@ class Save:
                 except (OSError, ScratchError) as error:
                     if is_shut_out(self.attempt.name, entries_of(self.attempt.hidden)):
                         self.attempt.check()
-                    raise (
-                        cannot_write(self.attempt.root, error) if isinstance(error, OSError) else error
-                    ) from None
+                    if isinstance(error, OSError):
+                        raise cannot_write(self.attempt.root, error) from None
+                    raise
 
         self.agents.meter.file = self.attempt.root
         return self.agents.here(step, alone)
+
+    def is_idle(self) -> bool:
+        """Whether no node has changed anything since a look that found nothing to save."""
+        answers, failures = self.agents.on().attempt(Saver.is_idle)
+        return not failures and all(answers.values())
 
     def look(self, is_final: bool = True, is_new_pass: bool = True) -> dict[str, Look]:
         looks, self.failures = self.agents.on().attempt(Saver.look, is_final, is_new_pass)
@@ -163,7 +122,7 @@ class Save:
         inherited = sorted(look.inherited for look in looks.values() if look.exists)
         self._repeated = inherited[1:]
         if is_final:
-            self._tell_of_oddities(looks)
+            self._report.of_looks(looks)
         return looks
 
     def require_path(self) -> None:
@@ -172,17 +131,6 @@ class Save:
         if not self.holders:
             where = " on any node" if len(self.agents.nodes) > 1 else ""
             raise NoSuchPath(f"{self.saved.path} does not exist{where}")
-
-    def _tell_of_oddities(self, looks: dict[str, Look]) -> None:
-        if special := {node: look.special for node, look in looks.items() if look.special}:
-            listed = hostlist.fold_messages(special)
-            self._say_once("special", f"left out, as it is a FIFO, socket or device: {listed}")
-        if dangling := {node: look.dangling for node, look in looks.items() if look.dangling}:
-            listed = hostlist.fold_messages(dangling)
-            hint = "its target is missing, or is a directory that holds the link"
-            self._say_once(
-                "dangling", f"saved as a link that leads nowhere once the job ends: {listed}", hint
-            )
 
     def final(self, ending: Ending, is_looked_at: bool = False) -> Saved:
         """Raises unless every result of every node is under its name at DEST."""
@@ -257,7 +205,7 @@ class Save:
             ):
                 self._uploads = self._upload(ending)
             self._judge_uploads(tolerates_spoilt)
-            self._header = CommitHeader(self.attempt.terms, ending)
+            self._ending = ending
             self._plan = self._here("planning", lambda: self._make_plan(cut))
             self.agents.on(self._direct()).attempt(Saver.expect_commit)
         except ScratchError:
@@ -278,7 +226,7 @@ class Save:
 
     def _settle_names(self) -> None:
         terms = self.attempt.terms
-        if not terms.folds_case and (len(terms.nodes) == 1 or paths.NODE in terms.dest):
+        if not terms.folds_case and (len(terms.nodes) == 1 or self.attempt.is_per_node):
             return
 
         def gathered(undigested: list[bytes]) -> names.Names:
@@ -326,18 +274,17 @@ class Save:
     def _with_nothing_to_pack(self, uploads: dict[str, Uploaded]) -> list[str]:
         """An archive that is there is not replaced by an empty one."""
         void = [node for node, done in uploads.items() if done.is_void and done.has_part]
-        if paths.NODE not in self.attempt.terms.dest and len(void) < len(self.attempt.terms.nodes):
+        if self.attempt.joins_packs and len(void) < len(self.attempt.terms.nodes):
             return []
         return [node for node in void if os.path.isfile(self.attempt.dest_of(node))]
 
     def _is_archive_current(self) -> bool:
-        from slurm_scratch.staging.save import archive
-
         attempt, dest = self.attempt, Dest(self.attempt)
-        nodes = attempt.terms.nodes[:1] if archive.is_one_for_all(attempt) else attempt.terms.nodes
+        if not self.holders:
+            return True
+        places = range(len(attempt.terms.nodes) if attempt.is_per_node else 1)
         is_unchanged = (attempt.terms.resumes or self.has_saved) and not self._has_changes
-        is_current = is_unchanged and all(archive.is_as_left(dest, attempt.directory, node) for node in nodes)
-        return is_current or not self.holders
+        return is_unchanged and all(ours.is_as_left(dest, attempt.directory, place) for place in places)
 
     def _judge_uploads(self, tolerates_spoilt: bool) -> None:
         """A run commits all of a cut or nothing. A stage-out publishes what it can, and then fails."""
@@ -354,11 +301,8 @@ class Save:
                 self._faults[node] = Spoilt(done.spoilt, "copy it when nothing is writing to it")
         self._uploads = {node: done for node, done in uploads.items() if done.has_part}
         is_spoilt = bool(self._faults) and all(isinstance(fault, Spoilt) for fault in self._faults.values())
-        if (
-            not self._uploads
-            or (self._faults and (self.attempt.is_run or self.attempt.is_whole))
-            or (is_spoilt and not tolerates_spoilt)
-        ):
+        needs_all = self.attempt.is_run or self.attempt.is_whole or (is_spoilt and not tolerates_spoilt)
+        if not self._uploads or (self._faults and needs_all):
             raise self.agents.error(self._faults or self.failures)
 
     def _direct(self) -> list[str]:
@@ -366,68 +310,60 @@ class Save:
 
     def _make_plan(self, cut: int) -> Plan:
         attempt, generation, uploads = self.attempt, self._generation, self._uploads.values()
+        dest, meter, is_final = Dest(attempt), self.agents.meter, self._ending is not Ending.RUNNING
         self._ages = self._ages or Ages(attempt.directory)
-
-        def part(node: str) -> Part:
-            path = f"{generation}/part-{node}"
-            header, place = spool.read_header(path, PartHeader), attempt.terms.nodes.index(node)
-            return Part(place, spool.read_rows(path, Change), header.mode, header.mode_before)
-
         is_complete = len(uploads) == len(attempt.terms.nodes)
         is_partial = not is_complete or bool(self._faults) or any(done.has_more for done in uploads)
-        is_partial |= self._header.ending is not Ending.RUNNING and any(done.aside for done in uploads)
-        plan = Plan(Dest(attempt), self._ages, self._header.ending, self.agents.meter, is_partial=is_partial)
+        is_partial |= is_final and any(done.aside for done in uploads)
+        plan = Plan(dest, self._ages, self._ending, meter, is_partial=is_partial)
         entries_of(generation)  # An NFS client then knows of what the nodes have written there.
-        parts = self._archives(plan, part) if attempt.terms.is_archive else map(part, self._uploads)
+        parts = [self._part(node) for node, done in self._uploads.items() if done.is_packed]
+        if attempt.terms.is_archive:
+            joining = Joining(dest, attempt.directory, self._keeps_older(), meter)
+            parts = joining.of_uploads(generation, parts)
+            plan.listed = joining.aliases
+            ours.note(dest, parts, is_final)
         plan.make(parts, moves_trees=is_complete)
         if plan.steps or state.is_kept(attempt):
-            commit.prepare(generation, attempt, plan, self._header, cut)
+            commit.prepare(generation, attempt, plan, CommitHeader(attempt.terms, self._ending), cut)
         return plan
 
-    def _archives(self, plan: Plan, part: Callable[[str], Part]) -> list[Part]:
-        from slurm_scratch.staging.save import archive
+    def _part(self, node: str) -> Part:
+        place, path = self.attempt.terms.nodes.index(node), f"{self._generation}/part-{node}"
+        if self.attempt.terms.is_archive and not self.attempt.joins_packs:
+            return Part(place, ())
+        header = spool.read_header(path, PartHeader)
+        return Part(place, spool.read_rows(path, Change), header.mode, header.mode_before)
 
-        attempt, generation, nodes = self.attempt, self._generation, self._direct()
-        loses = any(done.keeps_older for done in self._uploads.values())
-        if nodes and archive.is_one_for_all(attempt):
-            plan.listed = Spool(
-                Listed, archive.aliases({each.place: each.changes for each in map(part, nodes)})
-            )
-            archive.join(generation, attempt, self.agents.meter)
-            nodes = nodes[:1]
-        dest, meter = Dest(attempt), self.agents.meter
-        uploads = {attempt.terms.nodes.index(node): archive.pack_in(generation, node) for node in nodes}
-        parts = [
-            archive.part_for(dest, attempt.directory, place, *os.path.split(upload), loses, meter)
-            for place, upload in uploads.items()
-        ]
-        if parts:
-            archive.note_ours(dest, parts, is_final=self._header.ending is not Ending.RUNNING)
-        return parts
+    def _keeps_older(self) -> bool:
+        return any(done.keeps_older for done in self._uploads.values())
 
     def commit(self) -> bool:
         """After `prepare`. False if a stage-out has more to do."""
-        outcome = self._here("committing", self._seal_and_apply)
-        plan, uploads = self._plan, self._uploads.values()
-        self.is_committed = self._header.ending is not Ending.RUNNING
-        is_partial = plan.is_partial or outcome.is_partial
-        if not plan.is_diverted:
-            settled = Outcome(outcome.since, frozenset(outcome.aside), frozenset(outcome.unsaved), is_partial)
+        outcome, uploads = self._here("committing", self._seal_and_apply), self._uploads.values()
+        outcome.add_findings_of(self._plan)
+        self.is_committed = self._ending is not Ending.RUNNING
+        self.kept_in |= outcome.kept_in
+        if not self._plan.is_diverted:
+            aside, unsaved = frozenset(outcome.aside), frozenset(outcome.unsaved)
+            settled = Outcome(outcome.since, aside, unsaved, outcome.is_partial)
             self.agents.on(self._direct()).attempt(Saver.accept, settled)
-        self._report(outcome)
+        failure = self._report.of_commit(self.attempt, self._uploads, outcome, is_final=self.is_committed)
         has_more = any(done.has_more for done in uploads)
         if has_more and not any(done.unwritable or done.spoilt for done in uploads):
             return False
         if failed := self._faults | self.failures:
             raise self.agents.error({node: failed[node] for node in self.agents.nodes if node in failed})
         self._is_aside = self.attempt.terms.is_archive and bool(outcome.aside)
-        self._judge(outcome)
+        # What someone has changed cannot be extended, so it is uploaded whole next time.
+        self._may_append = not outcome.unsaved
+        if failure:
+            raise failure
         return True
 
     def _seal_and_apply(self) -> Applied:
         attempt, generation, plan, outcome = self.attempt, self._generation, self._plan, Applied()
-        is_sound = self._header.ending is not Ending.FAILED
-        if plan.steps or self._header.ending is Ending.SUCCEEDED:
+        if plan.steps or self._ending is Ending.SUCCEEDED:
             commit.overtake(attempt)
         if plan.steps or state.is_kept(attempt):
             commit.seal(generation)
@@ -435,77 +371,20 @@ class Save:
             outcome = commit.apply(generation, self.agents.meter)
         self._generation, self._is_new_dest = "", False
         with contextlib.suppress(OSError):
-            if attempt.terms.resumes and is_sound and plan.steps and not self.has_saved:
-                copies.move_on(Dest(attempt))
-            if attempt.is_run and plan.steps and not (self.has_saved or plan.is_diverted):
-                state.supersede(attempt)
-            for node in (
-                self.holders if paths.NODE in attempt.terms.dest and not attempt.terms.is_archive else ()
-            ):
-                os.makedirs(attempt.dest_of(node), exist_ok=True)
-            commit.remove_generation(generation)
-            loses = any(done.keeps_older for done in self._uploads.values())
-            if attempt.terms.is_archive and outcome.aside and is_sound and not loses:
-                from slurm_scratch.staging.save import archive
-
-                archive.drop_superseded(Dest(attempt))
+            self._tidy(generation, outcome)
         self.has_saved |= bool(plan.steps) and not plan.is_diverted
         return outcome
 
-    def _report(self, outcome: Applied) -> None:
-        saved, uploads = self.saved, self._uploads.values()
-        self.kept_in |= outcome.kept_in
-        saved.copied_files += sum(done.files for done in uploads)
-        saved.copied_bytes += sum(done.bytes for done in uploads)
-        saved.renamed = sum(done.renamed for done in uploads)
-        if saved.renamed:
-            example = next(filter(None, (done.first_renamed for done in uploads)))
-            why, hint = "nodes hold", "put %N in DEST to give each node a directory of its own"
-            if self.attempt.terms.folds_case:
-                why, hint = (
-                    f"{saved.dest} ignores case, and there are",
-                    "give the files names that differ in more",
-                )
-            elif self.attempt.terms.is_here:
-                hint = "put each rank's number in the names of its files"
-            self._renamed = (
-                f"{why} different files of one name; kept {saved.renamed:,} under names like {example}"
-            )
-            if not self.attempt.terms.is_here or self._header.ending is Ending.RUNNING:
-                self._say_once("renamed", self._renamed, hint)
-        if spared := self._plan.spared:
-            self._say_once(spared.first, f"someone else has changed {spared}, so that is not removed")
-
-    def _judge(self, outcome: Applied) -> None:
-        plan, terms = self._plan, self.attempt.terms
-        blocked, conflicts = plan.blocked or outcome.blocked, plan.conflicts or outcome.conflicts
-        # What someone has changed cannot be extended, so it is uploaded whole next time.
-        self._may_append = not outcome.unsaved
-        if blocked and (outcome.unsaved or not outcome.aside):
-            raise ScratchError(str(blocked), HINT_FOR_BLOCKED)
-        if outcome.unsaved:
-            raise Spoilt(
-                f"{counted(len(outcome.unsaved), 'file')} changed in {self.saved.dest} during the save"
-            )
-        if blocked:
-            raise SetAside(str(blocked), f"what could not take its name is in {outcome.aside_in}")
-        earlier = {node: done.aside for node, done in self._uploads.items() if done.aside}
-        if conflicts or (earlier and self._header.ending is not Ending.RUNNING):
-            name = conflicts or next(iter(earlier.values()))
-            message = f"someone else has changed {name}, so that stays as it is"
-            place = outcome.aside_in or self.attempt.rescue_directory(next(iter(earlier)))
-            hint = f"this job's version is in {place}"
-            if terms.lists_results:
-                message = f"COMMAND was not given {name} as it is, so that stays"
-                hint += "; to let COMMAND change a file, add it to --in"
-            if self._header.ending is not Ending.RUNNING:
-                raise SetAside(message, hint)
-            self._say_once(conflicts.first, message, hint)
-        unseen = next(filter(None, (done.unseen for done in self._uploads.values())), "")
-        if unseen and self._header.ending is not Ending.RUNNING:
-            raise SetAside(
-                f"COMMAND removed or moved {unseen} without having been given its files, so those stay",
-                "add it to --in; all that COMMAND wrote has been saved",
-            )
-        if self.saved.renamed and terms.is_here and self._header.ending is not Ending.RUNNING:
-            raise SetAside(self._renamed, "put each rank's number in the names of its files")
+    def _tidy(self, generation: str, outcome: Applied) -> None:
+        attempt, is_sound = self.attempt, self._ending is not Ending.FAILED
+        is_first = bool(self._plan.steps) and not self.has_saved
+        if is_first and attempt.terms.resumes and is_sound:
+            copies.move_on(Dest(attempt))
+        if is_first and attempt.is_run and not self._plan.is_diverted:
+            state.supersede(attempt)
+        if attempt.is_per_node and not attempt.terms.is_archive:
+            for node in self.holders:
+                os.makedirs(attempt.dest_of(node), exist_ok=True)
+        commit.remove_generation(generation)
+        if attempt.terms.is_archive and outcome.aside and is_sound and not self._keeps_older():
+            ours.drop_superseded(Dest(attempt))

@@ -1,32 +1,28 @@
 """The start of an attempt at DEST: it finishes what earlier ones left, and shuts them out."""
 
 import contextlib
-import functools
-import json
 import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm import hostlist, queue
-from slurm_scratch.slurm.job import client_env
+from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.reader import SECOND
 from slurm_scratch.staging.save import age, commit, migrate, rescue, spool, state, waiting
-from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.attempt import (
     LOCAL,
     Attempt,
-    array_of,
+    are_siblings,
     cannot_write,
     discard,
     entries_of,
     hidden_directory,
-    identity,
     is_shut_out,
     job_of,
     owned,
@@ -35,14 +31,21 @@ from slurm_scratch.staging.save.attempt import (
     shut_out,
     tag,
 )
-from slurm_scratch.staging.save.dest import Dest, flush_one
-from slurm_scratch.staging.save.formats import FORMAT, Listed, StateHeader, Terms
+from slurm_scratch.staging.save.dest import Dest
+from slurm_scratch.staging.save.formats import StateHeader, Terms
+from slurm_scratch.staging.save.others import Others, is_older
 from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.probe import probe
 
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.zst")
-# Seconds after which a claim that cannot be read, and a rescue that has not come, are given up.
-_UNWRITTEN, _NEVER_CAME = 600, 30 * 86400
+# Seconds after which a rescue that has not come is given up.
+_NEVER_CAME = 30 * 86400
+
+
+class _Held(NamedTuple):
+    attempt: str
+    # The number of that attempt's cut which DEST holds.
+    cut: int
 
 
 def _number(env: Mapping[str, str], name: str) -> str:
@@ -56,16 +59,12 @@ class Claim:
         self, terms: Terms, meter: Meter, env: Mapping[str, str], say: Callable[[str], None]
     ) -> None:
         self._meter, self._say, self._job = meter, say, env.get("SLURM_JOB_ID") or LOCAL
-        self._restarts = int(_number(env, "SLURM_RESTART_COUNT"))
+        self._others, self._restarts = Others(), int(_number(env, "SLURM_RESTART_COUNT"))
         # A job that a requeued one has submitted inherits its count.
-        if self._restarts and (own := (self._active or {}).get(self._job)):
-            self._restarts = min(self._restarts, own.restarts)
+        if self._restarts and (own := self._others.restarts(self._job)) is not None:
+            self._restarts = min(self._restarts, own)
         name = f"{self._job}.{self._restarts}.{_number(env, 'SLURM_ARRAY_JOB_ID')}.{os.urandom(5).hex()}"
-        is_archive = terms.dest.lower().endswith(ARCHIVES) and not terms.is_here
-        is_archive = is_archive and not any(
-            os.path.isdir(paths.on_node(terms.dest, node)) for node in terms.nodes
-        )
-        if is_archive:
+        if is_archive := _is_archive(terms):
             terms = replace(terms, dest=_followed(terms))
         terms = replace(terms, name=name, labels=terms.nodes, umask=_umask(), is_archive=is_archive)
         self.attempt = Attempt(terms, hidden_directory(terms.dest, is_archive))
@@ -95,7 +94,7 @@ class Claim:
         self._forget_stale_marks()
         attempt.check()
         for name, directory in owned(attempt.hidden, "run").items():
-            if name != attempt.name and self._has_ended(name):
+            if name != attempt.name and self._others.has_ended(name, directory, attempt.name):
                 commit.take_away(attempt.hidden, name, self._meter)
             elif self._reads_dest:
                 commit.finish_pending(directory, self._meter, removes=False)
@@ -107,94 +106,53 @@ class Claim:
         for name, directory in owned(attempt.hidden, "ended", "overtaken").items():
             self._finish_rescues(name, directory)
 
-    @functools.cached_property
-    def _active(self) -> dict[str, queue.Started] | None:
-        try:
-            return queue.active_jobs(os.getuid(), client_env(), timeout=20)
-        except ScratchError:
-            return None
-
-    def _has_ended(self, name: str) -> bool:
-        """In any doubt, it has not."""
-        job, restarts, ours = job_of(name), restarts_of(name), identity()
-        directory = f"{self.attempt.hidden}/run-{name}"
-        try:
-            with open(f"{directory}/claim") as file:
-                owner = json.load(file)
-            if owner["format"] > FORMAT or ("" != owner["cluster"] != ours["cluster"] != ""):
-                return False
-            if owner["host"] == ours["host"]:
-                is_dead = identity(int(owner["pid"]))["started"] != str(owner["started"])
-            else:
-                is_another_boot = owner["host"].split()[0] != ours["host"].split()[0]
-                is_dead = bool(is_another_boot and owner.get("machine", ours["machine"]) == ours["machine"])
-        except (OSError, ValueError, KeyError, TypeError):  # It is being written, or never was.
-            is_dead = _is_older(directory, _UNWRITTEN)
-        if job == LOCAL or (job, restarts) == (self._job, self._restarts):
-            return is_dead
-        if job == self._job:
-            return restarts < self._restarts
-        return self._active is not None and (job not in self._active or self._active[job].restarts > restarts)
-
-    def _is_sibling(self, name: str) -> bool:
-        """The other tasks of an array have files of their own."""
-        return job_of(name) != self._job and array_of(name) == array_of(self.attempt.name) != 0
-
-    def _may_be_ending(self, job: str) -> bool:
-        if job == LOCAL:
-            return False
-        return self._active is None or (job in self._active and self._active[job].is_ending)
-
     def _await_rescues(self) -> None:
         hidden = self.attempt.hidden
         for name in owned(hidden, "run", "ended"):
-            if tag(name) == tag(self.attempt.name) or self._is_sibling(name):
+            if tag(name) == tag(self.attempt.name) or are_siblings(name, self.attempt.name):
                 continue
-            if not os.path.isdir(f"{hidden}/run-{name}") or self._may_be_ending(job_of(name)):
+            if not os.path.isdir(f"{hidden}/run-{name}") or self._others.may_be_ending(job_of(name)):
                 waiting.for_rescue(hidden, name, self._meter, self._say)
 
     def _finish_rescues(self, name: str, directory: str) -> None:
         """Of an attempt that has ended. If they are not all there, it is for `conclude` to overtake it."""
         attempt = self.attempt
-        is_awaited = waiting.due(directory) or rescue.nodes_with_parts(directory)
+        is_awaited = _is_awaited(directory)
         if not self._reads_dest:
-            if not is_awaited or _is_older(directory, _NEVER_CAME):
+            if not is_awaited or is_older(directory, _NEVER_CAME):
                 discard(directory)
             return
         try:
             outcome = rescue.finish(directory, self._meter)
-            if not outcome and os.path.isdir(directory) and not self._is_sibling(name):
-                outcome = self._take_what_there_is(
-                    name, rescue.Parts(directory, self._meter), bool(is_awaited)
-                )
+            if not outcome and os.path.isdir(directory) and not are_siblings(name, self.attempt.name):
+                self._take_what_there_is(name, rescue.Parts(directory, self._meter), is_awaited)
         except Blocked as error:
             raise ScratchError(
                 f"what was rescued of job {job_of(name)} cannot take its names: {error}",
                 f"{error.hint}; or, to go on without them, move rescued-{tag(name)} out of {attempt.root}",
             ) from None
-        if outcome and (
-            why := outcome.blocked or (outcome.conflicts and f"{outcome.conflicts} has been written since")
-        ):
-            self.notices.append(
-                f"some of what was rescued of job {job_of(name)} stays in rescued-{tag(name)}: {why}"
-            )
-        with contextlib.suppress(OSError):
-            if outcome and job_of(name) != self._job and not restarts_of(name):
+        if not outcome:
+            return
+        if why := outcome.blocked or (outcome.conflicts and f"{outcome.conflicts} has been written since"):
+            stays = f"some of what was rescued of job {job_of(name)} stays in rescued-{tag(name)}"
+            self.notices.append(f"{stays}: {why}")
+        if job_of(name) != self._job and not restarts_of(name):
+            with contextlib.suppress(OSError):
                 os.unlink(f"{attempt.hidden}/shut-{job_of(name)}.1")
 
-    def _take_what_there_is(self, name: str, parts: rescue.Parts, is_awaited: bool) -> Applied | None:
+    def _take_what_there_is(self, name: str, parts: rescue.Parts, is_awaited: bool) -> None:
         job, theirs = job_of(name), parts.attempt
         if not theirs or not parts.has_changes():
             if is_awaited and not theirs:
                 self.notices.append(f"job {job} ended without a final save, and no rescue of it has come")
-            return None
+            return
         is_saved = os.path.isfile(theirs.terms.dest) if theirs.terms.is_archive else state.has_commit(theirs)
         is_saved |= any(header.is_whole for header in state.headers(theirs.hidden).values())
         if theirs.terms.is_here or is_saved:
             self.notices.append(
                 f"this takes the last whole save, and not what is in rescued-{tag(name)}: {parts.fault()}"
             )
-            return None
+            return
         if lacking := hostlist.fold(parts.lacking()):
             self.notices.append(
                 f"job {job} made no whole save, so this takes what was rescued, "
@@ -202,29 +160,25 @@ class Claim:
             )
             shut_out(theirs.hidden, name)
         parts.commit(is_partial=True)
-        return None
 
-    def cuts(self) -> dict[str, tuple[str, int]]:
-        """For each run that has a state here: its attempt, and the cut that DEST holds."""
-        return {
-            header.run: (name, header.cut)
-            for name, header in state.headers(self.attempt.hidden).items()
-            if header.run
-        }
+    def cuts(self) -> dict[str, _Held]:
+        """For each run that has a state here."""
+        headers = state.headers(self.attempt.hidden)
+        return {header.run: _Held(name, header.cut) for name, header in headers.items() if header.run}
 
     def catch_up(self, others: Sequence["Claim"]) -> None:
         """If another output of an earlier run holds a later cut, this one must take that too."""
         hidden, running = self.attempt.hidden, owned(self.attempt.hidden, "run")
         for run, (name, own) in self.cuts().items():
-            ahead = max(others, key=lambda other: other.cuts().get(run, ("", 0))[1])
-            if (cut := ahead.cuts()[run][1]) == own or name in running:
+            ahead = max(others, key=lambda other: other.cuts().get(run, _Held("", 0)).cut)
+            if (cut := ahead.cuts()[run].cut) == own or name in running:
                 continue
             for generation in commit.generations(owned(hidden, "ended", "overtaken").get(name, "")):
                 with contextlib.suppress(FileNotFoundError):
                     if spool.read_header(f"{generation}/state", StateHeader).cut == cut:
                         commit.seal(generation)
                         commit.finish_pending(os.path.dirname(generation), self._meter)
-            if self.cuts()[run][1] != cut:
+            if self.cuts()[run].cut != cut:
                 raise ScratchError(
                     f"{self.attempt.root} holds an earlier moment of job {job_of(name)} "
                     f"than {ahead.attempt.root}",
@@ -238,7 +192,7 @@ class Claim:
             migrate.loose_rescues(attempt)
         self._overtake()
         if attempt.terms.resumes:
-            self._inherit_states()
+            self.attempt = state.inherit(self.attempt)
         elif state.is_kept(attempt):
             spool.write(state.path_of(attempt), state.header(attempt))
         entries, running = os.listdir(hidden), tuple(owned(hidden, "run"))
@@ -261,11 +215,11 @@ class Claim:
         hidden, overtaken = self.attempt.hidden, []
         for name, directory in owned(hidden, "ended", "overtaken").items():
             is_earlier_attempt = job_of(name) == self._job and restarts_of(name) < self._restarts
-            if not is_earlier_attempt and (not self._reads_dest or self._is_sibling(name)):
+            if not is_earlier_attempt and (not self._reads_dest or are_siblings(name, self.attempt.name)):
                 continue
             if tag(name) != tag(self.attempt.name):
                 shut_out(hidden, name)
-            if not (waiting.due(directory) or rescue.nodes_with_parts(directory)):
+            if not _is_awaited(directory):
                 discard(directory)
                 continue
             with contextlib.suppress(FileNotFoundError):
@@ -274,50 +228,25 @@ class Claim:
             overtaken.append(name)
         self.attempt = self.attempt.having(overtakes=tuple(overtaken))
 
-    def _inherit_states(self) -> None:
-        attempt, hidden = self.attempt, self.attempt.hidden
-        headers = state.headers(hidden)
-        latest = next(reversed(headers.values()), StateHeader("", ()))
-        dest = Dest(attempt)
-
-        def is_there(row: Listed) -> bool:
-            return (
-                os.path.exists(attempt.terms.dest) if attempt.terms.is_archive else bool(dest.stat(row.name))
-            )
-
-        listed = (
-            row
-            for name, header in headers.items()
-            for row in state.rows(f"{hidden}/state-{name}")
-            if (header.labels == latest.labels or not row.path)
-            and (not (row.path or row.removed) or is_there(row))
-        )
-        rows = state.merged(listed)
-        saved = [label for label in latest.labels if os.path.exists(paths.on_node(attempt.terms.dest, label))]
-        if (paths.NODE in attempt.terms.dest and saved) or any(row.path for row in rows):
-            if len(latest.labels) != len(attempt.terms.nodes):
-                raise ScratchError(
-                    f"{attempt.root} holds files of each of {len(latest.labels)} nodes, "
-                    f"but this job has {len(attempt.terms.nodes)}",
-                    f"ask for --nodes={len(latest.labels)}, or give another DEST",
-                )
-            self.attempt = attempt = attempt.having(labels=latest.labels)
-        is_whole = any(header.is_whole for header in headers.values())
-        own = StateHeader(attempt.terms.run, attempt.terms.labels, 0, latest.saved_at, is_whole)
-        spool.write(state.path_of(attempt), own, rows)
-        flush_one(hidden)
-        for name in headers.keys() - owned(hidden, "run", "ended").keys():
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{hidden}/state-{name}")
-
     def _forget_stale_marks(self) -> None:
         """Job ids come round again, and two clusters may share a DEST."""
         hidden = self.attempt.hidden
         marks = [entry for entry in entries_of(hidden) if is_shut_out(self.attempt.name, [entry])]
-        if marks and (own := (self._active or {}).get(self._job)) and own.restarts == self._restarts:
+        if marks and self._others.restarts(self._job) == self._restarts:
             for mark in marks:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{hidden}/{mark}")
+
+
+def _is_awaited(directory: str) -> bool:
+    """Whether an attempt's rescue is due, or has come."""
+    return bool(waiting.due(directory) or rescue.nodes_with_parts(directory))
+
+
+def _is_archive(terms: Terms) -> bool:
+    if terms.is_here or not terms.dest.lower().endswith(ARCHIVES):
+        return False
+    return not any(os.path.isdir(paths.on_node(terms.dest, node)) for node in terms.nodes)
 
 
 def _followed(terms: Terms) -> str:
@@ -329,12 +258,6 @@ def _followed(terms: Terms) -> str:
     if link != terms.dest or not real.lower().endswith(ending):
         raise ScratchError(f"{link} is a symlink to {real}", "give the archive's own path as DEST")
     return real
-
-
-def _is_older(path: str, seconds: float) -> bool:
-    with contextlib.suppress(OSError):
-        return os.stat(path).st_mtime < time.time() - seconds
-    return False
 
 
 def _umask() -> int:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import xxhash
 
@@ -102,11 +102,11 @@ class Contents:
         if has_name or not looks_the_same:
             raise self.changed()
 
-    def blocks(self, start: int = 0, marks: Iterable[int] = ()) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, start: int = 0, marks: Sequence[int] = ()) -> Iterator[tuple[int, bytes]]:
         """From a block's start whose digest is known. It raises at the end if they were not of this version.
         Afterwards the digests at `marks`, and of it all, are known."""
         digest, size = self._digests[start], self.entry.size
-        wanted = sorted((mark for mark in marks if start < mark < size), reverse=True)
+        wanted = sorted((mark for mark in marks if start < mark < size), reverse=True) if marks else []
         found = {}
         for offset, data in self.read(start):
             while wanted and wanted[-1] < offset + len(data):
@@ -117,7 +117,9 @@ class Contents:
         self.check()
         if self.entry.digest not in (0, digest) or self._digests.get(size, digest) != digest:
             raise self.changed()
-        self._digests |= found | dict.fromkeys([size, *wanted], digest)
+        self._digests[size] = digest
+        if marks:
+            self._digests |= found | dict.fromkeys(wanted, digest)
 
     def digest(self, length: int | None = None) -> int:
         length = self.entry.size if length is None else length
@@ -126,14 +128,14 @@ class Contents:
                 pass
         return self._digests[length]
 
-    def start(self, length: int) -> bytes:
+    def start(self) -> bytes:
         with contextlib.suppress(OSError):
-            return os.pread(self.file.fd, min(length, self.entry.size), 0)
+            return os.pread(self.file.fd, min(_SAMPLE, self.entry.size), 0)
         return b""
 
     def acl(self) -> list[acl.Rule]:
         with contextlib.suppress(OSError):
-            return acl.read(self._path)
+            return acl.read(self._path if self._is_copy else self.file.fd)
         return []
 
     def clone(self, copy: Handle) -> bool:
@@ -156,11 +158,7 @@ class Contents:
     def begins_with(self, path: bytes, length: int) -> bool:
         """Whether another file, which has `length` bytes, is the same as so much of this one."""
         other = _any_file(path, self._meter)
-        if (
-            not other
-            or other.entry.size != length
-            or not self.start(_SAMPLE).startswith(other.start(_SAMPLE))
-        ):
+        if not other or other.entry.size != length or not self.start().startswith(other.start()):
             return False
         return self.digest(length) == _digest_or_nothing(other)
 

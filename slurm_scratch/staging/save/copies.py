@@ -56,33 +56,28 @@ def place_for(
 
 
 def _of_others(attempt: Attempt) -> list[str]:
-    entries = (entry for entry in entries_of(attempt.hidden) if entry.startswith("replaced-"))
-    return [
-        path
-        for entry in entries
-        if (path := f"{attempt.hidden}/{entry}").removesuffix(_SPARE) != last_good(attempt)
-    ]
+    tops = glob.glob(f"{glob.escape(attempt.hidden)}/replaced-*")
+    return [top for top in tops if top.removesuffix(_SPARE) != last_good(attempt)]
 
 
 def settle(dest: Dest, steps: Iterable[Step]) -> None:
     """After a sound save: earlier runs' copies of the names that it has settled go."""
     if dest.attempt.terms.is_archive:
         steps = list(steps)
-    for prefix in (
-        {dest.attempt.prefixes[step.place] for step in steps} if dest.attempt.terms.is_archive else ()
-    ):
-        for directory in glob.glob(glob.escape(dest.describe(prefix)) + "replaced-*"):
-            remove_tree(directory)
-        with contextlib.suppress(OSError):
-            os.rmdir(dest.path(prefix))
+        for prefix in {dest.attempt.prefixes[step.place] for step in steps}:
+            for directory in glob.glob(glob.escape(dest.describe(prefix)) + "replaced-*"):
+                remove_tree(directory)
+            with contextlib.suppress(OSError):
+                os.rmdir(dest.path(prefix))
     others = {os.fsencode(top): set(map(os.fsencode, entries_of(top))) for top in _of_others(dest.attempt)}
     for step in steps if others else ():
-        if step.action in (Action.PUT, Action.APPEND, Action.REMOVE, Action.PUT_TREE):
-            for top, names in others.items():
-                if step.name.partition(b"/")[0] in names:
-                    _forget_below(dest, top, step.name) if step.action is Action.PUT_TREE else _forget(
-                        top, step.name
-                    )
+        for top, names in others.items():
+            if step.name.partition(b"/")[0] not in names:
+                continue
+            if step.action is Action.PUT_TREE:
+                _forget_below(dest, top, step.name)
+            elif step.action in (Action.PUT, Action.APPEND, Action.REMOVE):
+                _forget(top, step.name)
 
 
 def _forget(top: bytes, name: bytes) -> None:

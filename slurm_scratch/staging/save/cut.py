@@ -27,7 +27,7 @@ from slurm_scratch.staging.save.index import Index, diff, is_inherited
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.pins import NoRoom, Pins
 from slurm_scratch.staging.save.spec import OutputSpec
-from slurm_scratch.staging.save.spool import Spool
+from slurm_scratch.staging.save.spool import Spool, by_path
 from slurm_scratch.staging.save.together import JOURNALS
 from slurm_scratch.staging.save.watch import View, WatchedDirectories, WatchedFile, version
 
@@ -81,6 +81,7 @@ class Cut:
         self.changed_files = self.changed_bytes = 0
         # Whether unchanged files will be read too.
         self.pins_all = False
+        self._was_idle = False
         self.begin_pass()
 
     def begin_pass(self) -> None:
@@ -100,8 +101,13 @@ class Cut:
         """In place of a look, for files that nothing is writing to."""
         self.listing, self._meter, self._is_final, self.journals = listing, meter, True, set[bytes]()
 
+    def is_idle(self) -> bool:
+        """Whether the last look found nothing to save, and PATH is still the same."""
+        return self._was_idle and self.listing.has_same_ctimes()
+
     def look(self, meter: Meter, is_final: bool) -> Look:
         self.release()
+        self._was_idle = False
         self._meter, self._is_final, self._began, self._writers = meter, is_final, time.time_ns(), Writers()
         self.listing, self._listed, self._view = self.list_again(meter), Spool(Entry), View()
         self.journals = set()
@@ -140,12 +146,13 @@ class Cut:
         if is_final:  # So that a change from now on gives another time.
             time.sleep(max(0, resolution(newest) / SECOND - quiet))
         listing = self.listing
+        self._was_idle = not (may_have_changes or listing.problems)
         return Look(
             exists=bool(listing.found),
             is_empty=listing.is_empty,
             files=files,
             bytes=size,
-            may_have_changes=may_have_changes or bool(listing.problems),
+            may_have_changes=not self._was_idle,
             quiet=quiet,
             new_for=self._ages.get(True),
             rewritten_for=self._ages.get(False),
@@ -284,7 +291,7 @@ class Cut:
             if (entry := self._view[path])
         )
         listing, fault, new = self.list_again(self._meter), "", b"/"
-        pairs = spool.joined(_by_path(self._entries()), _by_path(iter(listing)))
+        pairs = spool.joined(by_path(self._entries()), by_path(listing))
         for before, now in pairs:
             if version(before) == version(now):
                 continue
@@ -311,7 +318,7 @@ class Cut:
             return
         seen = ((path, path) for path in sorted(self._view, key=spool.order))
         replaced = b"/"
-        for listed, path in spool.joined(_by_path(iter(self._listed)), seen):
+        for listed, path in spool.joined(by_path(self._listed), seen):
             if path is not None:
                 replaced = replaced if is_below(path, replaced) else path
                 if entry := self._view[path]:
@@ -338,10 +345,10 @@ class Cut:
             return entry.digest or self.contents(entry).digest()
         return 0
 
-    def counted(self, blocks: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
-        for block in blocks:
-            self._meter.advance(len(block[1]))
-            yield block
+    def must_compare(self, change: Change) -> bool:
+        """Whether a file that looks unchanged may not be."""
+        is_unsure = change.entry.is_unsure or bool(change.was and change.was.entry.is_unsure)
+        return change.entry.kind == FILE and (is_unsure or self.distrusts_times)
 
     def spoil(self, path: bytes) -> None:
         """A file changed after the cut, before it was uploaded."""
@@ -352,10 +359,6 @@ class Cut:
 def _has_grown(change: Change) -> bool:
     was, entry = change.was, change.entry
     return bool(was and was.entry.inode == entry.inode and was.entry.size < entry.size)
-
-
-def _by_path(entries: Iterator[Entry]) -> Iterator[tuple[bytes, Entry]]:
-    return ((entry.path, entry) for entry in entries)
 
 
 def _differing(first: View, second: View) -> bytes:

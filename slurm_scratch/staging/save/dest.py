@@ -1,12 +1,13 @@
 """Looks at what is in DEST, through no symlink but those in the path that the user gave."""
 
 import contextlib
+import ctypes
 import errno
 import itertools
 import os
 import stat
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import xxhash
@@ -51,6 +52,17 @@ def ancestors(name: bytes) -> Iterator[bytes]:
 
 def is_below(name: bytes, directory: bytes) -> bool:
     return name.startswith(directory + b"/")
+
+
+def way_to(path: bytes, moved: Mapping[bytes, bytes]) -> Iterator[bytes]:
+    """Each real path that a lookup comes to, symlinks included. `moved` has directories' new places."""
+    here, names, links = b"/", path.split(b"/")[::-1], 0
+    while names and links <= MOST_LINKS:
+        here = os.path.normpath(os.path.join(here, names.pop()))
+        yield (here := moved.get(here, here))
+        if os.path.islink(here):
+            names += os.path.join(os.path.dirname(here), os.readlink(here)).split(b"/")[::-1]
+            here, links = b"/", links + 1
 
 
 def folded(name: bytes) -> bytes:
@@ -168,6 +180,9 @@ class Dest:
         digest = key(os.readlink(self.path(name))) if kind == SYMLINK else 0
         return Stamp(kind, found.st_size, found.st_mtime_ns, digest)
 
+    def stamp_at(self, name: bytes) -> Stamp | None:
+        return self.stamp(name, self.stat(name))
+
     def has(self, found: Stamp | None, *versions: Stamp) -> bool:
         """Whether what was found is one of these versions. A symlink may not keep its time."""
         for version in versions:
@@ -185,16 +200,7 @@ class Dest:
     def leads_through(self, name: bytes, text: bytes) -> bool:
         """Whether a symlink with this name and text would lead to itself."""
         here = os.path.realpath(self.path(parent(name)))
-        own = os.path.join(here, os.path.basename(name))
-        waiting = os.path.join(here, text).split(b"/")[::-1]
-        here, links = b"/", 0
-        while waiting and links < MOST_LINKS:
-            if (here := os.path.normpath(os.path.join(here, waiting.pop()))) == own:
-                return True
-            if os.path.islink(here):
-                waiting += os.path.join(os.path.dirname(here), os.readlink(here)).split(b"/")[::-1]
-                here, links = b"/", links + 1
-        return False
+        return os.path.join(here, os.path.basename(name)) in way_to(os.path.join(here, text), {})
 
     def is_spelt_otherwise(self, name: bytes) -> bool:
         """Whether a DEST that ignores case has another name that answers to this one."""
@@ -221,8 +227,6 @@ def _batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def _sync_filesystem(path: bytes) -> bool:
-    import ctypes
-
     directory = descriptors.open_directory(path)
     return not ctypes.CDLL(None).syncfs(directory.fd)
 

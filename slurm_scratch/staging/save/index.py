@@ -7,7 +7,6 @@ must read DEST to compare, and removes nothing.
 import contextlib
 import functools
 import glob
-import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -80,8 +79,7 @@ def diff(
     """A change for each entry, and for each path that PATH has lost. It reads no file."""
     # Another directory that has taken the place of one that was staged in.
     swapped = b"/"
-    pairs = spool.joined(((each.path, each) for each in entries), ((row.entry.path, row) for row in index))
-    for entry, known in pairs:
+    for entry, known in spool.joined(spool.by_path(entries), _by_path(index)):
         was = None
         for row in _possible(known, entry):
             if entry and (entry.kind == DIRECTORY) == (row.entry.kind == DIRECTORY):
@@ -122,11 +120,9 @@ def _possible(known: Known | None, entry: Entry | None) -> tuple[Known, ...]:
 class Index:
     def __init__(self, spec: OutputSpec, attempt: Attempt, node: str) -> None:
         self._spec, self._dest = spec, os.path.realpath(attempt.dest_of(node))
-        self.prefix = b"" if attempt.terms.is_archive else attempt.prefixes[attempt.terms.nodes.index(node)]
-        self._keeps_removals = (
-            attempt.terms.is_archive and attempt.terms.resumes and len(attempt.terms.nodes) > 1
-        )
-        self._aside = attempt.aside(attempt.terms.nodes.index(node))
+        terms, place = attempt.terms, attempt.terms.nodes.index(node)
+        self.prefix, self._aside = attempt.prefix_of_results(place), attempt.aside(place)
+        self._keeps_removals = terms.is_archive and terms.resumes and len(terms.nodes) > 1
         own = key(os.fsencode(f"{spec.path}\0{attempt.dest_of(node)}\0{node}"))
         self._directory = f"{spec.scratch}/{layout.LEDGERS}"
         self._file = f"{self._directory}/index-{own:016x}"
@@ -135,7 +131,7 @@ class Index:
         self._umask = attempt.terms.umask
         self._usual_mode = 0o777 & ~self._umask if attempt.is_run else None
         self.mode = self._usual_mode
-        self.links: set[int] = set()
+        self.links, self._has_aside = set[int](), False
         if not self.reload():
             with contextlib.suppress(OSError, ScratchError):
                 self._written, rows = legacy.ledger(f"{self._directory}/out-{own:016x}")
@@ -156,6 +152,8 @@ class Index:
         def noted(row: Known) -> Known:
             if row.entry.kind == SYMLINK and row.origin is Origin.FROM_DEST:
                 links.add(link_key(row.entry.path, row.entry.link))
+            elif row.origin is Origin.ASIDE:
+                self._has_aside = True
             return row
 
         self.rows, self.links = Spool(Known, map(noted, rows)), links
@@ -172,7 +170,7 @@ class Index:
 
     def begin_command(self) -> None:
         """Takes note of what has been staged in from DEST. What was set aside gets another try."""
-        if any(row.origin is Origin.ASIDE for row in self.rows):
+        if self._has_aside:
             self._take(map(self._unsettled, self.rows))
         self.add_staged_in()
 
@@ -209,7 +207,7 @@ class Index:
             name = names.get(entry.path, self.prefix + entry.path)
             return Known(entry, name, Origin.FROM_DEST, is_foreign=True)
 
-        pairs = spool.joined(((entry.path, entry) for entry in entries), _by_path(self.rows))
+        pairs = spool.joined(spool.by_path(entries), _by_path(self.rows))
         self._take(adopted(entry, known) for entry, known in pairs if entry)
 
     def is_from_dest(self, origin: origins.Origin) -> bool:
@@ -243,11 +241,9 @@ class Index:
 
         def doubted(change: Change, known: Known | None) -> Known | None:
             entry = change.entry
-            if (
-                change.action is Action.KEEP
-                or change.is_put_back
-                or (known and known.origin is Origin.REMOVED)
-            ):
+            if change.action is Action.KEEP or change.is_put_back:
+                return known
+            if known and known.origin is Origin.REMOVED:
                 return known
             stamps = [*stamps_of(known), stamp_of(entry)]
             if known and change.action is Action.REMOVE:
@@ -293,11 +289,8 @@ class Index:
     def _updated(
         self, part: Iterable[Change], update: Callable[[Change, Known | None], Known | None]
     ) -> Iterator[Known]:
-        # Where one kind replaces another, a path has two changes, and the last says what PATH holds.
-        by_path = itertools.groupby(part, lambda change: change.entry.path)
-        last = ((path, list(changes)[-1]) for path, changes in by_path)
-        for change, known in spool.joined(last, _by_path(self.rows)):
-            if row := update(change, known) if change else known:
+        for changes, known in spool.joined(spool.changes_by_path(part), _by_path(self.rows)):
+            if row := update(changes[-1], known) if changes else known:
                 yield row
 
     def removals(self) -> Iterator[Change]:

@@ -8,12 +8,13 @@ from collections.abc import Container, Iterator, Mapping
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.origins import inode_of
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Tally
-from slurm_scratch.staging.paths import MOST_LINKS, is_within
-from slurm_scratch.staging.save.dest import is_below, key, parent
+from slurm_scratch.staging.paths import is_within
+from slurm_scratch.staging.save.dest import is_below, key, parent, way_to
 from slurm_scratch.staging.save.formats import Entry
 from slurm_scratch.staging.save.spec import OutputSpec
 
@@ -25,6 +26,11 @@ _OURS_IN_SCRATCH = re.compile(rb"\.scratch-.*|%b" % re.escape(layout.TMP.encode(
 
 def link_key(path: bytes, text: bytes) -> int:
     return key(b"%b\0%b" % (path, text))
+
+
+def directory_entry(path: bytes, mode: int = 0) -> Entry:
+    """For a directory whose times do not matter."""
+    return Entry(path, DIRECTORY, mode, size=0, mtime=0, ctime=0, inode=0)
 
 
 class Listing:
@@ -41,12 +47,10 @@ class Listing:
         moved: Mapping[str, str] | None = None,
     ) -> None:
         self._meter, self._own_links = meter, own_links
-        self._moved = {
-            os.fsencode(os.path.join(os.path.realpath(os.path.dirname(was)), os.path.basename(was))): (
-                os.fsencode(os.path.realpath(now))
-            )
-            for was, now in (moved or {}).items()
-        }
+        self._moved: dict[bytes, bytes] = {}
+        for was, now in (moved or {}).items():
+            directory, name = os.path.split(os.fsencode(was))
+            self._moved[os.path.join(os.path.realpath(directory), name)] = os.fsencode(os.path.realpath(now))
         self._label, self.wanted = spec.full_path, Filter(spec.include, spec.exclude)
         self._scratch = self._resolve(os.fsencode(spec.scratch))
         self._swept = [self._scratch, *(self._resolve(os.fsencode(path)) for path in spec.swept)]
@@ -54,6 +58,7 @@ class Listing:
         self.problems, self.special, self.dangling = Tally(), Tally(), Tally()
         self.top = self._resolve(os.fsencode(spec.full_path))
         self.is_scratch, self._only, self.is_empty = self.top == self._scratch, b"", True
+        self._sum_of_ctimes = 0
         try:  # What cannot be looked at is a failure, since a PATH that is missing is not kept for a rescue.
             self.found: os.stat_result | None = os.stat(self.top)
         except (FileNotFoundError, NotADirectoryError):
@@ -64,8 +69,8 @@ class Listing:
             message = f"{self._label} leads out of scratch, to {os.fsdecode(self.top)}"
             raise ScratchError(message, "copy it from there with cp")
         if not self.is_directory:
-            self._label, name = os.path.split(self._label)
-            self._only, self._file, self.is_empty = os.fsencode(name), self.top, False
+            self._label, only = os.path.split(self._label)
+            self._only, self._file, self.is_empty = os.fsencode(only), self.top, False
             self.top = self._resolve(os.fsencode(self._label))
 
     def describe(self, path: bytes) -> str:
@@ -78,25 +83,36 @@ class Listing:
         """Whether a path that this listing lacks has been removed. An empty PATH has only been tidied up."""
         return not (self.is_empty or self._only or self.problems) and self.wanted.includes(path)
 
+    def has_same_ctimes(self) -> bool:
+        """Whether a finished walk still holds. This is quicker than another walk, and errs towards False."""
+        if not (self.found and self.is_directory) or self.problems or self.dangling:
+            return False
+        total, waiting = 0, [directory_entry(b"")]
+        try:
+            if os.stat(self.top).st_ctime_ns != self.found.st_ctime_ns:
+                return False
+            while waiting:
+                names = self.names(directory := waiting.pop())
+                opened = descriptors.open_directory(self.source(directory))
+                for name in names:
+                    found = os.lstat(name, dir_fd=opened.fd)
+                    total += found.st_ctime_ns
+                    if stat.S_ISDIR(found.st_mode):
+                        waiting.append(directory_entry(os.path.join(directory.path, name)))
+        except OSError:
+            return False
+        return total == self._sum_of_ctimes and not self.problems
+
     def _resolve(self, path: bytes) -> bytes:
         """Like realpath, with a parked directory in place of each of its earlier names."""
-        if not self._moved:
-            return os.path.realpath(path)
-        here, names, links = b"/", os.path.abspath(path).split(b"/")[::-1], 0
-        while names and links <= MOST_LINKS:
-            here = os.path.normpath(os.path.join(here, names.pop()))
-            here = self._moved.get(here, here)
-            if os.path.islink(here):
-                names += os.path.join(os.path.dirname(here), os.readlink(here)).split(b"/")[::-1]
-                here, links = b"/", links + 1
-        return here
+        return [*way_to(path, self._moved)][-1] if self._moved else os.path.realpath(path)
 
     def __iter__(self) -> Iterator[Entry]:
         if self._only:
             is_followed = self._file != b"%b/%b" % (self.top, self._only)
             entry = self._entry(self._only, self._file, is_followed)
             return iter([entry] if entry and self.wanted.includes(self._only) else [])
-        return self.below(Entry(b"", DIRECTORY, 0, 0, 0, 0, 0)) if self.found else iter(())
+        return self.below(directory_entry(b"")) if self.found else iter(())
 
     def below(self, directory: Entry) -> Iterator[Entry]:
         """In the order of `spool.order`."""
@@ -165,6 +181,7 @@ class Listing:
         self._meter.steps += 1
         try:
             found = os.lstat(real)
+            self._sum_of_ctimes += found.st_ctime_ns
             if (kind := stat.S_IFMT(found.st_mode)) == stat.S_IFLNK:
                 return self._link(path, real, found, is_followed)
         except OSError as error:

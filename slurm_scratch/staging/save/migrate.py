@@ -15,10 +15,9 @@ from slurm_scratch.staging.save import copies, legacy, moves, spool, state
 from slurm_scratch.staging.save.age import Ages
 from slurm_scratch.staging.save.attempt import (
     Attempt,
-    array_of,
+    are_siblings,
     entries_of,
     is_shut_out,
-    job_of,
     owned,
     shut_out,
     tag,
@@ -39,7 +38,7 @@ from slurm_scratch.staging.save.formats import (
 from slurm_scratch.staging.save.plan import Part, Plan
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import REPLACED, hard_link
-from slurm_scratch.staging.save.together import JOURNALS, database_of
+from slurm_scratch.staging.save.together import JOURNALS, MAGIC, database_of, stale_journals
 
 _LIST = re.compile(r"rescue-([^@]+)@(.+)")
 _RESCUED = re.compile(r"rescued-(\d+\.\d+)")
@@ -65,7 +64,7 @@ def _changes(rows: Iterable[legacy.Row], uploads: bytes, by_name: bool) -> Spool
         path = change.entry.path
         change.group = database_of(path) if database_of(path) in databases else b""
         if path in databases:
-            change.stale_journals = tuple(end for end in JOURNALS if path + end not in journals)
+            change.stale_journals = stale_journals(path, MAGIC, journals)
         return change
 
     return Spool(Change, spool.in_order(Change, map(grouped, changes), spool.change_order))
@@ -81,22 +80,11 @@ def commit(generation: str, meter: Meter) -> None:
     dest, steps, parts = Dest(attempt), Spool(Step), []
     for row in legacy.rows(path):
         if row.state == legacy.TAIL and (was := row.was()) and was.stamps:
-            steps.add(
-                Step(
-                    Action.APPEND,
-                    row.name,
-                    row.entry(),
-                    row.node,
-                    b"tail-%016x" % key(row.name),
-                    was.stamps[0],
-                )
-            )
+            tail = b"tail-%016x" % key(row.name)
+            steps.add(Step(Action.APPEND, row.name, row.entry(), row.node, tail, was.stamps[0]))
     for place in range(len(attempt.terms.nodes)):
-        rows = (
-            row
-            for row in legacy.rows(path)
-            if row.node == place and row.state in (legacy.STAGED, legacy.DROPPED)
-        )
+        own = (row for row in legacy.rows(path) if row.node == place)
+        rows = (row for row in own if row.state in (legacy.STAGED, legacy.DROPPED))
         parts.append(Part(place, _still_due(_changes(rows, b"tree", by_name=True), generation, dest)))
     plan = Plan(dest, Ages(directory), ending, meter, is_partial=False, may_go_on=True)
     for step in plan.make(parts, moves_trees=False).steps:
@@ -115,11 +103,8 @@ def _still_due(changes: Iterable[Change], generation: str, dest: Dest) -> Iterat
                 change.was = Known(change.entry, change.name, Origin.OURS, stamps=[stamp] if stamp else [])
             with contextlib.suppress(FileExistsError):
                 os.mkdir(copies.last_good(dest.attempt), 0o700)
-            make_directories(
-                os.path.dirname(
-                    kept := os.path.join(os.fsencode(copies.last_good(dest.attempt)), change.name)
-                )
-            )
+            kept = os.path.join(os.fsencode(copies.last_good(dest.attempt)), change.name)
+            make_directories(os.path.dirname(kept))
             if not lstat(kept) and not hard_link(held, kept):
                 moves.copy(held, kept)
         if change.action is Action.REMOVE or lstat(os.path.join(os.fsencode(generation), change.upload)):
@@ -135,10 +120,8 @@ def records(attempt: Attempt) -> None:
         _list_of_rescue(f"{hidden}/{match[0]}", hidden, list(headers.values()))
     for name, path in found.items():
         for overtaken in headers[name].get("overtaken", ()):
-            if any(
-                os.path.isdir(f"{attempt.dest_of(node)}/rescued-{tag(overtaken)}")
-                for node in attempt.terms.nodes
-            ):
+            dests = map(attempt.dest_of, attempt.terms.nodes)
+            if any(os.path.isdir(f"{dest}/rescued-{tag(overtaken)}") for dest in dests):
                 shut_out(hidden, overtaken)
         rows = Spool(Listed)
         for row in legacy.rows(path):
@@ -161,7 +144,7 @@ def _list_of_rescue(path: str, hidden: str, record_headers: list[dict[str, objec
 
     def is_overtaken_by(header: dict[str, object]) -> bool:
         by, began, overtaken = str(header.get("saved_by", "")), header.get("began"), header.get("overtaken")
-        is_sibling = by and job_of(by) != job_of(theirs.name) and array_of(by) == array_of(theirs.name) != 0
+        is_sibling = by and are_siblings(by, theirs.name)
         is_later = isinstance(began, int) and began > theirs.terms.began and not is_sibling
         return is_later or (isinstance(overtaken, list) and theirs.name in overtaken)
 

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from slurm_scratch.staging import paths
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.save import spool
 from slurm_scratch.staging.save.dest import Dest, folded, key, stamps_of
@@ -30,9 +29,11 @@ class Bid(Row):
     """What the other nodes must know of one change."""
 
     path: bytes
-    kind: int
     # None where this node has no say, and only tells that the name is taken.
     action: Action | None
+    kind: int
+    # A digest passes over blocks of zeros, so the size counts too.
+    size: int = 0
     digest: int = 0
     # Empty unless it differs from the path.
     name: bytes = b""
@@ -40,8 +41,6 @@ class Bid(Row):
     since_sync: SinceSync = SinceSync.NEVER_SYNCED
     # For a name that has been synced or removed, what this node knows of it at DEST.
     was: Known | None = None
-    # A digest passes over blocks of zeros.
-    size: int = 0
 
 
 class Ruling(Row):
@@ -74,22 +73,12 @@ def bids(changes: Iterable[Change], prefix: bytes, taken: Iterable[bytes] = ()) 
         own = b"" if name == entry.path else name
         since = SinceSync.NEVER_SYNCED if own else change.since_sync
         was = change.was if since or (change.action is Action.REMOVE and not own) else None
-        return Bid(
-            entry.path,
-            entry.kind,
-            change.action,
-            entry.digest,
-            own,
-            change.is_put_back,
-            since,
-            was,
-            entry.size,
-        )
+        contents = entry.kind, entry.size, entry.digest
+        return Bid(entry.path, change.action, *contents, own, change.is_put_back, since, was)
 
     made = (bid(change) for change in changes if not is_inherited(change))
-    return heapq.merge(
-        made, (Bid(path, FILE, None) for path in taken), key=lambda each: spool.order(each.path)
-    )
+    silent = (Bid(path, None, FILE) for path in taken)
+    return heapq.merge(made, silent, key=lambda each: spool.order(each.path))
 
 
 def with_digests(
@@ -110,7 +99,7 @@ class Names:
 
     def __init__(self, offers: Mapping[int, Callable[[], Iterable[Bid]]], dest: Dest) -> None:
         self._offers, self._dest, self._terms = offers, dest, dest.attempt.terms
-        self._is_shared = paths.NODE not in self._terms.dest
+        self._is_shared = not dest.attempt.is_per_node
         self._taken: set[bytes] = set()
         # On a DEST that ignores case, the keys of the names that have been given out.
         self._given: set[int] = set()
@@ -127,14 +116,9 @@ class Names:
         """The paths whose contents must be compared."""
         wanted = Spool(bytes)
         for group in self._by_path():
-            files = [
-                bid for _, bid in group if bid.kind == FILE and bid.action in _HOLDING and not bid.is_put_back
-            ]
-            if (
-                len(files) > 1
-                and any(bid.action is Action.PUT for bid in files)
-                and not all(bid.digest for bid in files)
-            ):
+            files = _files_held(group)
+            is_contested = len(files) > 1 and any(bid.action is Action.PUT for bid in files)
+            if is_contested and not all(bid.digest for bid in files):
                 wanted.add(files[0].path)
         return wanted
 
@@ -142,8 +126,7 @@ class Names:
         """The files and bytes that are the same as another node's."""
         files = size = 0
         for group in self._by_path():
-            own = (bid for _, bid in group if not bid.is_put_back)
-            held = [(bid.size, bid.digest) for bid in own if bid.kind == FILE and bid.action in _HOLDING]
+            held = [(bid.size, bid.digest) for bid in _files_held(group)]
             files += len(held) - len(set(held))
             size += sum(each for each, _ in held) - sum(each for each, _ in set(held))
         return files, size
@@ -156,9 +139,8 @@ class Names:
         rulings = {place: Spool(Ruling) for place in self._offers}
         for group in self._by_path():
             if len(group) > 1 or self._terms.folds_case:
-                for place, ruling in self._settle_synced(
-                    [(place, bid) for place, bid in group if bid.action is not None]
-                ):
+                with_a_say = [(place, bid) for place, bid in group if bid.action is not None]
+                for place, ruling in self._settle_synced(with_a_say):
                     rulings[place].add(ruling)
         return rulings
 
@@ -220,6 +202,10 @@ class Names:
         return is_given or self._dest.is_spelt_otherwise(name)
 
 
+def _files_held(group: Iterable[tuple[int, Bid]]) -> list[Bid]:
+    return [bid for _, bid in group if bid.kind == FILE and bid.action in _HOLDING and not bid.is_put_back]
+
+
 def _pooled(bid: Bid, known: list[Known]) -> Known | None:
     """What all nodes know of a name at DEST, if that is more than the bid's node does."""
     alike = [each for each in known if (each.entry.kind == DIRECTORY) == (bid.kind == DIRECTORY)]
@@ -227,28 +213,22 @@ def _pooled(bid: Bid, known: list[Known]) -> Known | None:
     for stamp in (stamp for each in alike for stamp in stamps_of(each)):
         if stamp not in stamps:
             stamps.append(stamp)
-    return (
-        replace(bid.was or alike[0], stamps=stamps, is_in_doubt=True)
-        if stamps != stamps_of(bid.was)
-        else None
-    )
+    if stamps == stamps_of(bid.was):
+        return None
+    return replace(bid.was or alike[0], stamps=stamps, is_in_doubt=True)
 
 
 def _is_twin(bid: Bid, keeper: Bid) -> bool:
     is_open_question = bid.action is Action.PUT or bool(bid.name)
-    return (
-        is_open_question
-        and (bid.kind, bid.size) == (keeper.kind, keeper.size)
-        and bid.digest == keeper.digest != 0
-    )
+    is_the_same = (bid.kind, bid.size, bid.digest) == (keeper.kind, keeper.size, keeper.digest)
+    return is_open_question and is_the_same and bool(bid.digest)
 
 
 def _with_each(
     changes: Iterable[Change], others: Iterable[tuple[bytes, spool.T]]
 ) -> Iterator[tuple[Change | None, spool.T | None]]:
     """Like `spool.joined`, for changes of which two may have one path."""
-    groups = ((path, list(group)) for path, group in itertools.groupby(changes, lambda each: each.entry.path))
-    for group, other in spool.joined(groups, others):
+    for group, other in spool.joined(spool.changes_by_path(changes), others):
         for change in group or ():
             yield change, other
 

@@ -15,6 +15,8 @@ from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.save import commit, names, rescue, spool, synced, waiting
 from slurm_scratch.staging.save.apply import Applied
+from slurm_scratch.staging.save.archives import ours
+from slurm_scratch.staging.save.archives.packing import Holdings, Packing, is_own
 from slurm_scratch.staging.save.attempt import (
     Attempt,
     cannot_write,
@@ -77,6 +79,10 @@ class Saver(Worker):
             fresh.refresh_way_to(path)
         return os.path.lexists(path)
 
+    def is_idle(self) -> bool:
+        with self._busy:
+            return self.cut.is_idle()
+
     def look(self, is_final: bool, is_new_pass: bool = True) -> Look:
         with self._busy:
             if is_new_pass:
@@ -120,10 +126,8 @@ class Saver(Worker):
         """Whether this node has anything to commit."""
         with self._busy:
             if self.attempt.terms.is_archive:
-                from slurm_scratch.staging.save import archive
-
-                held = archive.Holdings(self.cut, self.index, self.attempt)
-                self.changes, self._keeps_older, self._is_void = held.changes, held.loses, held.is_void
+                held = Holdings(self.cut, self.index, self.attempt)
+                self.changes, self._keeps_older, self._is_void = held.changes, held.keeps_older, held.is_void
                 return held.has_changes
             review = Review(
                 self.cut,
@@ -172,53 +176,47 @@ class Saver(Worker):
             if not self.sees(generation):
                 raise ScratchError(f"{self.attempt.root} is no longer the directory that it was")
             if self.attempt.terms.is_archive:
-                return self._pack(generation)
-            dest = Dest(self.attempt)
-            stage = Stage(os.fsencode(f"{generation}/tree"), dest)
-            upload = Upload(self.cut, dest, stage, self.place, self._whole, self.node.meter)
-            upload.may_append &= may_append
-            self._part, uploaded = upload.run(self.changes, seconds or math.inf)
+                uploaded, due = self._pack(generation)
+            else:
+                uploaded, due = self._upload_tree(generation, may_append, seconds or math.inf)
             if not uploaded.is_dest_full:
                 self.cut.release()
-            due = Spool(Change, (change for change in self._part if change.action is not Action.KEEP))
-            header = PartHeader(self.node.name, self.cut.new_mode, mode_before=self._mode_before)
+            header = PartHeader(self.node.name, self.cut.new_mode, mode_before=self.index.mode or NO_MODE)
             try:
-                spool.write(f"{generation}/part-{self.node.name}", header, due, durable=False)
+                if due is not None:
+                    spool.write(f"{generation}/part-{self.node.name}", header, due, durable=False)
             except OSError as error:
                 return uploaded._replace(
                     unwritable=uploaded.unwritable or str(cannot_write(self.attempt.root, error)),
                     is_dest_full=uploaded.is_dest_full or is_full(error),
                     has_part=False,
                 )
-            self._has_news = bool(due) or any(not change.was for change in self._part)
             usage.count(saved=uploaded.bytes)
-            return uploaded._replace(unseen=self._unseen)
+            return uploaded
 
-    @property
-    def _mode_before(self) -> int:
-        return self.index.mode or NO_MODE
+    def _upload_tree(
+        self, generation: str, may_append: bool, seconds: float
+    ) -> tuple[Uploaded, Spool[Change]]:
+        """And the changes that the plan must know of."""
+        dest = Dest(self.attempt)
+        stage = Stage(os.fsencode(f"{generation}/tree"), dest)
+        upload = Upload(self.cut, dest, stage, self.place, self._whole, self.node.meter)
+        upload.may_append &= may_append
+        self._part, uploaded = upload.run(self.changes, seconds)
+        due = self._part
+        if any(change.action is Action.KEEP for change in due):
+            due = Spool(Change, (change for change in due if change.action is not Action.KEEP))
+        self._has_news = bool(due) or any(not change.was for change in self._part)
+        return uploaded._replace(unseen=self._unseen), due
 
-    def _pack(self, generation: str) -> Uploaded:
-        from slurm_scratch.staging.save import archive
-
-        attempt, name, is_joined = self.attempt, self.node.name, archive.is_one_for_all(self.attempt)
-        is_last = not is_joined or name == attempt.terms.nodes[-1]
-        self._part, uploaded = archive.write(
-            archive.pack_in(generation, name),
-            self.changes,
-            self.cut,
-            attempt,
-            self.node.meter,
-            is_last=is_last,
-        )
-        if uploaded.has_part:
-            self.cut.release()
-        if uploaded.has_part and is_joined:
+    def _pack(self, generation: str) -> tuple[Uploaded, Spool[Change] | None]:
+        """And, if the pack is to be joined with others, the changes that have been given another name."""
+        packing = Packing(self.cut, Dest(self.attempt), self.place, self.node.meter)
+        self._part, uploaded = packing.upload(generation, self.changes)
+        self._has_news, renamed = True, None
+        if self.attempt.joins_packs:
             renamed = Spool(Change, (change for change in self._part if change.name != change.entry.path))
-            spool.write(f"{generation}/part-{name}", PartHeader(name), renamed, durable=False)
-        self._has_news = True
-        usage.count(saved=uploaded.bytes)
-        return uploaded._replace(keeps_older=self._keeps_older, is_void=self._is_void)
+        return uploaded._replace(keeps_older=self._keeps_older, is_void=self._is_void), renamed
 
     def expect_commit(self) -> None:
         with self._busy:
@@ -232,9 +230,7 @@ class Saver(Worker):
                 self.index.mode = self.cut.new_mode or self.index.mode
                 self.index.settle(self._part, outcome)
             if self._keeps_older and self.cut.listing.is_empty and not outcome.aside:
-                from slurm_scratch.staging.save import archive
-
-                self.index.replace(itertools.filterfalse(archive.is_own, self.index.rows))
+                self.index.replace(itertools.filterfalse(is_own, self.index.rows))
 
     def rescue(self, ending: Ending, has_crashed: bool = False) -> Rescued:
         """Uploads this node's part alone, and commits the parts of all nodes if it is the last."""
@@ -262,39 +258,28 @@ class Saver(Worker):
             if fault := uploaded.unwritable or uploaded.spoilt:
                 raise ScratchError(fault)
             fault = rescue.CRASHED if has_crashed else uploaded.unreadable
-            header = PartHeader(
-                name, self.cut.new_mode, attempt.terms, ending, fault, self._keeps_older, self._mode_before
-            )
+            header = PartHeader(name, self.cut.new_mode, attempt.terms, ending, fault, self._keeps_older)
+            header.mode_before = self.index.mode or NO_MODE
             return self._hand_in(header, part, uploaded)
 
     def _upload_alone(self, has_changes: bool, directory: str) -> tuple[Spool[Change], Uploaded]:
-        attempt, place, meter = self.attempt, self.place, self.node.meter
+        attempt, dest, place, meter = self.attempt, Dest(self.attempt), self.place, self.node.meter
         if not attempt.terms.is_archive:
-            return rescue.upload_to(
-                attempt.aside(place),
-                self.changes,
-                self.cut,
-                Dest(attempt),
-                place,
-                self._whole,
-                meter,
-                self.cut.new_mode,
-            )
-        from slurm_scratch.staging.save import archive
-
-        is_saved = not has_changes and archive.is_as_left(Dest(attempt), directory, self.node.name)
-        if self._is_void or (is_saved and not archive.is_one_for_all(attempt)):
+            stage = Stage.apart(dest, attempt.aside(place), place)
+            stage.narrow(b"", self.cut.new_mode)
+            return Upload(self.cut, dest, stage, place, self._whole, meter).run(self.changes)
+        is_saved = not has_changes and ours.is_as_left(dest, directory, place)
+        if self._is_void or (is_saved and not attempt.joins_packs):
             return Spool(Change), Uploaded()
-        return archive.rescue(self.changes, self.cut, Dest(attempt), place, meter)
+        return Packing(self.cut, dest, place, meter).rescue(self.changes)
 
     def copy_apart(self, directory: bytes, listing: Listing, changes: Iterable[Change]) -> None:
         """Copies files that are not results to a directory in rescued-*."""
         cut, changes = Cut(self.spec, self.index), Spool(Change, changes)
         cut.adopt(listing, self.node.meter)
-        whole = {change.entry.path for change in changes}
-        uploaded = rescue.upload_to(
-            directory, changes, cut, Dest(self.attempt), self.place, whole, self.node.meter
-        )[1]
+        dest, whole = Dest(self.attempt), {change.entry.path for change in changes}
+        stage = Stage.apart(dest, directory, self.place)
+        _, uploaded = Upload(cut, dest, stage, self.place, whole, self.node.meter).run(changes)
         if fault := uploaded.unwritable or uploaded.spoilt or uploaded.unreadable:
             raise ScratchError(fault)
 

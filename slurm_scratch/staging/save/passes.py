@@ -12,11 +12,12 @@ from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Stopped, Worker, as_failure
 from slurm_scratch.staging.save import pause
-from slurm_scratch.staging.save.caller import Save, Spoilt
+from slurm_scratch.staging.save.caller import Save
 from slurm_scratch.staging.save.cut import Look, Verdict
 from slurm_scratch.staging.save.formats import Ending
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.processes import Command, now
+from slurm_scratch.staging.save.report import Spoilt
 
 R = TypeVar("R")
 
@@ -92,6 +93,8 @@ class Passes:
 
     def save(self, is_asked_for: bool = False) -> bool:
         """One pass. True if it has saved something. One that a user waits for is less patient."""
+        if all(self._each(Save.is_idle)):
+            return False
         self._every = 0 if is_asked_for else self._interval
         self._start, self._longest_quiet, self._is_new_pass = time.monotonic(), 0.0, True
         self._has_seen_rewrite = False

@@ -33,13 +33,13 @@ from slurm_scratch.staging.save.formats import (
     Action,
     Change,
     Ending,
-    Entry,
     Listed,
     Origin,
     Row,
     Stamp,
     Step,
 )
+from slurm_scratch.staging.save.listing import directory_entry
 from slurm_scratch.staging.save.spool import Spool
 
 _POINTER_SIZE = 4096
@@ -120,16 +120,14 @@ class Plan:
                 self._note(each)
                 judged.add(each)
             if part.mode is not None and not self.is_diverted:
-                top = Entry(b"", DIRECTORY, part.mode, 0, 0, 0, 0)
+                top = directory_entry(b"", part.mode)
                 name = self._attempt.prefixes[part.place].rstrip(b"/")
-                self._finishes.add(
-                    Step(Action.FINISH, name, top, part.place, sets_mode=True, mode_before=part.mode_before)
-                )
+                finish = Step(Action.FINISH, name, top, part.place, sets_mode=True)
+                self._finishes.add(replace(finish, mode_before=part.mode_before))
         if self._obstacles:
-            removed = (each.change for each in judged if each.verdict is not Verdict.THEIRS)
-            self._cleared = self._obstacles.intersection(
-                each.name for each in removed if each.action is Action.REMOVE
-            )
+            allowed = (each.change for each in judged if each.verdict is not Verdict.THEIRS)
+            removed = (change.name for change in allowed if change.action is Action.REMOVE)
+            self._cleared = self._obstacles.intersection(removed)
         for each in judged:
             (self._plan_removal if each.change.action is Action.REMOVE else self._plan_put)(each)
         if self.blocked and self._must_be_whole:
@@ -152,11 +150,8 @@ class Plan:
         self._meter.steps += 1
         entry = change.entry
         if self.is_diverted:
-            below = (
-                entry.path
-                if self._terms.is_archive
-                else change.name.removeprefix(self._attempt.prefixes[place])
-            )
+            below = change.name.removeprefix(self._attempt.prefixes[place])
+            below = entry.path if self._terms.is_archive else below
             change = replace(change, name=b"%b/%b" % (self._attempt.apart("failed", place), below), was=None)
         found = dest.stat(change.name)
         judged = _Judged(place, change, Verdict.FREE, dest.stamp(change.name, found))
@@ -187,9 +182,9 @@ class Plan:
         is_from_dest = was and was.origin is Origin.FROM_DEST
         is_unseen = self._terms.is_here and not self.is_diverted
         is_replaceable = change.action is Action.PUT and not (is_from_dest or is_unseen or self.is_diverted)
-        if is_replaceable and (
-            not self._attempt.is_run or self._ages.was_there(self._dest, change.name, found)
-        ):
+        if is_replaceable and self._attempt.is_run:
+            is_replaceable = self._ages.was_there(self._dest, change.name, found)
+        if is_replaceable:
             if found.st_nlink > 1:
                 self._ages.relinked.add(found.st_ino)
             return True
@@ -233,6 +228,10 @@ class Plan:
         if judged.change.group and judged.verdict is Verdict.THEIRS:
             self._contested_groups.add((judged.place, judged.change.group))
 
+    def _is_contested(self, judged: _Judged) -> bool:
+        """Whether someone else has written a file that goes together with this one."""
+        return (judged.place, judged.change.group) in self._contested_groups
+
     def _step(self, action: Action, judged: _Judged) -> Step:
         change = judged.change
         return Step(
@@ -243,16 +242,12 @@ class Plan:
         change, verdict = judged.change, judged.verdict
         if verdict is Verdict.THEIRS:
             self.spared.add(self._dest.describe(change.name))
-        if (
-            verdict in (Verdict.THEIRS, Verdict.NEEDLESS)
-            or (judged.place, change.group) in self._contested_groups
-        ):
+        if verdict in (Verdict.THEIRS, Verdict.NEEDLESS) or self._is_contested(judged):
             return
         step = self._step(Action.REMOVE, judged)
         is_in_the_way = self._cleared and not self._cleared.isdisjoint([change.name, *ancestors(change.name)])
-        step.makes_way = bool(
-            is_in_the_way or change.group or is_below(change.name, self._attempt.aside(judged.place))
-        )
+        is_aside = is_below(change.name, self._attempt.aside(judged.place))
+        step.makes_way = bool(is_in_the_way or change.group or is_aside)
         if self._terms.leaves_removed and not step.makes_way:
             self.listed.add(Listed(change.name, removed=judged.found))
             return
@@ -268,7 +263,7 @@ class Plan:
             judged.obstacle, judged.found = b"", None
         if judged.obstacle:
             self.blocked.add(_why_blocked(dest, change.name, judged.obstacle))
-        elif judged.verdict is Verdict.THEIRS or (judged.place, change.group) in self._contested_groups:
+        elif judged.verdict is Verdict.THEIRS or self._is_contested(judged):
             self.conflicts.add(dest.describe(change.name))
         elif change.entry.kind == DIRECTORY:
             self._plan_directory(judged)
@@ -304,9 +299,8 @@ class Plan:
             before = 0o777 & ~self._terms.umask
             sets_mode = not access.is_usual(entry.mode & ~stat.S_ISGID, self._terms.umask)
         # In failed-*, it is made with the access of DEST's own.
-        is_new &= not (
-            self.is_diverted and self._dest.is_directory(self._attempt.prefixes[judged.place] + entry.path)
-        )
+        if self.is_diverted and self._dest.is_directory(self._attempt.prefixes[judged.place] + entry.path):
+            is_new = False
         finish = Step(Action.FINISH, change.name, entry, judged.place, sets_mode=sets_mode, is_new=is_new)
         self._finishes.add(replace(finish, mode_before=before))
 
@@ -314,11 +308,8 @@ class Plan:
         change, place, entry = judged.change, judged.place, judged.change.entry
         self._has_new_names |= not judged.found
         if change.name != self._attempt.prefixes[place] + entry.path:
-            if not (
-                self.is_diverted
-                or self._terms.is_archive
-                or is_below(change.name, self._attempt.aside(place))
-            ):
+            is_apart = self.is_diverted or is_below(change.name, self._attempt.aside(place))
+            if not (is_apart or self._terms.is_archive):
                 self.listed.add(Listed(change.name, entry.path, place))
         elif self._terms.lists_results:
             self.listed.add(Listed(change.name))

@@ -9,6 +9,7 @@ from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import descriptors, open_files
 from slurm_scratch.staging.files.manifest import DIRECTORY, SYMLINK
 from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.save.archives import reading
 from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import Dest, key, stamp_of
 from slurm_scratch.staging.save.formats import Action, Change, Entry
@@ -48,9 +49,8 @@ class Remover(Worker):
 def _verified(cut: Cut, dest: Dest | None, kept: Tally, node: NodeContext) -> Spool[Entry]:
     busy, packed = open_files.Writers(), None
     if dest and dest.attempt.terms.is_archive:
-        from slurm_scratch.staging.save import archive
-
-        packed = archive.digests(dest.attempt.dest_of(node.name), node.meter)
+        members = reading.digests(dest.attempt.dest_of(node.name), node.meter)
+        packed = {key(name): digest for name, digest in members}
 
     def is_saved(change: Change) -> bool:
         entry = change.entry
@@ -63,7 +63,7 @@ def _verified(cut: Cut, dest: Dest | None, kept: Tally, node: NodeContext) -> Sp
                 return not is_inherited(change)
             if packed is not None:
                 return packed.get(key(change.name)) == cut.digest(entry)
-            found = dest.stamp(change.name, dest.stat(change.name))
+            found = dest.stamp_at(change.name)
             if entry.kind == SYMLINK:
                 return dest.has(found, stamp_of(entry))
             return bool(found) and cut.contents(entry).is_at(dest.path(change.name))

@@ -10,29 +10,25 @@ from typing import NamedTuple
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
-from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.save import commit, names, spool, state
 from slurm_scratch.staging.save.age import Ages
 from slurm_scratch.staging.save.apply import Applied
+from slurm_scratch.staging.save.archives.joining import Joining
 from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, job_of, remove_tree
 from slurm_scratch.staging.save.contents import digest_of
-from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import Dest, ancestors, flush_one, key, stamp_of
 from slurm_scratch.staging.save.formats import (
     Action,
     Change,
     CommitHeader,
     Ending,
-    Listed,
     PartHeader,
     SinceSync,
 )
 from slurm_scratch.staging.save.plan import Blocked, Part, Plan
 from slurm_scratch.staging.save.spool import Spool
-from slurm_scratch.staging.save.stage import Stage
-from slurm_scratch.staging.save.upload import Upload, Uploaded
 from slurm_scratch.text import counted, printable
 from slurm_scratch.units import format_size
 
@@ -49,21 +45,6 @@ class Rescued(NamedTuple):
     line: str = ""
     # What could not be rescued.
     fault: str = ""
-
-
-def upload_to(
-    directory: bytes,
-    changes: Iterable[Change],
-    cut: Cut,
-    dest: Dest,
-    place: int,
-    whole: set[bytes],
-    meter: Meter,
-    top_mode: int | None = None,
-) -> tuple[Spool[Change], Uploaded]:
-    stage = Stage(dest.path(directory), dest, dest.attempt.prefixes[place], is_visible=True)
-    stage.narrow(b"", top_mode)
-    return Upload(cut, dest, stage, place, whole, meter).run(changes)
 
 
 def amount(part: Iterable[Change]) -> tuple[int, int]:
@@ -138,25 +119,17 @@ class Parts:
             return f"nothing has come from {hostlist.fold(self.lacking()) or 'its nodes'}"
         dest = Dest(self.attempt)
         changes = (change for node in self._headers for change in self._changes(node))
-        return (
-            ""
-            if all(dest.each(functools.partial(self._is_there, dest), changes))
-            else "some of it has been deleted"
-        )
+        is_all_there = all(dest.each(functools.partial(self._is_there, dest), changes))
+        return "" if is_all_there else "some of it has been deleted"
 
     def _is_there(self, dest: Dest, change: Change) -> bool:
         self._meter.steps += 1
         if change.action is not Action.PUT or not change.upload:
             return True
-        found = dest.stat(change.upload)
-        return bool(
-            found
-            and (
-                change.entry.kind != FILE
-                or dest.attempt.terms.is_archive
-                or found.st_size == change.entry.size
-            )
-        )
+        if not (found := dest.stat(change.upload)):
+            return False
+        is_copy_of_file = change.entry.kind == FILE and not dest.attempt.terms.is_archive
+        return not is_copy_of_file or found.st_size == change.entry.size
 
     def commit(self, *, is_partial: bool = False) -> Applied | None:
         """None if someone else is doing it. Raises Blocked."""
@@ -167,9 +140,8 @@ class Parts:
         os.mkdir(own := f"{generation}.{os.urandom(4).hex()}.tmp")
         try:
             plan = self._plan(Dest(attempt), ending, is_partial)
-            commit.prepare(
-                own, attempt, plan, CommitHeader(attempt.terms, ending, is_rescue=True), state.FINAL
-            )
+            header = CommitHeader(attempt.terms, ending, is_rescue=True)
+            commit.prepare(own, attempt, plan, header, state.FINAL)
             commit.seal(own)
             if plan.steps:
                 commit.overtake(attempt)
@@ -181,61 +153,36 @@ class Parts:
         finally:
             remove_tree(own)
         outcome = commit.apply(generation, self._meter)
-        outcome.conflicts, outcome.blocked = (
-            outcome.conflicts or plan.conflicts,
-            outcome.blocked or plan.blocked,
-        )
+        outcome.add_findings_of(plan)
         self.close()
         return outcome
 
     def _plan(self, dest: Dest, ending: Ending, is_partial: bool) -> Plan:
         attempt = dest.attempt
         nodes = {place: node for place, node in enumerate(attempt.terms.nodes) if node in self._headers}
-        prefixes = (
-            dict.fromkeys(nodes, b"") if attempt.terms.is_archive else dict(enumerate(attempt.prefixes))
-        )
-
-        def offer(place: int) -> Iterator[names.Bid]:
-            return names.bids(present(place), prefixes[place])
 
         def present(place: int) -> Iterator[Change]:
             changes = self._changes(nodes[place])
             return (each for each in changes if self._is_there(dest, each)) if is_partial else changes
 
+        def offer(place: int) -> Iterator[names.Bid]:
+            return names.bids(present(place), attempt.prefix_of_results(place))
+
+        def part(place: int) -> Part:
+            changes = names.ruled(present(place), rulings[place], attempt.prefix_of_results(place))
+            header = self._headers[nodes[place]]
+            return Part(place, changes, header.mode, header.mode_before)
+
         rulings = names.Names({place: functools.partial(offer, place) for place in nodes}, dest).rulings()
-        parts = (
-            Part(
-                place,
-                names.ruled(present(place), rulings[place], prefixes[place]),
-                self._headers[node].mode,
-                self._headers[node].mode_before,
-            )
-            for place, node in nodes.items()
-        )
-        is_overruled = any(not ruling.is_twin for each in rulings.values() for ruling in each)
-        plan = Plan(
-            dest, Ages(self._directory), ending, self._meter, is_partial=is_partial, may_go_on=is_partial
-        )
+        parts, ages = list(map(part, nodes)), Ages(self._directory)
+        plan = Plan(dest, ages, ending, self._meter, is_partial=is_partial, may_go_on=is_partial)
         if attempt.terms.is_archive:
-            return self._plan_archive(plan, dest, {part.place: Spool(Change, part.changes) for part in parts})
+            keeps_older = any(header.keeps_older for header in self._headers.values())
+            joining = Joining(dest, self._directory, keeps_older, self._meter)
+            parts = joining.of_rescues(parts)
+            plan.listed = joining.aliases
+        is_overruled = any(not ruling.is_twin for each in rulings.values() for ruling in each)
         return plan.make(parts, moves_trees=not (is_partial or is_overruled))
-
-    def _plan_archive(self, plan: Plan, dest: Dest, settled: dict[int, Spool[Change]]) -> Plan:
-        from slurm_scratch.staging.save import archive
-
-        attempt, loses = dest.attempt, any(header.keeps_older for header in self._headers.values())
-        packed = {place: part for place, part in settled.items() if any(change.upload for change in part)}
-        uploads = {place: archive.rescued_name(attempt, place) for place in packed}
-        if packed and archive.is_one_for_all(attempt):
-            joined = os.path.join(self._directory, f"joined.{os.urandom(4).hex()}")
-            archive.join_rescues(os.fsencode(joined), packed, dest, self._meter)
-            uploads = {0: os.fsencode(os.path.relpath(joined, attempt.root))}
-            plan.listed = Spool(Listed, archive.aliases(packed))
-        parts = (
-            archive.part_for(dest, self._directory, place, dest.root, upload, loses, self._meter)
-            for place, upload in uploads.items()
-        )
-        return plan.make(parts, moves_trees=False)
 
     def close(self) -> None:
         """After the commit. All that is left in rescued-* is what could not take its name."""
@@ -247,15 +194,12 @@ class Parts:
             if step.action is Action.SET_ASIDE:
                 aside.add(step.upload)
             # The nodes' own archives are needless once the one that joins them has its name.
-            if attempt.terms.is_archive and dest.has(
-                dest.stamp(step.name, dest.stat(step.name)), stamp_of(step.entry)
-            ):
-                is_joined = paths.NODE not in attempt.terms.dest and step.action is Action.PUT
+            if attempt.terms.is_archive and dest.has(dest.stamp_at(step.name), stamp_of(step.entry)):
+                is_joined = not attempt.is_per_node and step.action is Action.PUT
         for node in self._headers:
             self._tidy(dest, node, aside, planned, is_joined)
-        state.tidy(
-            attempt, has_saved=self.has_changes() and not attempt.terms.needs_success, has_succeeded=False
-        )
+        has_saved = self.has_changes() and not attempt.terms.needs_success
+        state.tidy(attempt, has_saved, has_succeeded=False)
         discard(self._directory)
 
     def _tidy(self, dest: Dest, node: str, aside: set[bytes], planned: set[int], is_joined: bool) -> None:
@@ -280,15 +224,14 @@ class Parts:
                     os.unlink(dest.path(change.upload))
         with contextlib.suppress(OSError):
             os.unlink(dest.path(top) + REPORT_SUFFIX.encode())
-        for directory in sorted(
-            directories - aside - (set() if attempt.terms.is_archive else dest.typed), key=len, reverse=True
-        ):
+        staying = aside if attempt.terms.is_archive else aside | dest.typed
+        for directory in sorted(directories - staying, key=len, reverse=True):
             with contextlib.suppress(OSError):
                 os.rmdir(dest.path(directory))
 
     def _is_twin(self, dest: Dest, change: Change) -> bool:
         """Whether a file that is still in rescued-* has the contents that its name now has."""
-        if not dest.stat(change.upload) or not (stamp := dest.stamp(change.name, dest.stat(change.name))):
+        if not dest.stat(change.upload) or not (stamp := dest.stamp_at(change.name)):
             return False
         if stamp.kind == FILE and stamp.size == change.entry.size:
             stamp.digest = digest_of(dest.path(change.name), self._meter)

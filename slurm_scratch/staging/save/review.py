@@ -108,7 +108,7 @@ class Review:
             yield member
 
     def _is_as_known(self, change: Change) -> bool:
-        found = self._dest.stamp(change.name, self._dest.stat(change.name))
+        found = self._dest.stamp_at(change.name)
         return self._dest.has(found, *stamps_of(change.was)) if found else not change.was
 
     def _reviewed(self, change: Change) -> tuple[Change, bool]:
@@ -118,10 +118,8 @@ class Review:
         if not was or change.action is Action.REMOVE or entry.path in self.whole:
             return change, False
         is_news = change.action is Action.PUT or was.entry.is_unsure
-        is_doubted = entry.kind == FILE and (
-            entry.is_unsure or was.entry.is_unsure or self._cut.distrusts_times
-        )
-        if change.action is Action.KEEP and is_doubted and (digest := self._cut.digest(entry)):
+        is_doubted = change.action is Action.KEEP and self._cut.must_compare(change)
+        if is_doubted and (digest := self._cut.digest(entry)):
             entry.digest = digest
             if digest != was.entry.digest:
                 change.action, is_news = Action.PUT, True

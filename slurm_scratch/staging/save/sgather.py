@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import socket
 import tempfile
@@ -28,7 +29,7 @@ from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage, StagedFile
-from slurm_scratch.staging.save.together import JOURNALS, MAGIC
+from slurm_scratch.staging.save.together import stale_journals
 from slurm_scratch.staging.save.upload import Uploaded
 
 
@@ -39,15 +40,10 @@ class Packer(Worker):
 
     def review(self) -> None:
         saver = self.node.worker(Saver)
-        held = (
-            each
-            for each in saver.cut.changes()
-            if each.action is not Action.REMOVE and not is_inherited(each)
-        )
-        saver.changes = Spool(
-            Change,
-            (Change(Action.PUT, each.entry, saver.index.prefix + each.entry.path, each.was) for each in held),
-        )
+        held = (each for each in saver.cut.changes() if each.action is not Action.REMOVE)
+        saver.changes = Spool(Change)
+        for each in itertools.filterfalse(is_inherited, held):
+            saver.changes.add(Change(Action.PUT, each.entry, saver.index.prefix + each.entry.path, each.was))
 
     def start(self, outbox: str) -> str:
         """Returns its host's name."""
@@ -66,10 +62,7 @@ class Packer(Worker):
                 change.plain_mode = acl.plain_mode(entry.mode, acl.read(cut.listing.source(entry)))
             if entry.kind == FILE:
                 contents = cut.contents(entry)
-                if contents.start(len(MAGIC)) == MAGIC:
-                    change.stale_journals = tuple(
-                        end for end in JOURNALS if entry.path + end not in cut.journals
-                    )
+                change.stale_journals = stale_journals(entry.path, contents.start(), cut.journals)
                 if entry.has_other_names and firsts.setdefault(entry.inode, change.name) != change.name:
                     change.upload, contents = firsts[entry.inode], None
             yield [_piece(CHUNK, len(packed := msgspec.msgpack.encode(change)), 0, packed)]

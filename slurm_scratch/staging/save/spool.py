@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Generic, TypeVar
 
 import msgspec
+import zstandard
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import chunks
-from slurm_scratch.staging.save.formats import FORMAT, Action, Change
+from slurm_scratch.staging.save.formats import FORMAT, Action, Change, Entry
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -24,6 +25,15 @@ U = TypeVar("U")
 _ROWS_IN_CHUNK = 512
 _SORTED_RUN = 30_000
 _LONGEST_HEADER = 1 << 24
+_DAMAGED = (
+    ValueError,
+    KeyError,
+    TypeError,
+    zlib.error,
+    struct.error,
+    msgspec.MsgspecError,
+    zstandard.ZstdError,
+)
 
 
 @functools.cache
@@ -48,7 +58,7 @@ class Spool(Generic[T]):
 
     def _seal(self) -> None:
         if self._last:
-            self._chunks.append(zlib.compress(msgspec.msgpack.encode(self._last), 1))
+            self._chunks.append(_pack(self._last))
             self._sealed, self._last = self._sealed + len(self._last), []
 
     def __len__(self) -> int:
@@ -66,12 +76,16 @@ class Spool(Generic[T]):
         """For `unpack`, in a file or on another node."""
         yield from self._chunks.each()
         if self._last:
-            yield zlib.compress(msgspec.msgpack.encode(self._last), 1)
+            yield _pack(self._last)
+
+
+def _pack(rows: list[Any]) -> bytes:
+    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(msgspec.msgpack.encode(rows))
 
 
 def unpack(kind: type[T], packed: Iterable[bytes]) -> Iterator[T]:
     decoder = _decoder(kind)  # type: ignore[arg-type]
-    return itertools.chain.from_iterable(map(decoder.decode, map(zlib.decompress, packed)))
+    return itertools.chain.from_iterable(map(decoder.decode, map(zstandard.decompress, packed)))
 
 
 def in_order(kind: type[T], rows: Iterable[T], by: Callable[[T], Any]) -> Iterator[T]:
@@ -102,6 +116,15 @@ def joined(
     while other:
         yield None, other[1]
         other = next(others, None)
+
+
+def by_path(entries: Iterable[Entry]) -> Iterator[tuple[bytes, Entry]]:
+    return ((entry.path, entry) for entry in entries)
+
+
+def changes_by_path(changes: Iterable[Change]) -> Iterator[tuple[bytes, list[Change]]]:
+    """Where one kind replaces another, a path has two changes, and the last says what PATH holds."""
+    return ((path, list(group)) for path, group in itertools.groupby(changes, lambda each: each.entry.path))
 
 
 def merged_by_path(*listings: Iterable[Change]) -> Iterator[Change]:
@@ -140,7 +163,7 @@ def opened(path: str) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
             if header["format"] > FORMAT:
                 raise ScratchError(f"a later version of slurm-scratch wrote {path}", "use that version")
             yield header, file
-        except (ValueError, KeyError, TypeError, zlib.error, struct.error, msgspec.MsgspecError):
+        except _DAMAGED:
             hint = "delete it; the results beside it are plain files"
             raise ScratchError(f"{path} is damaged", hint) from None
 

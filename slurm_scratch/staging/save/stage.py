@@ -33,6 +33,11 @@ class Stage:
         self._made: dict[bytes, Access] = {}
         self._narrowed: dict[bytes, int] = {}
 
+    @classmethod
+    def apart(cls, dest: Dest, top: bytes, place: int) -> "Stage":
+        """In rescued-* or its kin. Its directories give no more access than those that they stand for."""
+        return cls(dest.path(top), dest, dest.attempt.prefixes[place], is_visible=True)
+
     def path(self, name: bytes) -> bytes:
         return b"%b/%b" % (self.top, name)
 
@@ -101,24 +106,18 @@ class Stage:
         return hard_link(source, self.path(name))
 
     def create(self, name: bytes, change: Change, mode: int, replaced: os.stat_result | None) -> "StagedFile":
-        above, path = self.directory(parent(name)), self.path(name)
+        above = self.directory(parent(name))
+        path = final = self.path(name)
         if self.is_visible:
             path = self.path(os.path.join(parent(name), b"%b%016x" % (TEMPORARY, key(name))))
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         file = StagedFile(path, os.open(path, _CREATE, access.asked_for(mode, self._umask)))
-        file.is_sparse, file.group, file.final_path = (
-            change.entry.is_sparse,
-            change.entry.group,
-            self.path(name),
-        )
+        file.final_path, file.is_sparse, file.group = final, change.entry.is_sparse, change.entry.group
         before = change.was.entry if change.was else None
         is_made_anew = before and before.mode != mode and before.inode not in (0, change.entry.inode)
-        if (
-            replaced
-            and stat.S_ISREG(replaced.st_mode)
-            and not (is_made_anew and access.is_usual(mode, self._umask))
-        ):
+        is_reset = is_made_anew and access.is_usual(mode, self._umask)
+        if replaced and stat.S_ISREG(replaced.st_mode) and not is_reset:
             old = access.of(self._dest.path(change.name), replaced)
             if not before or before.mode != change.entry.mode:
                 old = access.when_replacing(old, mode, before.mode if before else 0o666 & ~self._umask)

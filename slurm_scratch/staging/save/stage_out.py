@@ -13,11 +13,12 @@ from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.save import commit
 from slurm_scratch.staging.save.attempt import Attempt, Overtaken, mount_point
-from slurm_scratch.staging.save.caller import NoSuchPath, Save, Saved
+from slurm_scratch.staging.save.caller import Save
 from slurm_scratch.staging.save.claim import Claim
 from slurm_scratch.staging.save.formats import Ending, Terms
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.removal import Remover
+from slurm_scratch.staging.save.report import NoSuchPath, Saved
 from slurm_scratch.staging.save.spec import OutputSpec, output_spec
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size

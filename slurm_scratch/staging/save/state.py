@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.save import spool
 from slurm_scratch.staging.save.attempt import Attempt, array_of, owned
+from slurm_scratch.staging.save.dest import Dest, flush_one
 from slurm_scratch.staging.save.formats import Listed, Mode, StateHeader
 from slurm_scratch.staging.save.spool import Spool
 
@@ -25,7 +27,7 @@ def path_of(attempt: Attempt) -> str:
 
 def is_kept(attempt: Attempt) -> bool:
     terms = attempt.terms
-    is_wanted = terms.mode is Mode.WHOLE or terms.is_seeded or terms.lists_results or paths.NODE in terms.dest
+    is_wanted = terms.mode is Mode.WHOLE or terms.is_seeded or terms.lists_results or attempt.is_per_node
     return attempt.is_run and is_wanted
 
 
@@ -42,6 +44,41 @@ def header(attempt: Attempt) -> StateHeader:
     with contextlib.suppress(FileNotFoundError):
         return spool.read_header(path_of(attempt), StateHeader)
     return StateHeader(attempt.terms.run, attempt.terms.labels)
+
+
+def inherit(attempt: Attempt) -> Attempt:
+    """Starts a resuming attempt's state from the earlier ones, whose labels the attempt may have to take."""
+    hidden, terms = attempt.hidden, attempt.terms
+    earlier = headers(hidden)
+    latest = next(reversed(earlier.values()), StateHeader("", ()))
+    listed = merged(_still_true(attempt, earlier, latest))
+    own_dests = (paths.on_node(terms.dest, label) for label in latest.labels if attempt.is_per_node)
+    if any(map(os.path.exists, own_dests)) or any(row.path for row in listed):
+        if (count := len(latest.labels)) != len(terms.nodes):
+            raise ScratchError(
+                f"{attempt.root} holds files of each of {count} nodes, but this job has {len(terms.nodes)}",
+                f"ask for --nodes={count}, or give another DEST",
+            )
+        attempt = attempt.having(labels=latest.labels)
+    is_whole = any(each.is_whole for each in earlier.values())
+    own = StateHeader(terms.run, attempt.terms.labels, 0, latest.saved_at, is_whole)
+    spool.write(path_of(attempt), own, listed)
+    flush_one(hidden)
+    for name in earlier.keys() - owned(hidden, "run", "ended").keys():
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{hidden}/state-{name}")
+    return attempt
+
+
+def _still_true(attempt: Attempt, earlier: dict[str, StateHeader], latest: StateHeader) -> Iterator[Listed]:
+    dest, terms = Dest(attempt), attempt.terms
+    for name, theirs in earlier.items():
+        for row in rows(f"{attempt.hidden}/state-{name}"):
+            if row.path and theirs.labels != latest.labels:
+                continue
+            must_exist = row.path or row.removed
+            if not must_exist or (os.path.exists(terms.dest) if terms.is_archive else dest.stat(row.name)):
+                yield row
 
 
 def note_resume(attempt: Attempt) -> None:
@@ -66,10 +103,8 @@ def rows(path: str) -> Iterator[Listed]:
 
 def merged(listed: Iterable[Listed], unlisted: Iterable[bytes] = ()) -> Spool[Listed]:
     """Of several rows for one name, the last stays."""
-    groups = itertools.groupby(
-        spool.in_order(Listed, listed, lambda row: spool.order(row.name)), lambda row: row.name
-    )
-    latest = ((name, list(group)[-1]) for name, group in groups)
+    ordered = spool.in_order(Listed, listed, lambda row: spool.order(row.name))
+    latest = ((name, list(group)[-1]) for name, group in itertools.groupby(ordered, lambda row: row.name))
     gone = ((name, name) for name in spool.in_order(bytes, unlisted, spool.order))
     return Spool(Listed, (row for row, is_gone in spool.joined(latest, gone) if row and not is_gone))
 
@@ -95,7 +130,7 @@ def _mark(attempt: Attempt) -> bool:
 def tidy(attempt: Attempt, has_saved: bool, has_succeeded: bool) -> None:
     """Once all of a run's outputs are saved: removes its state, unless a later job needs it."""
     terms, path = attempt.terms, path_of(attempt)
-    is_needed = paths.NODE in terms.dest or any(True for _ in rows(path))
+    is_needed = attempt.is_per_node or any(True for _ in rows(path))
     if has_saved or header(attempt).saved_at:
         is_known = terms.is_here or terms.is_archive or (attempt.is_run and _mark(attempt))
         is_needed |= not is_known or (terms.mode is Mode.WHOLE and not has_succeeded)

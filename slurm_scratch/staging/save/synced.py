@@ -6,7 +6,6 @@ it gives way to another node's change or removal.
 
 import contextlib
 import fcntl
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 
@@ -31,7 +30,7 @@ from slurm_scratch.staging.save.formats import (
 )
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.spec import OutputSpec
-from slurm_scratch.staging.save.spool import Spool
+from slurm_scratch.staging.save.spool import Spool, by_path
 
 
 def is_unchanged(entry: Entry, base: Entry, digest: Callable[[Entry], int]) -> bool:
@@ -44,10 +43,6 @@ def is_unchanged(entry: Entry, base: Entry, digest: Callable[[Entry], int]) -> b
     # A new hard link, such as a save's pin, moves only the ctime.
     is_alike = (entry.size, entry.mtime) == (base.size, base.mtime)
     return is_alike and bool(base.digest) and digest(entry) == base.digest
-
-
-def by_path(entries: Iterable[Entry]) -> Iterator[tuple[bytes, Entry]]:
-    return ((entry.path, entry) for entry in entries)
 
 
 def overlaid(under: Iterable[Entry], over: Iterable[Entry]) -> Iterator[Entry]:
@@ -152,7 +147,7 @@ def marked(
 ) -> Iterator[Change]:
     """The changes with their `since_sync`, and a removal for each synced name that PATH has lost."""
     marks, busy = _compared(rows, cut, known)
-    groups = ((path, list(group)) for path, group in itertools.groupby(changes, lambda each: each.entry.path))
+    groups = spool.changes_by_path(changes)
     for found, mark in spool.joined(groups, ((mark.base.path, mark) for mark in marks)):
         group = found or []
         if not mark:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Container
 
 JOURNALS = (b"-wal", b"-shm", b"-journal")
 MAGIC = b"SQLite format 3\0"
@@ -9,6 +10,13 @@ MAGIC = b"SQLite format 3\0"
 
 def database_of(path: bytes) -> bytes:
     return path.rpartition(b"-")[0] if path.endswith(JOURNALS) else path
+
+
+def stale_journals(path: bytes, start: bytes, journals: Container[bytes]) -> tuple[bytes, ...]:
+    """If a file that begins with `start` is a database, the endings of the journals that it does not have."""
+    if not start.startswith(MAGIC):
+        return ()
+    return tuple(end for end in JOURNALS if path + end not in journals)
 
 
 def is_database(path: bytes) -> bool:

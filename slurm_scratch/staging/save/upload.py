@@ -28,7 +28,7 @@ from slurm_scratch.staging.save.formats import Action, Change
 from slurm_scratch.staging.save.index import is_inherited
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage, StagedFile
-from slurm_scratch.staging.save.together import JOURNALS, MAGIC
+from slurm_scratch.staging.save.together import JOURNALS, MAGIC, stale_journals
 
 # With a block in memory for each, more would cost a small job too much.
 _LARGE_AT_ONCE = 16
@@ -157,7 +157,7 @@ class Upload:
     def _copy_of(self, change: Change) -> bytes:
         if change.action is Action.PUT:
             return self._uploaded_path(change)
-        found = self._dest.stamp(change.name, self._dest.stat(change.name))
+        found = self._dest.stamp_at(change.name)
         is_there = change.action is Action.KEEP and self._dest.has(found, stamp_of(change.entry))
         return self._dest.path(change.name) if is_there and change.was else b""
 
@@ -212,9 +212,9 @@ class Upload:
     def _name_in_stage(self, change: Change) -> bytes:
         return change.entry.path if self._stage.is_visible else change.name
 
-    def _staged(self, change: Change, digest: int, stale_journals: tuple[bytes, ...] = ()) -> Change:
+    def _staged(self, change: Change, digest: int, stale: tuple[bytes, ...] = ()) -> Change:
         change.upload = b"%b/%b" % (self._tree, self._name_in_stage(change))
-        change.entry.digest, change.stale_journals = digest, stale_journals
+        change.entry.digest, change.stale_journals = digest, stale
         return change
 
     def _save(self, change: Change) -> Change:
@@ -252,16 +252,16 @@ class Upload:
         if not (found := lstat(path)):
             return False
         if entry.kind == SYMLINK:
-            return (
-                stat.S_ISLNK(found.st_mode)
-                and os.readlink(path) == entry.link
-                and bool(self._staged(change, entry.digest))
-            )
+            if is_the_same := stat.S_ISLNK(found.st_mode) and os.readlink(path) == entry.link:
+                self._staged(change, entry.digest)
+            return is_the_same
         contents, name = self._cut.contents(entry), b"%b/%b" % (self._tree, entry.path)
         if not (self._dest.has(self._dest.stamp(name, found), stamp_of(entry)) and contents.is_at(path)):
             return False
         self._meter.advance(entry.size)
-        self._staged(change, contents.digest(), self._stale_journals(change, contents.start(len(MAGIC))))
+        self._staged(
+            change, contents.digest(), stale_journals(entry.path, contents.start(), self._cut.journals)
+        )
         return True
 
     def _make_way(self, change: Change) -> None:
@@ -271,11 +271,6 @@ class Upload:
                 end for end in JOURNALS if os.path.lexists(self._cut.listing.source(change.entry) + end)
             )
             self._stage.make_way(path, own)
-
-    def _stale_journals(self, change: Change, start: bytes) -> tuple[bytes, ...]:
-        if not start.startswith(MAGIC):
-            return ()
-        return tuple(end for end in JOURNALS if change.entry.path + end not in self._cut.journals)
 
     def _upload(self, change: Change, found: os.stat_result | None) -> Change:
         if change.entry.kind == SYMLINK:
@@ -304,7 +299,7 @@ class Upload:
         except BaseException:
             file.discard()
             raise
-        return self._staged(change, contents.digest(), self._stale_journals(change, start))
+        return self._staged(change, contents.digest(), stale_journals(entry.path, start, self._cut.journals))
 
     def _has_only_grown(self, change: Change, found: os.stat_result, contents: Contents) -> bool:
         """And can be extended in place. Another name of DEST's copy may be someone's snapshot."""

@@ -16,7 +16,7 @@ from slurm_scratch.staging.save import contents
 from slurm_scratch.staging.save.contents import EMPTY, Contents, block_start
 from slurm_scratch.staging.save.dest import parent
 from slurm_scratch.staging.save.formats import Entry
-from slurm_scratch.staging.save.listing import Listing
+from slurm_scratch.staging.save.listing import Listing, directory_entry
 
 # In a directory with more names than this, only the new ones are looked at.
 _FEW_NAMES = 1000
@@ -96,7 +96,7 @@ class WatchedDirectories:
         # For each directory: its names in the listing, and while they are few, their entries.
         self._names: dict[bytes, dict[bytes, Entry | None]] = {path: {} for path in paths}
         if b"" in paths:
-            self._directories[b""] = Entry(b"", DIRECTORY, 0, 0, 0, 0, 0)
+            self._directories[b""] = directory_entry(b"")
         for entry in listed if paths else ():
             if entry.path in paths and entry.kind == DIRECTORY:
                 self._directories[entry.path] = entry

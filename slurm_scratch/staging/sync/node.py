@@ -76,7 +76,7 @@ class Syncer(Sink):
             raise ScratchError(str(self._listing.problems))
         # So that a change from now on gives another time.
         time.sleep(resolution(os.stat(self._scratch).st_ctime_ns) / 1e9)
-        pairs = spool.joined(synced.by_path(listed), self._bases())
+        pairs = spool.joined(spool.by_path(listed), self._bases())
         batches, workers = parallel.batched(pairs, 16), min(4, parallel.cpus())
         bids = parallel.ordered(lambda batch: [self._bid_for(*pair) for pair in batch], batches, workers)
         self._bids = Spool(Bid, (bid for batch in bids for bid in batch))
@@ -96,7 +96,7 @@ class Syncer(Sink):
     def _bases(self) -> Iterator[tuple[bytes, tuple[Entry, bool]]]:
         """By path: each row of the base, and whether it has been staged in since that was stored."""
         base = synced.Base(self._scratch)
-        for row, stored in spool.joined(synced.by_path(base.under(self._top)), synced.by_path(base.rows)):
+        for row, stored in spool.joined(spool.by_path(base.under(self._top)), spool.by_path(base.rows)):
             if row:
                 yield row.path, (row, row != stored)
 
@@ -154,7 +154,7 @@ class Syncer(Sink):
         """For each name: its order with that one's number, and what this node listed."""
         orders = ((order.entry.path, (number, order)) for number, order in enumerate(self._orders))
         held = (bid.entry for bid in self._bids if bid.state is not State.REMOVED)
-        for numbered, own in spool.joined(orders, synced.by_path(held)):
+        for numbered, own in spool.joined(orders, spool.by_path(held)):
             number, order = numbered or (0, None)
             yield number, order, own
 

@@ -1,15 +1,17 @@
-"""Writes and reads a pack: some members of a tar archive, compressed on their own.
+"""Writes a pack: some members of a tar archive, compressed on their own.
 
 Packs that are joined end to end are one archive, as gzip and zstd both allow. Only the last has an end mark.
 """
 
-import contextlib
 import functools
 import os
 import tarfile
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import Any
+
+import zstandard
 
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.files import holes
@@ -22,7 +24,7 @@ Blocks = Iterable[tuple[int, bytes]]
 # The offset and length of each stretch of a file that is not a hole.
 Runs = list[tuple[int, int]]
 
-_RECORD, _PAGE = tarfile.BLOCKSIZE, 4096
+_RECORD, _PAGE, _BUFFER = tarfile.BLOCKSIZE, 4096, 2 * BLOCK
 _TYPES = {FILE: tarfile.REGTYPE, DIRECTORY: tarfile.DIRTYPE, SYMLINK: tarfile.SYMTYPE}
 # What a plain header can hold.
 _LONGEST_NAME, _LARGEST, _LARGEST_ID = 99, 8**11, 8**7
@@ -37,27 +39,45 @@ class _Plain:
 
 def _compressor(archive: str) -> Any:
     if archive.lower().endswith(".zst"):
-        import zstandard
-
         return zstandard.ZstdCompressor(write_checksum=True, threads=min(4, parallel.cpus())).compressobj()
     return zlib.compressobj(wbits=31) if archive.lower().endswith("gz") else _Plain()
 
 
 class Pack:
-    """`archive` is the name whose ending says how to compress."""
+    """`archive` is the name whose ending says how to compress. Another thread compresses and writes."""
 
     def __init__(self, archive: str, write: Callable[[bytes], object]) -> None:
-        self._compressor, self._write, self._buffer = _compressor(archive), write, bytearray()
+        self._compressor, self._write = _compressor(archive), write
+        self._pieces, self._buffered = list[bytes](), 0
+        self._flushing: threading.Thread | None = None
+        self._failure: Exception | None = None
         self._member = tarfile.TarInfo()
         self._member.uid, self._member.gid = os.getuid(), os.getgid()
         # For each file with several names: the first of them.
         self._firsts: dict[int, bytes] = {}
 
     def _put(self, data: bytes) -> None:
-        self._buffer += data
-        if len(self._buffer) >= BLOCK:
-            self._write(self._compressor.compress(self._buffer))
-            self._buffer = bytearray()
+        self._pieces.append(data)
+        self._buffered += len(data)
+        if self._buffered >= _BUFFER:
+            self._flush()
+
+    def _flush(self) -> None:
+        def write(pieces: list[bytes]) -> None:
+            try:
+                self._write(self._compressor.compress(b"".join(pieces)))
+            except Exception as error:
+                self._failure = error
+
+        self._await_flush()
+        self._flushing = parallel.spawn(write, self._pieces)
+        self._pieces, self._buffered = [], 0
+
+    def _await_flush(self) -> None:
+        if self._flushing:
+            self._flushing.join()
+        if self._failure:
+            raise self._failure
 
     def add_link(self, name: bytes, entry: Entry) -> bool:
         """False unless it is a later name of a file that is in this pack."""
@@ -119,9 +139,11 @@ class Pack:
             member.pax_headers = {"mtime": time, **(more or {})}
             self._put(member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
 
-    def close(self, is_last: bool) -> None:
-        self._buffer += bytes(2 * _RECORD if is_last else 0)
-        self._write(self._compressor.compress(self._buffer) + self._compressor.flush())
+    def finish(self, is_last: bool) -> None:
+        self._put(bytes(2 * _RECORD if is_last else 0))
+        self._flush()
+        self._await_flush()
+        self._write(self._compressor.flush())
 
 
 def _spelt(name: bytes) -> bytes:
@@ -156,48 +178,3 @@ def _stretches(blocks: Blocks, runs: Runs) -> Iterator[bytes]:
             if len(some) < length:
                 waiting.append((start + len(some), length - len(some)))
                 break
-
-
-@contextlib.contextmanager
-def members(path: str) -> Iterator[Iterator[tuple[tarfile.TarInfo, Blocks]]]:
-    """Each with its data, which must be read before the next member is taken."""
-    with (
-        open(path, "rb") as file,
-        tarfile.open(fileobj=_decompressed(path, file), mode="r|", bufsize=BLOCK // 16) as archive,
-    ):
-        yield _each_member(archive)
-
-
-def _decompressed(path: str, file: IO[bytes]) -> Any:
-    if path.lower().endswith(".zst"):
-        import zstandard
-
-        return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-    import gzip
-
-    return gzip.open(file) if path.lower().endswith("gz") else file
-
-
-def _each_member(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, Blocks]]:
-    while member := archive.next():
-        archive.members.clear()  # type: ignore[attr-defined]
-        member.name = member.name.removeprefix("./")
-        if member.islnk():
-            member.linkname = member.linkname.removeprefix("./")
-        yield member, _blocks(archive, member) if member.isreg() else ()
-
-
-def runs_of(member: tarfile.TarInfo) -> Runs | None:
-    return None if member.sparse is None else [run for run in member.sparse if run[1]]  # type: ignore[index,misc]
-
-
-def _blocks(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Blocks:
-    """Whole blocks, as a digest needs them, but for those that are all hole."""
-    file, end = archive.extractfile(member), 0
-    assert file
-    for start, length in [(0, member.size)] if (runs := runs_of(member)) is None else runs:
-        for offset in range(max(end, start - start % BLOCK), start + length, BLOCK):
-            # The buffer around it would ask a stream whether it can seek.
-            file.raw.seek(offset)  # type: ignore[attr-defined]
-            yield offset, file.raw.read(BLOCK)  # type: ignore[attr-defined]
-            end = offset + BLOCK
