@@ -11,9 +11,10 @@ import time
 
 import psutil
 
-from benchmarks import turns
+from benchmarks import floors, turns
+from benchmarks.copying import RCLONE
 from benchmarks.result import Result
-from tests.rigs import dataset
+from tests.rigs import dataset, slowfs
 from tests.rigs.installed import environment
 
 TURNS = 5
@@ -34,6 +35,7 @@ class Place:
             "HOME": str(directory),
             "LOCAL_SCRATCH": str(self.scratch),
             "SHARED": str(self.shared),
+            "FLOOR": f"{environment()}/bin/python {floors.__file__}",
         }
 
     def run(self, script):
@@ -75,18 +77,20 @@ def _place(count):
 
 def _to_directory(place, new_target, unchanged_target):
     scripts = "scratch stage-out images $DEST/ours", "rsync -a images/ $DEST/peer"
-    ours, peer = place.medians(*scripts, is_new=True)
+    ours, peer, floor = place.medians(*scripts, "$FLOOR copy images $DEST/floor", is_new=True)
     place.run("diff -r images $DEST/ours")
     yield Result(f"stage-out of {place.files} to a new DEST", ours, "rsync -a", peer, new_target)
+    yield Result("the least Python program that does so", floor, "rsync -a", peer)
     ours, peer = place.medians(*scripts, is_new=False)
     yield Result(f"stage-out of {place.files}, none changed", ours, "rsync -a", peer, unchanged_target)
 
 
 def _to_archive(place, target):
     scripts = "scratch stage-out images $DEST/ours.tar.zst", "tar -I zstd -cf $DEST/peer.tar.zst -C images ."
-    ours, peer = place.medians(*scripts, is_new=True)
+    ours, peer, floor = place.medians(*scripts, "$FLOOR pack images $DEST/floor.tar.zst", is_new=True)
     place.run("mkdir $DEST/found; tar -xf $DEST/ours.tar.zst -C $DEST/found; diff -r images $DEST/found")
     yield Result(f"stage-out of {place.files} to .tar.zst", ours, "tar -I zstd", peer, target)
+    yield Result("the least Python program that does so", floor, "tar -I zstd", peer)
 
 
 def _resume(place):
@@ -152,7 +156,45 @@ def many(count=200_000):
         yield from _to_archive(place, 1)
 
 
+@contextlib.contextmanager
+def _slow(place):
+    """$SHARED/slow is $SHARED/server, at 1 ms an operation."""
+    place.run("mkdir $SHARED/server $SHARED/slow")
+    subprocess.run([slowfs.program(), place.shared / "server", place.shared / "slow", "1000"], check=True)
+    try:
+        yield
+    finally:
+        place.run("umount $SHARED/slow")
+
+
+def replacing(count=5000):
+    scripts = (
+        "scratch stage-out images $SHARED/slow/$DEST",
+        f"{RCLONE} images $SHARED/slow/$DEST",
+        "$FLOOR rename $SHARED/slow/$DEST.new $SHARED/slow/$DEST",
+    )
+    with _place(count) as place, _slow(place):
+        times = [[] for _ in scripts]
+        for turn in range(TURNS):
+            for number, script in enumerate(scripts):
+                place.env["DEST"] = f"{turn}.{number}"
+                # Without -a, their times differ, as those of older versions would.
+                place.run("cp -r images $SHARED/server/$DEST; cp -r images $SHARED/server/$DEST.new")
+                times[number].append(place.run(script))
+        ours, rclone, renames = map(statistics.median, times)
+        yield Result(f"replacing {place.files} through slowfs", ours, "rclone", rclone, 0.5)
+        yield Result("the same", ours, "the renames alone", renames, 1)
+
+
+def within_kill_wait(count=100_000):
+    with _place(count) as place, _slow(place):
+        times = [place.run(f"scratch stage-out images $SHARED/slow/{turn}.tar.zst") for turn in range(TURNS)]
+        yield Result(f"{place.files} to .tar.zst through slowfs", statistics.median(times), "KillWait", 30, 1)
+
+
 def measure():
     yield from usual()
     yield from idle()
     yield from many()
+    yield from replacing()
+    yield from within_kill_wait()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from slurm_scratch.staging.files import chunks
@@ -401,3 +402,41 @@ def test_a_long_stage_out_publishes_in_rounds(scratch):
     )
     assert done.stderr.count(b"committing took") > 1
     assert trees.describe(scratch.home / "r") == trees.describe(scratch.dir / "out")
+
+
+def test_a_pass_reads_a_growing_file_once_beside_one_that_keeps_changing(laptop):
+    size = 80 << 20
+    script = f"""exec 3>>log; head -c {size} /dev/urandom >&3
+        for ((n = 0; ; n++)); do echo $n >&3; echo $n >status; sleep 0.01; done"""
+    read_by_then, last = [], 0
+    with running(laptop, *OUT, "--every", "1s", *shell(script), status=-9) as (_, run):
+        for _ in range(2):
+            wait_until(lambda last=last: size_at(laptop.dest / "log") > last, "a pass")
+            read_by_then.append(psutil.Process(run.pid).io_counters().read_chars)
+            last = size_at(laptop.dest / "log")
+        os.killpg(run.pid, signal.SIGKILL)
+    first, second = read_by_then
+    assert first < 2.5 * size, "once to pin it, and once to upload it"
+    assert second - first < 1.5 * size
+
+
+def test_each_kind_of_change_is_saved_after_idle_passes(laptop):
+    dest = laptop.dest
+    changes = {
+        "mkdir -p d/e; echo 1 >d/e/f; echo 1 >../far": has(dest / "d/e/f", "1\n"),
+        "touch -r d/e/f ../time; echo 2 >d/e/f; touch -r ../time d/e/f": has(dest / "d/e/f", "2\n"),
+        "chmod 600 d/e/f": lambda: not (dest / "d/e/f").stat().st_mode & 0o077,
+        "mv d/e d/g": lambda: not (dest / "d/e").exists(),
+        "rm d/g/f": lambda: not (dest / "d/g/f").exists(),
+        "ln -s ../../far d/link": has(dest / "d/link", "1\n"),
+        "echo 2 >../far": has(dest / "d/link", "2\n"),
+    }
+    with running(laptop, *OUT, *EVERY, *shell("; read _; ".join([*changes, ":"]))) as (go_on, _):
+        for change, is_saved in changes.items():
+            wait_until(is_saved, change)
+            time.sleep(0.5)
+            go_on()
+
+
+def size_at(path):
+    return path.stat().st_size if path.exists() else 0

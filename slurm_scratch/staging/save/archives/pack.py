@@ -39,7 +39,10 @@ class _Plain:
 
 def _compressor(archive: str) -> Any:
     if archive.lower().endswith(".zst"):
-        return zstandard.ZstdCompressor(write_checksum=True, threads=min(4, parallel.cpus())).compressobj()
+        # Small jobs leave little for the threads to do once the last file has been read.
+        options = {"write_checksum": True, "threads": min(4, parallel.cpus()), "job_size": _BUFFER}
+        parameters = zstandard.ZstdCompressionParameters.from_level(3, **options)
+        return zstandard.ZstdCompressor(compression_params=parameters).compressobj()
     return zlib.compressobj(wbits=31) if archive.lower().endswith("gz") else _Plain()
 
 

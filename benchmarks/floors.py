@@ -1,0 +1,58 @@
+"""The least Python programs that do a save's work: `floors.py copy|pack|rename SOURCE TARGET`.
+
+They check nothing and keep no record, so no save can be quicker on one core."""
+
+import os
+import sys
+
+
+def files_in(top):
+    for directory, _, names in os.walk(top):
+        yield os.path.relpath(directory, top), names
+
+
+def read(path):
+    file = os.open(path, os.O_RDONLY)
+    found = os.fstat(file)
+    data = os.read(file, found.st_size)
+    os.close(file)
+    return found, data
+
+
+def copy(source, target):
+    for directory, names in files_in(source):
+        os.makedirs(f"{target}/{directory}", exist_ok=True)
+        for name in names:
+            found, data = read(f"{source}/{directory}/{name}")
+            file = os.open(f"{target}/{directory}/{name}", os.O_WRONLY | os.O_CREAT, found.st_mode)
+            os.write(file, data)
+            os.utime(file, ns=(found.st_atime_ns, found.st_mtime_ns))
+            os.close(file)
+
+
+def pack(source, target):
+    import tarfile
+
+    import zstandard
+
+    with zstandard.open(target, "wb", zstandard.ZstdCompressor(threads=2)) as archive:
+        for directory, names in files_in(source):
+            for name in names:
+                found, data = read(f"{source}/{directory}/{name}")
+                member = tarfile.TarInfo(f"{directory}/{name}")
+                member.size, member.mtime = found.st_size, int(found.st_mtime)
+                archive.write(
+                    member.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % tarfile.BLOCKSIZE)
+                )
+
+
+def rename(source, target):
+    from concurrent.futures import ThreadPoolExecutor
+
+    paths = [f"{directory}/{name}" for directory, names in files_in(source) for name in names]
+    with ThreadPoolExecutor(32) as threads:
+        list(threads.map(lambda path: os.rename(f"{source}/{path}", f"{target}/{path}"), paths))
+
+
+if __name__ == "__main__":
+    {"copy": copy, "pack": pack, "rename": rename}[sys.argv[1]](*sys.argv[2:])
