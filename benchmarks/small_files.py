@@ -72,7 +72,7 @@ def _place(count):
                 place.run("sync -f .")
                 yield place
         finally:
-            subprocess.run(["umount", place.shared], check=True)
+            subprocess.run(["umount", "--lazy", place.shared], check=True)
 
 
 def _to_directory(place, new_target, unchanged_target):

@@ -12,7 +12,7 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.save import commit
+from slurm_scratch.staging.save import apply, commit
 from slurm_scratch.staging.save.contents import Contents
 from slurm_scratch.staging.save.cut import TICK, Cut
 from slurm_scratch.staging.save.upload import Upload
@@ -167,6 +167,33 @@ def test_an_attempt_that_was_frozen_at_any_step_never_overwrites_a_later_one(tmp
         if found < events.get("reached", 0):
             assert events["failure"] and results["rescued-7.0/n2/optimizer"] == "o3", events["fault"]
         assert resumed_step(LocalJob(top, attempt=2, mirror=True)) == 9
+    assert step > 30
+
+
+@pytest.mark.parametrize("fault", ["kill all", "freeze"])
+def test_files_on_their_way_into_many_directories_are_neither_left_nor_late(tmp_path, monkeypatch, fault):
+    def version(text):
+        return {f"{directory}/f": text for directory in "abc"}
+
+    def writes(text):
+        return lambda job: trees.write(job.paths["n1"], version(text))
+
+    monkeypatch.setattr(apply, "IN_ORDER", 1)
+    monkeypatch.setattr(apply, "_SPREAD", 2)
+    for step, top in each_step(tmp_path):
+        trees.write(top / "dest", version("1"))
+        old = LocalJob(top, nodes=1, fault=(CALLER, step, fault)).start(writes("22"))
+        old.wait_until_frozen()
+        try:
+            events = LocalJob(top, nodes=1, attempt=1).start(writes("333")).wait()
+        finally:
+            old.thaw()
+        has_met_fault = "fault" in old.wait()
+        assert events["resumed"]["n1"] in (version("1"), version("22"))
+        results = trees.results(top / "dest")
+        assert {name: text for name, text in results.items() if "rescued-" not in name} == version("333")
+        if not has_met_fault:
+            break
     assert step > 30
 
 

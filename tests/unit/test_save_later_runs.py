@@ -23,18 +23,24 @@ def dies_after(write):
     return command
 
 
-@pytest.mark.parametrize("has_hard_links", [True, False])
-def test_a_rescue_and_a_resume_can_apply_one_commit_at_once(tmp_path, monkeypatch, has_hard_links):
+@pytest.mark.parametrize(("has_hard_links", "directories"), [(True, 1), (True, 9), (False, 9)])
+def test_a_rescue_and_a_resume_can_apply_one_commit_at_once(
+    tmp_path, monkeypatch, has_hard_links, directories
+):
     if not has_hard_links:
-        monkeypatch.setattr("slurm_scratch.staging.save.apply.hard_link", lambda *_: False)
-    old, new = ({str(number): text for number in range(1500)} for text in ("old", "newer"))
+        for module in "apply", "moves":
+            monkeypatch.setattr(f"slurm_scratch.staging.save.{module}.hard_link", lambda *_: False)
+    old, new = (
+        {f"{number % directories}/{number}": text for number in range(1500)} for text in ("old", "newer")
+    )
     trees.write(tmp_path / "dest", old)
     (first := LocalJob(tmp_path, nodes=1)).start(
         dies_after(lambda paths: trees.write(paths["n1"], new))
     ).wait()
     rescuer = in_child(lambda: first.rescue("n1"))
     while (
-        not any(first.dest.glob(".scratch-saves/*/rescues/commit")) and (first.dest / "0").stat().st_size == 3
+        not any(first.dest.glob(".scratch-saves/*/rescues/commit"))
+        and (first.dest / "0/0").stat().st_size == 3
     ):
         time.sleep(0.001)
     events = LocalJob(tmp_path, nodes=1, job=8, patience=30).start(lambda _: None).wait()

@@ -1,11 +1,13 @@
 """Carries out the steps of a commit. Each may be repeated, so whoever comes next can finish them.
 
 A step that changes a result moves a file out of or into the generation's directory. Whoever finishes takes
-that directory away, so the late steps of a node that was frozen fail.
+that directory away, so the late steps of a node that was frozen fail. A file that is on its way under a
+temporary name is taken away too.
 """
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import stat
@@ -21,6 +23,7 @@ from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.descriptors import if_supported
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.save import access, moves
 from slurm_scratch.staging.save.dest import (
     Dest,
@@ -41,6 +44,8 @@ from slurm_scratch.staging.save.together import JOURNALS
 _PASSING = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, errno.ENOTCONN, errno.ETIMEDOUT)
 # Steps of one sort are taken side by side, so many at a time.
 _RUN = 8192
+# Files that go into so many directories at once are worth a link each.
+_SPREAD = 4
 # The size of a file such as `latest`.
 _HOLDS_A_NAME = 256
 # Another task's save may make a directory read-only again as often.
@@ -117,24 +122,35 @@ class Apply:
         others = batch[:-ordered]
         if self._dest.is_remote:  # Scattered, as a directory takes one change at a time.
             others.sort(key=lambda step: key(step.name))
-        for _ in self._dest.each(self._guarded, others, workers):
+        is_spread = len({parent(step.name) for step in others if step.action is Action.PUT}) >= _SPREAD
+        for _ in self._dest.each(self._put_via_link if is_spread else self._guarded, others, workers):
             pass
         for step in batch[-ordered:]:
             self._guarded(step)
 
-    def _guarded(self, step: Step) -> None:
+    def _put_via_link(self, step: Step) -> None:
+        """Renames between directories take turns across a whole filesystem, but those within one do not."""
+        own = b"%b/%b/%b" % (self._attempt.name.encode(), os.path.basename(self._generation), step.name)
+        beside = self._dest.path(os.path.join(parent(step.name), b"%b%016x" % (TEMPORARY, key(own))))
+        try:
+            self._guarded(step, beside)
+        finally:  # The upload has gone by now, so no one can make this link again.
+            with contextlib.suppress(OSError):
+                self._unlocking(step.name, lambda: os.unlink(beside))
+
+    def _guarded(self, step: Step, via: bytes = b"") -> None:
         self._meter.advance(0, self._dest.describe(step.name))
         self._touched.add(parent(step.name))
         try:
             with self._meter.waiting_for("disk"):
-                self._step(step)
+                self._step(step, via)
         except OSError as error:
             if error.errno in _PASSING or not os.path.isdir(self._generation):
                 raise ScratchError(self._dest.cannot_write(step.name, error)) from None
             if step.action is not Action.FINISH:  # The directory may be someone else's.
                 self._give_up(step, error)
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Step, via: bytes) -> None:
         match step.action:
             case Action.REMOVE:
                 self._remove(step)
@@ -150,7 +166,7 @@ class Apply:
             case Action.SET_ASIDE:
                 self._set_aside(step)
             case _:
-                self._put(step)
+                self._put(step, via)
 
     def _upload(self, step: Step) -> bytes:
         return b"%b/%b" % (self._uploads, step.upload)
@@ -223,7 +239,7 @@ class Apply:
             with contextlib.suppress(OSError):
                 os.chmod(self._dest.path(name), mode)
 
-    def _put(self, step: Step) -> None:
+    def _put(self, step: Step, via: bytes) -> None:
         upload, path = self._upload(step), self._dest.path(step.name)
         self._make_way_to(step)
         found = self._look(step.name)
@@ -236,7 +252,7 @@ class Apply:
         elif step.keep:
             self._keep_what_was_taken(step)
         is_exclusive = not found and self._dest.filesystem.startswith("nfs")
-        move = moves.move_exclusively if is_exclusive else moves.move
+        move = moves.move_exclusively if is_exclusive else functools.partial(moves.move_via, via)
         try:
             self._unlocking(step.name, lambda: move(upload, path))
         except (FileNotFoundError, FileExistsError):

@@ -13,7 +13,7 @@ from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.save.dest import flush_one, key, lstat, same_time
 from slurm_scratch.staging.save.formats import Step
-from slurm_scratch.staging.save.stage import set_time
+from slurm_scratch.staging.save.stage import hard_link, set_time
 
 # BeeGFS answers EBUSY for a file that is open anywhere, or was just closed. These are the seconds to wait.
 _BUSY_WAITS = (0.05, 0.2, 0.75)
@@ -49,6 +49,15 @@ def move(source: bytes, target: bytes) -> None:
                 os.unlink(beside)
             raise
         os.unlink(source)
+
+
+def move_via(beside: bytes, source: bytes, target: bytes) -> None:
+    """By way of a hard link in the target's directory, if a name for that is given and it can be made."""
+    if beside and hard_link(source, beside):
+        rename(beside, target)
+        os.unlink(source)
+    else:
+        move(source, target)
 
 
 def copy(source: bytes, target: bytes) -> None:
