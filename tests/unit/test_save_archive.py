@@ -44,7 +44,7 @@ def dies(job):
     os.killpg(0, 9)
 
 
-@pytest.mark.parametrize(("seed", "ending"), enumerate([".tar", ".tar.gz", ".tgz", ".tar.zst"]))
+@pytest.mark.parametrize(("seed", "ending"), [*enumerate([".tar", ".tar.gz", ".tgz", ".tar.zst"])])
 def test_it_unpacks_to_what_a_directory_would_have_held(scratch, seed, ending):
     trees.make_random(scratch.dir / "out", seed, entries=60)
     scratch("stage-out", "out", "plain")
