@@ -13,7 +13,6 @@ from slurm_scratch.staging.run.node import OutputWorker
 from slurm_scratch.staging.run.output import Output, messages
 from slurm_scratch.staging.save import commit, copies, rescue
 from slurm_scratch.staging.save.attempt import Overtaken, tag
-from slurm_scratch.staging.save.report import NotWhole, SetAside
 from slurm_scratch.staging.save.formats import Ending, PartHeader
 from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.report import NotWhole, SetAside
