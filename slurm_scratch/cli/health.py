@@ -215,7 +215,7 @@ def _check_node(timeout: int, *, critical: bool, drain: bool, as_json: bool) -> 
     if settings.health.textfile and os.geteuid() == 0:
         from slurm_scratch.admin.check import metrics
 
-        faults += metrics.publish(settings, faults)
+        faults += metrics.publish(settings, faults, timeout)
     shown = sorted((f for f in faults if f.critical or not critical), key=lambda fault: not fault.critical)
     on = backing.of(settings)
     if as_json:

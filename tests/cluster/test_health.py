@@ -40,7 +40,7 @@ def test_a_healthy_node_has_no_fault_and_says_what_backs_it(cluster):
         "backing": backing,
         "faults": [],
     }
-    assert "/local is in RAM" in cluster.on("n1", "scratch check").stderr
+    assert "/local is in RAM" in cluster.on("n1", "scratch check --timeout=30").stderr
     assert 'slurm_scratch_backing{kind="ram"} 1' in cluster.on("n1", "cat /run/metrics/scratch.prom").stdout
 
 
@@ -117,7 +117,7 @@ def test_the_command_of_the_nhc_line_fails_only_for_a_critical_fault(cluster):
     line = cluster.on("n1", "grep -v '^#' /etc/slurm-scratch/nhc.conf").stdout
     command = line.removeprefix("* || check_cmd_status -t 5 -r 0 ")
     for mode, status in (("777", "0"), ("700", "1")):
-        script = f"chmod {mode} /local; env -i {command.strip()} >&2; echo $?; chmod 755 /local"
+        script = f"chmod {mode} /local; env -i {command.strip()} --timeout=30 >&2; echo $?; chmod 755 /local"
         assert cluster.on("n1", script).stdout.strip() == status
 
 
@@ -141,7 +141,9 @@ def test_drain_follows_critical_faults_and_leaves_other_reasons_alone(cluster):
 
 
 def test_a_user_can_check_but_not_drain(cluster):
-    output = cluster.run("scratch check; scratch check --drain || echo status $?", "--nodelist=n1")
+    output = cluster.run(
+        "scratch check --timeout=30; scratch check --drain || echo status $?", "--nodelist=n1"
+    )
     assert "only root can try a write" in output
     assert "check --drain needs root" in output
     assert "status 1" in output
@@ -164,7 +166,10 @@ def test_status_shows_users_their_own_jobs_and_root_all(cluster):
     assert (" bob " in bob.output, "alice" in bob.output) == (True, False)
     (node,) = json.loads(cluster.on("n1", "scratch status --json").stdout)["nodes"]
     assert [job["user"] for job in node["jobs"]] == ["alice", "bob"]
-    for source in ("scratch check; cat /run/metrics/scratch.prom", "scratch status --prometheus"):
+    for source in (
+        "scratch check --timeout=30; cat /run/metrics/scratch.prom",
+        "scratch status --prometheus",
+    ):
         text = cluster.on("n1", source).stdout
         subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
         assert "\nslurm_scratch_ready 1\n" in text

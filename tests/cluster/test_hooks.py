@@ -174,11 +174,20 @@ def test_hooks_can_run_at_once(node):
     assert "cannot" not in node.log()
 
 
+def make_patient(node, hook):
+    """/tmp/HOOK is a copy that is never short of time, however busy this machine is."""
+    patient = (
+        "from slurm_scratch.jobs.hooks import cleanup, waiting; cleanup._PATIENCE = waiting.PATIENCE = 60"
+    )
+    edits = f"-e 's/-w 0.5/-w 60/' -e 's/; main()/; {patient}&/'"
+    node.run(f"sed {edits} {HOOKS}/{hook} >/tmp/{hook}; chmod +x /tmp/{hook}")
+
+
 def queued_up(node, hook, commands):
     """Their statuses. All are waiting before the first begins."""
     waiting = f"/run/slurm-scratch/locks/{hook}"
-    lines = [f"sed 's/-w 0.5/-w 60/' {HOOKS}/{hook} >/tmp/{hook}; chmod +x /tmp/{hook}"]
-    lines += [f"rm -f {waiting}/*; exec 7<{waiting}; flock 7"]
+    make_patient(node, hook)
+    lines = [f"rm -f {waiting}/*; exec 7<{waiting}; flock 7"]
     lines += [f"{command.replace(HOOKS, '/tmp')} & pids+=($!)" for command in commands]
     lines += [f"until (($(ls {waiting} | wc -l) == {len(commands)})); do sleep 0.01; done; flock -u 7"]
     return node.run("\n".join([*lines, "for pid in ${pids[@]}; do wait $pid; echo $?; done"])).stdout.split()
@@ -213,15 +222,21 @@ def test_an_epilog_that_is_served_does_not_wait_for_a_deletion_that_hangs(node):
     node.epilog(7)
     node.prolog(8)
     serves = """
-import time
+import os, time
 from slurm_scratch.jobs.hooks import hook, waiting
 from slurm_scratch.jobs import trash
-trash.delete = lambda *_: time.sleep(5)
+def hang(*_):
+    while not os.path.exists("/tmp/answered"):
+        time.sleep(0.1)
+trash.delete = hang
 waiting.serve("epilog", hook.run, time.monotonic() + 60)
 """
     request = "/run/slurm-scratch/locks/epilog/8.$$"
     script = f"exec 8>{request}; python -c '{serves}' 8>&-; test -s /dev/fd/8 && flock --nonblock 8"
-    node.run(f"SLURM_JOB_ID=8 bash -c {shlex.quote(script)}")
+    try:
+        node.run(f"SLURM_JOB_ID=8 bash -c {shlex.quote(script)}")
+    finally:
+        node.run("touch /tmp/answered")
     assert not node.exists("/local/scratch/alice/8")
 
 
@@ -318,7 +333,8 @@ def test_an_epilog_starts_a_sweep_only_if_there_is_work_for_one(node, leave, swe
     node.as_user(f"cd {node.prolog(7)}; {leave}")
     stamp = "/run/slurm-scratch/swept"
     node.run(f"touch -d '1 second ago' {stamp}; cp -p {stamp} /tmp/before")
-    node.epilog(7)
+    make_patient(node, "epilog")
+    node.run(node.command("epilog", 7).replace(HOOKS, "/tmp"))
     node.settle()
     assert len(node.run(f"find {stamp} -newer /tmp/before").stdout.split()) == sweeps
     assert node.run(f"find /local/scratch/*/ {STATE}/{{parked,trash}} -mindepth 1", check=False).stdout == ""

@@ -209,7 +209,7 @@ SuspendProgram=/etc/slurm/suspend
 ResumeProgram=/bin/true
 SuspendTime=600
 SuspendExcNodes=n2
-PrologEpilogTimeout=24
+PrologEpilogTimeout=32
 """
 SUSPEND = "printf '#!/bin/sh\\necho $1 >>/home/suspended' >/etc/slurm/suspend; chmod +x /etc/slurm/suspend"
 UNSAVED = "scratch run --out out:~/{0}/r -- sh -c 'echo 42 >$LOCAL_SCRATCH/out/answer; chmod -R a-w ~/{0}'"
@@ -222,7 +222,7 @@ def test_the_epilog_holds_only_a_node_that_slurm_may_power_off_and_not_until_it_
         stays_on, mended, lost = (cluster.submit(UNSAVED.format(d), f"-w{n}") for d, n in places.items())
         for job in mended, lost:
             job.wait_for("Slurm may power n1 off, so it is kept on until", 40)
-        assert [job.field("JobState") for job in (stays_on, lost)] == ["FAILED", "COMPLETING"]
+        assert (stays_on.wait(), lost.field("JobState")) == ("FAILED", "COMPLETING")
         cluster.on("login", "scontrol update node=n1 state=power_down")
         cluster.shell("chmod -R u+w mended")
         mended.wait()

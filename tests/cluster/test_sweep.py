@@ -1,6 +1,7 @@
 """The sweep deletes on proof, and on nothing less."""
 
 import json
+import os
 import re
 
 import pytest
@@ -556,7 +557,9 @@ def test_a_new_job_on_a_full_disk_takes_space_from_the_trash_and_then_the_cache(
     assert cache.names("/local/cache/alice") == ["b"]
 
 
-@pytest.mark.parametrize(("min_free", "priority"), [("5%", "idle 19"), ("100%", "none: prio 0 0")])
+@pytest.mark.parametrize(
+    ("min_free", "priority"), [("5%", "idle 19"), ("100%", f"none: prio 0 {os.nice(0)}")]
+)
 def test_deletion_is_idle_unless_space_is_needed(cache, min_free, priority):
     cache.configure(f"health:\n  min_free: {min_free}\n")
     script = """

@@ -36,7 +36,7 @@ def prepare() -> tuple[Config, list[Fault]]:
 
 def faults(config: Config, node: str, timeout: float) -> list[Fault]:
     parts: dict[str, Callable[[], Iterable[Fault]]] = {
-        "volume": partial(volume.faults, config),
+        "volume": partial(volume.faults, config, timeout),
         "disks": partial(loss.faults, config.root),
         "arrays": hardware.array_faults,
         "nvme": partial(hardware.nvme_faults, config.health.max_wear),

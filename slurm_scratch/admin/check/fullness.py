@@ -14,8 +14,8 @@ from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Size
 from slurm_scratch.units import MiB, format_size, share_of
 
-# For each of three counts, and for all of them. They must fit in the shortest --timeout.
-_PATIENCE, _TIMEOUT = 0.2, 0.8
+# For each of three counts. They must fit in the shortest --timeout.
+_PATIENCE = 0.2
 # With less free than this, no job can run.
 _EXHAUSTED = Size(MiB, 1)
 
@@ -26,7 +26,7 @@ class Holders(NamedTuple):
     lasting: Size
 
 
-def faults(config: Config, disk: os.statvfs_result) -> Iterator[Fault]:
+def faults(config: Config, disk: os.statvfs_result, timeout: float) -> Iterator[Fault]:
     root, total = config.root, disk.f_blocks * disk.f_frsize
     if not total:  # Some filesystems give no size, and some count no inodes.
         return
@@ -42,7 +42,7 @@ def faults(config: Config, disk: os.statvfs_result) -> Iterator[Fault]:
     if not short:
         return
     busy = bool(places.names(places.state(root, "jobs")) or (os.geteuid() == 0 and trash.read_all(root)))
-    found = deadline.call("holders", lambda: _holders(root, used), _TIMEOUT)
+    found = deadline.call("holders", lambda: _holders(root, used), timeout)
     holders = Holders([], Size(0, 0) if busy else used) if isinstance(found, ScratchError) else found
     for unit, left in short.items():
         passing = getattr(used, unit) - getattr(holders.lasting, unit)

@@ -16,8 +16,8 @@ from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import places
 
-# With the check's own timeout these must fit in NHC's 5 s, and the first in a healthy check's 1 s.
-_PATIENCE, _TIMEOUT = 0.15, 0.7
+# For counting files, so that a healthy check takes under a second.
+_PATIENCE = 0.15
 _LAST_DAY = {
     "jobs": "Jobs whose directories were deleted",
     "bytes": "Space that those jobs held",
@@ -40,18 +40,21 @@ def last_day(config: Config) -> dict[str, int]:
     return usage_report.total(usage_report.by_user(config.root, now - 86400, now + 1))
 
 
-def publish(config: Config, faults: Sequence[Fault]) -> list[Fault]:
-    """Replace health.textfile. Returns the fault if that fails."""
+def publish(config: Config, faults: Sequence[Fault], timeout: float = 3) -> list[Fault]:
+    """Replace health.textfile. Returns the fault if that fails.
+
+    This adds up to three eighths to the check's `timeout`. By default the two fit in NHC's 5 s.
+    """
     path = config.health.textfile
 
     parts: dict[str, Callable[[], Any]] = {
         "metrics": lambda: status.survey(config, None, _PATIENCE),
         "usage": lambda: last_day(config),
     }
-    answers = deadline.gather(parts, _TIMEOUT).values()
+    answers = deadline.gather(parts, timeout / 4).values()
     node, usage = (None if isinstance(answer, ScratchError) else answer for answer in answers)
     text = render(node, faults, usage, backing.of(config).kind)
-    if error := deadline.call("textfile", lambda: places.write(path, text), _TIMEOUT / 2):
+    if error := deadline.call("textfile", lambda: places.write(path, text), timeout / 8):
         return [Fault("config", f"cannot write {path}: {error}", "correct health.textfile", False)]
     return []
 

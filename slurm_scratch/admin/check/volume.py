@@ -16,10 +16,12 @@ from slurm_scratch.errors import explain
 from slurm_scratch.jobs import site
 from slurm_scratch.jobs.rescue import retention
 
+# The share of the check's timeout for finding out what fills the disk.
+_FOR_FULLNESS = 0.7
 _REMOUNT = "see dmesg, then repair or replace the disk and reboot"
 
 
-def faults(config: Config) -> Iterator[Fault]:
+def faults(config: Config, timeout: float = 1) -> Iterator[Fault]:
     root = config.root
     if refusal := readiness.refusal(config):
         yield Fault("mount", refusal, "run `scratch provision`, and `scratch devices` if that fails")
@@ -37,7 +39,7 @@ def faults(config: Config) -> Iterator[Fault]:
             yield Fault("mount", str(shared), shared.hint or "")
         if os.geteuid() == 0 and (crowded := retention.crowding(config)):
             yield Fault("space", crowded, "see why their rescue fails with `scratch status`")
-        yield from fullness.faults(config, disk)
+        yield from fullness.faults(config, disk, timeout * _FOR_FULLNESS)
         yield from _mode_faults(root)
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not os.path.lexists(root):
