@@ -8,7 +8,9 @@ from benchmarks import chart
 NAMES = (
     "hooks",
     "throughput",
+    "commands",
     "broadcast",
+    "stages",
     "copying",
     "saving",
     "small_files",

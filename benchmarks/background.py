@@ -41,12 +41,20 @@ WAYS = {
 }
 
 
-def measure(rounds=5):
-    yield from _compare("audio", 8, rounds)
-    yield from _compare("images", 1, rounds)
+def audio():
+    return _compare("audio", 8)
 
 
-def _compare(name, scale, rounds):
+def images():
+    return _compare("images", 1)
+
+
+def measure():
+    yield from audio()
+    yield from images()
+
+
+def _compare(name, scale, rounds=5):
     with Cluster(1, local="xfs") as cluster:
         dataset.make(name, cluster.home(), scale)
         trees.write(cluster.home(), {"loader.py": LOADER})
@@ -65,7 +73,5 @@ def _compare(name, scale, rounds):
     for peer, target in ("staging first", 0.2), ("in place", None):
         yield Result(f"{name}, first batch with --background", first["background"], peer, first[peer], target)
         yield Result(f"{name}, three epochs with --background", total["background"], peer, total[peer], 1)
-
-
-def once():
-    return _compare("audio", 8, rounds=1)
+    floor = f"{name}, the floor: first batch in place"
+    yield Result(floor, first["in place"], "staging first", first["staging first"])

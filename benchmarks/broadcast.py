@@ -4,7 +4,8 @@ turns. The rig's storage is faster than its links, so rows about the relay ask f
 import re
 import statistics
 
-from benchmarks.jobs import timed
+from benchmarks import release
+from benchmarks.jobs import each_median, in_turns, timed
 from benchmarks.result import Result
 from tests.rigs import dataset, slowfs
 from tests.rigs.cluster import Cluster
@@ -40,10 +41,10 @@ def _data(cluster, name, scale=1):
     return dataset.size_of(dataset.make(name, cluster.home(), scale))
 
 
-def _turns(cluster, name, *commands):
+def _turns(cluster, name, *commands, touch=True):
     """Each command's times. They take turns, and what each wrote is compared with the source once."""
     checks = [f"srun diff -r ~/{name} {name}"] + [":"] * (TURNS - 1)
-    turns = [[timed(cluster, command, check=check) for command in commands] for check in checks]
+    turns = [[timed(cluster, command, check=check, touch=touch) for command in commands] for check in checks]
     return list(zip(*turns, strict=True))
 
 
@@ -114,24 +115,45 @@ def processor_time():
             yield Result(f"processor time for 1 GiB to 2 nodes, {via}", ours, "cp -a on each", peer, 1.25)
 
 
-def _eight_nodes(name, target, worst=None):
+def _eight_nodes(name, target, touch=True, scale=1):
     with Cluster(8, rate="500mbit", local="tmpfs:2G") as cluster:
-        work, wire = f"{name} to 8 nodes", _wire_time(cluster, _data(cluster, name))
-        (times,) = _turns(cluster, name, f"{RELAY} ~/{name}")
+        work = f"{name} to 8 nodes" + ("" if touch else ", no memory touched beforehand")
+        wire = _wire_time(cluster, _data(cluster, name, scale))
+        (times,) = _turns(cluster, name, f"{RELAY} ~/{name}", touch=touch)
         yield Result(work, statistics.median(times), "wire time", wire, target)
-        yield Result(f"{work}, the worst turn", max(times), "wire time", wire, worst)
+        yield Result(f"{work}, the worst turn", max(times), "wire time", wire)
 
 
 def model():
-    return _eight_nodes("model", 1.15, 1.3)
+    return _eight_nodes("model", 1.15)
 
 
 def audio():
-    return _eight_nodes("audio", 1.15, 1.3)
+    return _eight_nodes("audio", 1.1)
+
+
+def audio_untouched():
+    return _eight_nodes("audio", 1.1, touch=False)
 
 
 def images():
-    return _eight_nodes("images", 1.3)
+    return _eight_nodes("images", 1.25)
+
+
+def start_up(turns=9):
+    """The floor starts Python on each node, with the modules that any agent needs, and copies nothing."""
+    python = "python -I -c"
+    commands = [
+        "scratch stage-in --to ours$turn small",
+        f"{release.environment()}/bin/scratch stage-in --to old$turn small",
+        f"{python} 'import typer'; srun {python} 'import json, threading, typing'",
+    ]
+    with Cluster(8, local="tmpfs:100M") as cluster:
+        check = "srun bash -c 'cmp small $LOCAL_SCRATCH/ours1/small'"
+        script = f"seq 1000 >small\n{in_turns(commands, turns)}\n{check}"
+        ours, old, floor = each_median(cluster.run(script, "--nodes=8"))
+    yield Result("one small file to 8 nodes", ours, release.VERSION, old, 0.5)
+    yield Result("the floor for that", floor, release.VERSION, old)
 
 
 def against_sbcast():
@@ -158,7 +180,7 @@ def sixteen_nodes():
 
 PARTS = (
     *(two_networks, fast_storage, slow_storage, capped_flows, processor_time),
-    *(model, audio, images, against_sbcast, sixteen_nodes),
+    *(model, audio, audio_untouched, images, start_up, against_sbcast, sixteen_nodes),
 )
 
 

@@ -9,21 +9,33 @@ from tests.rigs.cluster import Cluster
 RCLONE = f"PATH={seaweedfs.BIN}:$PATH rclone copy --config /dev/null --transfers 64 --checkers 64"
 
 
+def _on_one_node(part):
+    def with_cluster():
+        with Cluster(1, local="xfs") as cluster:
+            dataset.make("images", cluster.home())
+            yield from part(cluster)
+
+    return with_cluster
+
+
+@_on_one_node
 def small_files_in(cluster):
     commands = ["scratch stage-in /slow/images", f"{RCLONE} /slow/images images"]
-    ours, rclone = medians(cluster, 3, commands, slow=True, check="diff -r ~/images images")
+    ours, rclone = medians(cluster, 5, commands, slow=True, check="diff -r ~/images images")
     yield Result("images through slowfs", ours, "rclone", rclone, 1)
     for peer in "cp -a", "rsync -a":
         yield Result("images through slowfs", ours, peer, timed(cluster, f"{peer} /slow/images .", slow=True))
 
 
+@_on_one_node
 def small_files_out(cluster):
     options = {"before": "cp -a ~/images .", "check": "diff -r images ~/out; rm -r ~/out", "slow": True}
-    (ours,) = medians(cluster, 3, ["scratch stage-out images /slow/out"], **options)
+    (ours,) = medians(cluster, 5, ["scratch stage-out images /slow/out"], **options)
     peer = timed(cluster, "cp -a images /slow/out", **options)
     yield Result("stage-out of images to slowfs", ours, "cp -a", peer, 1 / 5)
 
 
+@_on_one_node
 def large_file(cluster):
     for scale, size in (1, "256 MiB"), (8, "2 GiB"):
         dataset.make("model", cluster.home(), scale)
@@ -34,8 +46,5 @@ def large_file(cluster):
 
 
 def measure():
-    with Cluster(1, local="xfs") as cluster:
-        dataset.make("images", cluster.home())
-        yield from small_files_in(cluster)
-        yield from small_files_out(cluster)
-        yield from large_file(cluster)
+    for part in small_files_in, small_files_out, large_file:
+        yield from part()

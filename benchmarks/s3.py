@@ -1,7 +1,9 @@
-"""A first stage-in from SeaweedFS on loopback, against rclone and s3fs-fuse. Start-up is included."""
+"""A first stage-in from SeaweedFS on loopback, against rclone, s5cmd and s3fs-fuse. Start-up is included."""
 
+import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -40,32 +42,51 @@ def _rclone(name, *options):
     return [seaweedfs.BIN / "rclone", "copy", *options, f":s3:sets/{name}", name]
 
 
+@contextlib.contextmanager
+def _server():
+    with workplace() as directory, seaweedfs.serving(directory / "server", "sets") as url:
+        env = s3.environment(url) | {"AWSACCESSKEYID": s3.KEY_ID, "AWSSECRETACCESSKEY": s3.SECRET}
+        env |= {"RCLONE_S3_ACCESS_KEY_ID": s3.KEY_ID, "RCLONE_S3_SECRET_ACCESS_KEY": s3.SECRET}
+        yield directory, env | {"RCLONE_S3_ENDPOINT": url, "S3_ENDPOINT_URL": url}
+
+
+def _compare(work, source, env, turns, *rclone_options):
+    """Returns our time."""
+    name = source.name
+    _upload(env["AWS_ENDPOINT_URL"], source)
+    commands = {"ours": stage_in(f"s3://sets/{name}"), "rclone": _rclone(name, *rclone_options)}
+    commands["s5cmd"] = [seaweedfs.BIN / "s5cmd", "--log=error", "cp", f"s3://sets/{name}/*", f"{name}/"]
+    took = medians(source.parent, turns, commands, env, functools.partial(_check, source))
+    for peer in "rclone", "s5cmd":
+        yield Result(work, took["ours"], peer, took[peer], target=1)
+    return took["ours"]
+
+
+def shards(scale=1, turns=5):
+    with _server() as (directory, env):
+        model, work = dataset.make("model", directory, scale), f"S3, {SHARDS} shards of {256 * scale:g} MiB"
+        for number in range(1, SHARDS):
+            os.link(model / "weights.bin", model / f"weights-{number}.bin")
+        ours = yield from _compare(
+            work, model, env, turns, "--multi-thread-streams=4", "--multi-thread-cutoff=64M"
+        )
+        if os.access("/dev/fuse", os.W_OK) and shutil.which("s3fs"):
+            (directory / "bucket").mkdir()
+            commands = {"s3fs": ["sh", "-ec", _S3FS, "model"]}
+            once = medians(directory, 1, commands, env, functools.partial(_check, model))
+            yield Result(work, ours, "s3fs, once", once["s3fs"], target=1)
+
+
+def objects(count=5000, turns=5):
+    with _server() as (directory, env):
+        images = dataset.make("images", directory, count / 20_000)
+        options = "--transfers=64", "--fast-list", "--use-server-modtime"
+        yield from _compare(f"S3, {count:,} small objects", images, env, turns, *options)
+
+
 def measure():
     if not (seaweedfs.BIN / "weed").exists():
         print("S3 is left out: `tests/rigs/setup bench` found no micromamba", file=sys.stderr)
         return
-    with workplace() as directory, seaweedfs.serving(directory / "server", "sets") as url:
-        env = s3.environment(url) | {"AWSACCESSKEYID": s3.KEY_ID, "AWSSECRETACCESSKEY": s3.SECRET}
-        env |= {"RCLONE_S3_ACCESS_KEY_ID": s3.KEY_ID, "RCLONE_S3_SECRET_ACCESS_KEY": s3.SECRET}
-        env |= {"RCLONE_S3_ENDPOINT": url}
-        (directory / "bucket").mkdir()
-
-        model = dataset.make("model", directory)
-        for number in range(1, SHARDS):
-            os.link(model / "weights.bin", model / f"weights-{number}.bin")
-        _upload(url, model)
-        commands = {"ours": stage_in("s3://sets/model")}
-        commands["rclone"] = _rclone("model", "--multi-thread-streams=4", "--multi-thread-cutoff=64M")
-        check, work = functools.partial(_check, model), f"S3, {SHARDS} shards of 256 MiB"
-        took = medians(directory, 5, commands, env, check)
-        yield Result(work, took["ours"], "rclone", took["rclone"], target=1.1)
-        if os.access("/dev/fuse", os.W_OK):
-            once = medians(directory, 1, {"s3fs": ["sh", "-ec", _S3FS, "model"]}, env, check)
-            yield Result(work, took["ours"], "s3fs", once["s3fs"], target=1)
-
-        images = dataset.make("images", directory, scale=0.25)
-        _upload(url, images)
-        commands = {"ours": stage_in("s3://sets/images")}
-        commands["rclone"] = _rclone("images", "--transfers=64", "--fast-list", "--use-server-modtime")
-        took = medians(directory, 3, commands, env, functools.partial(_check, images))
-        yield Result("S3, 5,000 small objects", took["ours"], "rclone", took["rclone"])
+    yield from shards()
+    yield from objects()

@@ -154,7 +154,7 @@ def read_entry(root: str, user: str, key: str, directory: int, is_shared: bool =
     source, version = str(description.get("source", "")), number("format")
     boot = boot_id()
     whole, newer = version == FORMAT and description.get("boot", boot) == boot, version > FORMAT
-    has_our_parts = _exists(DATA, directory) and _exists(PINS, directory)
+    has_our_parts = None not in (_owner(DATA, directory), _owner(PINS, directory))
     ours = bool(version or has_our_parts or re.fullmatch(_OUR_NAMES, key))
     files, size = number("files"), number("bytes")
     return CacheEntry(user, key, source, files, size, last_used, whole, newer, tuple(jobs), ours, is_shared)
@@ -196,10 +196,6 @@ def _owner(name: str, directory: int | None = None) -> int | None:
         return os.lstat(name, dir_fd=directory).st_uid
     except OSError:
         return None
-
-
-def _exists(name: str, directory: int) -> bool:
-    return os.access(name, os.F_OK, dir_fd=directory, follow_symlinks=False)
 
 
 def _description(directory: int) -> dict[str, Any]:

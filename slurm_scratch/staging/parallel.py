@@ -80,6 +80,11 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
     threads: list[threading.Thread] = []
     abandoned = threading.Event()
 
+    def work() -> None:
+        while (task := todo.get()) and not abandoned.is_set():
+            _report(function, task[:1], task[1])
+            del task
+
     def awaited(get: Callable[[Any], R], argument: object) -> R:
         start = time.monotonic()
         result = get(argument)
@@ -94,7 +99,7 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
             pending.append(queue.SimpleQueue())
             todo.put((item, pending[-1]))
             if len(threads) < min(workers.count, len(pending)):
-                threads.append(spawn(_work, function, todo, abandoned))
+                threads.append(spawn(work))
             while pending and (len(pending) >= workers.count + _QUEUED or not pending[0].empty()):
                 yield awaited(_result, pending.popleft())
         while pending:
@@ -103,7 +108,7 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
         abandoned.set()
         for _ in threads:
             todo.put(None)
-        _join_briefly(threads if pending else [])
+        join(threads if pending else [])
 
 
 def unordered(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
@@ -155,7 +160,7 @@ def interleave(runs: Iterable[Iterable[T]], workers: int) -> Iterator[T]:
     finally:
         abandoned.set()
         room.release(workers)
-        _join_briefly(threads)
+        join(threads)
 
 
 def ahead(items: Iterable[T]) -> Iterator[T]:
@@ -182,16 +187,10 @@ def spawn(function: Callable[..., object], *arguments: object) -> threading.Thre
     return thread
 
 
-def _join_briefly(threads: list[threading.Thread]) -> None:
-    deadline = time.monotonic() + 2
+def join(threads: Iterable[threading.Thread], seconds: float = 2) -> None:
+    deadline = time.monotonic() + seconds
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
-
-
-def _work(function: Callable[[T], R], todo: "queue.SimpleQueue[Any]", abandoned: threading.Event) -> None:
-    while (task := todo.get()) and not abandoned.is_set():
-        _report(function, task[:1], task[1])
-        del task
 
 
 def _report(

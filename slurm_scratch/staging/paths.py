@@ -17,7 +17,7 @@ NODE = "\0"
 MOST_LINKS = 40
 
 
-def _typed(given: str) -> str:
+def typed(given: str) -> str:
     if not given or "\0" in given:
         raise UsageError(f"'{given}' is not a path", "check that the variable that holds it is set")
     return given
@@ -25,7 +25,7 @@ def _typed(given: str) -> str:
 
 def inside(scratch: str, given: str) -> str:
     """`given` relative to `scratch`: empty for the directory itself."""
-    path = os.path.normpath(os.path.join(scratch, os.path.expanduser(_typed(given))))
+    path = os.path.normpath(os.path.join(scratch, os.path.expanduser(typed(given))))
     for base in (scratch, os.path.realpath(scratch)):
         if is_within(path, base):
             return os.path.relpath(path, base) if path != base else ""
@@ -61,7 +61,7 @@ def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
         raise UsageError(f"'{match[0]}' in {given} is not a pattern", hint)
 
     # Only what was typed is a pattern: not a home or working directory, nor a job's name.
-    head, slash, rest = _typed(given).partition("/")
+    head, slash, rest = typed(given).partition("/")
     if head.startswith("~") and "%" not in head:
         return os.path.abspath(os.path.expanduser(head) + slash + _PATTERN.sub(filled, rest))
     path = _PATTERN.sub(filled, given)

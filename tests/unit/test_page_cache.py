@@ -1,4 +1,4 @@
-"""How much page cache a stage-in may keep. tests/vm/test_signals.py measures it in a real cgroup."""
+"""How much page cache a stage-in may keep. A test in tests/vm measures it in a real cgroup."""
 
 import os
 

@@ -60,7 +60,7 @@ class Agents:
             is_remote = job and (outlive or job.nodes != [node_name()])
             launcher = launchers.Srun(job) if job and is_remote else launchers.InProcess(node_name())
         self.job, self.nodes, self._connection = job, launcher.nodes, Connection(launcher)
-        self.is_in_process = isinstance(launcher, launchers.InProcess) and len(self.nodes) == 1
+        self.is_in_process = isinstance(launcher, launchers.InProcess)
         self.is_on_this_host = not isinstance(launcher, launchers.Srun)
         self._stall_timeout, self._warn_after = stall_timeout, warn_after
         self._open_channel()

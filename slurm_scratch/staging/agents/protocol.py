@@ -85,14 +85,12 @@ class Meter:
         """Under SCRATCH_DEBUG, counts the time in which at least one thread is inside."""
         return self._timed(resource) if debug.is_on else _UNTIMED
 
-    def timed(self, resource: Resource, items: Iterable[T]) -> Iterable[T]:
+    def timed(self, resource: Resource, items: Iterable[T]) -> Iterator[T]:
         """The same items. Making each counts as a wait for `resource`."""
-        return self._each_timed(resource, iter(items)) if debug.is_on else items
-
-    def _each_timed(self, resource: Resource, items: Iterator[T]) -> Iterator[T]:
+        iterator = iter(items)
         while True:
-            with self._timed(resource):
-                taken = list(itertools.islice(items, 1))
+            with self.waiting_for(resource):
+                taken = list(itertools.islice(iterator, 1))
             if not taken:
                 return
             yield taken.pop()

@@ -54,7 +54,9 @@ class Agent:
             codec.resolve(first["expected"])
         try:
             is_dismissed = self._take_calls(messages)
-            self._stop_calls()
+            for node in self.channels.values():
+                node.meter.stopped = True
+            parallel.join(self._calls, 0.3)
             workers = [worker for node in self.channels.values() for worker in list(node.workers.values())]
             for thread in () if is_dismissed else [parallel.spawn(worker.abandoned) for worker in workers]:
                 thread.join()
@@ -73,13 +75,6 @@ class Agent:
                 running = {call: channel for call, channel in self._calls.items() if call.is_alive()}
                 self._calls = running | {parallel.spawn(self._call, node, message): message["channel"]}
         return False
-
-    def _stop_calls(self) -> None:
-        for node in self.channels.values():
-            node.meter.stopped = True
-        deadline = time.monotonic() + 0.3
-        for call in self._calls:
-            call.join(max(0, deadline - time.monotonic()))
 
     def _beat(self) -> None:
         while not self._ended.wait(BEAT):

@@ -152,11 +152,6 @@ def link(path: str, parent: Handle, name: str) -> None:
     os.rename(temporary, name, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
 
 
-def check_free_for_link(parent: Handle, name: str) -> None:
-    if (found := descriptors.lstat(parent, name)) and not stat.S_ISLNK(found.st_mode):
-        raise Unusable("this job already has a copy of its own")
-
-
 def withdraw(root: str, user: str, source: str) -> None:
     """Close the entries that the user has shared of a source, which the group may no longer read."""
     for entry in cachedir.entries(root, user):

@@ -222,6 +222,7 @@ class Delivery:
     def _share(self, source: OnDisk, relay: Transport, seeing: list[str], lack: Lack, stored: int) -> str:
         """Have the readers divide the source among them, unless all would be done sooner on their own."""
         from slurm_scratch.staging.transports.relay import Relay
+        from slurm_scratch.staging.transports.ring import Ring
 
         assert isinstance(relay, Relay)
         nodes, readers = relay.nodes, self._spread(seeing)
@@ -239,7 +240,7 @@ class Delivery:
                 f"{format_size(link)}/s; direct must be {_CLEARLY} times as fast"
             )
             if storage > _CLEARLY * link:
-                relay.drop_shares()
+                self._agents.on(nodes).call(Ring.close)  # That lets go of what was read for the relay.
                 self._chosen("direct", why)
                 self._fetch(source, nodes)
                 return "direct"

@@ -149,7 +149,8 @@ class Receiver(Sink):
         try:
             makes_links = not (self._transfer.is_writable or self._transfer.background)
             for name in self._origins() if makes_links else ():
-                cache.check_free_for_link(self._parent, name)
+                if (found := descriptors.lstat(self._parent, name)) and not stat.S_ISLNK(found.st_mode):
+                    raise cache.Unusable("this job already has a copy of its own")
             self._cache = cache_claim.CacheClaim(self._transfer, spec, self._index)
             if not self._transfer.is_linking:
                 return Answer(self._cache.take())
@@ -255,7 +256,7 @@ class Receiver(Sink):
             if entry.kind != FILE:
                 growth += 0 if found else footprint
             elif not is_held and growth + footprint <= room:
-                self._versions.expect(entry, has_older=bool(found))
+                self._versions.note(entry, is_known=not found)
                 needed[entry.number >> 3] |= 1 << (entry.number & 7)
                 self._files, self._size = self._files + 1, self._size + entry.size
                 replaced = min(footprint, found.st_blocks * 512) if found else 0

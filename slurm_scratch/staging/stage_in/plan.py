@@ -4,7 +4,7 @@ import collections
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_scratch.errors import UsageError
 from slurm_scratch.staging import parallel, paths
@@ -18,8 +18,7 @@ from slurm_scratch.staging.sources.subset import Siblings
 _FEW = 16
 
 
-@dataclass
-class _Opened:
+class _Opened(NamedTuple):
     text: str
     label: str
     name: str

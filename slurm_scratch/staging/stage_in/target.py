@@ -18,14 +18,8 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Manifest
 from slurm_scratch.staging.files.writer import Destination
 
 # `layout.WORK` has a work directory for each target, which holds these names.
-_TREE, _TEMPORARIES, _ORIGIN, _WRITING, _RECEIPT, _HOLDER = (
-    "tree",
-    "tmp",
-    "origin",
-    "writing",
-    "receipt",
-    "holder",
-)
+_TREE, _TEMPORARIES, _ORIGIN = "tree", "tmp", "origin"
+_WRITING, _RECEIPT, _HOLDER = "writing", "receipt", "holder"
 
 
 def work_directory(scratch: str, target: str) -> Handle:

@@ -29,9 +29,7 @@ class Versions:
         self._work, self._has_changed = work, False
 
     def _version(self, entry: Entry) -> bytes | None:
-        if isinstance(entry.detail, _LINKED):
-            return b"%d" % entry.ctime_ns
-        return entry.detail
+        return b"%d" % entry.ctime_ns if isinstance(entry.detail, _LINKED) else entry.detail
 
     def matches(self, entry: Entry) -> bool:
         if not self._work or not (version := self._version(entry)):
@@ -39,12 +37,8 @@ class Versions:
         key = xxhash.xxh3_64_digest(entry.path)
         return key + xxhash.xxh3_64_digest(version) in self._records[key[:2]]
 
-    def expect(self, entry: Entry, has_older: bool) -> None:
-        """The entry is about to be written. Until it is, an older file of its name is vouched for no more."""
-        if entry.detail:
-            self.note(entry, is_known=not has_older)
-
     def note(self, entry: Entry, is_known: bool = True) -> None:
+        """Any file of this name is the entry's version, unless an older one may still be there."""
         if not self._work or not (version := self._version(entry)):
             return
         key = xxhash.xxh3_64_digest(entry.path)

@@ -51,10 +51,8 @@ class Witness(Worker):
             return None
         if not sighting.server:
             with contextlib.suppress(OSError):
-                directory, wanted = (
-                    _directory(tree),
-                    _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, locked_byte, 1, 0),
-                )
+                directory = _directory(tree)
+                wanted = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, locked_byte, 1, 0)
                 kind, _, start, *_ = _LOCK.unpack(fcntl.fcntl(directory.fd, _F_OFD_GETLK, wanted))
                 return sighting._replace(is_locked=(kind, start) == (fcntl.F_RDLCK, locked_byte))
         return sighting

@@ -71,8 +71,5 @@ class Relay(Transport):
         reads = sorted(on_all.call(Ring.measure_storage, self.sink, sample).values())
         return links[count // 2], reads[(count - 1) // 2]
 
-    def drop_shares(self) -> None:
-        self.agents.on(self.nodes).call(Ring.close)
-
     def close(self) -> None:
         self._link.close()

@@ -5,6 +5,7 @@ Input that ends too soon raises EOFError, and any other bad input ValueError.
 
 import collections
 import contextlib
+import functools
 import itertools
 import subprocess
 import zlib
@@ -68,10 +69,6 @@ def xz(blocks: Iterable[Bytes], magic: bytes = _XZ) -> Iterator[bytes]:
     import lzma
 
     return _streams(blocks, magic, lzma.LZMADecompressor, lzma.LZMAError)
-
-
-def old_lzma(blocks: Iterable[Bytes]) -> Iterator[bytes]:
-    return xz(blocks, _LZMA)
 
 
 def zip_lzma(blocks: Iterable[Bytes], size: int) -> Iterator[bytes]:
@@ -179,5 +176,5 @@ def zstd(blocks: Iterable[Bytes]) -> Iterator[bytes]:
 def recognise(start: bytes) -> Decoder | None:
     """The decoder for data that starts with these bytes."""
     known: dict[bytes, Decoder] = {_GZIP: gzip, _BZIP2: bzip2, _XZ: xz, _ZSTD: zstd}
-    known |= {_LZMA: old_lzma, b"\x1f\x9d": compress, start[:1] + _SKIPPABLE: zstd}
+    known |= {_LZMA: functools.partial(xz, magic=_LZMA), b"\x1f\x9d": compress, start[:1] + _SKIPPABLE: zstd}
     return next((decoder for magic, decoder in known.items() if start.startswith(magic)), None)

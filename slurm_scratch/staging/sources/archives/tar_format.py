@@ -1,6 +1,6 @@
 """Reads the headers of a tar stream: V7, ustar, GNU and pax, with long names and sparse files.
 
-docs/sources.md says why no library does this. Faults are raised as ValueError or EOFError.
+docs/architecture.md says why no library does this. Faults are raised as ValueError or EOFError.
 """
 
 import array

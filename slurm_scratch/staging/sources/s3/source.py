@@ -26,7 +26,7 @@ def open_url(url: str, extract: bool, no_sign_request: bool, request_payer: bool
     name, _, key = url.removeprefix("s3://").rstrip("/").partition("/")
     if "@" in name or re.search(r":\d+\Z", name):
         raise UsageError("an s3:// source cannot hold credentials or a host", "set the AWS_* variables")
-    if not name or not _is_text(url):
+    if not name or re.search("[\ud800-\udfff]", url):  # Those stand for bytes that are not UTF-8.
         raise UsageError(f"'{url}' is not a place in S3", "write s3://BUCKET/PREFIX")
     bucket = Bucket(name, no_sign_request, request_payer)
     listing, denial = bucket.list(key and f"{key}/"), None
@@ -46,10 +46,6 @@ def open_url(url: str, extract: bool, no_sign_request: bool, request_payer: bool
     from slurm_scratch.staging.sources.archives.detect import open_archive
 
     return open_archive(ObjectBlob(bucket, item))
-
-
-def _is_text(url: str) -> bool:
-    return not any("\ud800" <= char <= "\udfff" for char in url)
 
 
 def _entry(item: Object, path: bytes) -> Entry:
