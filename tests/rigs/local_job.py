@@ -119,6 +119,7 @@ class LocalJob:
     def _run(self, command):
         sys.stderr = open(self.dir / "said", "a", buffering=1)  # noqa: SIM115
         passes._QUIET, waiting.TO_BEGIN, os.fsync = 0, self._options.get("patience", 0), lambda _: None
+        passes._TIME_TO_END = 0
         open_files.own_processes = lambda: ()  # Reading /proc is slow.
         running = {job: queue.Started(restarts, 0, False) for job, restarts in self._running.items()}
         queue.active_jobs, queue.down_nodes = lambda *_, **__: running, lambda *_, **__: set()

@@ -182,9 +182,11 @@ def test_a_checkpoint_in_mid_write_is_not_saved_and_the_last_good_one_is_kept(la
     assert trees.read(laptop.dest) == {"ckpt": "better\n"} and os.listdir(laptop.dest) == ["ckpt"]
 
 
-def test_a_checkpoint_whose_writer_died_is_not_saved_in_the_moment_before_command_ends(laptop):
-    task = "exec 3>ckpt; echo st >&3; echo begun; read _; kill -9 $BASHPID"
-    script = f"echo good >ckpt; read _; ({task}); sleep 0.5; exit 1"
+@pytest.mark.parametrize("is_seen_open", [True, False])
+def test_a_checkpoint_whose_writer_died_is_not_saved_in_the_moment_before_command_ends(laptop, is_seen_open):
+    write, wait = "exec 3>ckpt; echo st >&3", "echo begun; read _"
+    task, lingers = (f"{write}; {wait}", 0.5) if is_seen_open else (f"{wait}; {write}", 1.5)
+    script = f"echo good >ckpt; read _; ({task}; kill -9 $BASHPID); sleep {lingers}; exit 1"
     with running(laptop, *OUT, *EVERY, *shell(script), status=1) as (go_on, run):
         wait_until(has(laptop.dest / "ckpt", "good\n"), "a pass")
         go_on()
@@ -430,6 +432,9 @@ def test_each_kind_of_change_is_saved_after_idle_passes(laptop):
         "rm d/g/f": lambda: not (dest / "d/g/f").exists(),
         "ln -s ../../far d/link": has(dest / "d/link", "1\n"),
         "echo 2 >../far": has(dest / "d/link", "2\n"),
+        "rm d/link": lambda: not (dest / "d/link").exists(),
+        "cd ..; mv out first; ln -s first out; echo 1 >out/f": has(dest / "f", "1\n"),
+        "mkdir second; echo 2 >second/f; ln -sfn second out": has(dest / "f", "2\n"),
     }
     with running(laptop, *OUT, *EVERY, *shell("; read _; ".join([*changes, ":"]))) as (go_on, _):
         for change, is_saved in changes.items():

@@ -146,3 +146,26 @@ def test_a_full_scratch_and_tmpdir_and_a_full_stderr_stop_no_save(sandbox):
             --every 1h 2>/dev/full
         ls m/r | wc -l; cmp s/out/big m/r/big""")
     assert said == "601\n"
+
+
+def test_a_pack_that_did_not_fit_gives_its_room_back(sandbox):
+    said = sandbox("""image
+        failed() { grep -q 'cannot write' ../../said; }; export -f failed
+        run m/a.tar 'head -c 40M /dev/urandom >big; until failed; do sleep 0.1; done
+            rm big; head -c 4M /dev/urandom >small' --every 0.1s 2>said || cat said
+        tar -tf m/a.tar""")
+    assert said == "small\n"
+
+
+def test_a_read_only_directory_is_so_again_after_a_commit_that_was_killed(sandbox):
+    said = sandbox("""run m/d 'mkdir ro; echo 1 >ro/f; chmod 555 ro' --resume 2>/dev/null
+        cat >dies.py <<END
+import os, sys
+from slurm_scratch.staging.save.read_only import ReadOnly
+ReadOnly.restore = lambda self: self._modes and os._exit(9)
+import slurm_scratch.__main__
+END
+        user $PYTHON dies.py run --out out:m/d --resume -- sh -c 'echo 22 >s/out/ro/f' 2>/dev/null || :
+        stat -c %a m/d/ro; rm -rf s; mkdir -m 777 s
+        run m/d 'cat ro/f' --resume 2>/dev/null; stat -c %a m/d/ro""")
+    assert said.split() == ["755", "22", "555"]

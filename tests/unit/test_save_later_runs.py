@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from slurm_scratch.staging.agents.protocol import Meter
+from slurm_scratch.staging.save import commit
 from tests.rigs import trees
 from tests.rigs.local_job import LocalJob, in_child
 from tests.rigs.site import NEEDS, side_by_side
@@ -192,3 +194,21 @@ def test_a_dest_with_room_for_two_checkpoints_is_enough_after_a_failure(site):
     mount = "mount -t tmpfs -o size=4m,uid=65534 tmpfs /mnt/home/d"
     site.run(script + run(rotate(3, 2), "--resume") + "ls d >seen", as_root=mount)
     assert (site.home / "seen").read_text() == "c3\n"
+
+
+def test_two_who_finish_a_commit_into_many_directories_both_apply_its_removals(tmp_path, monkeypatch):
+    def command(job):
+        trees.write(job.paths["n1"], new)
+        (job.paths["n1"] / "gone").unlink()
+        monkeypatch.setattr(commit, "apply", lambda *_: os.killpg(0, 9))
+
+    def finish():
+        outcome = commit.apply(str(generation), Meter())
+        assert not (outcome.blocked or outcome.conflicts or outcome.is_partial)
+
+    old, new = ({f"{number % 8}/{number}": text for number in range(1000)} for text in ("old", "newer"))
+    trees.write(tmp_path / "dest", old | {"gone": ""})
+    (job := LocalJob(tmp_path, nodes=1)).start(command).wait()
+    (generation,) = (path.parent for path in job.dest.glob(".scratch-saves/run-*/*/commit"))
+    assert [os.waitpid(pid, 0)[1] for pid in [in_child(finish), in_child(finish)]] == [0, 0]
+    assert trees.results(job.dest) == new

@@ -11,7 +11,7 @@ import functools
 import itertools
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -37,6 +37,7 @@ from slurm_scratch.staging.save.dest import (
 )
 from slurm_scratch.staging.save.formats import Action, CommitHeader, Ending, Entry, Step
 from slurm_scratch.staging.save.plan import IN_ORDER, Plan
+from slurm_scratch.staging.save.read_only import ReadOnly
 from slurm_scratch.staging.save.stage import Stage, hard_link, set_new_directory_mode, set_time
 from slurm_scratch.staging.save.together import JOURNALS
 
@@ -48,8 +49,6 @@ _RUN = 8192
 _SPREAD = 4
 # The size of a file such as `latest`.
 _HOLDS_A_NAME = 256
-# Another task's save may make a directory read-only again as often.
-_UNLOCK_TRIES = 20
 
 
 @dataclass
@@ -94,7 +93,7 @@ class Apply:
         self._outcome = Applied()
         self._touched: set[bytes] = set()
         self._made: set[bytes] = {b""}
-        self._unlocked: dict[bytes, int] = {}
+        self._read_only = ReadOnly(dest, generation)
         self._stages: dict[bytes, Stage] = {}
         # The files that this commit has set aside, and the groups that they are of.
         self._went_aside: set[bytes] = set()
@@ -107,7 +106,7 @@ class Apply:
                 for batch in parallel.batched(alike, _RUN if sort else 1):
                     self._take(batch, workers)
         finally:
-            self._lock_again()
+            self._read_only.restore()
         with contextlib.suppress(OSError):
             os.utime(self._generation)
             self._outcome.since = os.stat(self._generation).st_ctime_ns
@@ -117,12 +116,13 @@ class Apply:
     def _take(self, batch: list[Step], workers: parallel.Growing) -> None:
         """In a long run of files of one sort, none is likely to name another. The newest keep their order."""
         if batch[0].action is Action.FINISH:
-            self._lock_again()
+            self._read_only.restore()
         ordered = IN_ORDER if batch[0].action in (Action.PUT, Action.PUT_TREE) else 1
         others = batch[:-ordered]
         if self._dest.is_remote:  # Scattered, as a directory takes one change at a time.
             others.sort(key=lambda step: key(step.name))
-        is_spread = len({parent(step.name) for step in others if step.action is Action.PUT}) >= _SPREAD
+        directories = {parent(step.name) for step in others if step.action is Action.PUT}
+        is_spread = self._attempt.terms.can_link and len(directories) >= _SPREAD
         for _ in self._dest.each(self._put_via_link if is_spread else self._guarded, others, workers):
             pass
         for step in batch[-ordered:]:
@@ -136,7 +136,7 @@ class Apply:
             self._guarded(step, beside)
         finally:  # The upload has gone by now, so no one can make this link again.
             with contextlib.suppress(OSError):
-                self._unlocking(step.name, lambda: os.unlink(beside))
+                self._read_only.despite(step.name, lambda: os.unlink(beside))
 
     def _guarded(self, step: Step, via: bytes = b"") -> None:
         self._meter.advance(0, self._dest.describe(step.name))
@@ -181,7 +181,7 @@ class Apply:
         path = self._dest.path(name)
         if not (found := lstat(path)):
             with contextlib.suppress(FileExistsError):
-                self._unlocking(name, lambda: os.mkdir(path, mode))
+                self._read_only.despite(name, lambda: os.mkdir(path, mode))
             found = os.lstat(path)
         if stat.S_ISLNK(found.st_mode) and name not in self._dest.typed:
             raise OSError(errno.ELOOP, f"{self._dest.describe(name)} is a symlink")
@@ -217,28 +217,6 @@ class Apply:
             self._stages[top] = Stage.apart(self._dest, top, place)
         return self._stages[top]
 
-    def _unlocking(self, name: bytes, action: Callable[[], object]) -> None:
-        """An earlier save, or another task's, may have made the name's directory read-only."""
-        directory = parent(name)
-        for _ in range(_UNLOCK_TRIES):
-            try:
-                action()
-                return
-            except PermissionError:
-                found = os.stat(self._dest.path(directory))
-                if not directory or found.st_uid != os.geteuid():
-                    raise
-                if not found.st_mode & 0o200:
-                    self._unlocked[directory] = stat.S_IMODE(found.st_mode)
-                    os.chmod(self._dest.path(directory), self._unlocked[directory] | 0o200)
-        action()
-
-    def _lock_again(self) -> None:
-        while self._unlocked:
-            name, mode = self._unlocked.popitem()
-            with contextlib.suppress(OSError):
-                os.chmod(self._dest.path(name), mode)
-
     def _put(self, step: Step, via: bytes) -> None:
         upload, path = self._upload(step), self._dest.path(step.name)
         self._make_way_to(step)
@@ -248,13 +226,13 @@ class Apply:
             self._put_in_vain(step, found)
             return
         if found and step.keep and lstat(upload):
-            self._unlocking(step.name, lambda: self._keep(step, stays=True))
+            self._read_only.despite(step.name, lambda: self._keep(step, stays=True))
         elif step.keep:
             self._keep_what_was_taken(step)
         is_exclusive = not found and self._dest.filesystem.startswith("nfs")
         move = moves.move_exclusively if is_exclusive else functools.partial(moves.move_via, via)
         try:
-            self._unlocking(step.name, lambda: move(upload, path))
+            self._read_only.despite(step.name, lambda: move(upload, path))
         except (FileNotFoundError, FileExistsError):
             self._put_in_vain(step, self._look(step.name))
 
@@ -264,7 +242,8 @@ class Apply:
             if not self._dest.has(self._dest.stamp(step.name, found), stamp_of(step.entry)):
                 self._outcome.unsaved.add(key(step.name))
         elif found and os.path.samestat(upload, found):
-            os.unlink(self._upload(step))
+            with contextlib.suppress(FileNotFoundError):  # Someone else may be taking the same step.
+                os.unlink(self._upload(step))
         elif not found and not step.group:
             raise OSError(errno.ESTALE, "its directory has gone")
         elif found and stat.S_ISDIR(found.st_mode):
@@ -280,7 +259,7 @@ class Apply:
         self._make_way_to(step)
         with contextlib.suppress(OSError):
             if not self._look(step.name):
-                self._unlocking(step.name, lambda: moves.rename(upload, self._dest.path(step.name)))
+                self._read_only.despite(step.name, lambda: moves.rename(upload, self._dest.path(step.name)))
                 return
         for each in self._steps_below(step):
             self._guarded(each)
@@ -358,10 +337,10 @@ class Apply:
         if step.entry.kind == DIRECTORY:
             with contextlib.suppress(OSError):  # It may hold what is not ours.
                 if found and os.path.isdir(self._generation):
-                    self._unlocking(step.name, lambda: os.rmdir(path))
-                    self._unlocked.pop(step.name, None)
+                    self._read_only.despite(step.name, lambda: os.rmdir(path))
+                    self._read_only.forget(step.name)
         elif found and self._dest.stamp(step.name, found) == step.expected:
-            self._unlocking(step.name, lambda: self._keep(step, stays=False))
+            self._read_only.despite(step.name, lambda: self._keep(step, stays=False))
         else:
             self._keep_what_was_taken(step)
 

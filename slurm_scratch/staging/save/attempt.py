@@ -5,7 +5,7 @@
         claim                the process that it belongs to
         due                  the nodes that will rescue what it does not save
         directories          those that DEST had when it began
-        GENERATION/          one save: tree/, tail-*, part-NODE, state, and `plan` until it becomes `commit`
+        GENERATION/          one save: its uploads, part-NODE, state, and `plan` until it becomes `commit`
       ended-NAME/            the same once it has been taken away, with the rescues' part-NODE and busy-NODE
       overtaken-NAME/        the same once a later attempt has started without its rescue
       state-NAME             what a resume must know of its last commit

@@ -51,6 +51,7 @@ class Contents:
     def __init__(self, entry: Entry, path: bytes, label: str, meter: Meter, may_grow: bool = False) -> None:
         self.entry, self._path, self._label, self._meter = entry, path, label, meter
         self.may_grow, self._is_copy = may_grow, False
+        self._plain_mode: int | None = None
         # The digests of its beginnings, by their lengths.
         self._digests = {0: EMPTY}
         try:
@@ -133,10 +134,18 @@ class Contents:
             return os.pread(self.file.fd, min(_SAMPLE, self.entry.size), 0)
         return b""
 
-    def acl(self) -> list[acl.Rule]:
-        with contextlib.suppress(OSError):
-            return acl.read(self._path if self._is_copy else self.file.fd)
-        return []
+    def plain_mode(self) -> int:
+        """For a copy that has no ACL."""
+        if self._plain_mode is None:
+            self._plain_mode = self.entry.mode
+            with contextlib.suppress(OSError):
+                if self.entry.mode & 0o077 and (rules := acl.read(self.file.fd)):
+                    self._plain_mode = acl.plain_mode(self.entry.mode, rules)
+        return self._plain_mode
+
+    def _read_from(self, copy: Handle) -> None:
+        self.plain_mode()
+        self.file, self._is_copy = copy, True
 
     def clone(self, copy: Handle) -> bool:
         """From now on, read a copy that shares the file's blocks. False if the filesystem has no such."""
@@ -145,7 +154,7 @@ class Contents:
         except OSError:
             return False
         self.check()
-        self.file, self._is_copy = copy, True
+        self._read_from(copy)
         return True
 
     def copy_to(self, copy: Handle) -> None:
@@ -153,7 +162,7 @@ class Contents:
         for offset, data in self.blocks():
             descriptors.write_all(copy.fd, data, offset)
         os.ftruncate(copy.fd, self.entry.size)
-        self.file, self._is_copy = copy, True
+        self._read_from(copy)
 
     def begins_with(self, path: bytes, length: int) -> bool:
         """Whether another file, which has `length` bytes, is the same as so much of this one."""

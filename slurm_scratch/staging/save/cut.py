@@ -50,6 +50,8 @@ class Look(NamedTuple):
     # Seconds for which the youngest new file, and the youngest that is being written over, have been open.
     new_for: float | None
     rewritten_for: float | None
+    # A file has been written over with less, as it is by a writer that dies.
+    has_shrunk: bool
     special: str
     dangling: str
     # The files and bytes that came from DEST and are unchanged.
@@ -107,7 +109,7 @@ class Cut:
 
     def look(self, meter: Meter, is_final: bool) -> Look:
         self.release()
-        self._was_idle = False
+        self._was_idle = self._has_shrunk = False
         self._meter, self._is_final, self._began, self._writers = meter, is_final, time.time_ns(), Writers()
         self.listing, self._listed, self._view = self.list_again(meter), Spool(Entry), View()
         self.journals = set()
@@ -156,6 +158,7 @@ class Cut:
             quiet=quiet,
             new_for=self._ages.get(True),
             rewritten_for=self._ages.get(False),
+            has_shrunk=self._has_shrunk,
             special=str(listing.special),
             dangling=str(listing.dangling),
             inherited=(old_files, old_size),
@@ -190,7 +193,7 @@ class Cut:
         self._open[entry.path] = entry, since
         is_log = (
             change.was
-            and _has_grown(change)
+            and _growth(change) > 0
             and (change.was.entry.is_open or self._writers.only_appends(source))
         )
         if change.action is Action.PUT and not is_log:
@@ -206,13 +209,14 @@ class Cut:
         if entry.kind != FILE:
             return False
         self.changed_files, self.changed_bytes = self.changed_files + 1, self.changed_bytes + entry.size
+        self._has_shrunk |= _growth(change) < 0
         if is_recent and entry.ctime > self._began - resolution(entry.ctime):
             entry.is_unsure = True
         if entry.is_open or entry.path in self._hot or (is_recent and len(self._busy) < _MOST_WATCHED):
             self._busy[entry.path] = change
         elif change.action is Action.PUT or self.pins_all:
             self._note_for_pin(change)
-        return entry.is_open or _has_grown(change)
+        return entry.is_open or _growth(change) > 0
 
     def _note_for_pin(self, change: Change) -> None:
         if self._most_pinned:
@@ -356,9 +360,10 @@ class Cut:
         self._hot.add(path)
 
 
-def _has_grown(change: Change) -> bool:
+def _growth(change: Change) -> int:
+    """In bytes, of a file that has been written in place."""
     was, entry = change.was, change.entry
-    return bool(was and was.entry.inode == entry.inode and was.entry.size < entry.size)
+    return entry.size - was.entry.size if was and was.entry.inode == entry.inode else 0
 
 
 def _differing(first: View, second: View) -> bytes:

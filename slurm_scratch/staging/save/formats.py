@@ -191,6 +191,8 @@ class Terms(Struct, frozen=True):
     keeps_times: bool = True
     folds_case: bool = False
     can_extend: bool = False
+    # It makes hard links, and shows them as one file.
+    can_link: bool = False
 
 
 class PartHeader(Struct):

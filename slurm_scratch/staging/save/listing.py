@@ -89,7 +89,8 @@ class Listing:
             return False
         total, waiting = 0, [directory_entry(b"")]
         try:
-            if os.stat(self.top).st_ctime_ns != self.found.st_ctime_ns:
+            now = os.stat(self._label)
+            if not os.path.samestat(now, self.found) or now.st_ctime_ns != self.found.st_ctime_ns:
                 return False
             while waiting:
                 names = self.names(directory := waiting.pop())

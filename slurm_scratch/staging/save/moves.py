@@ -54,7 +54,7 @@ def move(source: bytes, target: bytes) -> None:
 def move_via(beside: bytes, source: bytes, target: bytes) -> None:
     """By way of a hard link in the target's directory, if a name for that is given and it can be made."""
     if beside and hard_link(source, beside):
-        rename(beside, target)
+        move(beside, target)
         os.unlink(source)
     else:
         move(source, target)

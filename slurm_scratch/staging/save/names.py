@@ -84,14 +84,14 @@ def bids(changes: Iterable[Change], prefix: bytes, taken: Iterable[bytes] = ()) 
 def with_digests(
     changes: Iterable[Change], wanted: Iterable[bytes], digest: Callable[[Entry], int], dest: Dest | None
 ) -> Iterator[Change]:
-    def digested(pair: tuple[Change | None, bytes | None]) -> Change | None:
+    def digested(pair: tuple[Change, bytes | None]) -> Change:
         change, path = pair
-        if change and path and change.entry.kind == FILE and change.action is not Action.REMOVE:
+        if path and change.entry.kind == FILE and change.action is not Action.REMOVE:
             change.entry.digest = digest(change.entry)
         return change
 
     pairs = _with_each(changes, ((path, path) for path in wanted))
-    return filter(None, dest.each(digested, pairs) if dest else map(digested, pairs))
+    return dest.each(digested, pairs) if dest else map(digested, pairs)
 
 
 class Names:
@@ -226,7 +226,7 @@ def _is_twin(bid: Bid, keeper: Bid) -> bool:
 
 def _with_each(
     changes: Iterable[Change], others: Iterable[tuple[bytes, spool.T]]
-) -> Iterator[tuple[Change | None, spool.T | None]]:
+) -> Iterator[tuple[Change, spool.T | None]]:
     """Like `spool.joined`, for changes of which two may have one path."""
     for group, other in spool.joined(spool.changes_by_path(changes), others):
         for change in group or ():
@@ -236,7 +236,6 @@ def _with_each(
 def ruled(changes: Iterable[Change], rulings: Iterable[Ruling], prefix: bytes) -> Iterator[Change]:
     by_path = ((path, list(group)) for path, group in itertools.groupby(rulings, lambda each: each.path))
     for change, found in _with_each(changes, by_path):
-        assert change
         is_removal = change.action is Action.REMOVE
         ruling = next((each for each in found or () if each.is_for_removal == is_removal), None)
         if not ruling:

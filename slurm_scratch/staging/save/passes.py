@@ -136,7 +136,7 @@ class Passes:
             waited, looks = time.monotonic() - self._start, self._look()
             if not any(look.may_have_changes for look in looks):
                 return False
-            self._has_seen_rewrite |= any(look.rewritten_for is not None for look in looks)
+            self._has_seen_rewrite |= any(look.has_shrunk or look.rewritten_for is not None for look in looks)
             quiet = min(look.quiet for look in looks)
             wanted = self._wanted_quiet(quiet, waited)
             is_patient = waited < probation(self._every, is_new=False) + 1

@@ -41,5 +41,12 @@ def probe(attempt: Attempt) -> Attempt:
         descriptors.write_all(file.fd, b"\n", len(text))
         file.close()
         can_extend = os.lstat(claim).st_size == len(text) + 1
+    can_link = False
+    with contextlib.suppress(OSError):
+        os.link(claim, path)
+        can_link = os.path.samestat(os.lstat(claim), os.lstat(path))
+        os.unlink(path)
     folds_case = os.path.lexists(f"{attempt.directory}/CLAIM") and not attempt.terms.is_archive
-    return attempt.having(keeps_times=keeps_times, folds_case=folds_case, can_extend=can_extend)
+    return attempt.having(
+        keeps_times=keeps_times, folds_case=folds_case, can_extend=can_extend, can_link=can_link
+    )

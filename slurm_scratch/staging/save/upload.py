@@ -285,10 +285,7 @@ class Upload:
         entry, contents, start = change.entry, self._cut.contents(change.entry), b""
         if found and self._has_only_grown(change, found, contents):
             return self._upload_tail(change, contents, found.st_size)
-        mode = entry.mode
-        if mode & 0o077 and (rules := contents.acl()):
-            mode = acl.plain_mode(mode, rules)
-        file = self._stage.create(self._name_in_stage(change), change, mode, found)
+        file = self._stage.create(self._name_in_stage(change), change, contents.plain_mode(), found)
         try:
             # With few files, no other thread fills the waits of this one.
             is_alone = entry.size > 16 * BLOCK and self._cut.changed_files <= 4

@@ -72,15 +72,18 @@ class Pack:
             except Exception as error:
                 self._failure = error
 
-        self._await_flush()
+        self.await_flush()
         self._flushing = parallel.spawn(write, self._pieces)
         self._pieces, self._buffered = [], 0
 
-    def _await_flush(self) -> None:
+    def await_flush(self) -> None:
         if self._flushing:
             self._flushing.join()
-        if self._failure:
-            raise self._failure
+        try:
+            if self._failure:
+                raise self._failure
+        finally:  # A cycle would keep the file open, and so DEST full.
+            self._failure = None
 
     def add_link(self, name: bytes, entry: Entry) -> bool:
         """False unless it is a later name of a file that is in this pack."""
@@ -145,7 +148,7 @@ class Pack:
     def finish(self, is_last: bool) -> None:
         self._put(bytes(2 * _RECORD if is_last else 0))
         self._flush()
-        self._await_flush()
+        self.await_flush()
         self._write(self._compressor.flush())
 
 

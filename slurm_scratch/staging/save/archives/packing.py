@@ -11,7 +11,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import acl
 from slurm_scratch.staging.files.descriptors import if_supported
-from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
+from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.save import spool
@@ -145,14 +145,13 @@ class Packing:
         entry, listing = change.entry, self._cut.listing
         try:
             file = self._cut.contents(entry) if entry.kind == FILE else None
+            rules = acl.read(listing.source(entry)) if entry.kind == DIRECTORY else []
         except Unreadable as error:
             raise _CannotOpen(str(error)) from None
-        if entry.kind != SYMLINK and entry.mode & 0o077:
-            try:
-                rules = file.acl() if file else acl.read(listing.source(entry))
-            except FileNotFoundError:
-                raise Changed(f"{listing.describe(entry.path)} vanished while it was being copied") from None
-            entry = replace(entry, mode=acl.plain_mode(entry.mode, rules)) if rules else entry
+        except FileNotFoundError:
+            raise Changed(f"{listing.describe(entry.path)} vanished while it was being copied") from None
+        if (mode := file.plain_mode() if file else acl.plain_mode(entry.mode, rules)) != entry.mode:
+            entry = replace(entry, mode=mode)
         if not file:
             packed.add(change.name, entry)
         elif not (self._keeps_links and packed.add_link(change.name, entry)):
@@ -179,11 +178,14 @@ def new_pack(path: bytes, attempt: Attempt, meter: Meter, is_last: bool) -> Iter
         written += len(data)
         meter.advance(0)
 
+    packed = Pack(attempt.terms.dest, write)
     try:
-        yield (packed := Pack(attempt.terms.dest, write))
+        yield packed
         packed.finish(is_last)
         file.finish(written, None, flush=True)
     except BaseException:
+        with contextlib.suppress(Exception):
+            packed.await_flush()
         file.discard()
         raise
 
