@@ -56,6 +56,15 @@ def test_a_link_out_of_the_directory_works_in_the_copy_and_is_not_replaced(work)
     assert os.readlink(work.home / "POTCAR") == "../POTCAR"
 
 
+def test_a_link_out_of_the_directory_keeps_its_text_when_it_is_moved_or_copied(work):
+    trees.write(work.home.parent, {"POTCAR": "p"})
+    (work.home / "P").symlink_to("../POTCAR")
+    (work.home / "sub/P").symlink_to("../../POTCAR")
+    assert here(work, script="mv P Q; cp -a sub copy; cat Q copy/P; mv sub/P R").stdout == "pp"
+    links = {str(path.relative_to(work.home)): os.readlink(path) for path in work.home.rglob("[PQR]")}
+    assert links == {"Q": "../POTCAR", "copy/P": "../../POTCAR", "R": "../../POTCAR"}
+
+
 @pytest.mark.parametrize("inputs", [[], ["--in", "job.com"]])
 @pytest.mark.parametrize("mirror", [[], ["--no-mirror"]])
 def test_it_resumes_without_what_command_removed(work, inputs, mirror):

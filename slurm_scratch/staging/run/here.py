@@ -23,7 +23,7 @@ from slurm_scratch.staging.run.output import Output
 from slurm_scratch.staging.run.request import Request
 from slurm_scratch.staging.save import resume
 from slurm_scratch.staging.save.attempt import SET_APART, remove_tree
-from slurm_scratch.staging.save.listing import Listing
+from slurm_scratch.staging.save.listing import Listing, mended_link
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec, output_spec
 from slurm_scratch.staging.stage_in.target import try_lock, work_directory
@@ -152,6 +152,7 @@ class Copy(Worker):
     def adopt(self, directories: list[tuple[str, int]]) -> None:
         """Nothing in the copy so far is a result. A link that leads out of it is mended."""
         saver, meter = self.node.worker(Saver), self.node.meter
+        dest = os.fsencode(saver.spec.dest)
         everything, made = replace(saver.spec, include=(), exclude=()), {""}
         for path, mode in directories:
             if os.path.dirname(path) in made and not os.path.islink(copy := f"{everything.full_path}/{path}"):
@@ -160,15 +161,14 @@ class Copy(Worker):
                 made.add(path)
         saver.index.add_staged_in()
         for entry in (listing := Listing(everything, meter)):
-            reached = os.path.normpath(os.path.join(os.path.dirname(entry.path), entry.link))
             if entry.kind != SYMLINK and entry.mode >> 3 & ~entry.mode & 0o7:
                 # Its group has more say than others, and must go with it if COMMAND renames it.
                 with contextlib.suppress(OSError):
-                    original = os.lstat(os.path.join(os.fsencode(everything.dest), entry.path))
+                    original = os.lstat(os.path.join(dest, entry.path))
                     if not entry.source and original.st_gid != os.getegid():
                         os.chown(listing.source(entry), -1, original.st_gid)
-            if entry.kind == SYMLINK and reached.split(b"/")[0] == b"..":
+            if entry.kind == SYMLINK and (text := mended_link(dest, entry.path, entry.link)):
                 with contextlib.suppress(OSError):
                     os.unlink(link := listing.source(entry))
-                    os.symlink(os.path.normpath(os.path.join(os.fsencode(everything.dest), reached)), link)
+                    os.symlink(text, link)
         saver.index.adopt(Listing(everything, meter))

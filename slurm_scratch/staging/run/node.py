@@ -29,8 +29,8 @@ from slurm_scratch.staging.stage_in.target import try_lock, unlock
 def reopen(saver: Saver, save: Pending, note: Note, directory: str) -> None:
     """Has `saver` take up a note's save. `directory` is where the job's directory is now."""
     spec = OutputSpec(*astuple(save.spec))
-    names = [name for name in (note.job_dir, *note.other_names) if name and name != directory]
-    for name in names:
+    names = [name for name in (note.job_dir, *note.other_names) if name]
+    for name in (name for name in names if name != directory):
         if paths.is_within(spec.scratch, name):
             spec = replace(
                 spec, scratch=os.path.join(directory, paths.inside(name, spec.scratch)).rstrip("/")

@@ -20,7 +20,7 @@ from slurm_scratch.staging.run.final import FinalSave, Outcome
 from slurm_scratch.staging.run.leftovers import Leftovers
 from slurm_scratch.staging.run.output import Output, messages
 from slurm_scratch.staging.save.formats import Ending
-from slurm_scratch.staging.save.passes import Passes, Pauser
+from slurm_scratch.staging.save.passes import Passes, Pauser, on_each
 from slurm_scratch.text import say
 
 R = TypeVar("R")
@@ -46,20 +46,11 @@ class Outputs:
         return iter(self._outputs)
 
     def _each(self, work: Callable[[Output], R]) -> list[R]:
-        """On all outputs at once. The first failure is raised when all have ended."""
+        def in_turn(output: Output) -> R:
+            with self._turns[output.mount]:
+                return work(output)
 
-        def guarded(output: Output) -> R | ScratchError:
-            try:
-                with self._turns[output.mount]:
-                    return work(output)
-            except ScratchError as error:
-                return error
-
-        results = parallel.unordered(guarded, self._outputs, len(self._outputs))
-        for result in results:
-            if isinstance(result, ScratchError):
-                raise result
-        return [result for result in results if not isinstance(result, ScratchError)]
+        return on_each(in_turn, self._outputs, len(self._outputs))
 
     def claim(self, token: str) -> None:
         self._pausers.call(Pauser.expect, token)

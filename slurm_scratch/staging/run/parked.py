@@ -19,77 +19,64 @@ from slurm_scratch import layout, mounts
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
-from slurm_scratch.staging.paths import MOST_LINKS
 from slurm_scratch.staging.run import journal, leftovers, notes
+from slurm_scratch.staging.save.dest import way_to
 from slurm_scratch.text import printable
 
 # Root keeps the last 8 KiB of our stderr.
 _MOST_LOG_TEXT = 6000
 
 
-def _with_real_parent(path: str) -> str:
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-
-
 class Results:
-    """What a save may read. Paths are as they were while the job ran, since its symlinks name those."""
+    """What a save may read in a parked directory. Its symlinks may still name it by any of `names`."""
 
-    def __init__(self, parked: str, was_at: str, other_names: Iterable[str] = ()) -> None:
-        self._parked, self.top = os.path.realpath(parked), _with_real_parent(was_at)
-        self._other_names = {self._parked, *map(_with_real_parent, other_names)}
+    def __init__(self, parked: str, names: Iterable[str]) -> None:
+        self._top = os.fsencode(os.path.realpath(parked))
+        split = (os.path.split(os.fsencode(name)) for name in names)
+        self._moved = {os.path.join(os.path.realpath(parent), name): self._top for parent, name in split}
         # Kept with all that is below them; and the directories and symlinks that lead to those.
-        self._whole: set[str] = set()
-        self._ways: set[str] = set()
+        self._whole: set[bytes] = set()
+        self._ways: set[bytes] = set()
 
-    def add(self, path: str) -> None:
-        waiting = [self._resolve(os.path.join(self.top, path))]
+    def add(self, given: str) -> None:
+        waiting = [self._resolve(os.path.join(self._top, os.fsencode(given)))]
         while waiting:
             if (path := waiting.pop()) not in self._whole:
                 self._whole.add(path)
-                targets = map(self._resolve, self._links(path))
-                waiting += (target for target in targets if paths.is_within(target, self.top))
+                targets = map(self._resolve, _links(path))
+                waiting += (target for target in targets if paths.is_within(target, self._top))
 
-    def others(self) -> Iterator[str]:
-        """All else, where it is now."""
-        waiting = [] if any(paths.is_within(self.top, path) for path in self._whole) else [self.top]
+    def others(self) -> Iterator[bytes]:
+        names = self._top, *self._moved
+        is_all_kept = any(paths.is_within(name, path) for name in names for path in self._whole)
+        waiting = [] if is_all_kept else [self._top]
         while waiting:
             directory = waiting.pop()
-            for name in os.listdir(self._now(directory)):
-                path = f"{directory}/{name}"
-                if path in self._whole or (name.startswith(".scratch-") and name != layout.WORK):
+            for name in os.listdir(directory):
+                path = os.path.join(directory, name)
+                if path in self._whole or (name.startswith(b".scratch-") and name != layout.WORK.encode()):
                     continue
                 if path not in self._ways:
-                    yield self._now(path)
-                elif stat.S_ISDIR(os.lstat(self._now(path)).st_mode):
+                    yield path
+                elif stat.S_ISDIR(os.lstat(path).st_mode):
                     waiting.append(path)
 
-    def _now(self, path: str) -> str:
-        return self._parked + path.removeprefix(self.top) if paths.is_within(path, self.top) else path
+    def _resolve(self, path: bytes) -> bytes:
+        way = list(way_to(path, self._moved))
+        self._ways.update(way)
+        return way[-1]
 
-    def _resolve(self, path: str) -> str:
-        """Like realpath, and notes each name on the way."""
-        here, names, links = "/", path.split("/")[::-1], 0
-        while names and links <= MOST_LINKS:
-            here = os.path.normpath(os.path.join(here, names.pop()))
-            here = self.top if here in self._other_names else here
-            self._ways.add(here)
-            if os.path.islink(self._now(here)):
-                text, links = os.readlink(self._now(here)), links + 1
-                here = "/" if text.startswith("/") else os.path.dirname(here)
-                names += text.split("/")[::-1]
-        return here
 
-    def _links(self, path: str) -> Iterator[str]:
-        """Raises at a directory that cannot be read, since it might hold one."""
-        waiting = [path] if os.path.isdir(self._now(path)) and not os.path.islink(self._now(path)) else []
-        while waiting:
-            directory = waiting.pop()
-            with os.scandir(self._now(directory)) as entries:
-                for entry in entries:
-                    if entry.is_symlink():
-                        yield f"{directory}/{entry.name}"
-                    elif entry.is_dir():
-                        waiting.append(f"{directory}/{entry.name}")
+def _links(top: bytes) -> Iterator[bytes]:
+    """Raises at a directory that cannot be read, since it might hold one."""
+    waiting = [top] if os.path.isdir(top) and not os.path.islink(top) else []
+    while waiting:
+        with os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if entry.is_symlink():
+                    yield entry.path
+                elif entry.is_dir():
+                    waiting.append(entry.path)
 
 
 def trim(parked: str, was_at: str) -> None:
@@ -97,7 +84,7 @@ def trim(parked: str, was_at: str) -> None:
     found = [notes.read(parked, name) for name in notes.names(parked)]
     # Root may have had to guess where the directory was.
     was_at = next((note.job_dir for note in found if note.job_dir), was_at)
-    results = Results(parked, was_at, (name for note in found for name in note.other_names))
+    results = Results(parked, [was_at, *(name for note in found for name in note.other_names)])
     if any(paths.is_within(mount.point, os.path.realpath(parked)) for mount in mounts.read_all()):
         raise ScratchError("something is mounted in it")
     if writer := leftovers.writer_in(parked):
@@ -106,10 +93,10 @@ def trim(parked: str, was_at: str) -> None:
         note.check_place()
         for path, _ in note.outputs:
             results.add(path)
-    for path in list(results.others()):
+    for other in list(results.others()):
         # What is left in a read-only directory only takes space.
         with contextlib.suppress(OSError):
-            descriptors.remove(descriptors.open_directory(os.path.dirname(path)), os.path.basename(path))
+            descriptors.remove(descriptors.open_directory(os.path.dirname(other)), os.path.basename(other))
 
 
 def logs(parked: str) -> list[str]:

@@ -57,8 +57,12 @@ def is_below(name: bytes, directory: bytes) -> bool:
 def way_to(path: bytes, moved: Mapping[bytes, bytes]) -> Iterator[bytes]:
     """Each real path that a lookup comes to, symlinks included. `moved` has directories' new places."""
     here, names, links = b"/", path.split(b"/")[::-1], 0
+    # The way out of a moved directory leads to where its first name was.
+    first_names = {now: was for was, now in reversed(list(moved.items()))}
     while names and links <= MOST_LINKS:
-        here = os.path.normpath(os.path.join(here, names.pop()))
+        if (name := names.pop()) == b"..":
+            here = first_names.get(here, here)
+        here = os.path.normpath(os.path.join(here, name))
         yield (here := moved.get(here, here))
         if os.path.islink(here):
             names += os.path.join(os.path.dirname(here), os.readlink(here)).split(b"/")[::-1]

@@ -28,6 +28,20 @@ def link_key(path: bytes, text: bytes) -> int:
     return key(b"%b\0%b" % (path, text))
 
 
+def mended_link(dest: bytes, path: bytes, text: bytes) -> bytes | None:
+    """For a copy of DEST: an absolute text for a link that leads out. Each /. in it stands for one level."""
+    reached = os.path.normpath(os.path.join(parent(path), text))
+    if reached.split(b"/")[0] != b"..":
+        return None
+    return dest + b"/." * (1 + path.count(b"/")) + b"/" + reached
+
+
+def _unmended(dest: bytes, text: bytes) -> bytes | None:
+    """The text that `mended_link` was given, which a link keeps wherever COMMAND moves it."""
+    found = re.fullmatch(rb"%b/\.((?:/\.)*)/(\.\.(?:/.*)?)" % re.escape(dest), text, re.DOTALL)
+    return b"../" * found[1].count(b"/") + found[2] if found else None
+
+
 def directory_entry(path: bytes, mode: int = 0) -> Entry:
     """For a directory whose times do not matter."""
     return Entry(path, DIRECTORY, mode, size=0, mtime=0, ctime=0, inode=0)
@@ -46,7 +60,7 @@ class Listing:
         own_links: Container[int] | None = None,
         moved: Mapping[str, str] | None = None,
     ) -> None:
-        self._meter, self._own_links = meter, own_links
+        self._meter, self._own_links, self._dest = meter, own_links, os.fsencode(spec.dest)
         self._moved: dict[bytes, bytes] = {}
         for was, now in (moved or {}).items():
             directory, name = os.path.split(os.fsencode(was))
@@ -212,7 +226,7 @@ class Listing:
         text = os.readlink(real)
         if self._own_links is not None and link_key(path, text) not in self._own_links:
             target = self._resolve(os.path.join(os.path.dirname(real), text))
-            if lasting := self._lasting_text(path, text, target, is_followed):
+            if lasting := _unmended(self._dest, text) or self._lasting_text(path, text, target, is_followed):
                 text = lasting
             elif os.path.exists(target) and not os.path.islink(target) and not self._loops(path, target):
                 return self._entry(path, target, is_followed=True)

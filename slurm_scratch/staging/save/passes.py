@@ -19,6 +19,7 @@ from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.processes import Command, now
 from slurm_scratch.staging.save.report import Spoilt
 
+T = TypeVar("T")
 R = TypeVar("R")
 
 # The seconds without a change that make a moment a good one: between checkpoints, and not inside one.
@@ -29,6 +30,22 @@ _TRIES, _PAUSED_TRIES = 4, 2
 _AT_ONCE = 8
 # The seconds from a writer's death, which closes its half-written file, to the end of COMMAND.
 _TIME_TO_END = 2.0
+
+
+def on_each(work: Callable[[T], R], outputs: Sequence[T], at_once: int) -> list[R]:
+    """The first failure is raised when all have ended."""
+
+    def guarded(output: T) -> R | ScratchError:
+        try:
+            return work(output)
+        except Exception as error:
+            return as_failure(error)
+
+    results = parallel.unordered(guarded, outputs, at_once)
+    for result in results:
+        if isinstance(result, ScratchError):
+            raise result
+    return [result for result in results if not isinstance(result, ScratchError)]
 
 
 def probation(every: float, is_new: bool) -> float:
@@ -74,22 +91,13 @@ class Passes:
             yield
 
     def _each(self, step: Callable[[Save], R]) -> list[R]:
-        """The first failure is raised when all have ended."""
+        def in_turn(save: Save) -> R:
+            with self._turns[save]:
+                if self._is_given_up:
+                    raise Stopped
+                return step(save)
 
-        def guarded(save: Save) -> R | ScratchError:
-            try:
-                with self._turns[save]:
-                    if self._is_given_up:
-                        raise Stopped
-                    return step(save)
-            except Exception as error:
-                return as_failure(error)
-
-        results = parallel.unordered(guarded, self._saves, _AT_ONCE)
-        for result in results:
-            if isinstance(result, ScratchError):
-                raise result
-        return [result for result in results if not isinstance(result, ScratchError)]
+        return on_each(in_turn, self._saves, _AT_ONCE)
 
     def save(self, is_asked_for: bool = False) -> bool:
         """One pass. True if it has saved something. One that a user waits for is less patient."""
