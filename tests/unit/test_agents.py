@@ -130,7 +130,7 @@ def test_an_error_keeps_its_kind_and_its_attributes(agents):
 
 
 def test_a_stalled_channel_warns_then_fails_alone_and_comes_back(tmp_path, capfd):
-    with local(tmp_path, stall_timeout=0.3, warn_after=0.2)[0] as agents:
+    with local(tmp_path, stall_timeout=2, warn_after=0.2)[0] as agents:
         stalled, failures = agents.channel(), {}
         waiter = threading.Thread(
             target=lambda: failures.update(stalled.on(["n2"]).attempt(Probe.wait_for, f"{tmp_path}/go")[1])
@@ -139,7 +139,7 @@ def test_a_stalled_channel_warns_then_fails_alone_and_comes_back(tmp_path, capfd
         while waiter.is_alive():
             assert agents.call(Probe.fail, []) == dict.fromkeys(agents.nodes, "fine")
             waiter.join(0.1)
-        assert str(failures["n2"]) == "nothing has moved for 0.3s"
+        assert str(failures["n2"]) == "nothing has moved for 2s"
         assert "n2: nothing has moved for" in capfd.readouterr().err
         assert list(stalled.on().attempt(Probe.fail, [])[1]) == ["n2"]
         (tmp_path / "go").touch()

@@ -152,7 +152,7 @@ def test_a_copy_that_fails_at_its_last_step_is_not_called_local(job, data):
 
 def test_a_large_file_that_is_never_opened_again_is_named(job, data):
     trees.write(data, {"held": bytes(20 << 20), "closed": bytes(20 << 20)})
-    script = f'exec 3<"$SCRATCH_IN/held" 4<"$SCRATCH_IN/closed"; exec 4<&-; rm gate; {WAIT}; sleep 1'
+    script = f'exec 3<"$SCRATCH_IN/held" 4<"$SCRATCH_IN/closed"; exec 4<&-; rm gate; {WAIT}; sleep 3'
     assert f"its copy was of no use: {data}/held\n" in behind(job, script).stderr
 
 

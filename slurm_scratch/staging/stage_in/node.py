@@ -272,12 +272,14 @@ class Receiver(Sink):
         """Each of this node's entries, what has its name here, and whether that is a copy of it."""
         sources = {} if self._cache or self._name else self._origins()
         own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in sources.items()}
-        if not self._destination.stat(b""):
-            yield from ((entry, None, False) for entry in self._mine(self.manifest))
-            return
+        missing: set[bytes] = set()
         for entry in self._mine(self.manifest):
-            self.node.meter.advance(0)
-            found = self._destination.stat(entry.path)
+            found = None
+            if entry.path.rpartition(b"/")[0] not in missing:
+                self.node.meter.advance(0)
+                found = self._destination.stat(entry.path)
+            if entry.kind == DIRECTORY and not found:
+                missing.add(entry.path)
             is_held = (
                 entry.kind == FILE
                 and found
