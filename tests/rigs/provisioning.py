@@ -51,9 +51,12 @@ class Node(Guest):
 
     def release(self):
         """Leave the disks as a shutdown does."""
-        self.run(
-            "! mountpoint -q /local || umount /local; udevadm settle; mdadm --stop --scan; udevadm settle"
-        )
+        self.unmount()
+        self.run("udevadm settle; mdadm --stop --scan; udevadm settle")
+
+    def unmount(self):
+        """The sampler of jobs' sizes may be looking at the disk."""
+        self.wait_until("! findmnt --mountpoint /local || umount /local")
 
     def blank(self, *disks):
         # Only the first namespace's link is ambiguous without its number.

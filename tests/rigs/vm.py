@@ -77,6 +77,15 @@ def image():
     return directory
 
 
+@functools.cache
+def _package():
+    """The installed package as a tar. Compiling is slow under emulation, so it has the bytecode too."""
+    with tempfile.TemporaryDirectory() as directory, zipfile.ZipFile(wheel()) as archive:
+        archive.extractall(directory)
+        compileall.compile_dir(directory, quiet=1)
+        return subprocess.check_output(["tar", "-cf", "-", "--mode=u=rwX,go=rX", "."], cwd=directory)
+
+
 class Disk(NamedTuple):
     """Blank until the guest writes to it. See the script for `kind` and `properties`."""
 
@@ -100,13 +109,8 @@ class Guest:
         self.share = self._dir / "share"  # The guest's /share.
         try:
             self.share.mkdir()
-            with zipfile.ZipFile(wheel()) as archive:
-                archive.extractall(self._dir / "package")
-            # Compiling is slow under emulation. A guest with another Python ignores these files.
-            compileall.compile_dir(self._dir / "package", quiet=1)
-            tar = ["tar", "-cf", self.share / "package.tar", "--mode=u=rwX,go=rX", "."]
-            subprocess.run(tar, cwd=self._dir / "package", check=True)
-            self._boot(self._disks, "node1")
+            (self.share / "package.tar").write_bytes(_package())
+            self._boot(self._disks)
             self.run(_INSTALL)
         except BaseException:
             self.__exit__()
@@ -125,7 +129,7 @@ class Guest:
                 file.truncate(disk.mib << 20)
         return path
 
-    def _boot(self, disks, hostname):
+    def _boot(self, disks):
         specs = [f"{d.kind}:{self.file(d)}:{d.nsid or d.serial}:{d.properties}" for d in disks]
         self._qemu = subprocess.Popen(
             # A test run that is killed must not leave its guest running.
@@ -133,7 +137,6 @@ class Guest:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env={**os.environ, "VM_HOSTNAME": hostname},
         )
         assert self._answer("booting", 280) == "ready"
 
@@ -152,11 +155,11 @@ class Guest:
             raise AssertionError(f"no answer from the guest to: {what}\n{log}")
         return line.decode().strip()
 
-    def reboot(self, *disks, hostname="node1"):
+    def reboot(self, *disks):
         """Sync, cut the power, and start with these disks. It returns before the boot's units finish."""
         self.run("sync")
         self._power_off()
-        self._boot(disks, hostname)
+        self._boot(disks)
 
     def run(self, script, *, check=True, timeout=280):
         """Run bash as root, under `set -euo pipefail`."""
@@ -177,6 +180,10 @@ class Guest:
 
     def configure(self, text):
         self.write("/etc/slurm-scratch/config.yaml", text)
+
+    def install(self, options=""):
+        """With no timer, whose sweeps would come at any point of a test."""
+        self.run(f"scratch install {options}; systemctl stop slurm-scratch-sweep.timer")
 
     def wait_until(self, script, seconds=200):
         """Repeat shell in the guest until it succeeds."""

@@ -18,9 +18,10 @@ READ = "cat /local/home/file"
 @pytest.fixture(scope="module")
 def node():
     with Node(*DISKS) as node:
-        node.run("scratch install --provision-at-boot")
+        node.install("--provision-at-boot")
+        node.run("rm /etc/systemd/system/timers.target.wants/slurm-scratch-sweep.timer")
         node.set(expect=3, wait="5m")
-        node.run(f"systemctl start {UNIT}; echo kept >/local/home/file")
+        node.run(f"hostname elsewhere; systemctl start {UNIT}; hostname node1; echo kept >/local/home/file")
         offer = node.run("scratch slurm-conf --slurmd").stdout.strip()
         node.set_up_slurm("TmpFS=/local\nGresTypes=scratch", offer)
         yield node
@@ -33,15 +34,25 @@ def outcome(node):
     return node.run(state).stdout.strip()
 
 
-def test_the_array_is_found_under_other_device_and_host_names(node):
+def test_slurmd_waits_for_a_late_array_that_has_other_device_and_host_names(node):
     node.set(wait="5m")
     before = node.run(f"realpath {link(A)}").stdout
-    node.reboot(NEW, C, B, A, hostname="renamed")
+    node.write("/etc/modprobe.d/late.conf", "blacklist nvme\noptions nvme_core multipath=N\n")
+    node.reboot(C, B, A, NEW, Disk("PATHS", kind="mpath"))  # B keeps its bay, for a later test.
+    node.wait_until(f"[[ $({LOG}) == *'appear late'* ]]")
+    assert node.run("systemctl is-active slurmd", check=False).stdout == "inactive\n"
+    node.run("modprobe nvme; rm /etc/modprobe.d/late.conf")
     assert outcome(node) == "active"
     assert node.run(f"realpath {link(A)}").stdout != before
-    assert node.run(f"hostname; {READ}").stdout == "renamed\nkept\n"
+    assert node.run(READ).stdout == "kept\n"
     assert node.members() == ["AAA", "BBB", "CCC"]
     assert "prjquota" in node.mount()["options"]
+    node.wait_for_slurm()
+
+
+def test_with_native_multipath_off_a_disk_that_shows_as_two_is_left_alone(node):
+    rows = json.loads(node.run("udevadm settle; scratch devices --json").stdout)["disks"]
+    assert ["is the same disk" in row["reason"] for row in rows if row["serial"] == "PATHS"] == [True, True]
 
 
 def test_a_late_member_is_not_replaced_by_a_blank_disk_that_came_first(node):
@@ -56,25 +67,9 @@ def test_a_late_member_is_not_replaced_by_a_blank_disk_that_came_first(node):
     assert node.run(READ).stdout == "kept\n"
 
 
-def test_slurmd_waits_for_late_disks(node):
-    node.set(wait="5m")
-    node.write("/etc/modprobe.d/late.conf", "blacklist nvme\noptions nvme_core multipath=N\n")
-    node.reboot(*DISKS, Disk("PATHS", kind="mpath"))
-    node.wait_until(f"[[ $({LOG}) == *'appear late'* ]]")
-    assert node.run("systemctl is-active slurmd", check=False).stdout == "inactive\n"
-    node.run("modprobe nvme; rm /etc/modprobe.d/late.conf")
-    assert outcome(node) == "active"
-    assert node.run(READ).stdout == "kept\n"
-    node.wait_for_slurm()
-    # This boot also has native multipath off, so one disk shows as two.
-    rows = json.loads(node.run("udevadm settle; scratch devices --json").stdout)["disks"]
-    assert ["is the same disk" in row["reason"] for row in rows if row["serial"] == "PATHS"] == [True, True]
-
-
 def test_a_lost_member_is_named_and_jobs_are_refused(node):
     node.set(wait="2s")
-    node.run("""systemctl stop slurm-scratch-sweep.timer
-        SLURM_JOB_ID=900 SLURM_JOB_USER=alice SLURM_JOB_UID=61001 SLURM_JOB_GID=61001 \\
+    node.run("""SLURM_JOB_ID=900 SLURM_JOB_USER=alice SLURM_JOB_UID=61001 SLURM_JOB_GID=61001 \\
         /etc/slurm-scratch/hooks/prolog; scratch sweep""")
     node.reboot(A, C)
     assert outcome(node) == "failed"
@@ -119,5 +114,5 @@ def test_from_blank_disks_at_boot_to_a_job_and_its_cleanup(node):
     assert source.startswith("/dev/md")
 
     node.wait_until(f"[[ ! -e {directory} && -z $(find /local -name data) ]]")
-    assert "slurm-scratch-sweep" in node.run("journalctl --boot --output=cat _PID=1").stdout
+    node.wait_until("[[ $(journalctl --boot --output=cat _PID=1) == *slurm-scratch-sweep* ]]")
     node.wait_for_slurm()

@@ -1,7 +1,9 @@
 """Provisioning on a node where most disks are someone else's."""
 
+import contextlib
 import hashlib
 import json
+import os
 import re
 import shlex
 
@@ -43,14 +45,19 @@ udevadm settle
 
 def digests(node):
     node.run("sync")
-    found = {}
-    for disk in FOREIGN:
-        digest = hashlib.sha1()
-        with open(node.file(disk), "rb") as image:
-            while block := image.read(1 << 20):
-                digest.update(block)
-        found[disk.serial] = digest.hexdigest()
-    return found
+    return {disk.serial: digest(node.file(disk)) for disk in FOREIGN}
+
+
+def digest(path):
+    """Of each block that is not a hole, with its place. The images are nearly all holes."""
+    found, start = hashlib.sha1(), 0
+    with open(path, "rb", buffering=0) as image, contextlib.suppress(OSError):  # No data follows.
+        while True:
+            start = image.seek(start, os.SEEK_DATA)
+            block = image.read(4096)
+            found.update(b"%d%s" % (start, block) if block.strip(b"\0") else b"")
+            start += len(block)
+    return found.hexdigest()
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +65,7 @@ def booted():
     with Node(*FOREIGN, SYSTEM, OLD, SECTOR_4K, LARGER, *BLANK, SECOND_NAMESPACE) as node:
         node.run(_FILL)
         node.before = digests(node)
+        assert len(set(node.before.values())) == len(FOREIGN)
         yield node
 
 

@@ -22,7 +22,8 @@ def node():
         disks = {"wait": "0s", "include": [name(A), name(B)]}
         quota = {"enabled": True, "unit": "100M", "fallback": "100M", "timeout": "1s"}
         node.configure(json.dumps({"disks": disks, "quota": quota}))
-        node.run(f"""scratch install; scratch provision
+        node.install()
+        node.run(f"""scratch provision
             echo Include /etc/slurm-scratch/slurm.conf >/etc/slurm/slurm.conf
             scratch slurm-conf >/tmp/lines; cat /tmp/lines >>/etc/slurm/slurm.conf
             mdadm --create /dev/md7 --run --assume-clean --level=1 --raid-devices=2 {link(C)} {link(D)}""")
@@ -76,15 +77,15 @@ def test_a_filesystem_that_has_shut_down_fails_the_write(node):
     try:
         (fault,) = check(node)
     finally:
-        node.run(f"umount /local; mount -o prjquota {source} /local")
+        node.unmount()
+        node.run(f"mount -o prjquota {source} /local")
     assert fault.startswith("critical: cannot write to /local: input/output error")
 
 
 def test_a_lost_member_is_named_with_its_jobs_and_then_the_missing_mount(node):
     address = node.run(f"cat /sys/block/$(basename $(realpath {link(B)}))/device/address").stdout.strip()
     note = "/local/scratch/nobody/6/.scratch-notes"
-    node.run(f"""systemctl stop slurm-scratch-sweep.timer
-        export SLURM_JOB_USER=nobody SLURM_JOB_UID=65534 SLURM_JOB_GID=65534
+    node.run(f"""export SLURM_JOB_USER=nobody SLURM_JOB_UID=65534 SLURM_JOB_GID=65534
         SLURM_JOB_ID=6 /etc/slurm-scratch/hooks/prolog
         mkdir {note}; echo '{{"format": 99}}' >{note}/newer.json; chown -R nobody {note}
         SLURM_JOB_ID=6 /etc/slurm-scratch/hooks/epilog""")
@@ -107,10 +108,8 @@ def test_a_lost_member_is_named_with_its_jobs_and_then_the_missing_mount(node):
     (fault,) = [fault for fault in faults if fault["kind"] == "disk"]
     assert [(disk["serial"], disk["slot"]) for disk in fault["disks"]] == [("BBB", str(slot))]
     assert {"state": "parked", "job": "6", "user": "nobody"} in fault["lost_jobs"]
-    # The file is left as it is when writing takes too long, as it can under emulation.
-    node.wait_until("[[ -e /tmp/scratch.prom ]] || { scratch check --timeout=60; false; }")
     metrics = node.run("cat /tmp/scratch.prom").stdout.splitlines()
     assert {"slurm_scratch_failed_disks 1", 'slurm_scratch_lost_jobs{state="running"} 2'} <= set(metrics)
 
-    node.run("umount /local")
+    node.unmount()
     assert check(node)[0].startswith("critical: /local is not mounted (it was unmounted after provisioning)")

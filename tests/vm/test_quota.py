@@ -43,8 +43,7 @@ scratch stage-in ~/medium
 @pytest.fixture(scope="module")
 def guest():
     with Guest(Disk("A")) as guest:
-        # With the timer stopped, only hooks start sweeps.
-        guest.run("scratch install; systemctl stop slurm-scratch-sweep.timer")
+        guest.install()
         guest.start_slurm("GresTypes=scratch", "Gres=scratch:300")
         yield guest
 
@@ -141,22 +140,21 @@ def test_parked_results_give_way_to_reserved_space_and_to_nothing_else(guest, fi
     guest.run("scancel --user=alice")
 
 
-def test_systemd_runs_the_sweeps(guest, filesystem):
-    guest.as_user("srun true")
-    guest.run("systemctl start slurm-scratch-sweep.service")
-    guest.wait_until("journalctl -q | grep 'Started slurm-scratch-sweep-.*service'")
-    guest.wait_until("journalctl -qu slurm-scratch-sweep.service | grep 'Deactivated successfully'")
-    assert guest.run("systemctl is-enabled slurm-scratch-sweep.timer").stdout == "enabled\n"
-
-
 def test_a_background_copy_stops_within_the_jobs_size_and_leaves_room_for_results(guest, filesystem):
     guest.as_user("rm -rf set r; mkdir set; for n in {1..12}; do head -c 8M /dev/urandom >set/$n; done")
     work = """
-        until [[ $(find $SCRATCH_IN/ -type f ! -name ".*") ]]; do sleep 1; done; sleep 10
+        until grep -q "the rest is read in place" ~/told; do sleep 1; done
         diff -r -x ".*" ~/set $SCRATCH_IN/; head -c 2M /dev/zero >$LOCAL_SCRATCH/o/result
         find $SCRATCH_IN/ -type l | wc -l >$LOCAL_SCRATCH/o/links
     """
     run = f"scratch run --background --in ~/set --out o:~/r -- bash -ec '{work}'"
-    guest.as_user(f"srun --time=5 --gres=scratch:60 {run}")
+    guest.as_user(f"srun --time=5 --gres=scratch:60 {run} 2>told || {{ cat told; false; }}")
     assert guest.as_user("stat -c %s r/result").stdout == f"{2 << 20}\n"
     assert 0 < int(guest.as_user("cat r/links").stdout) < 12
+
+
+def test_systemd_runs_the_sweeps(guest, filesystem):
+    guest.run("systemctl start slurm-scratch-sweep.service")
+    guest.wait_until("journalctl -q | grep 'Started slurm-scratch-sweep-.*service'")  # By the jobs above.
+    guest.wait_until("journalctl -qu slurm-scratch-sweep.service | grep 'Deactivated successfully'")
+    assert guest.run("systemctl is-enabled slurm-scratch-sweep.timer").stdout == "enabled\n"
