@@ -1,6 +1,8 @@
 """The files that `make package` builds, and a clean system to install them in."""
 
 import atexit
+import contextlib
+import fcntl
 import functools
 import os
 import re
@@ -12,7 +14,7 @@ from typing import NamedTuple
 
 from slurm_scratch import __version__
 from tests.rigs import first_release
-from tests.rigs.installed import CACHE, CHECKOUT, public_directory
+from tests.rigs.installed import CACHE, CHECKOUT
 
 HOME = "/opt/slurm-scratch"
 _SUITE = os.environ.get("SCRATCH_TEST_DEBIAN", "bookworm")
@@ -46,14 +48,39 @@ def copy_sources(directory, version=__version__):
 
 
 @functools.cache
+def _shared_directory():
+    """One for all the workers of a test run. The last to end removes it."""
+    run = os.environ.get("PYTEST_XDIST_TESTRUNUID") or os.urandom(8).hex()
+    directory = Path(f"/var/tmp/slurm-scratch-packages-{run}")
+    directory.mkdir(exist_ok=True)
+    directory.chmod(0o755)
+    in_use = os.open(directory, os.O_RDONLY)
+    fcntl.flock(in_use, fcntl.LOCK_SH)
+
+    def remove():
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(directory)
+
+    atexit.register(remove)
+    return directory
+
+
+@functools.cache
 def built(version=__version__):
     """The first release is built from its own sources. Any other version is a label on today's."""
-    directory = public_directory("packages")
-    atexit.register(shutil.rmtree, directory)
-    is_first = version == first_release.VERSION
-    source = first_release.source() if is_first else copy_sources(directory / "source", version)
-    script = source / "packaging/build.py"
-    subprocess.run([sys.executable, script, "--output", directory, "--cache", CACHE / "wheels"], check=True)
+    directory = _shared_directory() / version
+    with open(f"{directory}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (directory / "done").exists():
+            shutil.rmtree(directory, ignore_errors=True)
+            directory.mkdir()
+            directory.chmod(0o755)
+            is_first = version == first_release.VERSION
+            source = first_release.source() if is_first else copy_sources(directory / "source", version)
+            build = [sys.executable, source / "packaging/build.py", "--output", directory]
+            subprocess.run([*build, "--cache", CACHE / "wheels"], check=True)
+            (directory / "done").touch()
     patterns = ("*.whl", "slurm-scratch_*.deb", "slurm-scratch-[0-9]*.rpm", "*-s3_*.deb", "*-s3-*.rpm")
     return Built(*(next(directory.glob(pattern), None) for pattern in patterns))
 
