@@ -6,16 +6,18 @@ import stat
 from pathlib import Path
 
 from slurm_scratch import config as configuration
-from slurm_scratch import jobdir, layout, sharing
+from slurm_scratch import jobdir, layout
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
+from slurm_scratch.sharing import refuse_shared as refuse_shared
 from slurm_scratch.slurm.job import job_id, user_name
 
 
 def job_dir(config: Config | None = None) -> Path:
     """The `path` to stage into or save from. Raises where that would mix several nodes' or users' files."""
     config = config or configuration.load()
-    refuse_shared(found := path(config), config.root)
+    found = path(config)
+    refuse_shared(str(found), config.root)
     # A script may name a directory of its own, but a profile that it reads may name one that is everyone's.
     if (
         jobdir.published(job_id() or "").path
@@ -27,14 +29,6 @@ def job_dir(config: Config | None = None) -> Path:
             f"LOCAL_SCRATCH is {found}, which is not yours, so others could read your files", hint
         )
     return found
-
-
-def refuse_shared(scratch: Path | str, root: str = "") -> None:
-    """Raises if `scratch` is below a root that this node shares. By default, that is the job's root."""
-    own = jobdir.published(job_id() or "").path
-    root = str(Path(own).parents[2]) if own else root
-    if root and Path(scratch).is_relative_to(root) and (fault := sharing.fault(root)):
-        raise fault
 
 
 def own_dir(config: Config) -> str:

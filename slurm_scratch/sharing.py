@@ -7,7 +7,7 @@ cannot be from before a rename, or from the disk's last machine.
 import os
 import time
 
-from slurm_scratch import layout
+from slurm_scratch import jobdir, layout, mounts
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.lean import suppress
 
@@ -52,3 +52,11 @@ def fault(root: str) -> ScratchError | None:
     more = f" and {len(others) - 1} more" if others[1:] else ""
     hint = f"an admin must give each node a root of its own, and then delete the files in {_marks(root)}"
     return ScratchError(f"{own} shares {root} with {others[0]}{more}, so their files would be mixed", hint)
+
+
+def refuse_shared(scratch: str, root: str = "") -> None:
+    """Raises if `scratch` is below a root that this node shares. In a job, that is the job's root."""
+    if own := jobdir.published(os.environ.get("SLURM_JOB_ID", "")).path:
+        root = own.rsplit("/", 3)[0]  # ROOT/scratch/USER/JOBID
+    if root and mounts.is_below(scratch, root) and (shared := fault(root)):
+        raise shared

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from slurm_scratch import jobdir, sharing, usage
+from slurm_scratch import sharing, usage
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext
 from slurm_scratch.staging.files import descriptors, origins, page_cache, reader
@@ -60,13 +60,6 @@ def marked(entries: Iterable[Entry], bitmap: bytes | bytearray) -> Iterator[Entr
     return (entry for entry in entries if is_marked(entry, bitmap))
 
 
-def _refuse_shared(scratch: str) -> None:
-    """As `location.refuse_shared`, whose imports would cost each agent a third of its start."""
-    root = jobdir.published(os.environ.get("SLURM_JOB_ID", ""))[0].rsplit("/", 3)[0]
-    if root and scratch.startswith(f"{root}/") and (fault := sharing.fault(root)):
-        raise fault
-
-
 class Receiver(Sink):
     _transfer: TransferSpec
     _destination: Destination
@@ -95,7 +88,7 @@ class Receiver(Sink):
     def claim(self, transfer: TransferSpec, waited: float) -> Answer:
         self._transfer, self._index = transfer, transfer.nodes.index(self.node.name)
         self.node.meter.advance(0)
-        _refuse_shared(transfer.scratch)
+        sharing.refuse_shared(transfer.scratch)
         self._work = work_directory(transfer.scratch, transfer.lock)
         if not hold(self._work, transfer.id):
             return Answer("shared" if is_held_for(self._work, transfer.id) else "busy")
