@@ -5,7 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
@@ -15,18 +15,21 @@ from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import fresh
-from slurm_scratch.staging.save.attempt import hidden_directory, job_of, owned, restarts_of
+from slurm_scratch.staging.save.attempt import entries_of, hidden_directory, job_of, owned, restarts_of
 from slurm_scratch.text import say
 
 # Seconds that the last node has to commit the rescues, before the reader does.
 _TO_COMMIT = 30
+# In an attempt's directory: a reader has waited for it in vain. It holds the signs of life that there were.
+_OVERDUE = "overdue"
 
 
 def await_rescues(sources: Iterable[str], config: Config) -> None:
     def wait() -> None:
         on_disk = {os.path.expanduser(source) for source in sources if "://" not in source}
+        since = time.monotonic()
         for hidden in _hidden_directories(on_disk, agents.meter):
-            _await_attempts(hidden, agents.meter)
+            _await_attempts(hidden, since, agents.meter)
 
     with Agents(None, config.staging.stall_timeout) as agents:
         agents.here("looking for rescues", wait)
@@ -56,30 +59,58 @@ def _may_be_archive(path: str) -> bool:
     return path.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.zst")) and not os.path.isdir(path)
 
 
-def _await_attempts(hidden: str, meter: Meter) -> None:
-    from slurm_scratch.staging.save import rescue, waiting
+def _await_attempts(hidden: str, since: float, meter: Meter) -> None:
+    """All rescues have had since `since` to begin, so many that never come take no longer than one."""
+    from slurm_scratch.staging.save import waiting
 
     attempts = []
     with contextlib.suppress(PermissionError):  # They are another user's.
         attempts = [name for name, path in owned(hidden, "run", "ended").items() if waiting.due(path)]
-    for name in _of_ended_jobs(attempts):
-        waiting.for_rescue(hidden, name, meter, say)
-        ended, deadline = f"{hidden}/ended-{name}", time.monotonic() + _TO_COMMIT
-        with contextlib.suppress(OSError, ScratchError):
-            if all(rescue.is_whole(ended, node) for node in waiting.due(ended)):
-                while name in owned(hidden, "ended") and time.monotonic() < deadline:
-                    meter.advance(0)
-                    time.sleep(0.2)
-                rescue.finish(ended, meter)
-        if name in owned(hidden, "run", "ended"):
+    ended, is_certain = _of_ended_jobs(attempts)
+    for name in ended:
+        if directory := owned(hidden, "run", "ended").get(name):
+            signs = _signs_of_life(directory)
+            may_come = signs or time.monotonic() < since + waiting.TO_BEGIN
+            if may_come and signs != _signs_when_overdue(directory):
+                _await_attempt(hidden, name, meter)
+        if directory := owned(hidden, "run", "ended").get(name):
             hint = f"`scratch status {job_of(name)}` shows where they are"
             say(f"{os.path.dirname(hidden)} is read without the last results of job {job_of(name)}", hint)
+            if is_certain:
+                with contextlib.suppress(OSError):
+                    Path(directory, _OVERDUE).write_text(_signs_of_life(directory))
 
 
-def _of_ended_jobs(attempts: Iterable[str]) -> list[str]:
+def _signs_of_life(directory: str) -> str:
+    return " ".join(sorted(entry for entry in entries_of(directory) if entry.startswith(("busy-", "part-"))))
+
+
+def _signs_when_overdue(directory: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return Path(directory, _OVERDUE).read_text()
+    return None
+
+
+def _await_attempt(hidden: str, name: str, meter: Meter) -> None:
+    from slurm_scratch.staging.save import rescue, waiting
+
+    waiting.for_rescue(hidden, name, meter, say)
+    ended, deadline = f"{hidden}/ended-{name}", time.monotonic() + _TO_COMMIT
+    with contextlib.suppress(OSError, ScratchError):
+        if all(rescue.is_whole(ended, node) for node in waiting.due(ended)):
+            while name in owned(hidden, "ended") and time.monotonic() < deadline:
+                meter.advance(0)
+                time.sleep(0.2)
+            rescue.finish(ended, meter)
+
+
+def _of_ended_jobs(attempts: Iterable[str]) -> tuple[list[str], bool]:
+    """Also whether Slurm has said so. With no word from it, any of them may have ended."""
     own = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT') or 0}."
-    others, running = [name for name in attempts if not name.startswith(own)], {}
-    with contextlib.suppress(ScratchError):  # With no word from Slurm, any of them may have ended.
+    others = [name for name in attempts if not name.startswith(own)]
+    try:
         active = queue.active_jobs(os.getuid(), client_env(), timeout=20) if others else {}
-        running = {job: started.restarts for job, started in active.items() if not started.is_ending}
-    return [name for name in others if running.get(job_of(name)) != restarts_of(name)]
+    except ScratchError:
+        return others, False
+    running = {job: started.restarts for job, started in active.items() if not started.is_ending}
+    return [name for name in others if running.get(job_of(name)) != restarts_of(name)], True

@@ -64,8 +64,11 @@ class Inputs:
 def places(inputs: Inputs) -> Iterator[str]:
     """The paths that the inputs may name. A pattern need not match yet, as a rescue may be due."""
     for text in inputs.texts:
-        named = _NAMED.fullmatch(text)
-        for source in text, *([named[2]] if named else []):
+        readings = [text]
+        if (named := _NAMED.fullmatch(text)) and not _matches(text):
+            # While neither exists, it may yet be a name such as year=2024, in the working directory.
+            readings = [named[2]] if _matches(named[2]) else [text, named[2]]
+        for source in readings:
             yield source
             # Any of the directories that a pattern leads through may be a DEST.
             for path in () if "://" in source else map(str, (source, *PurePath(source).parents)):
