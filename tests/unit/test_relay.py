@@ -94,6 +94,29 @@ def test_a_node_with_more_processors_uses_more_lanes(stage, large, tmp_path, mon
     assert {path.name for path in tmp_path.glob("lanes-*")} == {"lanes-1", f"lanes-{min(cpus - 1, 8)}"}
 
 
+@pytest.mark.parametrize("readers", [0, 3])
+def test_lanes_carry_small_and_sparse_files_and_stop_at_a_failure(stage, large, monkeypatch, readers):
+    def check(self, entry, *rest, real=Tree.check):
+        if entry.path == b"d":
+            raise ScratchError("d is unreadable")
+        real(self, entry, *rest)
+
+    monkeypatch.setattr(parallel, "cpus", lambda: 4)
+    monkeypatch.setattr(page_cache, "allowance", lambda _: MiB)
+    monkeypatch.setattr(visibility, "seeing", lambda _, nodes, *__: nodes[:readers])
+    trees.write(large, {f"small/{number}": str(number) * 999 for number in range(600)})
+    with open(large / "sparse", "wb") as file:
+        for start in range(0, 40 * MiB, 9 * MiB + 1):
+            os.pwrite(file.fileno(), b"x" * 2 * MiB, start)
+        file.truncate(50 * MiB)
+    with monkeypatch.context() as patch, pytest.raises(ScratchError, match="d is unreadable"):
+        patch.setattr(Tree, "check", check)
+        stage(large, via="relay")
+    copies = stage(large, via="relay")[1]
+    assert are_copies(copies, large)
+    assert all((copy / "sparse").stat().st_blocks * 512 < 20 * MiB for copy in copies)
+
+
 @pytest.mark.parametrize("via", ["auto", "relay"])
 def test_a_few_kilobytes_need_no_port_unless_the_relay_is_asked_for(stage, tmp_path, monkeypatch, via):
     source = trees.write(tmp_path / "small", {"a": random.Random(1).randbytes(60_000), "b/c": "", "d": "d"})
