@@ -81,6 +81,9 @@ class NodeRescue:
     def _try(self, note: notes.Note, path: str, dest: str) -> ScratchError | None:
         saver, outcome, failure = Saver(NodeContext(self._node)), Rescued(), None
         name = note.save.terms.name if note.save else f"{self._job}.{self._attempt}.0.{_digest(dest)}"
+        is_all_saved = self._is_all_saved(note, path)
+        if is_all_saved and not self._writer and not journal.find(f"{name}@{self._node}").state:
+            return None
         report = events.Try(saver, name, path, dest, self._parked, self._until)
         try:
             note.check_place()
@@ -93,7 +96,8 @@ class NodeRescue:
             self._savers.append(saver)
             if not note.save:
                 _remove_temporaries(saver, note)
-            outcome = save_alone(saver, save.ending, note.log, has_crashed=save.boot != boot_id())
+            if not is_all_saved:
+                outcome = save_alone(saver, save.ending, note.log, has_crashed=save.boot != boot_id())
             if outcome.fault:
                 failure = ScratchError(outcome.fault)
             elif self._writer:
@@ -105,6 +109,12 @@ class NodeRescue:
         usage.log_save("rescue", self._job, [paths.on_node(dest, self._node)], str(failure or ""), size)
         usage.count(saved=size or 0, parked=self._parked)
         return failure
+
+    def _is_all_saved(self, note: notes.Note, path: str) -> bool:
+        """Then DEST is not looked at, since the user may have moved or changed what is there."""
+        if not note.saved_until or os.path.isabs(path):
+            return False
+        return not leftovers.may_have_grown(os.path.normpath(f"{self._parked}/{path}"), note.saved_until)
 
     def _place_in(self, to: str, note: notes.Note, path: str) -> str:
         """`scratch rescue` has made `to`. If this node made it too, it might be on the node's own disk."""

@@ -1,15 +1,17 @@
 """A node's rescue of a parked directory."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.rescue import NodeRescue
-from slurm_scratch.staging.run import journal, leftovers
+from slurm_scratch.staging.run import journal, leftovers, node
 from slurm_scratch.staging.run.parked import trim
 from tests.rigs import trees
 from tests.rigs.local_job import LocalJob, in_child
@@ -90,3 +92,43 @@ def test_a_rescue_is_not_finished_while_a_process_can_write_more(tmp_path, mocke
         process.communicate(b"\n")
     assert is_rescued(parked, "")
     assert trees.results(tmp_path / "dest")["rescued-7.0/n1/result"] == "new"
+
+
+def succeeded_leaving_a_process(top, mocker, **options):
+    def wait(*_):
+        time.sleep(0.02)  # A tick of the clock that gives files their times.
+        return leftovers.Leftovers(1, is_in_scratch=True)
+
+    mocker.patch.object(leftovers, "wait", wait)
+    mocker.patch.object(node, "_CLOCK_STEP", 0.01)
+    job = LocalJob(top, nodes=1, **options)
+    assert job.start(lambda _: trees.write(job.paths["n1"], {"a": "a", "b": "b"})).wait()["status"] == 0
+    return job
+
+
+AFTERWARDS = {
+    "nothing": lambda path, dest: None,
+    "a result is removed from scratch": lambda path, dest: (path / "a").unlink(),
+    "scratch is tidied": lambda path, dest: shutil.rmtree(path),
+    "DEST is moved": lambda path, dest: dest.rename(dest.with_name("moved")),
+    "a result is removed from DEST": lambda path, dest: (dest / "a").unlink(),
+    "a result is edited in DEST": lambda path, dest: (dest / "a").write_text("edited"),
+}
+
+
+@pytest.mark.parametrize("event", AFTERWARDS)
+def test_an_idle_process_does_not_let_the_rescue_change_what_was_saved(tmp_path, mocker, event):
+    job = succeeded_leaving_a_process(tmp_path, mocker)
+    assert not list(job.dest.glob(".scratch-saves/run-*"))
+    AFTERWARDS[event](job.paths["n1"], job.dest)
+    before = job.dest.exists() and trees.results(job.dest)
+    assert job.rescue("n1") and (job.dest.exists() and trees.results(job.dest)) == before
+
+
+@pytest.mark.parametrize("options", [{}, {"on_success": True, "resumes": False, "is_whole": False}])
+def test_what_is_written_after_a_success_is_set_apart(tmp_path, mocker, options):
+    job = succeeded_leaving_a_process(tmp_path, mocker, **options)
+    trees.write(job.paths["n1"], {"a": "late"})
+    assert job.rescue("n1")
+    found = {name: text for name, text in trees.results(job.dest).items() if not name.endswith(".txt")}
+    assert found == {"a": "a", "b": "b", "rescued-7.0/n1/a": "late"}

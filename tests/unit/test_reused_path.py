@@ -40,6 +40,17 @@ def test_a_killed_runs_dest_does_not_get_the_files_of_the_next_run_in_its_path(t
     assert ("cannot rescue" in job.said) == bool(obstacle)
 
 
+def test_a_process_that_a_success_left_does_not_bring_it_the_next_runs_files(tmp_path, mocker):
+    job = LocalJob(tmp_path, nodes=1)
+    mocker.patch.object(leftovers, "wait", return_value=leftovers.Leftovers(1, is_in_scratch=True))
+    assert job.start(lambda _: (job.paths["n1"] / "a.bam").write_text("a")).wait()["status"] == 0
+    first, job.dest = job.dest, tmp_path / "second"
+    mocker.patch.object(leftovers, "marked", return_value={1})
+    assert job.start(next_sample).wait()["status"] == 0
+    assert job.rescue("n1") and "cannot rescue" not in job.said
+    assert (trees.results(first), trees.results(job.dest)) == ({"a.bam": "a"}, {"b.bam": "b"})
+
+
 def test_no_run_for_another_dest_starts_in_a_path_whose_results_cannot_be_rescued(tmp_path):
     job = LocalJob(tmp_path, nodes=1, dest="one/dest")
     job.start(killed_after_a_save).wait()

@@ -46,7 +46,10 @@ class Predecessors(Worker):
             while not (has_ended := try_lock(lock)) and time.monotonic() < deadline:
                 time.sleep(0.05)
             if has_ended and (now := [each for each in _notes_on(job_dir, wanted) if each.name == note.name]):
-                lines.append(self._settle(now[0], [spec.dest for spec in wanted]))
+                if now[0].saved_until:  # What is written in PATH from now on is the later run's to save.
+                    note.remove()
+                else:
+                    lines.append(self._settle(now[0], [spec.dest for spec in wanted]))
         return lines
 
     def _settle(self, note: Note, dests: list[str]) -> str:

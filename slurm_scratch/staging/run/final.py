@@ -33,10 +33,11 @@ class FinalSave:
         self._output, self._agents, self._save = output, output.agents, output.save
         self._attempt, self._spec, self._terms = output.attempt, output.spec, output.terms
 
-    def make(self, ending: Ending, keeps_notes: bool, can_rescue: bool) -> Outcome:
-        """With `keeps_notes`, all nodes are left to the rescue even if the save succeeds."""
+    def make(self, ending: Ending, keeps_notes: bool, awaits_more: bool, can_rescue: bool) -> Outcome:
+        """With `keeps_notes`, all nodes are left to the rescue even if the save succeeds. With only
+        `awaits_more`, the rescue takes what is written later, and may change nothing that is saved."""
         agents, save = self._agents, self._save
-        if self._terms.needs_success or keeps_notes:
+        if self._terms.needs_success or awaits_more or keeps_notes:
             agents.on().attempt(OutputWorker.note_ending, ending)
         strays_failure = self._save_strays() if self._terms.is_here else None
         failure = self._save_finally(ending)
@@ -49,7 +50,7 @@ class FinalSave:
         elif save.is_committed and not keeps_notes:
             self._hand_over(saved, ending)
         events.ended(save, failure, unsaved)
-        agents.on(saved).attempt(OutputWorker.conclude, keeps_note=False)
+        agents.on(saved).attempt(OutputWorker.conclude, keeps_note=False, awaits_more=awaits_more)
         agents.on(unsaved).attempt(OutputWorker.conclude, keeps_note=True)
         size = None if failure else save.saved.bytes
         usage.log_save("run", self._attempt.job, [save.saved.dest], str(failure or ""), size)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from slurm_scratch import layout
+from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import open_files
 from slurm_scratch.staging.save import processes
@@ -68,6 +69,26 @@ def lasting_writer_in(job_dir: str) -> str:
     while (writer := writer_in(job_dir)) and time.monotonic() < deadline:
         time.sleep(_POLL)
     return writer
+
+
+def may_have_grown(path: str, since: float) -> bool:
+    """Whether a file or tree may hold something that was written after that time."""
+    waiting = [path] if os.path.lexists(path) else []
+    with contextlib.suppress(OSError):
+        while waiting:
+            found = os.lstat(current := waiting.pop())
+            is_new = found.st_ctime >= since
+            if stat.S_ISDIR(found.st_mode):
+                names = os.listdir(current)
+                waiting += (f"{current}/{name}" for name in names)
+                is_new &= bool(names)
+            elif stat.S_ISLNK(found.st_mode):  # A save may follow one that leads out.
+                text = os.readlink(current)
+                is_new |= not paths.is_within(os.path.normpath(os.path.join(current, "..", text)), path)
+            if is_new:
+                return True
+        return False
+    return True
 
 
 def marked(token: str) -> set[int]:

@@ -25,6 +25,9 @@ from slurm_scratch.staging.save.resumer import Resumer
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.stage_in.target import try_lock, unlock
 
+# A file's time may be so many seconds behind the clock.
+_CLOCK_STEP = 1
+
 
 def reopen(saver: Saver, save: Pending, note: Note, directory: str) -> None:
     """Has `saver` take up a note's save. `directory` is where the job's directory is now."""
@@ -78,9 +81,11 @@ class OutputWorker(Worker):
         return bool(self._lock)
 
     def note_ending(self, ending: Ending) -> None:
-        self._ending = ending
+        """Just before the final save."""
+        self._ending, self._ended_at = ending, time.time() - _CLOCK_STEP
+        self._note = replace(self._note, save=replace(self._save, ending=ending))
         if self._lock:
-            replace(self._note, save=replace(self._save, ending=ending)).write()
+            self._note.write()
 
     def save_strays(self) -> str:
         return strays.save(self._saver)
@@ -90,12 +95,14 @@ class OutputWorker(Worker):
         events.rescued(self._saver, rescued)
         return rescued
 
-    def conclude(self, keeps_note: bool) -> None:
-        """This node need not save alone; nor, unless it `keeps_note`, be rescued."""
+    def conclude(self, keeps_note: bool, awaits_more: bool = False) -> None:
+        """This node need not save alone; nor, unless it `keeps_note` or `awaits_more`, be rescued."""
         self._has_unsaved = False
-        if self._lock and not keeps_note:
+        if self._lock and awaits_more:
+            replace(self._note, saved_until=self._ended_at).write()
+        elif self._lock and not keeps_note:
             self._note.remove()
-        if self._saver.attempt.terms.is_here and not keeps_note:
+        if self._saver.attempt.terms.is_here and not (keeps_note or awaits_more):
             strays.mark_saved(self._saver.spec)
         journal.flush()
 

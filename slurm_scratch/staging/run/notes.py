@@ -42,6 +42,9 @@ class Note(msgspec.Struct, frozen=True):
     # A later run has worked in PATH, so what that holds must not be committed as this run's.
     is_reused: bool = False
     save: Pending | None = None
+    # If not 0, all that was written before this time is saved, and the attempt at DEST is over. The note
+    # only stays for a process that COMMAND left in scratch.
+    saved_until: float = 0
 
     @property
     def name(self) -> str:

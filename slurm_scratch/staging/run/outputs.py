@@ -140,7 +140,7 @@ class Outputs:
         """The final saves. True if everything is saved."""
         ending = Ending.FAILED if has_failed or left.writing else Ending.SUCCEEDED
         awaits_more = bool(left.processes) and (has_failed or left.is_in_scratch) and self._can_rescue
-        keeps_notes = awaits_more or bool(left.writing)
+        keeps_notes = (awaits_more and has_failed) or bool(left.writing)
         if left.processes and not left.writing:
             fate = "is left to the rescue" if awaits_more else "is not saved"
             say(f"COMMAND has left processes running; what they write from now on {fate}")
@@ -149,7 +149,7 @@ class Outputs:
 
         def finish(output: Output) -> Outcome:
             with self._passes.taken_over(output.save):
-                return FinalSave(output).make(ending, keeps_notes, self._can_rescue)
+                return FinalSave(output).make(ending, keeps_notes, awaits_more, self._can_rescue)
 
         with self._timed():
             return self._report(self._each(finish), left.writing)
