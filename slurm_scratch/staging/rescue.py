@@ -39,6 +39,10 @@ _TOLD = ".scratch-told"
 _AT_ONCE = 4
 
 
+class _Outlived(ScratchError):
+    """All that was written so far has been copied."""
+
+
 class NodeRescue:
     def __init__(
         self, parked: str, job: str, attempt: str, node: str, until: float = 0, to: str = ""
@@ -101,7 +105,7 @@ class NodeRescue:
             if outcome.fault:
                 failure = ScratchError(outcome.fault)
             elif self._writer:
-                failure = ScratchError(f"{self._writer} has outlived the job, and may yet write more")
+                failure = _Outlived(f"{self._writer} has outlived the job, and may yet write more")
         except (ScratchError, OSError) as error:
             failure = as_failure(error)
         report.end(outcome, failure)
@@ -201,8 +205,15 @@ def main() -> None:
         failures = rescue.run()
     except OSError as error:
         failures = [as_failure(error)]
-    if failures:
-        until = time.strftime("%Y-%m-%d %H:%M", time.localtime(given.keep_until))
+    if not failures:
+        return
+    until = time.strftime("%Y-%m-%d %H:%M", time.localtime(given.keep_until))
+    if all(isinstance(failure, _Outlived) for failure in failures):
+        rescue.tell_once(
+            f"the results of job {given.job} have been copied from {given.node}, but {failures[0]}",
+            f"what it writes until {until} is copied too; have the job wait for what it starts",
+        )
+    else:
         rescue.tell_once(
             f"{given.node} could not rescue the results of job {given.job}: {failures[0]}; "
             f"it will keep trying, and keeps them in {given.parked} until {until}, "
@@ -210,7 +221,7 @@ def main() -> None:
             f"a rescue has no Kerberos ticket; to use yours: srun -w {given.node} scratch rescue --this-node "
             f"{given.job}; or name another place: scratch rescue {given.job} --to DEST",
         )
-        sys.exit(printable(failures[0]))
+    sys.exit(printable(failures[0]))
 
 
 if __name__ == "__main__":

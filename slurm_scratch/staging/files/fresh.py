@@ -31,8 +31,10 @@ def refresh(path: str | bytes, dir_fd: int | None = None, *, follow_symlinks: bo
 def refresh_way_to(path: str | bytes) -> None:
     """Refresh `path` and each directory above it, any of which may have been replaced by a rename."""
     names = os.fsdecode(path).split("/")
-    for count in range(len(names) + 1):
-        refresh("/".join(names[:count]) or ("/" if count else "."), follow_symlinks=True)
+    if not os.path.isabs(path):
+        names.insert(0, ".")
+    for count in range(1, len(names) + 1):
+        refresh("/".join(names[:count]) or "/", follow_symlinks=True)
 
 
 def born(path: str | bytes, dir_fd: int | None = None) -> int | None:
