@@ -4,12 +4,25 @@
 
 # A login shell inside the job, as of `#!/bin/bash -l`, keeps the LOCAL_SCRATCH that it was started with. Other
 # profiles come before and after this one, so a trap puts that back as the first command after them all begins.
-# shellcheck disable=SC3028,SC3045,SC3047,SC3054
+# shellcheck disable=SC2016,SC2064,SC3028,SC3044,SC3045,SC3047,SC3050,SC3054
 slurm_scratch_keep() {
-  [ -n "${BASH_VERSION-}" ] && [ "${BASH_SOURCE[-1]}" = /etc/profile ] && [ -z "$(trap -p DEBUG)" ] || return 0
-  slurm_scratch_kept=$(sed -zn 's/^LOCAL_SCRATCH=//p' /proc/$$/environ 2>/dev/null | tr -d '\0')
-  [ -z "$slurm_scratch_kept" ] || trap 'if [ "${BASH_SOURCE[*]:-$0}" = "$0" ]; then
-    export LOCAL_SCRATCH="$slurm_scratch_kept"; unset slurm_scratch_kept; trap - DEBUG; fi' DEBUG
+  # A script that reads /etc/profile itself may have chosen another value by then.
+  [ -n "${BASH_VERSION-}" ] && shopt -q login_shell || return 0
+  [ "${BASH_SOURCE[-1]}:${BASH_LINENO[-1]}" = /etc/profile:0 ] || return 0
+  scratch_value=$(sed -zn 's/^LOCAL_SCRATCH=//p' /proc/$$/environ 2>/dev/null | tr -d '\0') || return 0
+  [ -n "$scratch_value" ] || return 0
+  printf -v scratch_value 'command export LOCAL_SCRATCH=%q 2>/dev/null || :' "$scratch_value"
+  eval "$scratch_value"
+  # Ours would replace a site's own trap, and bash hides that from a file that is being sourced.
+  if grep -qs --exclude=slurm-scratch.sh '^[^#]*trap .*DEBUG' /etc/profile /etc/*bashrc /etc/profile.d/*.sh; then
+    return 0
+  fi
+  # Unlike a command, `case` leaves $_ alone. A subshell starts no trap, so this also acts at the `unset i` that
+  # follows the loop over profile.d.
+  trap 'case ${BASH_SOURCE[*]:-$0}:$BASH_COMMAND in
+    "$0":*) '"$scratch_value"'; trap - DEBUG ;;
+    "/etc/profile:unset i"*) '"$scratch_value"' ;;
+    esac' DEBUG
 }
 
 slurm_scratch_variables() {

@@ -146,6 +146,28 @@ def test_a_login_shell_in_a_job_keeps_the_jobs_directory_whatever_a_profile_sets
     assert job.output.split() == [f"/local/scratch/alice/{job.id}"] * 2 + ["/mine"] * 2
 
 
+def test_keeping_the_jobs_directory_changes_nothing_else_in_a_login_shell(cluster):
+    site, own, show = "/etc/profile.d/z.sh", "/home/alice/.profile", "echo $LOCAL_SCRATCH"
+    cases = [
+        (own, "mkdir -p /tmp/made && cd $_", "bash -lc pwd", "/tmp/made"),
+        (own, "readonly LOCAL_SCRATCH=/fixed", f"bash -eulc '{show}'", "/fixed"),
+        (own, "", f"bash -c 'LOCAL_SCRATCH=/mine; . /etc/profile; {show}'", "/mine"),
+        (own, "", f"bash -lc 'LOCAL_SCRATCH=/mine; . /etc/profile; {show}'", "/mine"),
+        ("/etc/profile.d/a.sh", "trap : DEBUG", "bash -lc 'trap -p'", "trap -- ':' DEBUG"),
+        (site, "export LOCAL_SCRATCH=/site", f"bash -lc '({show})'", "JOB"),
+        (site, "export LOCAL_SCRATCH=/site", "bash -lc 'for d in $LOCAL_SCRATCH; do echo $d; done'", "JOB"),
+    ]
+    seen = []
+    for profile, text, command, _ in cases:
+        cluster.on("n1", f"cat >{profile}", stdin=text)
+        try:
+            line = f'{command} 2>&1 | sed "s|$SLURM_TMPDIR|JOB|"'
+            seen.append(cluster.shell("srun bash", stdin=line).stdout.strip())
+        finally:
+            cluster.on("n1", f"rm {profile}")
+    assert seen == [expected for *_, expected in cases]
+
+
 def test_a_job_stages_into_a_directory_of_its_users_but_not_into_a_shared_one(cluster):
     script = """
         echo secret >data; mkdir /tmp/own
