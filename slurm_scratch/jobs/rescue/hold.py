@@ -110,9 +110,12 @@ def _finish_epilog(config: Config, job: str, name: str, deadline: float) -> None
     while (record := records.running(config.root, name.partition(".")[0])) and record.name == name:
         if parked.find(config.root, name):  # They stay in place on a read-only disk.
             return
+        # The alarm may end us in either wait. A request that outlived us would keep `keep_on` away.
+        places.remove(request := f"{parked.HOLDS}/{job}")
         _, warning = epilog.run(config, job, os.environ.get("SLURM_JOB_RESTART_COUNT", ""), None)
         if not warning or time.time() > deadline:
             return
+        places.remove(request)
         time.sleep(_PAUSE_BETWEEN_TRIES)
 
 

@@ -6,6 +6,7 @@ keep it on: by SuspendExcNodes where it can, and otherwise by starting the node'
 
 import contextlib
 import os
+import signal
 import sys
 import time
 
@@ -17,6 +18,7 @@ from slurm_scratch.jobs.rescue import hold
 from slurm_scratch.slurm import power
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 60
+_LOCK = "keep-on"
 
 
 def _has_no_epilog(item: Parked) -> bool:
@@ -34,7 +36,11 @@ def start_if_needed(config: Config) -> None:
             hold.set_deadline(item, item.since + config.rescue.hold)
     if held := [item for item in items if time.time() < hold.deadline_of(item)]:
         background.start("jobs.rescue.keep_on", held[0].record.node)
-    elif node := places.read(hold.exclusion_mark()):
+
+
+def end_if_forgotten() -> None:
+    """For the end of every sweep, since a node may come back from a crash with no disk, or a blank one."""
+    if (node := places.read(hold.exclusion_mark())) and not places.is_locked(_LOCK):
         background.start("jobs.rescue.keep_on", node)
 
 
@@ -67,14 +73,22 @@ class _Keeper:
         if os.path.exists(hold.exclusion_mark()):
             if self._power.is_excluded():
                 self._power.exclude(False)
-            places.remove(hold.exclusion_mark())
+            # The controller changes the list under no lock, so another node's change can undo ours.
+            if not self._power.is_excluded():
+                places.remove(hold.exclusion_mark())
 
 
-if __name__ == "__main__":
+def main(node: str) -> None:
+    # A shutdown must end the exclusion, as a stateless node forgets the mark.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # One that is at work sees to all results. The patience is for one that is just ending.
-    with contextlib.suppress(TimeoutError), places.Lock("keep-on", 30):
-        keeper = _Keeper(sys.argv[1])
+    with contextlib.suppress(TimeoutError), places.Lock(_LOCK, 30):
+        keeper = _Keeper(node)
         try:
             hold.hold(settings.load(), _has_no_epilog, keeper.renew)
         finally:
             keeper.release()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -37,6 +37,8 @@ def run(config: Config, caller: Caller, *, dry_run: bool = False) -> list[Outcom
             raise ScratchError(refusal, "run `scratch check`, then `scratch provision`")
     finally:
         if not dry_run:
+            with contextlib.suppress(OSError):
+                keep_on.end_if_forgotten()
             background.report_to_fleet(config)
     return report.outcomes
 
