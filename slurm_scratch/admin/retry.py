@@ -55,7 +55,8 @@ def ask(text: str, to: str | None, nodelist: str | None) -> list[Asked]:
                 return Asked(node=node, state="failed", reason=f"it does not see {dest} as this host does")
         except ScratchError as error:
             failure = str(error)
-        unwritten = [name for name in own if dest and not journal.set_other_dest(name, dest)]
+        inode = str(os.stat(dest).st_ino) if dest and failure else ""
+        unwritten = [name for name in own if dest and not journal.set_other_dest(name, dest, inode)]
         try:
             if not failure:
                 _run_on(node, sys.executable, "-m", __name__, dest, *jobs)

@@ -93,7 +93,7 @@ class NodeRescue:
             note.check_place()
             spec = OutputSpec(*astuple(note.save.spec)) if note.save else OutputSpec(*self._split(path), dest)
             if to := report.before.to if os.path.isabs(report.before.to) else self._to:
-                spec = replace(spec, dest=self._place_in(to, note, path))
+                spec = replace(spec, dest=self._place_in(to, report.before.to_inode, note, path))
             may_commit = not (to or note.is_reused)
             save = note.save if note.save and may_commit else self._on_its_own(spec, _umask(note))
             reopen(saver, save, note, self._parked)
@@ -120,10 +120,12 @@ class NodeRescue:
             return False
         return not leftovers.may_have_grown(os.path.normpath(f"{self._parked}/{path}"), note.saved_until)
 
-    def _place_in(self, to: str, note: notes.Note, path: str) -> str:
+    def _place_in(self, to: str, inode: str, note: notes.Note, path: str) -> str:
         """`scratch rescue` has made `to`. If this node made it too, it might be on the node's own disk."""
         if not os.path.isdir(to):
             raise ScratchError(f"{to} is not there")
+        if inode not in ("", str(os.stat(to).st_ino)):
+            raise ScratchError(f"{to} is not the directory that `scratch rescue` was given")
         name = _last_name(note, path)
         place = os.path.normpath(f"{to}/{name if len(self._named[name]) == 1 else path}")
         os.makedirs(os.path.dirname(place), exist_ok=True)

@@ -58,9 +58,23 @@ def test_a_try_that_has_nothing_to_add_keeps_the_record_of_what_was_rescued(tmp_
     mocker.patch.object(journal, "home", lambda: str(tmp_path))
     mocker.patch.object(journal, "_writer", journal._Writer())
     parked = killed_job(tmp_path)
-    assert is_rescued(parked, "") and is_rescued(parked, "")
+    assert (
+        is_rescued(parked, "") and not is_rescued(parked, tmp_path / "unmounted") and is_rescued(parked, "")
+    )
     entry = journal.find("7.0.*@n1")
-    assert (entry.state, entry.directory, entry.bytes) == ("rescued", str(tmp_path / "dest"), 3)
+    assert (entry.state, entry.rescued_to, entry.rescued_bytes) == ("rescued", str(tmp_path / "dest"), 3)
+
+
+def test_a_nodes_own_directory_does_not_pass_for_the_one_that_was_asked_for(tmp_path, mocker):
+    mocker.patch.object(journal, "home", lambda: str(tmp_path))
+    mocker.patch.object(journal, "_writer", journal._Writer())
+    parked, to = killed_job(tmp_path), tmp_path / "spare"
+    assert not is_rescued(parked, to)
+    (entry,) = (tmp_path / journal.DIRECTORY).glob("*@n1")
+    to.mkdir()
+    for seen, is_shared in (tmp_path, False), (to, True):
+        journal._write(entry.name, {"to": str(to), "to_inode": str(seen.stat().st_ino)})
+        assert is_rescued(parked, "") == is_shared == any(to.iterdir())
 
 
 # Each gets a hold on out/result, and writes there when it is told to.

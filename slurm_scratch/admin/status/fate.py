@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
+from msgspec.structs import replace
+
 from slurm_scratch.staging.run import journal
 from slurm_scratch.staging.run.journal import JournalEntry, Name
 
@@ -129,6 +131,8 @@ def _of_node(node: str, part: JournalEntry, now: float) -> NodeFate:
     if state == "rescuing" and now - part.updated > _SILENCE:
         state, reason = "parked", "its rescue has stopped reporting"
     is_moving = state == "rescuing"
+    if state == "rescued" and part.rescued_to:
+        part = replace(part, directory=part.rescued_to, bytes=part.rescued_bytes)
     return NodeFate(
         node=node,
         state=state,

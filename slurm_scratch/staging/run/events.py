@@ -68,7 +68,11 @@ def ended(save: Save, failure: ScratchError | None, unsaved: Sequence[str]) -> N
 
 def rescued(saver: Saver, outcome: Rescued, entry: str = "") -> None:
     name = entry or f"{saver.attempt.name}@{saver.node.name}"
-    journal.update(name, state="rescued", reason="", directory=outcome.directory, bytes=outcome.bytes)
+    journal.update(name, state="rescued", reason="", directory="", bytes=0, **_copied(outcome))
+
+
+def _copied(outcome: Rescued) -> dict[str, str | int]:
+    return {"rescued_to": outcome.directory, "rescued_bytes": outcome.bytes} if outcome.directory else {}
 
 
 class Try:
@@ -76,7 +80,7 @@ class Try:
 
     def __init__(self, saver: Saver, name: str, path: str, dest: str, parked: str, until: float) -> None:
         self._saver, self._name, self._ended = saver, f"{name}@{saver.node.name}", threading.Event()
-        # What an earlier try, an agent or `scratch rescue` has recorded.
+        # What `scratch rescue` has asked for.
         self.before = journal.find(self._name)
         now, dest = time.time(), paths.on_node(dest, "%N")
         journal.update(self._name, state="rescuing", path=path, dest=dest, directory=parked, until=until)
@@ -94,10 +98,7 @@ class Try:
     def end(self, outcome: Rescued, failure: ScratchError | None) -> None:
         self._ended.set()
         self._reporter.join()
-        before = self.before
         if failure:
-            journal.update(self._name, state="parked", reason=_reason(failure))
-        elif outcome.directory or before.state != "rescued":
+            journal.update(self._name, state="parked", reason=_reason(failure), **_copied(outcome))
+        else:
             rescued(self._saver, outcome, self._name)
-        else:  # This try has found nothing to add.
-            journal.update(self._name, state="rescued", directory=before.directory, bytes=before.bytes)

@@ -78,8 +78,13 @@ class JournalEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     moved: _Seconds = 0.0
     directory: str = ""
     until: _Seconds = 0.0
-    # The user's choice of another DEST, from `scratch rescue --to`.
+    # From the last try that copied anything. Later ones leave these as they are.
+    rescued_to: str = ""
+    rescued_bytes: _Count = 0
+    # The user's choice of another DEST, from `scratch rescue --to`; and its inode, if the node was not
+    # there to show that it shares that directory.
     to: str = ""
+    to_inode: str = ""
 
 
 def home() -> str:
@@ -172,11 +177,11 @@ def update_node(job: str, attempt: str, node: str, **fields: str | float) -> Non
     update(f"{job}.{attempt}.0.{ALL}@{node}", **fields)
 
 
-def set_other_dest(name: Name, dest: str) -> bool:
+def set_other_dest(name: Name, dest: str, inode: str = "") -> bool:
     """For a node's part. False if the home will not take it."""
     file = f"{name.job}.{name.attempt}.{name.array}.{name.token}@{name.node}"
     try:
-        _write(file, {"to": dest})
+        _write(file, {"to": dest, "to_inode": inode})
     except OSError:
         # An earlier choice would outrank the one that the node is about to be given.
         with contextlib.suppress(OSError, ScratchError):

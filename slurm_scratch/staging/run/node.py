@@ -98,13 +98,13 @@ class OutputWorker(Worker):
     def conclude(self, keeps_note: bool, awaits_more: bool = False) -> None:
         """This node need not save alone; nor, unless it `keeps_note` or `awaits_more`, be rescued."""
         self._has_unsaved = False
+        journal.flush()  # Once the note has gone, no rescue will say what became of the results.
         if self._lock and awaits_more:
             replace(self._note, saved_until=self._ended_at).write()
         elif self._lock and not keeps_note:
             self._note.remove()
         if self._saver.attempt.terms.is_here and not (keeps_note or awaits_more):
             strays.mark_saved(self._saver.spec)
-        journal.flush()
 
     def abandoned(self) -> None:
         """A batch shell dies of SIGTERM and takes the caller with it, but steps live until SIGKILL."""

@@ -4,6 +4,7 @@
       run-NAME/              an attempt that is going on
         claim                the process that it belongs to
         due                  the nodes that will rescue what it does not save
+        overdue              a stage-in has waited for them in vain
         directories          those that DEST had when it began
         GENERATION/          one save: its uploads, part-NODE, state, and `plan` until it becomes `commit`
       ended-NAME/            the same once it has been taken away, with the rescues' part-NODE and busy-NODE

@@ -246,9 +246,11 @@ class Saver(Worker):
             has_part = bool(directory) and rescue.is_whole(directory, name)
             # A part that was handed in before the node crashed is better than what its disk holds now.
             if is_committed or (has_part and has_crashed):
+                files, size = rescue.amount_handed_in(directory, name)
                 outcome = rescue.finish(directory, meter) if is_committed else self._finish(directory)
                 if has_part and not (outcome and outcome.unsaved):
-                    return Rescued()
+                    place = self._place_once_committed(ending) if outcome else attempt.rescue_directory(name)
+                    return Rescued(files, size, place if files else "")
                 directory = ""
             with waiting.shown_as_busy(directory, name, meter):
                 self.look(is_final=True)
@@ -299,11 +301,14 @@ class Saver(Worker):
         if outcome and outcome.unsaved:
             raise ScratchError(f"{attempt.root} changed while the rescued files were taking their names")
         if outcome and place and not os.path.isdir(place):
-            place = attempt.dest_of(node)
-            if attempt.terms.needs_success and header.ending is Ending.FAILED:
-                place = Dest(attempt).describe(attempt.apart("failed", self.place))
+            place = self._place_once_committed(header.ending)
         line = rescue.line_for(attempt, node, self.spec.path, files, size, place) if is_news else ""
         return Rescued(files, size, place, line, uploaded.unreadable)
+
+    def _place_once_committed(self, ending: Ending) -> str:
+        if self.attempt.terms.needs_success and ending is Ending.FAILED:
+            return Dest(self.attempt).describe(self.attempt.apart("failed", self.place))
+        return self.attempt.dest_of(self.node.name)
 
     def _finish(self, directory: str | None) -> Applied | None:
         """Commits the rescues, if they are all there and no later attempt has overtaken them."""

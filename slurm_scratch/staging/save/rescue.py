@@ -56,6 +56,12 @@ def amount(part: Iterable[Change]) -> tuple[int, int]:
     return files, size
 
 
+def amount_handed_in(directory: str, node: str) -> tuple[int, int]:
+    with contextlib.suppress(FileNotFoundError):
+        return amount(spool.read_rows(f"{directory}/part-{node}", Change))
+    return 0, 0
+
+
 def line_for(attempt: Attempt, node: str, path: str, files: int, size: int, directory: str) -> str:
     rest = f"{counted(files, 'file')}, {format_size(size)}"
     job = job_of(attempt.name)
