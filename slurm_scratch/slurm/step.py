@@ -62,7 +62,7 @@ class Step:
 
     def __init__(self, job: Job, module: str, first: Message, receive: Receive) -> None:
         self._first, self._receive = first, receive
-        self._sruns: list[tuple[subprocess.Popen[bytes], queue.SimpleQueue[bytes], threading.Thread]] = []
+        self._sruns: list[tuple[subprocess.Popen[bytes], queue.Queue[bytes], threading.Thread]] = []
         agent = agent_command(module)
         seen: set[str] = set()
         for number, group in enumerate(job.groups):
@@ -159,9 +159,9 @@ def as_line(message: Message) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
-def feed(stdin: IO[bytes]) -> "queue.SimpleQueue[bytes]":
+def feed(stdin: IO[bytes]) -> "queue.Queue[bytes]":
     """Lines that are put in the queue go to `stdin`. An empty one closes it."""
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    lines: queue.Queue[bytes] = queue.Queue()
 
     def write() -> None:
         with contextlib.suppress(OSError), stdin:
@@ -173,7 +173,7 @@ def feed(stdin: IO[bytes]) -> "queue.SimpleQueue[bytes]":
     return lines
 
 
-def _next_or_pulse(lines: "queue.SimpleQueue[bytes]") -> bytes:
+def _next_or_pulse(lines: "queue.Queue[bytes]") -> bytes:
     try:
         return lines.get(timeout=task.PULSE)
     except queue.Empty:

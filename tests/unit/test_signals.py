@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from slurm_scratch.staging.run import forwarding, reach
+from slurm_scratch.staging.run import forwarding, reach, signals
 from tests.rigs import trees
 
 # Holds no file open while its handler is busy, so only the signal says that it is worth waiting for.
@@ -64,3 +64,12 @@ def test_a_command_that_slurm_cannot_reach_is_named_at_the_start(mocker, capsys,
     mocker.patch("slurm_scratch.process.run").return_value.stdout = "ProctrackType   = proctrack/pgid\n"
     reach.warn_if_out_of_reach([command])
     assert ("python will be killed" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.timeout(20)
+def test_a_wait_for_signals_ends_though_its_time_has_passed_before_it_begins():
+    """As it has for a process that a busy node holds up. The TERM that it had taken was never passed on."""
+    caught = signals.Caught()
+    caught.give(signal.SIGTERM)
+    assert [arrival.number for arrival in caught.take(1e-6)] == [signal.SIGTERM]
+    assert caught.take(1e-6) == []

@@ -10,7 +10,8 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.launchers import Launcher
 from slurm_scratch.staging.agents.protocol import Message, Progress
 
-Inbox = queue.SimpleQueue[tuple[str, Message]]
+# Not a SimpleQueue, whose `get` may overlook its timeout in Python 3.11.
+Inbox = queue.Queue[tuple[str, Message]]
 
 
 class Connection:
@@ -39,7 +40,7 @@ class Connection:
     def open_channel(self) -> tuple[int, Inbox]:
         with self._lock:
             channel = len(self._inboxes)
-            self._inboxes[channel], self.progress[channel] = queue.SimpleQueue(), {}
+            self._inboxes[channel], self.progress[channel] = queue.Queue(), {}
         return channel, self._inboxes[channel]
 
     def new_call(self, channel: int) -> tuple[int, int]:

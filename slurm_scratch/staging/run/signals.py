@@ -4,10 +4,11 @@ A terminal and some set-ups of Slurm signal COMMAND themselves. Others, and `kil
 The signal does not say which it was, but a second, idle child does: it is signalled whenever COMMAND is.
 """
 
+import collections
 import contextlib
 import math
 import os
-import queue
+import select
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 from slurm_scratch.errors import explain
 from slurm_scratch.staging import parallel
+from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.run import reach
 from slurm_scratch.staging.run.forwarding import Forwarder
 from slurm_scratch.text import say
@@ -45,8 +47,25 @@ class Arrival(NamedTuple):
     patience: float = 20
 
 
-class Caught(queue.SimpleQueue[Arrival]):
-    has_had_term = False
+class Caught:
+    """A queue that a signal handler may add to. SimpleQueue allows that, but in Python 3.11 its `get`
+    waits for ever if the process is held up for the length of the timeout."""
+
+    def __init__(self) -> None:
+        self.has_had_term, self._arrivals = False, collections.deque[Arrival]()
+        self._rung, self._bell = map(Handle, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
+
+    def put(self, arrival: Arrival) -> None:
+        self._arrivals.append(arrival)
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._bell.fd, b"!")
+
+    def take(self, timeout: float) -> list[Arrival]:
+        """Those that have come, or the first that does in time."""
+        (poller := select.poll()).register(self._rung.fd, select.POLLIN)
+        if poller.poll(timeout * 1000):
+            os.read(self._rung.fd, select.PIPE_BUF)
+        return [self._arrivals.popleft() for _ in range(len(self._arrivals))]
 
     def handle(self, number: int, _: object) -> None:
         self.has_had_term |= number == signal.SIGTERM
@@ -111,8 +130,7 @@ def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]", for
     waiting: list[Arrival] = []
     while (is_following := forwarder.follow()) or child.returncode is None:
         # The timeout also lets a handler run when another thread took the signal.
-        with contextlib.suppress(queue.Empty):
-            waiting.append(caught.get(timeout=0.02 if waiting or is_following else 0.2))
+        waiting += caught.take(timeout=0.02 if waiting or is_following else 0.2)
         with contextlib.suppress(BlockingIOError):
             witnessed.update(dict.fromkeys(os.read(witness, 256), time.monotonic()))
         for arrival in list(waiting):

@@ -184,7 +184,7 @@ def fastest(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int
 
 def _reach(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int) -> dict[Endpoint, Link]:
     """Those that answer, first to last. One that drops packets delays this only by a moment."""
-    outcomes: queue.SimpleQueue[tuple[Endpoint, Link | str]] = queue.SimpleQueue()
+    outcomes: queue.Queue[tuple[Endpoint, Link | str]] = queue.Queue()
 
     def attempt(endpoint: Endpoint) -> None:
         try:
