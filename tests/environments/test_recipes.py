@@ -143,7 +143,7 @@ rule middle:
     shell: "echo middle >{output}"
 rule first:
     output: "first"
-    shell: "echo first >{output}; pwd >>~/runs"
+    shell: "echo first >{output}; pwd >>~/rule-runs"
 """
 
 
@@ -160,7 +160,7 @@ def test_snakemake_is_killed_and_the_next_job_runs_what_is_left(cluster):
     assert (flow / "last").read_text() == "half\nfirst\nmiddle\n"
     assert not (flow / "middle").exists()
     assert "Nothing to be done" in finish(submit(cluster, "snakemake --cores", "flow"))
-    (run,) = (cluster.home() / "runs").read_text().splitlines()
+    (run,) = (cluster.home() / "rule-runs").read_text().splitlines()
     assert run.startswith("/local/scratch/alice/")
 
 
