@@ -316,6 +316,7 @@ def test_hooks_import_nothing_slow(node, hook):
     imported = {line.split("|")[-1].strip() for line in listing.splitlines()}
     assert f"slurm_scratch.jobs.hooks.{hook}" in imported
     standard = {name for name in imported if not name.startswith("slurm_scratch")}
+    standard -= {"linecache"}  # From 3.13, Python itself imports this for -c.
     assert standard <= {"__future__", "_json", "errno", "fcntl", "pwd", "select", "syslog"}
 
 
