@@ -13,12 +13,12 @@ _SIGKILL = 9
 
 
 def start(module: str, *arguments: str) -> None:
-    """Run a module of this package as root, in a unit of its own or else in a session of its own."""
+    """Run a module of this package as root, in a unit of its own or else in a process group of its own."""
     command = [sys.executable, "-I", "-m", f"slurm_scratch.{module}", *arguments]
     if not (os.path.isdir("/run/systemd/system") and _start_unit(module, command)):
         # Slurm waits for a hook's output to close, then kills its process group. This call returns
-        # only when the child has left both.
-        os.posix_spawn(command[0], command, _ENV, file_actions=_NO_STDIO, setsid=True)
+        # only when the child has left both. conda's Pythons cannot give it a session.
+        os.posix_spawn(command[0], command, _ENV, file_actions=_NO_STDIO, setpgroup=0)
 
 
 def report_to_fleet(config: Config) -> None:
