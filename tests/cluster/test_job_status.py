@@ -35,10 +35,8 @@ def cluster(running):
     return running
 
 
-def start(cluster, dest="~/r", flags="", nodes=2):
-    job = cluster.submit(
-        f"scratch run --out out:{dest} {flags} -- srun sh work", f"-N{nodes}", "--no-requeue"
-    )
+def start(cluster, dest="~/r", flags="", nodes=2, command="srun sh work"):
+    job = cluster.submit(f"scratch run --out out:{dest} {flags} -- {command}", f"-N{nodes}", "--no-requeue")
     for node in cluster.nodes[:nodes]:
         job.wait_for(f"{node} ready")
     return job
@@ -97,11 +95,14 @@ def test_a_job_without_run_shows_its_use_and_leaves_nothing(cluster):
 
 
 def test_agents_that_lost_their_caller_record_their_save(cluster):
-    job = start(cluster)
+    # COMMAND outlasts the caller, which so has no chance to save.
+    job = start(
+        cluster, command="""sh -c 'trap "" TERM; srun sh work; until [ -e end ]; do sleep 0.1; done'"""
+    )
     caller = cluster.pids("n1", "bin/scratch run")
-    cluster.kill("STOP", caller)
     cluster.shell(f"scancel {job.id}")
     cluster.kill("KILL", caller + cluster.pids("n1", "^srun"))
+    cluster.shell("touch end")
     job.wait()
     output = output_when(job, lambda output: output["state"] == "rescued")
     rescued = [(node["directory"], node["bytes"]) for node in output["nodes"]]

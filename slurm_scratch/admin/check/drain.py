@@ -1,22 +1,20 @@
 """Drains a node for its critical faults, and undoes only its own drain."""
 
-import re
 from collections.abc import Sequence
 
 from slurm_scratch import process, roster
 from slurm_scratch.admin.fault import Fault
 from slurm_scratch.jobs.site import OUR_DRAIN
+from slurm_scratch.slurm import node_state
 from slurm_scratch.slurm.job import client_env
 from slurm_scratch.text import printable
 
 
 def apply(node: str, faults: Sequence[Fault]) -> str | None:
     """Bring the node's state into line with its faults, and say what was done."""
-    shown = _scontrol("show", "node", node)
-    state = found[1].split("+") if (found := re.search(r"^\s+State=(\S+)", shown, re.MULTILINE)) else []
-    reason = found[1] if (found := re.search(r"^\s+Reason=(.*?)(?: \[\S+\])?$", shown, re.MULTILINE)) else ""
+    state = node_state.parse(_scontrol("show", "node", node))
+    reason, drained = state.reason, state.has("DRAIN")
     critical = [fault for fault in faults if fault.critical]
-    drained = any(flag.startswith("DRAIN") for flag in state)
     if reason and not reason.startswith(OUR_DRAIN):
         return f"left {node} as it is, with the reason '{reason}'" if critical else None
     if critical:
@@ -31,7 +29,7 @@ def apply(node: str, faults: Sequence[Fault]) -> str | None:
     # A part that could not be checked may still be at fault. `scontrol reboot ASAP` drains too, and
     # keeps an earlier reason.
     unsure = any(fault.kind == "check" for fault in faults)
-    if not (drained and reason) or unsure or any(flag.startswith("REBOOT") for flag in state):
+    if not (drained and reason) or unsure or state.has("REBOOT"):
         return None
     # RESUME would also bring back a node that Slurm has set DOWN.
     _scontrol("update", f"NodeName={node}", "State=UNDRAIN")

@@ -17,6 +17,7 @@ from slurm_scratch.jobs import background, history, legacy, peaks, places, recor
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.rescue import keep_on, notices, retention
 from slurm_scratch.jobs.sweep import emptying, holdings, orphans, tmp_fs
+from slurm_scratch.slurm import node_state
 
 # A hook's sweep may follow any job, so it leaves alone what costs the controller or the disk more.
 # An admin's waits its turn behind the others, and retries rescues without their pause.
@@ -89,5 +90,5 @@ def _drain_while_crowded(config: Config) -> None:
     process.run(check, timeout=_CHECK_TIMEOUT)
     # A check that could not finish finds no fault, but resumes nothing.
     node = process.run(["scontrol", "show", "node", site.node()], timeout=10, env=site.client_env())
-    if not is_crowded and f"Reason={site.OUR_DRAIN}" not in node.stdout:
+    if not is_crowded and not node_state.parse(node.stdout).reason.startswith(site.OUR_DRAIN):
         places.remove(mark)
