@@ -6,7 +6,9 @@ import time
 import pytest
 
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.save import commit
+from slurm_scratch.staging.save import commit, rescue
+from slurm_scratch.staging.save.apply import Apply
+from slurm_scratch.staging.save.rescue import Parts
 from tests.rigs import trees
 from tests.rigs.local_job import LocalJob, in_child
 from tests.rigs.site import NEEDS, side_by_side
@@ -212,3 +214,54 @@ def test_two_who_finish_a_commit_into_many_directories_both_apply_its_removals(t
     (generation,) = (path.parent for path in job.dest.glob(".scratch-saves/run-*/*/commit"))
     assert [os.waitpid(pid, 0)[1] for pid in [in_child(finish), in_child(finish)]] == [0, 0]
     assert trees.results(job.dest) == new
+
+
+def test_a_file_that_two_nodes_remove_at_once_is_kept_under_its_own_name(tmp_path, monkeypatch):
+    """On a file server their steps are taken side by side. Here one is taken in the middle of the other."""
+    place_to_keep = Apply._place_to_keep
+
+    def overtaken(apply, step, *arguments, **options):
+        monkeypatch.setattr(Apply, "_place_to_keep", place_to_keep)
+        apply._remove(step)
+        return place_to_keep(apply, step, *arguments, **options)
+
+    def command(job):
+        for path in job.paths.values():
+            (path / "gone").unlink()
+        monkeypatch.setattr(Apply, "_place_to_keep", overtaken)
+
+    trees.write(tmp_path / "dest", {"gone": "1", "stays": "2"})
+    assert (job := LocalJob(tmp_path, mirror=False)).start(command).wait()["status"] == 0
+    assert trees.results(job.dest) == {"removed-7.0/gone": "1", "stays": "2"}
+
+
+def test_a_rescue_clears_the_part_that_a_killed_try_had_half_written(tmp_path):
+    (job := LocalJob(tmp_path)).start(dies_after(lambda paths: trees.write(paths["n1"], {"f": "1"}))).wait()
+    (directory,) = job.dest.glob(".scratch-saves/run-*")
+    trees.write(directory, {"part-n1.0123abcd.tmp": "", "part-n1.b.0123abcd.tmp": "another node's"})
+    assert job.rescue("n1")
+    assert [path.name for path in job.dest.rglob("*.tmp")] == ["part-n1.b.0123abcd.tmp"]
+
+
+@pytest.mark.parametrize("name", ["dest", "x.tar"])
+def test_a_resume_goes_on_if_a_rescue_commits_while_it_is_planning_the_same(tmp_path, monkeypatch, name):
+    def write(paths):
+        for node, path in paths.items():
+            trees.write(path, {node: "1"})
+
+    def overtaken(parts, *arguments):
+        monkeypatch.setattr(Parts, "_plan", plan)
+        with monkeypatch.context() as patch:
+            patch.setattr(rescue, "discard", lambda _: None)
+            Parts(parts._directory, Meter()).commit()
+        return plan(parts, *arguments)
+
+    (first := LocalJob(tmp_path, dest=f"d/{name}")).start(dies_after(write)).wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(rescue, "finish", lambda *_: None)
+        assert first.rescue("n1") and first.rescue("n2")
+    plan = Parts._plan
+    monkeypatch.setattr(Parts, "_plan", overtaken)
+    events = (second := LocalJob(tmp_path, job=8, dest=f"d/{name}")).start(lambda _: None).wait()
+    assert events.get("resumed") == {node: {"n1": "1", "n2": "1"} for node in second.paths}, second.said
+    assert "rescued-" not in second.said

@@ -302,16 +302,20 @@ class Apply:
             if step.expected and not dest.has(stamp, step.expected) and not self._look(step.name):
                 moves.move(taken, dest.path(step.name))
             elif step.keep:
-                moves.move(taken, self._place_to_keep(step, must_be_free=True))
+                moves.move(taken, self._place_to_keep(step, taken))
 
-    def _place_to_keep(self, step: Step, must_be_free: bool = False) -> bytes:
+    def _place_to_keep(self, step: Step, taken: bytes = b"") -> bytes:
+        """For a file that has been `taken` from its name, the place is cleared of any older one."""
         hidden = os.fsencode(os.path.basename(self._attempt.hidden)) + b"/"
         if not step.keep.startswith(hidden):
             prefix = self._attempt.prefixes[step.place]
             top = prefix + step.keep.removeprefix(prefix).partition(b"/")[0]
             stage, name = self._stage(top, step.place), step.keep.removeprefix(top + b"/")
             stage.directory(parent(name))
-            if (found := lstat(stage.path(name))) and (must_be_free or stat.S_ISDIR(found.st_mode)):
+            # In this order, as another node's step for the same name may just have put it there.
+            if (found := lstat(stage.path(name))) and (
+                stat.S_ISDIR(found.st_mode) or (taken and lstat(taken))
+            ):
                 stage.make_way(name)
             self._outcome.kept_in.add(self._dest.describe(top))
             return stage.path(name)

@@ -123,7 +123,8 @@ class Claim:
                 discard(directory)
             return
         try:
-            outcome = rescue.finish(directory, self._meter)
+            # The second call finishes a commit that a node has made during the first.
+            outcome = rescue.finish(directory, self._meter) or rescue.finish(directory, self._meter)
             if not outcome and os.path.isdir(directory) and not are_siblings(name, self.attempt.name):
                 self._take_what_there_is(name, rescue.Parts(directory, self._meter), is_awaited)
         except Blocked as error:
@@ -131,6 +132,10 @@ class Claim:
                 f"what was rescued of job {job_of(name)} cannot take its names: {error}",
                 f"{error.hint}; or, to go on without them, move rescued-{tag(name)} out of {attempt.root}",
             ) from None
+        except FileNotFoundError:
+            if os.path.isdir(directory):  # Otherwise a node has just finished it.
+                raise
+            return
         if not outcome:
             return
         if why := outcome.blocked or (outcome.conflicts and f"{outcome.conflicts} has been written since"):

@@ -2,7 +2,6 @@
 nothing and the user can see it. Whoever finds the parts of all nodes commits them."""
 
 import contextlib
-import errno
 import functools
 import os
 from collections.abc import Iterable, Iterator
@@ -78,7 +77,8 @@ def write_report(directory: str, line: str) -> None:
 
 
 def write_part(directory: str, header: PartHeader, part: Spool[Change] | None = None) -> None:
-    spool.write(f"{directory}/part-{header.node}", header, part)
+    spool.remove_temporaries(path := f"{directory}/part-{header.node}")
+    spool.write(path, header, part)
 
 
 def nodes_with_parts(directory: str) -> set[str]:
@@ -152,8 +152,9 @@ class Parts:
             if plan.steps:
                 commit.overtake(attempt)
             os.rename(own, generation)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) and os.path.isdir(own):
+        except (OSError, ScratchError):
+            # Someone else's commit may have been moving the files that we looked for.
+            if os.path.isdir(own) and not os.path.exists(generation):
                 raise
             return None
         finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import heapq
 import itertools
 import json
@@ -152,6 +153,13 @@ def write(path: str, header: msgspec.Struct, rows: Spool[Any] | None = None, *, 
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def remove_temporaries(path: str) -> None:
+    """What a `write` that was killed has left. No one else may be writing the same file."""
+    for temporary in glob.glob(f"{glob.escape(path)}.{'[0-9a-f]' * 8}.tmp"):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
 
 
 @contextlib.contextmanager
