@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import stat
+import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -109,7 +110,9 @@ class Dest:
         self.is_remote = bool(parallel.network_filesystem(device))
         self.can_sync = self.filesystem in _CAN_SYNC
         self._is_directory: dict[bytes, bool] = {}
-        self._last_obstacle = b"", b""
+        self._lookups = [threading.Lock() for _ in range(parallel.MOST_WORKERS)]
+        # For each name that has been looked up as a directory, whether anything has it.
+        self._is_taken: dict[bytes, bool] = {}
         self._spellings: tuple[bytes | None, dict[bytes, bytes]] = None, {}
 
     def path(self, name: bytes) -> bytes:
@@ -156,26 +159,31 @@ class Dest:
         for each in reversed(unknown):
             answer = known[each] = answer is not False and self._look_for_directory(each)
         if len(known) > _MOST_REMEMBERED:
-            self._is_directory = {}
+            self._is_directory, self._is_taken = {}, {}
         return bool(answer)
 
     def _look_for_directory(self, name: bytes) -> bool:
-        with contextlib.suppress(PermissionError):
-            found = self.lstat(name + b"/." if name and name in self.typed else name)
-            return bool(found and stat.S_ISDIR(found.st_mode))
-        return False
+        """Lookups of one name take turns at a server, so threads that want the same share one."""
+        with self._lookups[hash(name) % len(self._lookups)]:
+            if name not in (known := self._is_directory):
+                found, is_typed = None, bool(name) and name in self.typed
+                with contextlib.suppress(PermissionError):
+                    found = self.lstat(name + b"/." if is_typed else name)
+                if not is_typed:
+                    self._is_taken[name] = bool(found)
+                known[name] = bool(found and stat.S_ISDIR(found.st_mode))
+            return known[name]
 
     def obstacle(self, name: bytes) -> bytes:
         """What has the name of one of its directories, and is something else; or nothing."""
-        if (last := self._last_obstacle)[0] == parent(name):
-            return last[1]
         highest = b""
         for directory in ancestors(name):
             if self.is_directory(directory):
                 break
             highest = directory
-        self._last_obstacle = last = parent(name), highest if highest and self.stat(highest) else b""
-        return last[1]
+        if highest and (is_taken := self._is_taken.get(highest)) is None:
+            is_taken = bool(self.stat(highest))
+        return highest if highest and is_taken else b""
 
     def stamp(self, name: bytes, found: os.stat_result | None) -> Stamp | None:
         if not found:
