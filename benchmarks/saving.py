@@ -61,8 +61,8 @@ def _furnish(cluster, scale):
     return len(files), size
 
 
-def final(scale=1, rounds=5):
-    """Each release has a cluster of its own, with its own hooks."""
+def final(scale=1, rounds=6):
+    """Each release has a cluster of its own, with its own hooks, and each goes first as often."""
     with Cluster(1, local="xfs") as today, Cluster(1, local="xfs", bin=release.environment() / "bin") as last:
         count, size = _furnish(today, scale)
         _furnish(last, scale)
@@ -71,9 +71,12 @@ def final(scale=1, rounds=5):
             (f"{count:,} small files over older versions", "images", True),
             (f"one file of {size // MiB:,} MiB", "model", False),
         ):
-            times = [[_final_save(each, name, has_older) for each in (today, last)] for _ in range(rounds)]
-            ours, peer = map(statistics.median, zip(*times, strict=True))
-            yield Result(f"final save of {work}", ours, f"release {release.VERSION}", peer, 1.15)
+            times = {today: [], last: []}
+            for turn in range(rounds):
+                for each in (last, today) if turn % 2 else (today, last):
+                    times[each].append(_final_save(each, name, has_older))
+            ours, peer = map(statistics.median, times.values())
+            yield Result(f"final save of {work}", ours, f"release {release.VERSION}", peer, 1)
 
 
 def passes(mebibytes=1024):

@@ -78,6 +78,8 @@ def _sort_of(step: Step) -> tuple[object, ...]:
     is_directory = step.entry.kind == DIRECTORY
     if step.action is Action.FINISH and is_directory:
         return step.action, step.name.count(b"/")
+    if step.action is Action.FINISH:  # Files with the same times have no order to keep.
+        return step.action, step.entry.ctime, step.entry.mtime
     if step.action not in (Action.PUT, Action.REMOVE, Action.PUT_TREE):
         return ()
     if step.entry.kind == SYMLINK or step.group or (step.action is Action.REMOVE and is_directory):
