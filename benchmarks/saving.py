@@ -37,13 +37,16 @@ def _final_save(cluster, name, has_older):
     """The seconds from COMMAND's end to run's."""
     # Older versions have the same sizes, as a program's earlier checkpoints do.
     older = "cp -a ~/older ~/out" if has_older else ":"
-    command = f"scratch run --out out:/slow/out -- bash -c 'mv {name} out; date +%s.%N >~/times'"
+    # The copy in `before` would use up memory that was touched any earlier.
+    touch = "fallocate -l 1500M /dev/shm/touched; rm /dev/shm/touched"
+    command = f"scratch run --out out:/slow/out -- bash -ec 'mv {name} out; {touch}; date +%s.%N >~/times'"
     timed(
         cluster,
         f"{command}; date +%s.%N >>~/times",
         before=f"{older}; cp -r ~/{name} .",
         check=f"diff -r ~/{name} ~/out/{name}; rm -r ~/out",
         slow=True,
+        touch=False,
     )
     start, end = map(float, (cluster.home() / "times").read_text().split())
     return end - start

@@ -1,6 +1,7 @@
 """What only statx(2) can do: get past an NFS client's caches, and tell when a file was made."""
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -8,7 +9,7 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC = -100, 0x
 _STATX_BASIC_STATS, _STATX_BTIME = 0x7FF, 0x800
 # Of struct statx: which fields were filled in, and the birth time's seconds and nanoseconds.
 _STATX = struct.Struct("=I76xqI164x")
-_LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def _statx(path: str | bytes, dir_fd: int | None, flags: int, wanted: int) -> bytes:
@@ -26,6 +27,13 @@ def refresh(path: str | bytes, dir_fd: int | None = None, *, follow_symlinks: bo
     client remembers of the names in it, if they have changed. Errors are left for the next call to meet."""
     flags = _AT_STATX_FORCE_SYNC | (0 if follow_symlinks else _AT_SYMLINK_NOFOLLOW)
     _statx(path, dir_fd, flags, _STATX_BASIC_STATS)
+
+
+def is_missing(path: bytes) -> bool:
+    """A `refresh`, which spares the caller a second lookup of a name that is not there."""
+    ctypes.set_errno(0)
+    refresh(path)
+    return ctypes.get_errno() == errno.ENOENT
 
 
 def refresh_way_to(path: str | bytes) -> None:

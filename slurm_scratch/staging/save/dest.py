@@ -138,9 +138,8 @@ class Dest:
 
     def lstat(self, name: bytes) -> os.stat_result | None:
         """As the server has it now. The caller knows that the name's directory is one."""
-        if self.is_remote:
-            fresh.refresh(self.path(name))
-        return lstat(self.path(name))
+        path = self.path(name)
+        return None if self.is_remote and fresh.is_missing(path) else lstat(path)
 
     def stat(self, name: bytes) -> os.stat_result | None:
         try:
@@ -173,6 +172,10 @@ class Dest:
                     self._is_taken[name] = bool(found)
                 known[name] = bool(found and stat.S_ISDIR(found.st_mode))
             return known[name]
+
+    def is_free(self, name: bytes) -> bool:
+        """Whether nothing has the name. It shares the lookup that the names below it need."""
+        return not self.is_directory(name) and self._is_taken.get(name) is False
 
     def obstacle(self, name: bytes) -> bytes:
         """What has the name of one of its directories, and is something else; or nothing."""

@@ -153,7 +153,8 @@ class Plan:
             below = change.name.removeprefix(self._attempt.prefixes[place])
             below = entry.path if self._terms.is_archive else below
             change = replace(change, name=b"%b/%b" % (self._attempt.apart("failed", place), below), was=None)
-        found = dest.stat(change.name)
+        is_new_directory = entry.kind == DIRECTORY and dest.is_free(change.name)
+        found = None if is_new_directory else dest.stat(change.name)
         judged = _Judged(place, change, Verdict.FREE, dest.stamp(change.name, found))
         if change.action is Action.REMOVE:
             judged.verdict = self._judge_removal(change, found, judged.found)
