@@ -70,6 +70,22 @@ def test_a_later_job_reads_no_data_and_gets_a_read_only_copy(cluster):
     assert "Permission denied" in cluster.shell("srun ls /local/cache/alice", "bob", check=False).stderr
 
 
+def test_an_environments_headers_stay_on_the_server_and_an_edit_to_one_shows(cluster):
+    cluster.shell("""python -m venv --without-pip venv; cd venv/lib/*/site-packages
+        mkdir -p mod/include; echo 'VALUE = 1' >mod/__init__.py; truncate -s 5M mod/include/large.h""")
+    header = "lib/*/site-packages/mod/include"
+    command = f"""srun sh -ec 'python -c "import mod"; cat $VIRTUAL_ENV/{header}/a.h'"""
+    outputs, before = [], slowfs.bytes_read(cluster, "shared")
+    for value in 1, 22:
+        cluster.shell(f"cd venv/{header}; echo '#define A {value}' >a.h")
+        outputs.append(cluster.run(f"scratch run --env /shared/venv -- {command}", "--nodes=2"))
+        assert outputs[-1].count(f"#define A {value}\n") == 2
+    assert slowfs.bytes_read(cluster, "shared") - before < 1_000_000
+    assert "found venv in the cache" in outputs[1] and "leads out" not in outputs[1]
+    cluster.run("scratch cache clear", "--nodelist=n1")
+    assert not cached(cluster) and cluster.shell(f"ls venv/{header}").stdout.split() == ["a.h", "large.h"]
+
+
 @pytest.mark.parametrize("change", ["echo 1 >>speaker0/00000.wav", "touch new", "rm speaker1/*"])
 def test_any_change_is_noticed(cluster, change):
     cluster.run(f"{STAGE}; (cd audio; {change}); {CHECKED}", "--nodelist=n1")

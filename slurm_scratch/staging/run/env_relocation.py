@@ -183,6 +183,8 @@ class Relocation(Adapter):
         return target
 
     def _mend_link(self, name: str, text: str) -> None:
+        if text == os.path.join(self.origin, name):  # It stands for a part that is not copied.
+            return
         # One that stays inside is left as it is: `..` after another link cannot be shortened.
         if not os.path.normpath(os.path.join(os.path.dirname(name), text)).startswith(("/", "../")):
             return

@@ -13,7 +13,16 @@ from slurm_scratch.errors import UsageError
 from slurm_scratch.slurm.job import user_name
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
-from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Inode, Manifest, pack
+from slurm_scratch.staging.files.manifest import (
+    DIRECTORY,
+    EVERY_NODE,
+    SYMLINK,
+    Entry,
+    Inode,
+    LinkText,
+    Manifest,
+    pack,
+)
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Walk, join_hard_links
 from slurm_scratch.staging.run.env_activation import Activation
@@ -27,6 +36,9 @@ from slurm_scratch.text import say
 _FORMAT = 1
 # A base installation of conda keeps its downloads and its other environments inside itself.
 _NOT_CONDAS_OWN = (b"pkgs", b"envs", b"conda-bld")
+# Headers are most of PyTorch's files, and few jobs read any. Where the original is on a file server, the
+# copy has a link to them, so they need be neither copied nor checked.
+_HEADERS = re.compile(rb"lib(64)?/[^/]+/site-packages/[^/]+/include")
 # Where each compiler looks for its cache. By default that is in home, where jobs trip over one another's.
 _KERNEL_CACHES = {
     "TRITON_CACHE_DIR": "triton",
@@ -119,15 +131,18 @@ class _Environment(OnDisk):
 
     def scan(self, agents: Agents) -> None:
         """Finds a version that an install or an edit changes, but merely using the original does not."""
+        links: list[Entry] = []
 
         def is_ignored(path: bytes) -> bool:
             if is_bytecode := path.endswith(b"/__pycache__"):
                 self._bytecode.append(path)
-            return is_bytecode or path in self._left_out
+            if is_linked := self.tree.is_on_server and bool(_HEADERS.fullmatch(path)):
+                links.append(self._link_to_original(path))
+            return is_bytecode or is_linked or path in self._left_out
 
         digest = xxhash.xxh3_128(os.fsencode(f"{_FORMAT} {self.label}"))
         agents.meter.file = self.label
-        for entry in Walk(self.tree, prune=is_ignored):
+        for entry in itertools.chain(Walk(self.tree, prune=is_ignored), links):
             agents.meter.steps += 1
             self.footprint += entry.footprint
             self._scanned.add(entry)
@@ -136,6 +151,10 @@ class _Environment(OnDisk):
             ctime = 0 if entry.kind == DIRECTORY or isinstance(entry.detail, Inode) else entry.ctime_ns
             digest.update(pack(entry._replace(stored=0, mtime_ns=mtime, ctime_ns=ctime, detail=None), 0))
         self.version = digest.hexdigest()
+
+    def _link_to_original(self, path: bytes) -> Entry:
+        text = LinkText(os.path.join(os.fsencode(self.label), path))
+        return Entry(0, SYMLINK, 0o777, 0, 0, 0, 0, EVERY_NODE, path, text)
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         """With no word about links that lead out, which relocation mends and reports."""
