@@ -169,6 +169,19 @@ def test_a_warning_for_the_batch_shell_reaches_the_tasks_once(cluster):
     assert results(cluster) == STARTED | {"n1-SIGUSR1": "handled", "n2-SIGUSR1": "handled"}
 
 
+def test_a_term_reaches_the_tasks_once_a_busy_controller_answers(cluster):
+    busy = '[ ! -e ~/busy ] || { echo "Socket timed out" >&2; exit 1; }; exec /usr/bin/squeue "$@"'
+    trees.write(cluster.home(), {"bin/squeue": f"#!/bin/bash\nHOME=/home/alice; {busy}"})
+    (cluster.home() / "bin/squeue").chmod(0o755)
+    job = start(cluster, before="PATH=~/bin:$PATH exec")
+    (cluster.home() / "busy").touch()
+    cluster.kill("TERM", cluster.pids("n1", "bin/scratch run"))
+    job.wait_for("Socket timed out")
+    (cluster.home() / "busy").unlink()
+    assert job.wait() == "COMPLETED"
+    assert results(cluster) == TERMINATED
+
+
 def test_a_preempted_job_carries_on_from_its_checkpoint(cluster):
     job = start(cluster, "--exclusive", "--requeue", flags="--resume")
     (cluster.home() / "end1").touch()

@@ -20,6 +20,8 @@ from slurm_scratch.text import say
 _SRUN_PASSES_ON = (signal.SIGUSR1, signal.SIGUSR2)
 # A process that ends within this many seconds of a signal is taken to have ended because of it.
 _SOON = 5
+# Seconds between questions to a controller that has not answered.
+_AGAIN = 2
 
 
 class _Sent(NamedTuple):
@@ -32,15 +34,21 @@ class _Sent(NamedTuple):
     children_until: float
 
 
+class _Owed(NamedTuple):
+    srun: psutil.Process
+    number: int
+    when: float
+
+
 class Forwarder:
     def __init__(self, pid: int) -> None:
-        self._command, self._sent = psutil.Process(pid), list[_Sent]()
+        self._command, self._sent, self._owed = psutil.Process(pid), list[_Sent](), list[_Owed]()
 
     def forward(self, number: int, patience: float) -> None:
         """`patience` is how long the programs that a script leaves behind may take over the signal."""
         if number == signal.SIGKILL:
             self._kill()
-        elif children := _send(self._command, number):
+        elif children := self._send(self._command, number):
             now = time.monotonic()
             self._sent.append(_Sent(self._command, children, number, now + _SOON, now + patience))
 
@@ -49,19 +57,42 @@ class Forwarder:
         sent, self._sent = self._sent, []
         for each in sent:
             if not _is_running(each.target):
-                self._sent += [
-                    each._replace(target=child, children=_send(child, each.number), until=each.children_until)
-                    for child in filter(_is_running, each.children)
-                ]
+                for child in filter(_is_running, each.children):
+                    children = self._send(child, each.number)
+                    self._sent.append(
+                        each._replace(target=child, children=children, until=each.children_until)
+                    )
             elif time.monotonic() < each.until:
                 self._sent.append(each)
+        if self._owed and self._owed[0].when < time.monotonic():
+            srun, number, _ = self._owed.pop(0)
+            if _is_running(srun):
+                self._send(srun, number, is_first=False)
         return bool(self._sent)
 
     def _kill(self) -> None:
         for top in self._command, *(each.target for each in self._sent):
             with contextlib.suppress(psutil.Error):
                 for target in top, *top.children(recursive=True):
-                    _send(target, signal.SIGKILL)
+                    self._send(target, signal.SIGKILL)
+
+    def _send(self, target: psutil.Process, number: int, is_first: bool = True) -> list[psutil.Process]:
+        """Returns the children that it had."""
+        children: list[psutil.Process] = []
+        with contextlib.suppress(psutil.Error):
+            if target.name() != "srun":
+                children = target.children()
+            elif number not in _SRUN_PASSES_ON:
+                try:
+                    if _signal_steps(target.pid, number):
+                        return []
+                except ScratchError as error:
+                    if is_first:
+                        say(f"cannot pass {signal.Signals(number).name} on to srun's tasks yet: {error}")
+                    self._owed.append(_Owed(target, number, time.monotonic() + _AGAIN))
+                    return []
+            target.send_signal(number)
+        return children
 
 
 def _is_running(target: psutil.Process) -> bool:
@@ -71,32 +102,22 @@ def _is_running(target: psutil.Process) -> bool:
         return False
 
 
-def _send(target: psutil.Process, number: int) -> list[psutil.Process]:
-    """Returns the children that it had."""
-    children: list[psutil.Process] = []
-    with contextlib.suppress(psutil.Error):
-        if target.name() != "srun":
-            children = target.children()
-        elif number not in _SRUN_PASSES_ON and _signal_steps(target.pid, number):
-            return []
-        target.send_signal(number)
-    return children
-
-
 def _signal_steps(srun: int, number: int) -> bool:
-    """False if this srun has no step in our job, and so should be signalled itself."""
+    """False if this srun has no step in our job, and so should be signalled itself.
+
+    If it raises, no task has had the signal."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return False
-    try:
-        if not requeue.standing(job).is_running:
-            return True  # The job is being killed, so Slurm has sent the tasks a TERM of its own.
-        jobs = {job, *(os.environ[name] for name in os.environ if name.startswith("SLURM_JOB_ID_HET_GROUP_"))}
-        shown = "".join(ask_slurm("scontrol", "--oneliner", "show", "step", each) for each in sorted(jobs))
-        if steps := steps_of(shown, os.uname().nodename, srun):
+    if not requeue.standing(job).is_running:
+        return True  # The job is being killed, so Slurm has sent the tasks a TERM of its own.
+    jobs = {job, *(os.environ[name] for name in os.environ if name.startswith("SLURM_JOB_ID_HET_GROUP_"))}
+    shown = "".join(ask_slurm("scontrol", "--oneliner", "show", "step", each) for each in sorted(jobs))
+    if steps := steps_of(shown, os.uname().nodename, srun):
+        try:
             ask_slurm("scancel", f"--signal={number}", *steps)
-    except ScratchError as error:
-        say(f"cannot pass {signal.Signals(number).name} on to srun's tasks: {error}")
-        return True
+        except ScratchError as error:
+            # It is not sent again, as a second signal could end a task in the middle of its checkpoint.
+            say(f"cannot pass {signal.Signals(number).name} on to all of srun's tasks: {error}")
     return bool(steps)
 
 
