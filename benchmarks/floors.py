@@ -1,6 +1,6 @@
-"""The least Python programs that do a save's work: `floors.py copy|pack|rename SOURCE TARGET`.
+"""The least Python programs that do our work: `floors.py copy|pack|rename|fetch SOURCE TARGET`.
 
-They check nothing and keep no record, so no save can be quicker on one core."""
+They check nothing and keep no record, so we can be no quicker on one core."""
 
 import os
 import sys
@@ -54,5 +54,38 @@ def rename(source, target):
         list(threads.map(lambda path: os.rename(f"{source}/{path}", f"{target}/{path}"), paths))
 
 
+def fetch(source, target):
+    """SOURCE is BUCKET/PREFIX."""
+    import re
+    from concurrent.futures import ThreadPoolExecutor
+
+    import urllib3
+    from botocore import auth, awsrequest, credentials
+
+    keys = credentials.Credentials(os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"])
+    signer, connections = auth.S3SigV4Auth(keys, "s3", "us-east-1"), urllib3.PoolManager(maxsize=8)
+    bucket, _, prefix = source.partition("/")
+
+    def get(path, query=None):
+        request = awsrequest.AWSRequest("GET", f"{os.environ['AWS_ENDPOINT_URL']}/{path}", params=query)
+        signer.add_auth(request)
+        url = request.prepare().url
+        return connections.request("GET", url, headers=request.headers, preload_content=False)
+
+    def listed():
+        query = {"list-type": "2", "prefix": prefix}
+        while page := re.findall("<Key>(.*?)</Key>", get(bucket, query).read().decode()):
+            yield from page
+            query["start-after"] = page[-1]
+
+    def save(key):
+        os.makedirs(os.path.dirname(f"{target}/{key}"), exist_ok=True)
+        with open(f"{target}/{key}", "wb") as file:
+            file.writelines(get(f"{bucket}/{key}").stream(1 << 20))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(save, listed()))
+
+
 if __name__ == "__main__":
-    {"copy": copy, "pack": pack, "rename": rename}[sys.argv[1]](*sys.argv[2:])
+    {"copy": copy, "pack": pack, "rename": rename, "fetch": fetch}[sys.argv[1]](*sys.argv[2:])

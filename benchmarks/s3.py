@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks import floors
 from benchmarks.result import Result
 from benchmarks.turns import medians, stage_in, workplace
 from tests.rigs import dataset, s3, seaweedfs
@@ -56,9 +57,11 @@ def _compare(work, source, env, turns, *rclone_options):
     _upload(env["AWS_ENDPOINT_URL"], source)
     commands = {"ours": stage_in(f"s3://sets/{name}"), "rclone": _rclone(name, *rclone_options)}
     commands["s5cmd"] = [seaweedfs.BIN / "s5cmd", "--log=error", "cp", f"s3://sets/{name}/*", f"{name}/"]
+    commands["floor"] = [sys.executable, floors.__file__, "fetch", f"sets/{name}/", "."]
     took = medians(source.parent, turns, commands, env, functools.partial(_check, source))
     for peer in "rclone", "s5cmd":
         yield Result(work, took["ours"], peer, took[peer], target=1)
+    yield Result("the least Python program that does so", took["floor"], "s5cmd", took["s5cmd"])
     return took["ours"]
 
 
