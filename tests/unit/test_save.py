@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from slurm_scratch.staging.files import chunks
+from slurm_scratch.staging.save import watch
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
 
@@ -303,6 +304,24 @@ def test_a_large_hole_is_not_read_or_written(laptop):
     with open(laptop.dest / "f", "rb") as file:
         file.seek(100 << 30)
         assert file.read() == b"end\nmore\n" and os.fstat(file.fileno()).st_blocks < 10_000
+
+
+@pytest.mark.parametrize("write", ["echo $i >>log", "echo $i >new; mv new log"])
+def test_a_pass_over_a_path_that_is_a_file_leaves_its_neighbours_alone(scratch, write):
+    trees.write(scratch.dir, {"log": "0\n", "token": "secret", "data/input": "x"})
+    script = (
+        f"cd $LOCAL_SCRATCH; until grep -qsx '[1-9][0-9]*' ~/r/log; do ((i++)); {write}; sleep 0.02; done"
+    )
+    scratch("run", "--out", "log:r", *EVERY, "--", "bash", "-c", script)
+    assert trees.read(scratch.home / "r") == {"log": (scratch.dir / "log").read_text()}
+
+
+def test_a_pass_is_not_held_up_by_many_files_that_include_leaves_out(laptop):
+    script = f"""seq {watch.MOST_SEEN + 1} | xargs touch
+        for i in $(seq 3000); do echo $i >new; mv new a.txt; [ -e ~/r/a.txt ] && exit; sleep 0.02; done
+        exit 1"""
+    laptop("run", *OUT, *EVERY, "--include", "*.txt", *shell(script))
+    assert os.listdir(laptop.dest) == ["a.txt"]
 
 
 def test_many_outputs_are_all_saved(laptop):

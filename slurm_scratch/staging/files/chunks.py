@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from slurm_scratch.staging.files import descriptors
@@ -36,8 +36,18 @@ class Chunks:
             return None
         return self._size, len(chunk)
 
+    def extend(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Returns a reader of these chunks alone."""
+        first = len(self._chunks)
+        for chunk in chunks:
+            self.append(chunk)
+        return self._read(self._chunks[first:])
+
     def each(self, backwards: bool = False) -> Iterator[bytes]:
-        for chunk in reversed(self._chunks) if backwards else self._chunks:
+        return self._read(reversed(self._chunks) if backwards else self._chunks)
+
+    def _read(self, chunks: Iterable[bytes | tuple[int, int]]) -> Iterator[bytes]:
+        for chunk in chunks:
             if isinstance(chunk, bytes):
                 yield chunk
             elif self._file:

@@ -60,7 +60,7 @@ class ListWalk(Walk):
                 self.missing.add(self._first_below(entry.path))
             yield entry
 
-    def names_in(self, path: bytes) -> list[bytes]:
+    def names_in(self, path: bytes) -> Iterable[bytes]:
         if (parents := self._listed.parents.get(path)) is None:
             return super().names_in(path)
         names = set(bytes(self._listed.names.get(path, b"")).split(b"\0")[:-1])

@@ -23,6 +23,7 @@ from slurm_scratch.staging.files.manifest import (
     LinkText,
 )
 from slurm_scratch.staging.files.reader import Tree
+from slurm_scratch.staging.files.sorting import names_in_order
 
 # What a save keeps in its DEST is never data.
 _SAVES = layout.SAVES.encode()
@@ -77,11 +78,11 @@ class Walk:
             listings = parallel.ordered(self._list, level, workers)
             names = (name for listing in listings for name in listing) if level else ()
 
-    def names_in(self, path: bytes) -> list[bytes]:
+    def names_in(self, path: bytes) -> Iterable[bytes]:
         fd = os.open(self._tree.relative(path), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._tree.top.fd)
         try:
             with os.scandir(fd) as listing:
-                return sorted(os.fsencode(child.name) for child in listing)
+                return names_in_order(os.fsencode(child.name) for child in listing)
         finally:
             os.close(fd)
 
@@ -91,7 +92,7 @@ class Walk:
     def _list(self, directory: tuple[bytes, _Trail]) -> Iterable[tuple[bytes, _Trail]]:
         path, trail = directory
         try:
-            names = [name for name in self.names_in(path) if not name.startswith(_SAVES)]
+            names = (name for name in self.names_in(path) if not name.startswith(_SAVES))
         except OSError as error:
             self.fail(path, error)
             return ()

@@ -232,7 +232,9 @@ class Cut:
                 self._hot_directories.add(parent(path))
             except (Unreadable, NoRoom):  # If it matters, the upload will say so.
                 pass
-        wanted = set() if self._is_final else self._hot_directories | self._recent_directories
+        # The directory of a PATH that is a file is not part of it.
+        watches = self.listing.is_directory and not self._is_final
+        wanted = self._hot_directories | self._recent_directories if watches else set()
         self._directories = WatchedDirectories(self.listing, wanted, self._listed)
         if missing := self._hot - self._busy.keys():
             self._busy |= {each.entry.path: each for each in self.changes() if each.entry.path in missing}
@@ -253,7 +255,7 @@ class Cut:
             path: change.entry for path, change in self._busy.items() if change.action is not Action.REMOVE
         }
         files |= {path: entry for path, entry in self._names.items() if entry and entry.kind == FILE}
-        if len(files) > 2 * _MOST_WATCHED and not is_paused:
+        if len(self._names) > watch.MOST_SEEN or (len(files) > 2 * _MOST_WATCHED and not is_paused):
             return "too many files are changing at once"
         self._watched = {path: self._watched.get(path) or self._watch(entry) for path, entry in files.items()}
         path = b""

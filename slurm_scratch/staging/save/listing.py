@@ -12,6 +12,7 @@ from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, SYMLINK
 from slurm_scratch.staging.files.origins import inode_of
 from slurm_scratch.staging.files.selection import Filter
+from slurm_scratch.staging.files.sorting import names_in_order
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.paths import is_within
 from slurm_scratch.staging.save.dest import is_below, key, parent, way_to
@@ -163,22 +164,23 @@ class Listing:
             if entry := self._entry(start + name, real + name, is_followed):
                 yield entry
 
-    def names(self, directory: Entry) -> list[bytes]:
-        """Those that --exclude does not leave out."""
+    def names(self, directory: Entry) -> Iterator[bytes]:
+        """In order, without those that --exclude leaves out."""
         real = self.source(directory).rstrip(b"/")
         self._meter.advance(0)
         try:
-            names = [name for name in os.listdir(real) if not name.startswith(_HIDDEN)]
+            with os.scandir(real) as items:
+                names = names_in_order(item.name for item in items)
         except OSError as error:
             self._fail(directory.path, error)
-            return []
-        if real == self._scratch:
-            names = [name for name in names if not _OURS_IN_SCRATCH.fullmatch(name)]
-        self.is_empty &= not names
-        if self.wanted.exclude:
-            names = [name for name in names if not self.wanted.excludes(os.path.join(directory.path, name))]
-        names.sort()
-        return names
+            return
+        is_scratch = real == self._scratch
+        for name in names:
+            if name.startswith(_HIDDEN) or (is_scratch and _OURS_IN_SCRATCH.fullmatch(name)):
+                continue
+            self.is_empty = False
+            if not (self.wanted.exclude and self.wanted.excludes(os.path.join(directory.path, name))):
+                yield name
 
     def child(self, directory: Entry, name: bytes) -> Entry | None:
         real = os.path.join(self.source(directory), name)

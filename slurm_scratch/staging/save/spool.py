@@ -17,14 +17,13 @@ import zstandard
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
-from slurm_scratch.staging.files import chunks
+from slurm_scratch.staging.files import chunks, sorting
 from slurm_scratch.staging.save.formats import FORMAT, Action, Change, Entry
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _ROWS_IN_CHUNK = 512
-_SORTED_RUN = 30_000
 _LONGEST_HEADER = 1 << 24
 _DAMAGED = (
     ValueError,
@@ -81,7 +80,9 @@ class Spool(Generic[T]):
 
 
 def _pack(rows: list[Any]) -> bytes:
-    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(msgspec.msgpack.encode(rows))
+    packed = zstandard.ZstdCompressor(level=1, write_checksum=True).compress(msgspec.msgpack.encode(rows))
+    # A copy, because zstandard's result keeps all the memory that the worst case would have needed.
+    return bytes(memoryview(packed))
 
 
 def unpack(kind: type[T], packed: Iterable[bytes]) -> Iterator[T]:
@@ -90,8 +91,7 @@ def unpack(kind: type[T], packed: Iterable[bytes]) -> Iterator[T]:
 
 
 def in_order(kind: type[T], rows: Iterable[T], by: Callable[[T], Any]) -> Iterator[T]:
-    runs = [Spool(kind, sorted(run, key=by)) for run in parallel.batched(rows, _SORTED_RUN)]
-    return heapq.merge(*runs, key=by)
+    return sorting.in_order(rows, by, _pack, lambda chunk: unpack(kind, [chunk]))
 
 
 def order(path: bytes) -> bytes:

@@ -5,21 +5,25 @@
 If each pair agrees, all were so between the two looks at the files. A file's digest is taken then, and must
 be the same when the file is copied or uploaded. So a log may grow meanwhile, but nothing may be rewritten."""
 
+import itertools
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.frames import BLOCK
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
-from slurm_scratch.staging.save import contents
+from slurm_scratch.staging.save import contents, spool
 from slurm_scratch.staging.save.contents import EMPTY, Contents, block_start
 from slurm_scratch.staging.save.dest import parent
 from slurm_scratch.staging.save.formats import Entry
 from slurm_scratch.staging.save.listing import Listing, directory_entry
+from slurm_scratch.staging.save.spool import Spool, by_path, order
 
 # In a directory with more names than this, only the new ones are looked at.
 _FEW_NAMES = 1000
+# More names than this cannot come, go or change between a listing and the look that mends it.
+MOST_SEEN = 20_000
 # Seconds to spend on looks at the files that do not agree.
 _PATIENCE = 0.05
 
@@ -92,36 +96,54 @@ def look_until_still(files: Mapping[bytes, WatchedFile], unread: set[bytes]) -> 
 
 class WatchedDirectories:
     def __init__(self, listing: Listing, paths: set[bytes], listed: Iterable[Entry]) -> None:
-        self._listing, self._directories = listing, {}
-        # For each directory: its names in the listing, and while they are few, their entries.
-        self._names: dict[bytes, dict[bytes, Entry | None]] = {path: {} for path in paths}
+        self._listing, self._directories, self._counts = listing, {}, dict.fromkeys(paths, 0)
         if b"" in paths:
             self._directories[b""] = directory_entry(b"")
-        for entry in listed if paths else ():
-            if entry.path in paths and entry.kind == DIRECTORY:
+        # What the listing has in them, one directory after another.
+        children = self._children_among(listed) if paths else ()
+        self._children = Spool(Entry, spool.in_order(Entry, children, lambda each: order(parent(each.path))))
+
+    def _children_among(self, listed: Iterable[Entry]) -> Iterator[Entry]:
+        for entry in listed:
+            if entry.path in self._counts and entry.kind == DIRECTORY:
                 self._directories[entry.path] = entry
-            if (names := self._names.get(parent(entry.path))) is not None:
-                names[os.path.basename(entry.path)] = entry if len(names) < _FEW_NAMES else None
+            if (directory := parent(entry.path)) in self._directories:
+                self._counts[directory] += 1
+                yield entry
 
     def covers(self, path: bytes, is_in_both: bool) -> bool:
         """Whether `look` would have seen that a path has come or gone or, if it `is_in_both`, changed."""
         directory = parent(path)
-        return directory in self._directories and not (
-            is_in_both and len(self._names[directory]) > _FEW_NAMES
-        )
+        return directory in self._directories and not (is_in_both and self._counts[directory] > _FEW_NAMES)
 
     def look(self) -> View:
+        """It gives up once it has more than `MOST_SEEN`."""
         view: View = {}
-        for path, directory in self._directories.items():
-            listed, names = self._names[path], self._listing.names(directory)
-            view |= {os.path.join(path, name): None for name in listed.keys() - names}
-            for name in names if len(listed) <= _FEW_NAMES else set(names) - listed.keys():
-                entry, before = self._listing.child(directory, name), listed.get(name)
-                if version(entry) != version(before):
-                    view |= self._with_all_below(os.path.join(path, name), entry)
+        for path, entry in self._differences():
+            view[path] = entry
+            if len(view) > MOST_SEEN:
+                break
         return view
 
-    def _with_all_below(self, path: bytes, entry: Entry | None) -> View:
-        below = self._listing.below(entry) if entry and entry.kind == DIRECTORY else ()
-        view: View = {each.path: each for each in below}
-        return view | {path: entry if view or self._listing.wanted.includes(path) else None}
+    def _differences(self) -> Iterator[tuple[bytes, Entry | None]]:
+        children = iter(self._children)
+        for path, directory in self._directories.items():
+            count, start = self._counts[path], os.path.join(path, b"")
+            names = ((start + name, name) for name in self._listing.names(directory))
+            for before, name in spool.joined(by_path(itertools.islice(children, count)), names):
+                if before and not name:
+                    yield before.path, None
+                elif name and not (before and count > _FEW_NAMES):
+                    entry = self._listing.child(directory, name)
+                    if version(entry) != version(before):
+                        yield from self._with_all_below(start + name, entry, was_listed=bool(before))
+
+    def _with_all_below(
+        self, path: bytes, entry: Entry | None, was_listed: bool
+    ) -> Iterator[tuple[bytes, Entry | None]]:
+        is_wanted = self._listing.wanted.includes(path)
+        for each in self._listing.below(entry) if entry and entry.kind == DIRECTORY else ():
+            is_wanted = True
+            yield each.path, each
+        if is_wanted or was_listed:
+            yield path, entry if is_wanted else None
