@@ -5,14 +5,17 @@ import os
 import random
 import tracemalloc
 
+import pytest
+
 from slurm_scratch.staging.agents.protocol import Meter
-from slurm_scratch.staging.files import chunks, sorting
+from slurm_scratch.staging.files import chunks, descriptors, sorting
 from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.save import spool, watch
 from slurm_scratch.staging.save.formats import Entry
 from slurm_scratch.staging.save.listing import Listing, directory_entry
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.units import MiB
+from tests.rigs import trees
 
 
 @contextlib.contextmanager
@@ -64,3 +67,12 @@ def test_watched_directories_do_not_hold_their_entries(tmp_path):
         watched = watch.WatchedDirectories(listing_of(tmp_path), set(paths), listed())
         view = watched.look()
     assert len(view) == watch.MOST_SEEN + 1 and not any(view.values())
+
+
+@pytest.mark.parametrize("count", [9, 10, 11, 35])
+def test_a_huge_directory_is_removed_a_part_at_a_time(tmp_path, monkeypatch, count):
+    monkeypatch.setattr(descriptors, "_NAMES_AT_ONCE", 10)
+    trees.write(tmp_path, {f"doomed/{one}/{other}": "" for one in range(count) for other in range(count)})
+    trees.write(tmp_path, {"beside": "stays"})
+    descriptors.remove(descriptors.open_directory(str(tmp_path)), "doomed")
+    assert os.listdir(tmp_path) == ["beside"]

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Iterator
 
 NOT_SUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_NAMES_AT_ONCE = 100_000
 
 
 class Handle:
@@ -92,15 +94,16 @@ def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
 def remove(parent: Handle, name: str | bytes) -> None:
     """Delete a file or a tree of the user's own, read-only or not. No symlink or mount is followed."""
     directory, top = parent, os.fstat(parent.fd)
-    # For each level: what it is, and the names that are left in it. Only the deepest is kept open.
-    levels: list[tuple[os.stat_result, list[str | bytes]]] = [(top, [name])]
+    # For each level: what it is, the names in hand, and whether it has more. Only the deepest is kept open.
+    levels: list[tuple[os.stat_result, list[str | bytes], bool]] = [(top, [name], False)]
     while levels[-1][1] or len(levels) > 1:
         if not (names := levels[-1][1]):
-            levels.pop()
+            *_, has_more = levels.pop()
             directory = below(directory, "..", None) if len(levels) > 1 else parent
             if not os.path.samestat(os.fstat(directory.fd), levels[-1][0]):
                 raise OSError(errno.ESTALE, "It was moved while it was being deleted", name)
-            os.rmdir(levels[-1][1].pop(), dir_fd=directory.fd)
+            if not has_more:
+                os.rmdir(levels[-1][1].pop(), dir_fd=directory.fd)
         elif not (found := lstat(directory, names[-1])):
             names.pop()
         elif not stat.S_ISDIR(found.st_mode):
@@ -112,7 +115,9 @@ def remove(parent: Handle, name: str | bytes) -> None:
             if found.st_mode & 0o700 != 0o700 and found.st_uid == os.geteuid():
                 os.chmod(names[-1], 0o700, dir_fd=directory.fd)
             directory = below(directory, names[-1], None)
-            levels.append((os.fstat(directory.fd), list(os.listdir(directory.fd))))
+            with os.scandir(directory.fd) as items:
+                names = [item.name for item in itertools.islice(items, _NAMES_AT_ONCE)]
+            levels.append((os.fstat(directory.fd), names, len(names) == _NAMES_AT_ONCE))
 
 
 @contextlib.contextmanager
