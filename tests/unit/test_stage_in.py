@@ -240,4 +240,7 @@ def test_a_birth_time_stays_when_the_file_changes(tmp_path):
 def test_an_agent_stages_a_small_file_without_the_imports_that_cost_most():
     code = "import slurm_scratch.staging.agent, slurm_scratch.staging.stage_in.node, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-I", "-c", code], text=True).split()
-    assert not {"inspect", "subprocess", "socket", "shutil", "slurm_scratch.config"}.intersection(loaded)
+    costly = {"inspect", "subprocess", "socket", "shutil", "slurm_scratch.config"}
+    if sys.version_info < (3, 11):  # There uuid, which msgspec needs, imports it.
+        costly.remove("subprocess")
+    assert not costly.intersection(loaded)
