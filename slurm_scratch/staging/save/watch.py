@@ -22,7 +22,7 @@ from slurm_scratch.staging.save.spool import Spool, by_path, order
 
 # In a directory with more names than this, only the new ones are looked at.
 _FEW_NAMES = 1000
-# More names than this cannot come, go or change between a listing and the look that mends it.
+# If more names than this have come, gone or changed since the listing, the cut is tried again.
 MOST_SEEN = 20_000
 # Seconds to spend on looks at the files that do not agree.
 _PATIENCE = 0.05
