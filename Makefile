@@ -59,7 +59,8 @@ soak:
 test-pythons:
 	@tests/rigs/setup test-pythons $(PYTHONS)
 	status=0; for version in $(PYTHONS); do \
-		$(SCRATCH_DEV_CACHE)/python$$version/venv/bin/pytest tests/unit tests/package/test_environment.py || status=1; \
+		$(SCRATCH_DEV_CACHE)/python$$version/venv/bin/pytest $(PARALLEL) tests/unit tests/package/test_environment.py \
+			|| status=1; \
 	done; exit $$status
 
 # Debian 13 has this Slurm, and Python 3.13.
@@ -67,4 +68,5 @@ test-slurm-24.11:
 	@tests/rigs/setup test-slurm-24.11
 	SCRATCH_TEST_DEBIAN=trixie $(BIN)/pytest tests/package/test_deb.py
 	tests/rigs/debian trixie tests/rigs/setup test-cluster
-	tests/rigs/debian trixie /var/cache/slurm-scratch-dev/venv/bin/pytest tests/cluster tests/package/test_running_jobs.py
+	tests/rigs/debian trixie /var/cache/slurm-scratch-dev/venv/bin/pytest $(PARALLEL) \
+		tests/cluster tests/package/test_running_jobs.py

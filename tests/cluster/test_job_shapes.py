@@ -1,18 +1,13 @@
 """Every kind of job gets its directory from a real Slurm, and loses it at the end."""
 
-import subprocess
-
 import pytest
 
+from tests.rigs import mpi
 from tests.rigs.cluster import Cluster, wait_until
 
 SHOW = 'echo "$SLURMD_NODENAME $(stat -c "%n %U:%G %a" "$LOCAL_SCRATCH") $SLURM_TMPDIR $TMPDIR"'
 
 MPI_PROGRAM = r"""
-#include <mpi.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
 int main(int argc, char **argv) {
     int rank, written, total;
     char name[32];
@@ -22,7 +17,7 @@ int main(int argc, char **argv) {
     written = !chdir(getenv("LOCAL_SCRATCH")) && fopen(name, "w");
     MPI_Allreduce(&written, &total, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     if (!rank) printf("%d ranks wrote\n", total);
-    return MPI_Finalize();
+    return finalize_together();
 }
 """
 
@@ -73,8 +68,7 @@ def test_each_task_of_an_array_has_its_own(cluster):
 
 @pytest.mark.needs("mpicc.mpich")
 def test_mpi_ranks_write_to_their_own_node(cluster):
-    (cluster.home() / "ranks.c").write_text(MPI_PROGRAM)
-    subprocess.run(["mpicc.mpich", "-o", "ranks", "ranks.c"], cwd=cluster.home(), check=True)
+    mpi.build(cluster.home() / "ranks", MPI_PROGRAM)
     cluster.give(cluster.home() / "ranks")
     script = """UCX_TLS=tcp mpiexec.mpich -launcher slurm ./ranks
         srun -n2 --ntasks-per-node=1 bash -c 'cd $LOCAL_SCRATCH; echo $SLURMD_NODENAME *'"""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.rigs import manual, s3, trees
+from tests.rigs import manual, mpi, s3, trees
 from tests.rigs.cluster import Cluster, wait_until
 from tests.rigs.installed import CHECKOUT
 
@@ -37,8 +37,6 @@ os.makedirs(given.out, exist_ok=True)
 pathlib.Path(given.out, name).write_text(f"{read} from /{data.parts[1]}/{data.parts[2]}")
 """
 SOLVER = r"""
-#include <mpi.h>
-#include <stdio.h>
 int main(int argc, char **argv) {
     int rank, size; char name[32], grid[256];
     MPI_Init(&argc, &argv);
@@ -48,7 +46,7 @@ int main(int argc, char **argv) {
     sprintf(grid, "%s/grid", argv[1]);
     FILE *field = fopen(name, "w");
     fprintf(field, "%c, %d of %d", fgetc(fopen(grid, "r")), rank, size);
-    return fclose(field) || MPI_Finalize();
+    return fclose(field) || finalize_together();
 }
 """
 STAND_INS = {
@@ -132,10 +130,8 @@ RESULTS = {
 def cluster():
     with Cluster(2, setup="ln -s /home/project /project") as cluster:
         home, project = cluster.home(), trees.write(cluster.home("project"), PROJECT)
-        trees.write(
-            home, {"train.py": TRAIN, "long.py": manual.LONG, "solver.c": SOLVER, "README.md": "text"}
-        )
-        subprocess.run(["mpicc.mpich", "-o", "solver", "solver.c"], cwd=home, check=True)
+        trees.write(home, {"train.py": TRAIN, "long.py": manual.LONG, "README.md": "text"})
+        mpi.build(home / "solver", SOLVER)
         for archive in "images.tar", "imagenet.tar.zst":
             subprocess.run(["tar", "-caf", project / archive, "."], cwd=project / "images", check=True)
         for name, script in STAND_INS.items():

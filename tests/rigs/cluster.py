@@ -219,4 +219,7 @@ class Job:
         try:
             return wait_until(ended, f"job {self.id} to end", timeout)
         except AssertionError as error:
-            raise AssertionError(f"{error} {self.cluster.drained()}; it printed:\n{self.output}") from None
+            report = f"{error} {self.cluster.drained()}; it printed:\n{self.output}"
+            # Left to run, it would fail the later tests of this cluster too.
+            self.cluster.on("login", f"scancel {self.id}", check=False)
+            raise AssertionError(report) from None
