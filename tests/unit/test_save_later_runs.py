@@ -95,6 +95,26 @@ def test_a_checkpoint_that_one_node_removes_is_not_put_back_by_another(tmp_path)
     assert trees.results(job.dest) == {"step-20": "1"}
 
 
+@pytest.mark.parametrize("name", ["old", "old.tmp", "step.tmp/old"])
+@pytest.mark.parametrize("is_removed", [True, False], ids=["removed", "replaced"])
+def test_a_last_good_copy_goes_after_a_sound_save_whatever_its_name(tmp_path, name, is_removed):
+    def fails(job):
+        if is_removed:
+            (job.paths["n1"] / name).unlink()
+        else:
+            trees.write(job.paths["n1"], {name: "half"})
+        return "failed"
+
+    def succeeds(job):
+        trees.write(job.paths["n1"], {"new" if is_removed else name: "whole"})
+
+    trees.write(tmp_path / "dest", {name: "1", "other": "1"})
+    (first := LocalJob(tmp_path, nodes=1)).start(fails).wait()
+    assert any(first.dest.glob(f".scratch-saves/replaced-*/{name}"))
+    assert LocalJob(tmp_path, nodes=1, job=8).start(succeeds).wait()["status"] == 0
+    assert not any(first.dest.glob(".scratch-saves/replaced-*"))
+
+
 def test_files_of_zeros_that_differ_in_size_are_both_kept(tmp_path):
     def command(job):
         trees.write(job.paths["n1"], {"f": ""})

@@ -23,7 +23,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, AnyStr
 
 import msgspec
 import xxhash
@@ -200,11 +200,17 @@ def tag(name: str) -> str:
     return ".".join(name.split(".")[:2])
 
 
-def entries_of(directory: str) -> list[str]:
+def names_in(directory: AnyStr) -> list[AnyStr]:
+    """A directory that is not there has none."""
     try:
-        return [entry for entry in os.listdir(directory) if not entry.endswith(".tmp")]
+        return os.listdir(directory)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def entries_of(directory: str) -> list[str]:
+    """Leaves out our temporary files, and so is not for a directory that holds the user's names."""
+    return [entry for entry in names_in(directory) if not entry.endswith(".tmp")]
 
 
 def owned(hidden: str, *kinds: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from slurm_scratch.staging.save.attempt import Attempt, entries_of, remove_tree, tag
+from slurm_scratch.staging.save.attempt import Attempt, entries_of, names_in, remove_tree, tag
 from slurm_scratch.staging.save.dest import Dest, ancestors, is_below
 from slurm_scratch.staging.save.formats import Action, Change, Ending, Origin, Step
 
@@ -69,7 +69,7 @@ def settle(dest: Dest, steps: Iterable[Step]) -> None:
                 remove_tree(directory)
             with contextlib.suppress(OSError):
                 os.rmdir(dest.path(prefix))
-    others = {os.fsencode(top): set(map(os.fsencode, entries_of(top))) for top in _of_others(dest.attempt)}
+    others = {top: set(names_in(top)) for top in map(os.fsencode, _of_others(dest.attempt))}
     for step in steps if others else ():
         for top, names in others.items():
             if step.name.partition(b"/")[0] not in names:
@@ -91,8 +91,8 @@ def _forget_below(dest: Dest, top: bytes, directory: bytes, *, if_at_dest: bool 
     waiting = [directory]
     while waiting:
         here = waiting.pop()
-        for child in entries_of(os.fsdecode(os.path.join(top, here))):
-            name = os.path.join(here, os.fsencode(child))
+        for child in names_in(os.path.join(top, here)):
+            name = os.path.join(here, child)
             if os.path.isdir(path := os.path.join(top, name)) and not os.path.islink(path):
                 waiting.append(name)
             elif bool(dest.stat(name)) == if_at_dest:
