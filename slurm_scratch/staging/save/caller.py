@@ -12,6 +12,7 @@ from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel, progress
 from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.save import commit, copies, names, spool, state
 from slurm_scratch.staging.save.age import Ages, note_nothing
 from slurm_scratch.staging.save.apply import Applied
@@ -30,6 +31,7 @@ from slurm_scratch.staging.save.upload import Uploaded
 
 P = ParamSpec("P")
 R = TypeVar("R")
+W = TypeVar("W", bound=Worker)
 
 # While COMMAND runs, so many nodes upload at a time.
 _WAVE = 64
@@ -74,8 +76,13 @@ class Save:
     def ask(
         self, method: Callable[Concatenate[Saver, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> dict[str, R]:
-        """Calls it on each node that has not failed, and takes note of those that now do."""
-        answers, failures = self.agents.on(self._working).attempt(method, *args, **kwargs)
+        """Calls a method on each node that has not failed, and takes note of those that now do."""
+        return self._ask_on(self._working, method, *args, **kwargs)
+
+    def _ask_on(
+        self, nodes: Sequence[str], method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> dict[str, R]:
+        answers, failures = self.agents.on(nodes).attempt(method, *args, **kwargs)
         self.failures |= failures
         return answers
 
@@ -165,12 +172,11 @@ class Save:
         self.require_all()
         self._here("opening DEST", self._reopen)
         direct = [node for node in self._working if node not in self.indirect]
-        found, failures = self.agents.on(direct).attempt(Saver.review, verifies, self._is_new_dest)
-        self.failures |= failures
+        found = self._ask_on(direct, Saver.review, verifies, self._is_new_dest)
         if self.indirect:
             from slurm_scratch.staging.save.sgather import Packer
 
-            self.failures |= self.agents.on(self.indirect).attempt(Packer.review)[1]
+            self._ask_on(self.indirect, Packer.review)
         self.require_all()
         self._has_changes = any(found.values()) or self._is_aside
         return self._has_changes
@@ -259,9 +265,7 @@ class Save:
         may_append = self._may_append and not (self.attempt.terms.needs_success and ending is Ending.FAILED)
         direct, uploads = [node for node in self._working if node not in self.indirect], dict[str, Uploaded]()
         for wave in parallel.batched(direct, _WAVE if ending is Ending.RUNNING else len(direct) or 1):
-            done, failures = self.agents.on(wave).attempt(Saver.upload, self._generation, may_append, seconds)
-            uploads |= done
-            self.failures |= failures
+            uploads |= self._ask_on(wave, Saver.upload, self._generation, may_append, seconds)
         if senders := [node for node in self._working if node in self.indirect]:
             from slurm_scratch.staging.save.sgather import gather
 

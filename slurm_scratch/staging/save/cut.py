@@ -337,6 +337,10 @@ class Cut:
         self.listing.is_empty |= bool(self._view) and not any(self._entries())
         return self._diff(self._entries())
 
+    def present(self) -> Iterator[Change]:
+        """The changes other than removals, which are one for each name in PATH."""
+        return (change for change in self.changes() if change.action is not Action.REMOVE)
+
     def contents(self, entry: Entry) -> Contents:
         if pinned := self._pins.get(entry.path):
             return pinned

@@ -79,7 +79,7 @@ def diff(
     """A change for each entry, and for each path that PATH has lost. It reads no file."""
     # Another directory that has taken the place of one that was staged in.
     swapped = b"/"
-    for entry, known in spool.joined(spool.by_path(entries), _by_path(index)):
+    for entry, known in spool.joined(spool.by_path(entries), rows_by_path(index)):
         was = None
         for row in _possible(known, entry):
             if entry and (entry.kind == DIRECTORY) == (row.entry.kind == DIRECTORY):
@@ -185,7 +185,7 @@ class Index:
         for origin in sorted(filter(self.is_from_dest, new_ones), key=lambda origin: origin.when):
             named = self._named(staged_entries(self._spec, origin, as_of), aliases or {})
             rows = spool.in_order(Known, named, lambda row: spool.order(row.entry.path))
-            pairs = spool.joined(_by_path(rows), _by_path(self.rows))
+            pairs = spool.joined(rows_by_path(rows), rows_by_path(self.rows))
             self._take(row for new, old in pairs if (row := new or old))
             self._written = origin.when
 
@@ -207,7 +207,7 @@ class Index:
             name = names.get(entry.path, self.prefix + entry.path)
             return Known(entry, name, Origin.FROM_DEST, is_foreign=True)
 
-        pairs = spool.joined(spool.by_path(entries), _by_path(self.rows))
+        pairs = spool.joined(spool.by_path(entries), rows_by_path(self.rows))
         self._take(adopted(entry, known) for entry, known in pairs if entry)
 
     def is_from_dest(self, origin: origins.Origin) -> bool:
@@ -289,7 +289,7 @@ class Index:
     def _updated(
         self, part: Iterable[Change], update: Callable[[Change, Known | None], Known | None]
     ) -> Iterator[Known]:
-        for changes, known in spool.joined(spool.changes_by_path(part), _by_path(self.rows)):
+        for changes, known in spool.joined(spool.changes_by_path(part), rows_by_path(self.rows)):
             if row := update(changes[-1], known) if changes else known:
                 yield row
 
@@ -331,7 +331,7 @@ class Index:
         return key(b"%b/%b" % (os.fsencode(self._dest), entry.path))
 
 
-def _by_path(rows: Iterable[Known]) -> Iterator[tuple[bytes, Known]]:
+def rows_by_path(rows: Iterable[Known]) -> Iterator[tuple[bytes, Known]]:
     return ((row.entry.path, row) for row in rows)
 
 

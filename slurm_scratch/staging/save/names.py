@@ -65,6 +65,10 @@ def alias(path: bytes, label: str, is_taken: Callable[[bytes], bool] = lambda _:
     return result
 
 
+def alias_endings(labels: Iterable[str]) -> tuple[bytes, ...]:
+    return tuple(b"." + os.fsencode(label) for label in labels)
+
+
 def bids(changes: Iterable[Change], prefix: bytes, taken: Iterable[bytes] = ()) -> Iterator[Bid]:
     """`taken` are paths that came from DEST and look like aliases."""
 
@@ -133,7 +137,7 @@ class Names:
 
     def rulings(self) -> dict[int, Spool[Ruling]]:
         """For each node, those of its changes that are not to be made as they are."""
-        endings = tuple(b"." + os.fsencode(label) for label in self._terms.labels)
+        endings = alias_endings(self._terms.labels)
         for offer in self._offers.values():
             self._taken |= {name for bid in offer() if (name := bid.name or bid.path).endswith(endings)}
         rulings = {place: Spool(Ruling) for place in self._offers}

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import os
-import resource
 import threading
 from collections.abc import Iterable, Mapping
 
@@ -13,7 +12,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import fresh
 from slurm_scratch.staging.files.manifest import FILE
-from slurm_scratch.staging.save import commit, names, rescue, spool, synced, waiting
+from slurm_scratch.staging.save import commit, names, pins, rescue, spool, synced, waiting
 from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.archives import ours
 from slurm_scratch.staging.save.archives.packing import Holdings, Packing, is_own
@@ -69,7 +68,7 @@ class Saver(Worker):
         self.attempt = attempt
         if is_own_process:
             os.umask(attempt.terms.umask)
-            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+            pins.raise_file_limit()
         self.sees_dest = self.sees(f"{attempt.directory}/claim")
         self.mount = mount_point(attempt.root)
         return self.sees_dest
@@ -92,7 +91,7 @@ class Saver(Worker):
             found = self.cut.look(self.node.meter, is_final)
             if is_final:
                 self.cut.seize()
-        self._files = (change for change in self.cut.changes() if change.action is not Action.REMOVE)
+        self._files = self.cut.present()
         return found
 
     def seize(self, is_paused: bool) -> Verdict:
@@ -155,7 +154,7 @@ class Saver(Worker):
             self.changes = Spool(Change, names.with_digests(self.changes, paths, self.cut.digest, dest))
         else:
             self._mark_synced()
-        endings = tuple(b"." + os.fsencode(label) for label in self.attempt.terms.labels)
+        endings = names.alias_endings(self.attempt.terms.labels)
         inherited = (row.entry.path for row in self.index.rows if row.origin is Origin.FROM_DEST)
         taken = [path for path in inherited if path.endswith(endings)]
         return list(Spool(names.Bid, names.bids(self.changes, self.index.prefix, taken)).packed())

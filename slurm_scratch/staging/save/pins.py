@@ -25,11 +25,16 @@ class NoRoom(ScratchError):
     """A file that must be copied for the cut does not fit."""
 
 
+def raise_file_limit() -> int:
+    """Returns how many files this process may now have open."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
+
+
 def most_pinned() -> int:
-    """Call this only once COMMAND has started, so that it does not inherit the higher limit."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return min(_MOST_PINNED, most // 16)
+    """Call this only once COMMAND has started, so that COMMAND does not inherit the higher limit."""
+    return min(_MOST_PINNED, raise_file_limit() // 16)
 
 
 class Pins:

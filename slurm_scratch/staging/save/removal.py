@@ -12,7 +12,7 @@ from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.save.archives import reading
 from slurm_scratch.staging.save.cut import Cut
 from slurm_scratch.staging.save.dest import Dest, key, stamp_of
-from slurm_scratch.staging.save.formats import Action, Change, Entry
+from slurm_scratch.staging.save.formats import Change, Entry
 from slurm_scratch.staging.save.index import is_inherited
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.node import Saver
@@ -70,11 +70,9 @@ def _verified(cut: Cut, dest: Dest | None, kept: Tally, node: NodeContext) -> Sp
         return False
 
     verified = Spool(Entry)
-    listed = (change for change in cut.changes() if change.action is not Action.REMOVE)
     workers = parallel.Growing(min(16, dest.workers().count), 16) if dest else 1
-    for entry, is_proven in parallel.ordered(
-        lambda change: (change.entry, is_saved(change)), listed, workers
-    ):
+    checked = parallel.ordered(lambda change: (change.entry, is_saved(change)), cut.present(), workers)
+    for entry, is_proven in checked:
         if is_proven:
             verified.add(entry)
         else:

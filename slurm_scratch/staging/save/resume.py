@@ -42,11 +42,9 @@ class Brought(NamedTuple):
 class _State(OnDisk):
     """The files of DEST that are its state, each for the nodes that are to have it."""
 
-    def __init__(
-        self, attempt: Attempt, node: str, name: str, follow_symlinks: bool, only_listed: bool
-    ) -> None:
+    def __init__(self, attempt: Attempt, node: str, name: str, follow_symlinks: bool) -> None:
         super().__init__(attempt.dest_of(node), follow_symlinks)
-        self.name, self._dest, self._only_listed = name, Dest(attempt), only_listed
+        self.name, self._dest, self._only_listed = name, Dest(attempt), attempt.terms.lists_results
         self._prefix, self.left_out = attempt.prefixes[attempt.terms.nodes.index(node)], 0
         self._listed: set[int] = set()
         self._special: dict[bytes, Listed] = {}
@@ -84,7 +82,7 @@ class _State(OnDisk):
 
 def _open(attempt: Attempt, node: str, name: str, follow_symlinks: bool) -> Any:
     if not attempt.terms.is_archive:
-        return _State(attempt, node, name, follow_symlinks, attempt.terms.lists_results)
+        return _State(attempt, node, name, follow_symlinks)
     source = open_source(attempt.dest_of(node), extract=True, follow_symlinks=False)
     source.name = name
     return source

@@ -109,7 +109,7 @@ class Resumer(Worker):
 
     def _unpacked(self, judged: Iterator[tuple[Entry, bool] | None]) -> Iterator[tuple[Entry, bool] | None]:
         """What an earlier `run` of this job packed, and has not changed since, needs no keeping."""
-        saved = ((row.entry.path, row) for row in self._saver.index.rows)
+        saved = index.rows_by_path(self._saver.index.rows)
         for found, row in spool.joined(((each[0].path, each) for each in judged if each), saved):
             if found and row and not row.is_in_doubt and index.looks_the_same(found[0], row.entry):
                 yield found[0], True

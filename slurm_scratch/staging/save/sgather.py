@@ -40,9 +40,8 @@ class Packer(Worker):
 
     def review(self) -> None:
         saver = self.node.worker(Saver)
-        held = (each for each in saver.cut.changes() if each.action is not Action.REMOVE)
         saver.changes = Spool(Change)
-        for each in itertools.filterfalse(is_inherited, held):
+        for each in itertools.filterfalse(is_inherited, saver.cut.present()):
             saver.changes.add(Change(Action.PUT, each.entry, saver.index.prefix + each.entry.path, each.was))
 
     def start(self, outbox: str) -> str:

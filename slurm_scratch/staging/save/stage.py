@@ -19,7 +19,6 @@ from slurm_scratch.units import KiB, MiB
 _FLUSH_EVERY = 256 * MiB
 _PAGE = 4 * KiB
 _MOST_REMEMBERED = 20_000
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 REPLACED = b".replaced"
 
 
@@ -112,7 +111,7 @@ class Stage:
             path = self.path(os.path.join(parent(name), b"%b%016x" % (TEMPORARY, key(name))))
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-        file = StagedFile(path, os.open(path, _CREATE, access.asked_for(mode, self._umask)))
+        file = StagedFile(path, access.asked_for(mode, self._umask))
         file.final_path, file.is_sparse, file.group = final, change.entry.is_sparse, change.entry.group
         before = change.was.entry if change.was else None
         is_made_anew = before and before.mode != mode and before.inode not in (0, change.entry.inode)
@@ -149,10 +148,10 @@ def set_new_directory_mode(path: bytes, mode: int, above: Access) -> None:
 
 
 class StagedFile:
-    """Write to it in order, then `finish` or `discard` it."""
+    """A new file. Write to it in order, then `finish` or `discard` it."""
 
-    def __init__(self, path: bytes, fd: int) -> None:
-        self._path, self._file = path, Handle(fd)
+    def __init__(self, path: bytes, mode: int) -> None:
+        self._path, self._file = path, Handle(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
         self.final_path, self.is_sparse = path, False
         self.access: Access | None = None
         self.mode: int | None = None

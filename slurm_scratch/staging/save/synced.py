@@ -163,9 +163,9 @@ def _compared(rows: Iterable[Entry], cut: Cut, known: index.Index) -> tuple[Spoo
     """And the directories that hold something new or changed."""
     start = os.path.join(_top_of(cut.listing, cut.spec.scratch), b"")
     own = (replace(row, path=row.path[len(start) :]) for row in rows if row.path.startswith(start))
-    held = (change.entry for change in cut.changes() if change.action is not Action.REMOVE)
+    present = (change.entry for change in cut.present())
     marks, busy, was_moved = Spool(_Mark), set[bytes](), known.was_moved()
-    for entry, base in spool.joined(by_path(held), by_path(own)):
+    for entry, base in spool.joined(by_path(present), by_path(own)):
         is_same = bool(entry and base and is_unchanged(entry, base, cut.digest))
         if entry and not is_same:
             busy.update(ancestors(entry.path))

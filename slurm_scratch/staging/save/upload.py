@@ -316,7 +316,7 @@ class Upload:
     def _upload_tail(self, change: Change, contents: Contents, start: int) -> Change:
         change.action, change.upload = Action.APPEND, b"tail-%016x" % key(change.name)
         path = self._uploaded_path(change)
-        file = StagedFile(path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        file = StagedFile(path, 0o600)
         try:
             contents.digest(block_start(start))
             for offset, data in contents.blocks(block_start(start)):

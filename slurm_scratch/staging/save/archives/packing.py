@@ -169,7 +169,7 @@ class Packing:
 
 @contextlib.contextmanager
 def new_pack(path: bytes, attempt: Attempt, meter: Meter, is_last: bool) -> Iterator[Pack]:
-    file, written = StagedFile(path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)), 0
+    file, written = StagedFile(path, 0o666), 0
 
     def write(data: bytes) -> None:
         nonlocal written
