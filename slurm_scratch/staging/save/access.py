@@ -16,6 +16,7 @@ _READ_WRITE, _RUN = 0o666, 0o111
 class Access(NamedTuple):
     mode: int
     group: int
+    # The name and value of each extended attribute that decides access or striping.
     acls: tuple[tuple[str, bytes], ...]
 
     @property

@@ -6,6 +6,7 @@ A file's ctime says so, but not if its directory was moved into DEST. So directo
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 
 from slurm_scratch import layout
 from slurm_scratch.staging.save import spool
@@ -25,7 +26,7 @@ def note_directories(dest: Dest) -> str:
     deadline = time.monotonic() + _LONGEST
 
     def children(name: bytes) -> list[tuple[bytes, int]] | None:
-        """With 0 for the inode of a symlink."""
+        """Each subdirectory's name and inode, which is 0 for a symlink. None if the listing is not whole."""
         listed = []
         with contextlib.suppress(OSError), os.scandir(dest.path(name)) as items:
             for item in items:
@@ -49,17 +50,19 @@ def note_directories(dest: Dest) -> str:
                 if inode:
                     found[child] = Directory(child, inode)
                     level.append(child)
-                link = link or (b"" if inode else child)
-    spool.write(
-        f"{dest.attempt.directory}/{_FILE}", Header(), Spool(Directory, found.values()), durable=False
-    )
+                elif not link:
+                    link = child
+    _write(dest.attempt, found.values())
     return dest.describe(link) if link else ""
 
 
 def note_nothing(attempt: Attempt) -> None:
     """For a DEST that has been made anew, so that whatever is in it has come since."""
-    rows = Spool(Directory, [Directory(b"", 0, is_listed=True)])
-    spool.write(f"{attempt.directory}/{_FILE}", Header(), rows, durable=False)
+    _write(attempt, [Directory(b"", inode=0, is_listed=True)])
+
+
+def _write(attempt: Attempt, rows: Iterable[Directory]) -> None:
+    spool.write(f"{attempt.directory}/{_FILE}", Header(), Spool(Directory, rows), durable=False)
 
 
 class Ages:
@@ -93,8 +96,6 @@ class Ages:
         if (above := self._noted.get(parent(directory))) and above.is_listed:
             return False
         # A rename moves a directory's ctime alone, and the mtime of the one that it comes into.
-        return (
-            not directory
-            or found.st_ctime_ns == found.st_mtime_ns
-            or (os.stat(dest.path(parent(directory))).st_mtime_ns <= began)
-        )
+        if not directory or found.st_ctime_ns == found.st_mtime_ns:
+            return True
+        return os.stat(dest.path(parent(directory))).st_mtime_ns <= began

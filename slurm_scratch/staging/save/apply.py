@@ -44,11 +44,11 @@ from slurm_scratch.staging.save.together import JOURNALS
 # These may pass, so the commit is left for a later try. Any other error concerns one name, and would recur.
 _PASSING = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, errno.ENOTCONN, errno.ETIMEDOUT)
 # Steps of one sort are taken side by side, so many at a time.
-_RUN = 8192
+_BATCH = 8192
 # Files that go into so many directories at once are worth a link each.
 _SPREAD = 4
-# The size of a file such as `latest`.
-_HOLDS_A_NAME = 256
+# The most bytes in a file that holds only another's name, such as `latest`.
+_NAME_SIZE = 256
 
 
 @dataclass
@@ -84,7 +84,7 @@ def _sort_of(step: Step) -> tuple[object, ...]:
         return ()
     if step.entry.kind == SYMLINK or step.group or (step.action is Action.REMOVE and is_directory):
         return ()
-    return step.action, not step.expected, step.entry.size <= _HOLDS_A_NAME
+    return step.action, not step.expected, step.entry.size <= _NAME_SIZE
 
 
 class Apply:
@@ -105,7 +105,7 @@ class Apply:
         workers = self._dest.workers()
         try:
             for sort, alike in itertools.groupby(steps, _sort_of):
-                for batch in parallel.batched(alike, _RUN if sort else 1):
+                for batch in parallel.batched(alike, _BATCH if sort else 1):
                     self._take(batch, workers)
         finally:
             self._read_only.restore()
@@ -315,9 +315,8 @@ class Apply:
             stage, name = self._stage(top, step.place), step.keep.removeprefix(top + b"/")
             stage.directory(parent(name))
             # In this order, as another node's step for the same name may just have put it there.
-            if (found := lstat(stage.path(name))) and (
-                stat.S_ISDIR(found.st_mode) or (taken and lstat(taken))
-            ):
+            found = lstat(stage.path(name))
+            if found and (stat.S_ISDIR(found.st_mode) or (taken and lstat(taken))):
                 stage.make_way(name)
             self._outcome.kept_in.add(self._dest.describe(top))
             return stage.path(name)

@@ -39,7 +39,7 @@ from slurm_scratch.staging.save.formats import FORMAT, Mode, Terms
 LOCAL = "local"
 # The directories at the top of DEST that hold what is not part of its state.
 SET_APART = re.compile(rb"(rescued|removed|failed)-([1-9]\d*|local)\.(0|[1-9]\d*)")
-_OWNED = re.compile(r"([a-z]+)-((?:\d+|local)\.\d+\.\d+\.[0-9a-f]+)")
+_OWNED = re.compile(r"(?P<kind>[a-z]+)-(?P<name>(?:\d+|local)\.\d+\.\d+\.[0-9a-f]+)")
 # For a step in the hidden directory that another job's may cross.
 _TRIES = 4
 
@@ -192,7 +192,8 @@ def array_of(name: str) -> int:
 
 def are_siblings(name: str, other: str) -> bool:
     """Tasks of one array may share a DEST, in which each has files of its own."""
-    return job_of(name) != job_of(other) and array_of(name) == array_of(other) != 0
+    array = array_of(name)
+    return job_of(name) != job_of(other) and array != 0 and array == array_of(other)
 
 
 def tag(name: str) -> str:
@@ -215,8 +216,8 @@ def entries_of(directory: str) -> list[str]:
 
 def owned(hidden: str, *kinds: str) -> dict[str, str]:
     """For each attempt that has an entry of one of these kinds, that entry's path."""
-    entries = filter(None, map(_OWNED.fullmatch, sorted(entries_of(hidden))))
-    return {entry[2]: f"{hidden}/{entry[0]}" for entry in entries if entry[1] in kinds}
+    matches = filter(None, map(_OWNED.fullmatch, sorted(entries_of(hidden))))
+    return {match["name"]: f"{hidden}/{match.string}" for match in matches if match["kind"] in kinds}
 
 
 def is_shut_out(name: str, entries: list[str]) -> bool:

@@ -64,7 +64,7 @@ class Save:
         # Files and bytes that more than one node has counted.
         self._repeated: list[tuple[int, int]] = []
         # Work at DEST that was given up as stalled may yet go on.
-        self._at_dest = threading.Lock()
+        self._dest_lock = threading.Lock()
 
     def attach(self, attempt: Attempt, mount: str) -> None:
         self.attempt, self._mount = attempt, mount
@@ -72,6 +72,10 @@ class Save:
     @property
     def _working(self) -> list[str]:
         return [node for node in self.agents.nodes if node not in self.failures]
+
+    @property
+    def _working_directly(self) -> list[str]:
+        return [node for node in self._working if node not in self.indirect]
 
     def ask(
         self, method: Callable[Concatenate[Saver, P], R], *args: P.args, **kwargs: P.kwargs
@@ -96,9 +100,11 @@ class Save:
         if self.attempt.is_whole:
             raise NotWhole(str(error), error.hint)
 
-    def _here(self, step: str, work: Callable[[], R]) -> R:
+    def _at_dest(self, step: str, work: Callable[[], R]) -> R:
+        """Does the caller's own work at DEST, one piece at a time."""
+
         def alone() -> R:
-            with self._at_dest:
+            with self._dest_lock:
                 try:
                     return work()
                 except (OSError, ScratchError) as error:
@@ -170,9 +176,8 @@ class Save:
     def review(self, verifies: bool = False) -> bool:
         """After the cut. Whether any node has something to commit."""
         self.require_all()
-        self._here("opening DEST", self._reopen)
-        direct = [node for node in self._working if node not in self.indirect]
-        found = self._ask_on(direct, Saver.review, verifies, self._is_new_dest)
+        self._at_dest("opening DEST", self._reopen)
+        found = self._ask_on(self._working_directly, Saver.review, verifies, self._is_new_dest)
         if self.indirect:
             from slurm_scratch.staging.save.sgather import Packer
 
@@ -206,14 +211,13 @@ class Save:
         try:
             self._settle_names()
             self._uploads = self._upload(ending)
-            if any(done.is_dest_full for done in self._uploads.values()) and self._here(
-                "making room", lambda: self._make_room(ending)
-            ):
+            is_dest_full = any(done.is_dest_full for done in self._uploads.values())
+            if is_dest_full and self._at_dest("making room", lambda: self._make_room(ending)):
                 self._uploads = self._upload(ending)
             self._judge_uploads(tolerates_spoilt)
             self._ending = ending
-            self._plan = self._here("planning", lambda: self._make_plan(cut))
-            self.agents.on(self._direct()).attempt(Saver.expect_commit)
+            self._plan = self._at_dest("planning", lambda: self._make_plan(cut))
+            self.agents.on(self._uploaders()).attempt(Saver.expect_commit)
         except ScratchError:
             self.abandon()
             raise
@@ -222,7 +226,7 @@ class Save:
         generation, self._generation = self._generation, ""
         if generation and not (self.agents.is_stuck_here or self.agents.is_stalled):
             with contextlib.suppress(ScratchError):
-                self._here("clearing up", lambda: commit.remove_generation(generation))
+                self._at_dest("clearing up", lambda: commit.remove_generation(generation))
 
     def _make_room(self, ending: Ending) -> bool:
         has_gone_on = self.attempt.terms.resumes and ending is not Ending.FAILED and not self.has_saved
@@ -240,12 +244,12 @@ class Save:
             offers = {
                 terms.nodes.index(node): functools.partial(spool.unpack, names.Bid, own) for node, own in bids
             }
-            return names.Names(offers, self._here("opening DEST", lambda: Dest(self.attempt)))
+            return names.Names(offers, self._at_dest("opening DEST", lambda: Dest(self.attempt)))
 
         found = gathered([])
         if undigested := found.undigested():
             found = gathered(list(undigested.packed()))
-        rulings = self._here("settling names", found.rulings)
+        rulings = self._at_dest("settling names", found.rulings)
         self._repeated.append(found.twins())
         self.ask(
             Saver.obey, {terms.nodes[place]: list(own.packed()) for place, own in rulings.items() if own}
@@ -258,20 +262,21 @@ class Save:
             if not self.attempt.terms.is_archive:
                 os.mkdir(f"{self._generation}/tree")
 
-        self._here("opening DEST", open_generation)
-        if self.attempt.terms.is_archive and self._here("looking for the archive", self._is_archive_current):
+        self._at_dest("opening DEST", open_generation)
+        is_archive = self.attempt.terms.is_archive
+        if is_archive and self._at_dest("looking for the archive", self._is_archive_current):
             return dict.fromkeys(self._working, Uploaded(is_packed=False))
         seconds = None if self.attempt.is_run or self.indirect else _ROUND
         may_append = self._may_append and not (self.attempt.terms.needs_success and ending is Ending.FAILED)
-        direct, uploads = [node for node in self._working if node not in self.indirect], dict[str, Uploaded]()
+        direct, uploads = self._working_directly, dict[str, Uploaded]()
         for wave in parallel.batched(direct, _WAVE if ending is Ending.RUNNING else len(direct) or 1):
             uploads |= self._ask_on(wave, Saver.upload, self._generation, may_append, seconds)
         if senders := [node for node in self._working if node in self.indirect]:
             from slurm_scratch.staging.save.sgather import gather
 
             uploads |= gather(self.agents, self._spec, self.attempt, self._generation, senders)
-        if self.attempt.terms.is_archive:
-            idle = self._here("looking for the archive", lambda: self._with_nothing_to_pack(uploads))
+        if is_archive:
+            idle = self._at_dest("looking for the archive", lambda: self._with_nothing_to_pack(uploads))
             uploads |= dict.fromkeys(idle, Uploaded(is_packed=False))
         return uploads
 
@@ -294,7 +299,7 @@ class Save:
         """A run commits all of a cut or nothing. A stage-out publishes what it can, and then fails."""
         uploads, self._faults = self._uploads, dict[str, ScratchError]()
         if self.failures or any(done.unwritable for done in uploads.values()):
-            self._here("checking DEST", self.attempt.check)  # If we were shut out, that is the cause.
+            self._at_dest("checking DEST", self.attempt.check)  # If we were shut out, that is the cause.
         self.require_all()
         for node, done in uploads.items():
             if done.unwritable:
@@ -309,7 +314,8 @@ class Save:
         if not self._uploads or (self._faults and needs_all):
             raise self.agents.error(self._faults or self.failures)
 
-    def _direct(self) -> list[str]:
+    def _uploaders(self) -> list[str]:
+        """The nodes that have written a part of this save themselves, and so update their indexes."""
         return [node for node, done in self._uploads.items() if done.is_packed and node not in self.indirect]
 
     def _make_plan(self, cut: int) -> Plan:
@@ -344,14 +350,14 @@ class Save:
 
     def commit(self) -> bool:
         """After `prepare`. False if a stage-out has more to do."""
-        outcome, uploads = self._here("committing", self._seal_and_apply), self._uploads.values()
+        outcome, uploads = self._at_dest("committing", self._seal_and_apply), self._uploads.values()
         outcome.add_findings_of(self._plan)
         self.is_committed = self._ending is not Ending.RUNNING
         self.kept_in |= outcome.kept_in
         if not self._plan.is_diverted:
             aside, unsaved = frozenset(outcome.aside), frozenset(outcome.unsaved)
             settled = Outcome(outcome.since, aside, unsaved, outcome.is_partial)
-            self.agents.on(self._direct()).attempt(Saver.accept, settled)
+            self.agents.on(self._uploaders()).attempt(Saver.accept, settled)
         failure = self._report.of_commit(self.attempt, self._uploads, outcome, is_final=self.is_committed)
         has_more = any(done.has_more for done in uploads)
         if has_more and not any(done.unwritable or done.spoilt for done in uploads):

@@ -42,7 +42,7 @@ ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.zst")
 _NEVER_CAME = 30 * 86400
 
 
-class _Held(NamedTuple):
+class _LastCut(NamedTuple):
     attempt: str
     # The number of that attempt's cut which DEST holds.
     cut: int
@@ -166,16 +166,16 @@ class Claim:
             shut_out(theirs.hidden, name)
         parts.commit(is_partial=True)
 
-    def cuts(self) -> dict[str, _Held]:
+    def cuts(self) -> dict[str, _LastCut]:
         """For each run that has a state here."""
         headers = state.headers(self.attempt.hidden)
-        return {header.run: _Held(name, header.cut) for name, header in headers.items() if header.run}
+        return {header.run: _LastCut(name, header.cut) for name, header in headers.items() if header.run}
 
     def catch_up(self, others: Sequence["Claim"]) -> None:
         """If another output of an earlier run holds a later cut, this one must take that too."""
         hidden, running = self.attempt.hidden, owned(self.attempt.hidden, "run")
         for run, (name, own) in self.cuts().items():
-            ahead = max(others, key=lambda other: other.cuts().get(run, _Held("", 0)).cut)
+            ahead = max(others, key=lambda other: other.cuts().get(run, _LastCut("", 0)).cut)
             if (cut := ahead.cuts()[run].cut) == own or name in running:
                 continue
             for generation in commit.generations(owned(hidden, "ended", "overtaken").get(name, "")):

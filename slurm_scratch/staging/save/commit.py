@@ -40,7 +40,9 @@ def prepare(generation: str, attempt: Attempt, plan: Plan, header: CommitHeader,
 
 def overtake(attempt: Attempt) -> None:
     """Before its first commit that changes DEST. Until then, an earlier attempt's rescue has its chance."""
-    for name, directory in owned(attempt.hidden, "overtaken").items() if attempt.terms.overtakes else ():
+    if not attempt.terms.overtakes:
+        return
+    for name, directory in owned(attempt.hidden, "overtaken").items():
         if name in attempt.terms.overtakes:
             discard(directory)
 

@@ -22,11 +22,11 @@ def last_good(attempt: Attempt) -> str:
     return f"{attempt.hidden}/replaced-{attempt.name}"
 
 
-def is_last_good(attempt: Attempt, place: str) -> bool:
-    return os.path.basename(place) in (f"replaced-{attempt.name}", f"replaced-{tag(attempt.name)}")
+def is_last_good(attempt: Attempt, directory: str) -> bool:
+    return os.path.basename(directory) in (f"replaced-{attempt.name}", f"replaced-{tag(attempt.name)}")
 
 
-def place_for(
+def kept_name(
     change: Change, place: int, attempt: Attempt, ending: Ending, is_touched: bool = False
 ) -> bytes:
     """Where, below DEST, the file that has the change's name is to be kept; or nothing.

@@ -10,6 +10,7 @@ The nodes meet between the steps. `passes.py` decides when to try, and whether t
 import contextlib
 import heapq
 import os
+import stat
 import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from slurm_scratch.staging.files.open_files import Writers
 from slurm_scratch.staging.files.reader import SECOND, Changed
 from slurm_scratch.staging.save import pins, spool, watch
 from slurm_scratch.staging.save.contents import Contents, Unreadable
-from slurm_scratch.staging.save.dest import is_below, parent
+from slurm_scratch.staging.save.dest import NO_DIRECTORY, is_below, parent
 from slurm_scratch.staging.save.formats import Action, Change, Entry
 from slurm_scratch.staging.save.index import Index, diff, is_inherited
 from slurm_scratch.staging.save.listing import Listing
@@ -118,7 +119,9 @@ class Cut:
         self._newest: list[tuple[int, bytes, Change]] = []
         self._recent_directories: set[bytes] = set()
         self._most_pinned = 0 if is_final else pins.most_pinned()
-        was_open, self._open, self._ages = self._open, {}, dict[bool, float]()
+        was_open, self._open = self._open, {}
+        # The fewest seconds for which a file has been open, by whether it is new.
+        self._open_for: dict[bool, float] = {}
         self.changed_files = self.changed_bytes = files = size = old_files = old_size = 0
         newest = top_changed = self.listing.found.st_ctime_ns if self.listing.found else 0
         may_have_changes = self.distrusts_times or self.new_mode is not None
@@ -156,8 +159,8 @@ class Cut:
             bytes=size,
             may_have_changes=not self._was_idle,
             quiet=quiet,
-            new_for=self._ages.get(True),
-            rewritten_for=self._ages.get(False),
+            new_for=self._open_for.get(True),
+            rewritten_for=self._open_for.get(False),
             has_shrunk=self._has_shrunk,
             special=str(listing.special),
             dangling=str(listing.dangling),
@@ -167,7 +170,7 @@ class Cut:
     @property
     def new_mode(self) -> int | None:
         """Of PATH itself, if COMMAND has changed that."""
-        mode = self.listing.found.st_mode & 0o7777 if self.listing.found else None
+        mode = stat.S_IMODE(self.listing.found.st_mode) if self.listing.found else None
         return None if self._index.mode in (None, mode) or not self.listing.is_directory else mode
 
     def _diff(self, entries: Iterator[Entry]) -> Iterator[Change]:
@@ -197,8 +200,8 @@ class Cut:
             and (change.was.entry.is_open or self._writers.only_appends(source))
         )
         if change.action is Action.PUT and not is_log:
-            age = time.monotonic() - since
-            self._ages[not change.was] = min(age, self._ages.get(not change.was, age))
+            is_new, seconds = not change.was, time.monotonic() - since
+            self._open_for[is_new] = min(seconds, self._open_for.get(is_new, seconds))
 
     def _note_change(self, change: Change) -> bool:
         """True for a file that is being written all the time."""
@@ -224,7 +227,7 @@ class Cut:
             push(self._newest, (change.entry.ctime, change.entry.path, change))
 
     def seize(self, is_paused: bool = False) -> Verdict:
-        for _, path, change in sorted(self._newest, key=lambda item: item[:2], reverse=True):
+        for _, path, change in sorted(self._newest, reverse=True):
             try:
                 self._pins.add(self.contents(change.entry), must_copy=path in self._rewritten)
             except Changed:
@@ -261,7 +264,8 @@ class Cut:
         path = b""
         try:
             seen, path = watch.look_until_still(self._watched, self._rewritten if is_paused else set())
-            if path or (path := _differing(self._names, self._directories.look())):
+            path = path or _differing(self._names, self._directories.look())
+            if path:
                 return f"{self.listing.describe(path)} keeps changing"
             self._view = self._names | seen
             for path in sorted(seen, key=lambda path: entry.size if (entry := seen[path]) else 0):
@@ -296,15 +300,16 @@ class Cut:
             for path in self._watched
             if (entry := self._view[path])
         )
-        listing, fault, new = self.list_again(self._meter), "", b"/"
-        pairs = spool.joined(by_path(self._entries()), by_path(listing))
-        for before, now in pairs:
+        listing, fault, new_tree = self.list_again(self._meter), "", NO_DIRECTORY
+        for before, now in spool.joined(by_path(self._entries()), by_path(listing)):
             if version(before) == version(now):
                 continue
             path = before.path if before else now.path if now else b""
             is_in_both = bool(before and now and before.kind == now.kind == FILE)
-            if is_below(path, new) or self._was_seen(path, is_in_both):
-                new = path if not before and not is_below(path, new) else new
+            if is_below(path, new_tree):
+                continue
+            if self._was_seen(path, is_in_both):
+                new_tree = new_tree if before else path
                 continue
             fault = fault or f"{listing.describe(path)} keeps changing"
             hot, name = (self._hot, path) if is_in_both else (self._hot_directories, parent(path))
@@ -323,7 +328,7 @@ class Cut:
             yield from self._listed
             return
         seen = ((path, path) for path in sorted(self._view, key=spool.order))
-        replaced = b"/"
+        replaced = NO_DIRECTORY
         for listed, path in spool.joined(by_path(self._listed), seen):
             if path is not None:
                 replaced = replaced if is_below(path, replaced) else path
@@ -381,4 +386,4 @@ def _differing(first: View, second: View) -> bytes:
             for path, entry in view.items()
         }
 
-    return min(summary(first) ^ summary(second), default=(b"", ()))[0]
+    return min((path for path, _ in summary(first) ^ summary(second)), default=b"")

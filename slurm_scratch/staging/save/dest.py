@@ -32,6 +32,8 @@ _PRECISIONS = (100, 10**3, 10**6, 10**7, 10**9, 2 * 10**9)
 _CAN_SYNC = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay", "nfs", "nfs4", "ceph")
 # Up to so many files are flushed one by one on any filesystem.
 FEW = 32
+# No name `is_below` this.
+NO_DIRECTORY = b"/"
 _OTHER_KIND = -1
 _KINDS = {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE, stat.S_IFLNK: SYMLINK}
 _MOST_REMEMBERED = 20_000
@@ -113,7 +115,9 @@ class Dest:
         self._lookups = [threading.Lock() for _ in range(parallel.MOST_WORKERS)]
         # For each name that has been looked up as a directory, whether anything has it.
         self._is_taken: dict[bytes, bool] = {}
-        self._spellings: tuple[bytes | None, dict[bytes, bytes]] = None, {}
+        # The directory that was listed last, and its names by their folded forms.
+        self._spelt_directory: bytes | None = None
+        self._spellings: dict[bytes, bytes] = {}
 
     def path(self, name: bytes) -> bytes:
         return b"%b/%b" % (self.root, name)
@@ -220,10 +224,10 @@ class Dest:
     def is_spelt_otherwise(self, name: bytes) -> bool:
         """Whether a DEST that ignores case has another name that answers to this one."""
         directory, _, own = name.rpartition(b"/")
-        if self._spellings[0] != directory:
+        if self._spelt_directory != directory:
             names = os.listdir(self.path(directory)) if self.is_directory(directory) else ()
-            self._spellings = directory, {folded(each): each for each in names}
-        return self._spellings[1].get(folded(own), own) != own
+            self._spelt_directory, self._spellings = directory, {folded(each): each for each in names}
+        return self._spellings.get(folded(own), own) != own
 
     def flush(self, paths: Iterable[bytes], count: int) -> None:
         """Has these files or directories stored, with one call if they are many and that is enough."""

@@ -21,7 +21,7 @@ from slurm_scratch.staging.files import fresh, manifest, origins
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK, SYMLINK
 from slurm_scratch.staging.save import legacy, spool
 from slurm_scratch.staging.save.attempt import Attempt
-from slurm_scratch.staging.save.dest import is_below, key, stamp_of, stamps_of
+from slurm_scratch.staging.save.dest import NO_DIRECTORY, is_below, key, stamp_of, stamps_of
 from slurm_scratch.staging.save.formats import (
     NO_MODE,
     Action,
@@ -67,10 +67,9 @@ def looks_the_same(entry: Entry, known: Entry) -> bool:
 
 def is_inherited(change: Change) -> bool:
     """Whether it came from DEST and is unchanged, so that this node has no say in its name."""
-    was = change.was
-    return change.action is Action.KEEP and bool(
-        was and was.origin is Origin.FROM_DEST and not was.is_in_doubt
-    )
+    if change.action is not Action.KEEP or not (was := change.was):
+        return False
+    return was.origin is Origin.FROM_DEST and not was.is_in_doubt
 
 
 def diff(
@@ -78,7 +77,7 @@ def diff(
 ) -> Iterator[Change]:
     """A change for each entry, and for each path that PATH has lost. It reads no file."""
     # Another directory that has taken the place of one that was staged in.
-    swapped = b"/"
+    swapped = NO_DIRECTORY
     for entry, known in spool.joined(spool.by_path(entries), rows_by_path(index)):
         was = None
         for row in _possible(known, entry):
@@ -245,9 +244,9 @@ class Index:
                 return known
             if known and known.origin is Origin.REMOVED:
                 return known
-            stamps = [*stamps_of(known), stamp_of(entry)]
             if known and change.action is Action.REMOVE:
                 return replace(known, is_in_doubt=True)
+            stamps = [*stamps_of(known), stamp_of(entry)]
             if not known or known.name != change.name or known.entry.kind != entry.kind:
                 known = Known(entry, change.name, Origin.OURS)
             usual = (0o777 if entry.kind == DIRECTORY else 0o666) & ~self._umask
@@ -290,7 +289,8 @@ class Index:
         self, part: Iterable[Change], update: Callable[[Change, Known | None], Known | None]
     ) -> Iterator[Known]:
         for changes, known in spool.joined(spool.changes_by_path(part), rows_by_path(self.rows)):
-            if row := update(changes[-1], known) if changes else known:
+            row = update(changes[-1], known) if changes else known
+            if row:
                 yield row
 
     def removals(self) -> Iterator[Change]:

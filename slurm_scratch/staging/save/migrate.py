@@ -54,7 +54,8 @@ def _changes(rows: Iterable[legacy.Row], uploads: bytes, by_name: bool) -> Spool
             change.action = Action.REMOVE
         elif row.state != legacy.SAVED:
             continue
-        journals |= {row.path} if row.path.endswith(JOURNALS) else set()
+        if row.path.endswith(JOURNALS):
+            journals.add(row.path)
         if row.flags & legacy.DATABASE:
             change.group = database_of(row.path)
         changes.add(change)
@@ -97,7 +98,7 @@ def commit(generation: str, meter: Meter) -> None:
 def _still_due(changes: Iterable[Change], generation: str, dest: Dest) -> Iterator[Change]:
     for change in changes:
         # The older version was on its way to the last good copies.
-        if found := lstat(held := b"%b/old-%016x" % (os.fsencode(generation), key(change.name))):
+        if found := lstat(taken := b"%b/old-%016x" % (os.fsencode(generation), key(change.name))):
             if os.path.samestat(found, dest.stat(change.name) or os.stat(generation)):
                 stamp = dest.stamp(change.name, found)
                 change.was = Known(change.entry, change.name, Origin.OURS, stamps=[stamp] if stamp else [])
@@ -105,8 +106,8 @@ def _still_due(changes: Iterable[Change], generation: str, dest: Dest) -> Iterat
                 os.mkdir(copies.last_good(dest.attempt), 0o700)
             kept = os.path.join(os.fsencode(copies.last_good(dest.attempt)), change.name)
             make_directories(os.path.dirname(kept))
-            if not lstat(kept) and not hard_link(held, kept):
-                moves.copy(held, kept)
+            if not lstat(kept) and not hard_link(taken, kept):
+                moves.copy(taken, kept)
         if change.action is Action.REMOVE or lstat(os.path.join(os.fsencode(generation), change.upload)):
             yield change
 
@@ -174,7 +175,8 @@ def loose_rescues(attempt: Attempt) -> None:
             if match[1] in accounted or is_shut_out(match[1], entries_of(hidden)):
                 continue
             for report in sorted(entries_of(directory := f"{dest}/{match[0]}")):
-                if report.endswith(".txt") and os.path.isdir(rescue := f"{directory}/{report[:-4]}"):
+                rescue = f"{directory}/{report.removesuffix('.txt')}"
+                if report.endswith(".txt") and os.path.isdir(rescue):
                     _take_newer(os.fsencode(rescue), os.fsencode(dest))
                     os.unlink(f"{directory}/{report}")
             with contextlib.suppress(OSError):

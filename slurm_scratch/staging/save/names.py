@@ -7,6 +7,7 @@
 A node keeps the name that it has, so that a file which grows stays in its place.
 """
 
+import collections
 import heapq
 import itertools
 import os
@@ -130,9 +131,9 @@ class Names:
         """The files and bytes that are the same as another node's."""
         files = size = 0
         for group in self._by_path():
-            held = [(bid.size, bid.digest) for bid in _files_held(group)]
-            files += len(held) - len(set(held))
-            size += sum(each for each, _ in held) - sum(each for each, _ in set(held))
+            counts = collections.Counter((bid.size, bid.digest) for bid in _files_held(group))
+            for (file_size, _), count in counts.items():
+                files, size = files + count - 1, size + file_size * (count - 1)
         return files, size
 
     def rulings(self) -> dict[int, Spool[Ruling]]:

@@ -37,6 +37,8 @@ from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage
 from slurm_scratch.staging.save.upload import Upload, Uploaded
 
+_FILES_IN_ANSWER = 256
+
 
 class Saver(Worker):
     spec: OutputSpec
@@ -107,16 +109,16 @@ class Saver(Worker):
 
     def more_files(self) -> list[tuple[str, int]]:
         """The path and size of the next few files that `look` found."""
-        files = itertools.islice((each.entry for each in self._files if each.entry.kind == FILE), 256)
-        return [(self.cut.listing.describe(entry.path), entry.size) for entry in files]
+        files = (each.entry for each in self._files if each.entry.kind == FILE)
+        some = itertools.islice(files, _FILES_IN_ANSWER)
+        return [(self.cut.listing.describe(entry.path), entry.size) for entry in some]
 
     def check_not_lost(self) -> None:
         """For a node that has no PATH. That is no fault, unless what the job wrote here has gone."""
         scratch, hint = self.spec.scratch, "what the other nodes hold has been saved"
         # LOCAL_SCRATCH may name the user's directory.
-        if any(
-            os.path.exists(f"{scratch}/{job}/{layout.REBOOTED}") for job in (".", os.getenv("SLURM_JOB_ID"))
-        ):
+        marks = (f"{scratch}/{job}/{layout.REBOOTED}" for job in (".", os.getenv("SLURM_JOB_ID")))
+        if any(map(os.path.exists, marks)):
             raise ScratchError("it has rebooted since the job began, and lost the job's files", hint)
         if os.path.dirname(os.path.dirname(scratch)) in self.spec.swept and not os.path.isdir(scratch):
             raise ScratchError(f"{scratch} has gone, as it does if the node reboots", hint)
@@ -125,9 +127,10 @@ class Saver(Worker):
         """Whether this node has anything to commit."""
         with self._busy:
             if self.attempt.terms.is_archive:
-                held = Holdings(self.cut, self.index, self.attempt)
-                self.changes, self._keeps_older, self._is_void = held.changes, held.keeps_older, held.is_void
-                return held.has_changes
+                holdings = Holdings(self.cut, self.index, self.attempt)
+                self.changes = holdings.changes
+                self._keeps_older, self._is_void = holdings.keeps_older, holdings.is_void
+                return holdings.has_changes
             review = Review(
                 self.cut,
                 Dest(self.attempt),
@@ -248,8 +251,8 @@ class Saver(Worker):
                 files, size = rescue.amount_handed_in(directory, name)
                 outcome = rescue.finish(directory, meter) if is_committed else self._finish(directory)
                 if has_part and not (outcome and outcome.unsaved):
-                    place = self._place_once_committed(ending) if outcome else attempt.rescue_directory(name)
-                    return Rescued(files, size, place if files else "")
+                    where = self._where_once_committed(ending) if outcome else attempt.rescue_directory(name)
+                    return Rescued(files, size, where if files else "")
                 directory = ""
             with waiting.shown_as_busy(directory, name, meter):
                 self.look(is_final=True)
@@ -286,25 +289,23 @@ class Saver(Worker):
 
     def _hand_in(self, header: PartHeader, part: Spool[Change], uploaded: Uploaded) -> Rescued:
         attempt, node, (files, size) = self.attempt, self.node.name, rescue.amount(part)
-        place = attempt.rescue_directory(node) if any(change.upload for change in part) else ""
-        is_news = bool(place) and bool(uploaded.files or not os.path.lexists(place + rescue.REPORT_SUFFIX))
+        where = attempt.rescue_directory(node) if any(change.upload for change in part) else ""
+        is_news = bool(where) and bool(uploaded.files or not os.path.lexists(where + rescue.REPORT_SUFFIX))
         if is_news:
-            rescue.write_report(place, rescue.line_for(attempt, node, self.spec.path, files, size, place))
+            rescue.write_report(where, rescue.line_for(attempt, node, self.spec.path, files, size, where))
         # A later attempt may have taken over meanwhile. It then decides whether this part counts.
         if directory := owned(attempt.hidden, "ended", "overtaken").get(attempt.name):
-            rescue.write_part(
-                directory, header, Spool(Change, (each for each in part if not is_inherited(each)))
-            )
+            rescue.write_part(directory, header, Spool(Change, itertools.filterfalse(is_inherited, part)))
             self.index.doubt(part)
         outcome = self._finish(directory)
         if outcome and outcome.unsaved:
             raise ScratchError(f"{attempt.root} changed while the rescued files were taking their names")
-        if outcome and place and not os.path.isdir(place):
-            place = self._place_once_committed(header.ending)
-        line = rescue.line_for(attempt, node, self.spec.path, files, size, place) if is_news else ""
-        return Rescued(files, size, place, line, uploaded.unreadable)
+        if outcome and where and not os.path.isdir(where):
+            where = self._where_once_committed(header.ending)
+        line = rescue.line_for(attempt, node, self.spec.path, files, size, where) if is_news else ""
+        return Rescued(files, size, where, line, uploaded.unreadable)
 
-    def _place_once_committed(self, ending: Ending) -> str:
+    def _where_once_committed(self, ending: Ending) -> str:
         if self.attempt.terms.needs_success and ending is Ending.FAILED:
             return Dest(self.attempt).describe(self.attempt.apart("failed", self.place))
         return self.attempt.dest_of(self.node.name)

@@ -24,6 +24,10 @@ R = TypeVar("R")
 
 # The seconds without a change that make a moment a good one: between checkpoints, and not inside one.
 _QUIET = 1.0
+# The most seconds for which such a moment is awaited before a less quiet one will do.
+_SEARCH = 15
+# The seconds between looks, unless a listing takes longer.
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 0.25
 # So many tries at a cut are made while COMMAND runs, and so many more while it is paused.
 _TRIES, _PAUSED_TRIES = 4, 2
 # So many outputs are at work at a time.
@@ -150,12 +154,12 @@ class Passes:
             is_patient = waited < probation(self._every, is_new=False) + 1
             if quiet >= wanted and not (is_patient and any(map(self._is_half_written, looks))):
                 return True
-            self.ended.wait(max(0.02, min(wanted - quiet, 0.25), self._listing_time))
+            self.ended.wait(max(_SHORTEST_WAIT, min(wanted - quiet, _LONGEST_WAIT), self._listing_time))
         return False
 
     def _wanted_quiet(self, quiet: float, waited: float) -> float:
         """For a program that is never quiet for long, half of its longest pause, and in time less."""
-        self._longest_quiet, search = max(self._longest_quiet, quiet), min(max(self._every, _QUIET), 15)
+        self._longest_quiet, search = max(self._longest_quiet, quiet), min(max(self._every, _QUIET), _SEARCH)
         return _QUIET if waited < search else min(_QUIET, self._longest_quiet) / 2 ** (waited // search)
 
     def _is_half_written(self, look: Look) -> bool:
@@ -193,10 +197,10 @@ class Passes:
         except pause.Refused as error:
             raise _no_cut(f"its files keep changing, and {error}") from None
         finally:
-            has_held = all(self._agents.on().attempt(Pauser.go_on)[0].values())
-        return (
-            _first_fault(verdicts) if has_held else f"they cannot be pinned in a pause of {pause.LONGEST:g}s"
-        )
+            was_in_time, _ = self._agents.on().attempt(Pauser.go_on)
+        if not all(was_in_time.values()):
+            return f"they cannot be pinned in a pause of {pause.LONGEST:g}s"
+        return _first_fault(verdicts)
 
     def _upload_and_commit(self) -> bool:
         if not any(self._each(Save.review)):

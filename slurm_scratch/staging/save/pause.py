@@ -83,13 +83,13 @@ class Pause:
         with self._lock:
             if self._has_ended:
                 return False
-            self._has_ended, has_held = True, self._guard.poll() is None
+            self._has_ended, is_in_time = True, self._guard.poll() is None
             self._timer.cancel()
             for pid in reversed(self._stopped):
                 _signal(pid, signal.SIGCONT)
             self._guard.kill()
             self._guard.communicate()
-            return has_held
+            return is_in_time
 
 
 def _signal(pid: int, number: int) -> None:
@@ -100,6 +100,7 @@ def _signal(pid: int, number: int) -> None:
 def _is_still(pid: int) -> bool:
     for thread in glob.glob(f"/proc/{pid}/task/*"):
         with contextlib.suppress(OSError, IndexError):
-            if processes.stat_fields(thread)[1][0] not in (b"T", b"t", b"Z"):
+            _, fields = processes.stat_fields(thread)
+            if fields[processes.STATE] not in (*processes.STOPPED, processes.ZOMBIE):
                 return False
     return True

@@ -16,7 +16,7 @@ from slurm_scratch.staging.save.contents import Contents
 from slurm_scratch.units import MiB
 
 _MOST_COPIED, _LARGEST_COPIED = 256 * MiB, 64 * MiB
-_MOST_PINNED = 10_000
+_MOST_PINNED, _SMALLEST_WATCHED = 10_000, BLOCK // 16
 # Seconds between looks at the free space.
 _POLL = 0.02
 
@@ -42,7 +42,8 @@ class Pins:
         self._directory, self._pins = directory, dict[bytes, Contents]()
         self._pinned = self._copied = 0
         self._large, self._lock = weakref.WeakSet[Contents](), threading.Lock()
-        self._released, self._guard = threading.Event(), list[threading.Thread]()
+        self._released = threading.Event()
+        self._guard: threading.Thread | None = None
 
     def get(self, path: bytes) -> Contents | None:
         return self._pins.get(path)
@@ -79,10 +80,10 @@ class Pins:
 
     def watch(self, contents: Contents) -> None:
         """Let go of it if COMMAND deletes it, and then runs short of space."""
-        if contents.entry.size >= BLOCK // 16:
+        if contents.entry.size >= _SMALLEST_WATCHED:
             with self._lock:
                 self._large.add(contents)
-                self._guard = self._guard or [parallel.spawn(self._keep_room)]
+                self._guard = self._guard or parallel.spawn(self._keep_room)
 
     def _keep_room(self) -> None:
         while not self._released.wait(_POLL):
@@ -100,8 +101,8 @@ class Pins:
 
 def _let_go(files: list[Handle], free: int) -> None:
     """Of those that have no name, if they hold more than is free. Their readers then find them empty."""
-    held = {file: found.st_blocks * 512 for file in files if not (found := os.fstat(file.fd)).st_nlink}
-    if sum(held.values()) > free:
+    deleted = {file: found.st_blocks * 512 for file in files if not (found := os.fstat(file.fd)).st_nlink}
+    if sum(deleted.values()) > free:
         nothing = Handle(os.open(os.devnull, os.O_RDONLY))
-        for file in held:
+        for file in deleted:
             os.dup2(nothing.fd, file.fd, inheritable=False)

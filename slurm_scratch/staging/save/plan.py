@@ -129,7 +129,10 @@ class Plan:
             removed = (change.name for change in allowed if change.action is Action.REMOVE)
             self._cleared = self._obstacles.intersection(removed)
         for each in judged:
-            (self._plan_removal if each.change.action is Action.REMOVE else self._plan_put)(each)
+            if each.change.action is Action.REMOVE:
+                self._plan_removal(each)
+            else:
+                self._plan_put(each)
         if self.blocked and self._must_be_whole:
             raise Blocked(str(self.blocked), HINT_FOR_BLOCKED)
         self.is_partial |= bool(self.blocked or (self.conflicts and self._ending is not Ending.RUNNING))
@@ -254,7 +257,7 @@ class Plan:
             return
         if change.entry.kind != DIRECTORY:
             is_touched = verdict is Verdict.TOUCHED
-            step.keep = copies.place_for(change, judged.place, self._attempt, self._ending, is_touched)
+            step.keep = copies.kept_name(change, judged.place, self._attempt, self._ending, is_touched)
         (self._ways if step.makes_way else self._removals).add(step)
         self.unlisted.add(change.name)
 
@@ -320,14 +323,15 @@ class Plan:
             self._appends.add(self._step(Action.APPEND, judged))
         elif change.upload != change.name:  # Otherwise it has been rescued to where it was set aside.
             step = self._step(Action.PUT, judged)
-            step.keep = copies.place_for(change, place, self._attempt, self._ending) if judged.found else b""
+            step.keep = copies.kept_name(change, place, self._attempt, self._ending) if judged.found else b""
             self._puts.add(step)
         for name, stamp in judged.stale or ():
-            keep = copies.place_for(replace(change, name=name, was=None), place, self._attempt, self._ending)
+            keep = copies.kept_name(replace(change, name=name, was=None), place, self._attempt, self._ending)
             self._ways.add(Step(Action.REMOVE, name, entry, place, expected=stamp, keep=keep, makes_way=True))
         if self._trees and entry.kind == FILE:
             item = entry.ctime, entry.mtime, change.name, Step(Action.FINISH, change.name, entry, place)
-            (heapq.heappush if len(self._newest) < IN_ORDER else heapq.heappushpop)(self._newest, item)
+            push = heapq.heappush if len(self._newest) < IN_ORDER else heapq.heappushpop
+            push(self._newest, item)
 
     def _in_order(self) -> Iterator[Step]:
         yield from spool.in_order(Step, self._ways, _deepest_first)
@@ -339,7 +343,8 @@ class Plan:
         if not self.is_partial:
             yield from spool.in_order(Step, self._removals, _deepest_first)
         # A rename moves the ctime of a file, but not of those in a directory.
-        yield from (step for *_, step in sorted(self._newest)) if len(self._newest) > 1 else ()
+        if len(self._newest) > 1:
+            yield from (step for *_, step in sorted(self._newest))
         yield from spool.in_order(Step, self._finishes, _deepest_first)
 
     def _age(self, step: Step) -> tuple[int, int, int]:

@@ -9,6 +9,9 @@ from slurm_scratch.staging.files import open_files
 
 # In COMMAND's environment: the tokens of the runs that it is under.
 VARIABLE = "SCRATCH_RUN"
+# Indexes into the fields that `stat_fields` gives, and some values of the first.
+STATE, _PARENT, _GROUP, _TERMINAL, _USER_TIME, _SYSTEM_TIME, _STARTED = 0, 1, 2, 4, 11, 12, 19
+STOPPED, ZOMBIE = (b"T", b"t"), b"Z"
 
 
 class Process(NamedTuple):
@@ -50,7 +53,7 @@ def started_since(since: int) -> dict[int, Process]:
     for directory in open_files.own_processes():
         with contextlib.suppress(OSError, IndexError):
             pid, (name, fields) = int(os.path.basename(directory)), stat_fields(directory)
-            if fields[0] == b"Z" or int(fields[19]) < since or pid == os.getpid():
+            if fields[STATE] == ZOMBIE or int(fields[_STARTED]) < since or pid == os.getpid():
                 continue
             with open(f"{directory}/environ", "rb") as file:
                 env = dict(os.fsdecode(item).partition("=")[::2] for item in file.read().split(b"\0"))
@@ -59,12 +62,12 @@ def started_since(since: int) -> dict[int, Process]:
             is_another_job = env.get("SLURM_JOB_ID") not in (None, os.environ.get("SLURM_JOB_ID"))
             found[pid] = Process(
                 pid,
-                parent=int(fields[1]),
-                group=int(fields[2]),
+                parent=int(fields[_PARENT]),
+                group=int(fields[_GROUP]),
                 name=name,
-                is_stopped=fields[0] in (b"T", b"t"),
-                has_terminal=fields[4] != b"0",
-                seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
+                is_stopped=fields[STATE] in STOPPED,
+                has_terminal=fields[_TERMINAL] != b"0",
+                seconds=(int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])) / os.sysconf("SC_CLK_TCK"),
                 tokens=[] if is_another_job else tokens,
                 is_task=env.get("SLURM_STEP_ID", "").isdigit(),
                 is_in_job="SLURM_JOB_ID" in env,
@@ -102,5 +105,6 @@ def _is_our_task(process: Process) -> bool:
 def _is_our_orphan(process: Process) -> bool:
     """One that COMMAND left behind is still in our process group, which its new parent is not."""
     with contextlib.suppress(OSError):
-        return process.pid != process.group == os.getpgrp() != os.getpgid(process.parent)
+        ours = os.getpgrp()
+        return process.group == ours and process.pid != ours and os.getpgid(process.parent) != ours
     return False

@@ -18,6 +18,8 @@ from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spool import Spool
 
+_MOST_READERS = 16
+
 
 class Remover(Worker):
     def remove(self, can_read_back: bool) -> str:
@@ -70,7 +72,7 @@ def _verified(cut: Cut, dest: Dest | None, kept: Tally, node: NodeContext) -> Sp
         return False
 
     verified = Spool(Entry)
-    workers = parallel.Growing(min(16, dest.workers().count), 16) if dest else 1
+    workers = parallel.Growing(min(_MOST_READERS, dest.workers().count), _MOST_READERS) if dest else 1
     checked = parallel.ordered(lambda change: (change.entry, is_saved(change)), cut.present(), workers)
     for entry, is_proven in checked:
         if is_proven:
@@ -85,15 +87,14 @@ def _remove_if_unchanged(listing: Listing, entry: Entry, unlinked: set[int], has
     parent, _, name = entry.path.rpartition(b"/")
     directory = descriptors.below(descriptors.open_directory(listing.top), parent, None)
     found = os.stat(name, dir_fd=directory.fd, follow_symlinks=False)
+    has_its_ctime = found.st_ctime_ns == entry.ctime or found.st_ino in unlinked
     if entry.source:  # What the link leads to is not PATH's to delete.
         if not (has_kept and entry.kind == DIRECTORY):
             os.unlink(name, dir_fd=directory.fd)
     elif entry.kind == DIRECTORY:
         with contextlib.suppress(OSError):
             os.rmdir(name, dir_fd=directory.fd)
-    elif (
-        found.st_ctime_ns != entry.ctime and found.st_ino not in unlinked
-    ) or found.st_mtime_ns != entry.mtime:
+    elif not (has_its_ctime and found.st_mtime_ns == entry.mtime):
         return False
     else:
         os.unlink(name, dir_fd=directory.fd)

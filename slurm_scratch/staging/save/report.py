@@ -85,11 +85,12 @@ class Report:
         saved.copied_files += sum(done.files for done in uploads.values())
         saved.copied_bytes += sum(done.bytes for done in uploads.values())
         saved.renamed = sum(done.renamed for done in uploads.values())
-        failures = [self._unsaved(outcome)]
+        unsaved = self._unsaved(outcome)
+        failures = [unsaved]
         if conflict := _conflict(attempt, uploads, outcome, is_final):
             if is_final:
                 failures.append(conflict)
-            elif not failures[0]:
+            elif not unsaved:
                 self._say_once(outcome.conflicts.first, str(conflict), conflict.hint)
         if is_final and (unseen := next((done.unseen for done in uploads.values() if done.unseen), "")):
             message = f"COMMAND removed or moved {unseen} without having been given its files, so those stay"

@@ -242,7 +242,7 @@ class Parts:
             return False
         if stamp.kind == FILE and stamp.size == change.entry.size:
             stamp.digest = digest_of(dest.path(change.name), self._meter)
-        return stamp.digest == change.entry.digest != 0
+        return stamp.digest != 0 and stamp.digest == change.entry.digest
 
 
 def finish(directory: str, meter: Meter) -> Applied | None:

@@ -64,14 +64,11 @@ class _State(OnDisk):
 
     def _is_wanted(self, entry: manifest.Entry) -> bool:
         row = self._special.get(name := self._prefix + entry.path)
-        digest = key(entry.link_text) if entry.kind == SYMLINK else 0
-        if (
-            row
-            and row.removed
-            and self._dest.has(Stamp(entry.kind, entry.size, entry.mtime_ns, digest), row.removed)
-        ):
-            self.left_out += entry.kind != DIRECTORY
-            return False
+        if row and row.removed:
+            digest = key(entry.link_text) if entry.kind == SYMLINK else 0
+            if self._dest.has(Stamp(entry.kind, entry.size, entry.mtime_ns, digest), row.removed):
+                self.left_out += entry.kind != DIRECTORY
+                return False
         return not (self._only_listed and entry.path) or key(name) in self._listed
 
     def _owned(self, entry: manifest.Entry) -> manifest.Entry:
@@ -91,14 +88,14 @@ def _open(attempt: Attempt, node: str, name: str, follow_symlinks: bool) -> Any:
 def has_files(attempt: Attempt) -> bool:
     holds_some = os.path.isfile if attempt.terms.is_archive else holds_results
     found = {node: holds_some(attempt.dest_of(node)) for node in _one_for_each_dest(attempt)}
-    if any(found.values()) and (
-        missing := [node for node in found if not os.path.exists(attempt.dest_of(node))]
-    ):
+    if not any(found.values()):
+        return False
+    if missing := [node for node in found if not os.path.exists(attempt.dest_of(node))]:
         raise ScratchError(
             f"there is no {attempt.dest_of(missing[0])} to resume from, though other nodes have theirs",
             "rename the directories after this job's nodes, in their order; or make that one, empty",
         )
-    return any(found.values())
+    return True
 
 
 def _one_for_each_dest(attempt: Attempt) -> Sequence[str]:

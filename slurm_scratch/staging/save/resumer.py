@@ -58,7 +58,7 @@ class Resumer(Worker):
 
     def expect_inputs(self) -> None:
         """What comes into PATH from now on has been staged by this run."""
-        time.sleep(TICK / 1e9)
+        time.sleep(TICK / SECOND)
         self._opened = time.time_ns() - TICK
 
     def take_turn(self, spec: OutputSpec) -> None:
@@ -89,10 +89,8 @@ class Resumer(Worker):
         listing, dest = Listing(saver.spec, meter), Dest(saver.attempt)
         inputs, others, doomed, kept = Tally(), Tally(), Spool(Entry), Spool(Change)
         pairs = spool.joined(spool.by_path(listing), self._staged())
-        judged = dest.each(lambda pair: self._judge(dest, listing, *pair, is_exact), pairs)
-        if saver.attempt.terms.is_archive:
-            judged = self._unpacked(judged)
-        for entry, is_input in filter(None, judged):
+        judged = filter(None, dest.each(lambda pair: self._judge(dest, listing, *pair, is_exact), pairs))
+        for entry, is_input in self._packed_as_inputs(judged) if saver.attempt.terms.is_archive else judged:
             doomed.add(entry)
             if entry.kind != DIRECTORY:
                 (inputs if is_input else others).add(listing.describe(entry.path))
@@ -107,14 +105,15 @@ class Resumer(Worker):
             _remove(listing.source(entry), entry)
         return Cleared(str(inputs), str(others), dest.describe(top))
 
-    def _unpacked(self, judged: Iterator[tuple[Entry, bool] | None]) -> Iterator[tuple[Entry, bool] | None]:
+    def _packed_as_inputs(self, judged: Iterator[tuple[Entry, bool]]) -> Iterator[tuple[Entry, bool]]:
         """What an earlier `run` of this job packed, and has not changed since, needs no keeping."""
         saved = index.rows_by_path(self._saver.index.rows)
-        for found, row in spool.joined(((each[0].path, each) for each in judged if each), saved):
-            if found and row and not row.is_in_doubt and index.looks_the_same(found[0], row.entry):
-                yield found[0], True
-            else:
-                yield found
+        by_path = ((entry.path, (entry, is_input)) for entry, is_input in judged)
+        for found, row in spool.joined(by_path, saved):
+            if found:
+                entry, is_input = found
+                is_packed = bool(row and not row.is_in_doubt and index.looks_the_same(entry, row.entry))
+                yield entry, is_input or is_packed
 
     def _staged(self) -> Iterator[tuple[bytes, Entry]]:
         spec = self._saver.spec
@@ -131,9 +130,8 @@ class Resumer(Worker):
         if not entry:
             return None
         name = self._saver.index.prefix + entry.path
-        is_input = 0 < self._opened <= entry.ctime or bool(
-            staged and index.looks_the_same(entry, replace(staged, inode=0))
-        )
+        has_just_come = 0 < self._opened <= entry.ctime
+        is_input = has_just_come or bool(staged and index.looks_the_same(entry, replace(staged, inode=0)))
         if dest.attempt.terms.is_archive:
             return entry, is_input
         if not (found := dest.stamp_at(name)):
@@ -208,7 +206,7 @@ class Resumer(Worker):
         if len(terms.nodes) > 1 and (terms.resumes or terms.is_here):
             synced.note_resume(saver.spec, saver.index, listing, time.time_ns())
         if saver.index.rows:  # So that a change from now on gives another time.
-            time.sleep(resolution(os.stat(listing.top).st_ctime_ns) / 1e9)
+            time.sleep(resolution(os.stat(listing.top).st_ctime_ns) / SECOND)
         return is_seeded
 
     def end_turn(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -26,17 +27,15 @@ def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest)
         return False
     if entry.kind == SYMLINK:
         return True
+    found_mode = stat.S_IMODE(found.st_mode)
     if was:
-        has_its_names = was.entry.inode in (0, entry.inode) or not (
-            entry.has_other_names or found.st_nlink > 1
-        )
-        now = access.Access(found.st_mode & 0o7777, found.st_gid, ())
+        is_linked = entry.has_other_names or found.st_nlink > 1
+        has_its_names = was.entry.inode in (0, entry.inode) or not is_linked
+        now = access.Access(found_mode, found.st_gid, ())
         is_applied = was.is_in_doubt and access.when_replacing(now, entry.mode, was.entry.mode) == now
         is_alike = (was.entry.mode == entry.mode or is_applied) and has_its_names
     else:
-        has_its_mode = entry.mode == found.st_mode & 0o7777 or access.is_usual(
-            entry.mode, dest.attempt.terms.umask
-        )
+        has_its_mode = entry.mode == found_mode or access.is_usual(entry.mode, dest.attempt.terms.umask)
         is_alike = has_its_mode and not (entry.has_other_names and found.st_nlink == 1)
     if not is_alike or entry.group not in (None, found.st_gid):
         return False
@@ -138,9 +137,8 @@ class Review:
             return is_there(change, self._dest.stat(change.name), self._cut, self._dest)
         # There is nothing to compare it with, so its times have the last word.
         was, entry = change.was, replace(change.entry, digest=0)
-        return not (was.entry.digest or was.is_in_doubt or entry.is_unsure) and looks_the_same(
-            entry, was.entry
-        )
+        trusts_times = not (was.entry.digest or was.is_in_doubt or entry.is_unsure)
+        return trusts_times and looks_the_same(entry, was.entry)
 
     def _look_for(self, change: Change) -> None:
         assert change.was
@@ -159,14 +157,14 @@ class Review:
 
     def unseen(self, changes: Iterable[Change], rows: Iterable[Known]) -> str:
         """A directory that COMMAND has removed or made anew, but in which DEST has what it was not given."""
-        held = {
+        not_given = {
             change.name: set(os.listdir(self._dest.path(change.name)))
             for change in changes
             if self._is_replaced(change) and self._dest.is_directory(change.name)
         }
-        for row in rows if held else ():
-            held.get(parent(row.name), set()).discard(os.path.basename(row.name))
-        return next((self._dest.describe(name) for name, names in held.items() if names), "")
+        for row in rows if not_given else ():
+            not_given.get(parent(row.name), set()).discard(os.path.basename(row.name))
+        return next((self._dest.describe(name) for name, names in not_given.items() if names), "")
 
     def _is_replaced(self, change: Change) -> bool:
         entry, was = change.entry, change.was

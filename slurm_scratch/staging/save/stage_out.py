@@ -24,6 +24,8 @@ from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
 
 ROUTES = ("auto", "direct", "sgather")
+# Seconds to wait for the attempt's directory to be removed; and the same once a node has been lost.
+_TO_RELEASE, _TO_RELEASE_AFTER_LOSS = 60, 3
 
 
 @dataclass(frozen=True)
@@ -73,17 +75,19 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
         save.indirect = _indirect_nodes(agents, save, options.via)
         save.final(Ending.SUCCEEDED, is_looked_at=True)
     except Overtaken as error:
-        rescues = (
-            agents.on().attempt(Saver.rescue, Ending.FAILED)[0].values() if claim.attempt.terms.began else ()
-        )
-        raise ScratchError(str(error), next(filter(None, (each.line for each in rescues)), None)) from None
+        hint = None
+        if claim.attempt.terms.began:
+            rescues, _ = agents.on().attempt(Saver.rescue, Ending.FAILED)
+            hint = next((each.line for each in rescues.values() if each.line), None)
+        raise ScratchError(str(error), hint) from None
     finally:
         # Not through `agents`, as DEST may be what has stalled, or a signal may be ending the command.
-        parallel.spawn(commit.release, claim.attempt, False).join(3 if agents.lost else 60)
+        releasing = parallel.spawn(commit.release, claim.attempt, False)
+        releasing.join(_TO_RELEASE_AFTER_LOSS if agents.lost else _TO_RELEASE)
     agents.on([node for node in agents.nodes if node not in save.holders]).call(Saver.check_not_lost)
     say(saved.closing_line(), None if saved.files else nothing_hint(spec))
-    for place in sorted(save.kept_in):
-        say(f"the older archive has files that the new one lacks, so it is kept in {place}")
+    for directory in sorted(save.kept_in):
+        say(f"the older archive has files that the new one lacks, so it is kept in {directory}")
     if options.remove:
         _remove(agents, save)
     return saved
@@ -120,7 +124,7 @@ def _list_files(agents: Agents, nodes: list[str]) -> None:
         found = agents.on(nodes).call(Saver.more_files)
         nodes = [node for node, files in found.items() if files]
         for node in nodes:
-            where = f" from {node}" * (len(agents.nodes) > 1)
+            where = f" from {node}" if len(agents.nodes) > 1 else ""
             for path, size in found[node]:
                 say(f"would copy {path} ({format_size(size)}){where}")
 

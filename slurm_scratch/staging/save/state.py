@@ -37,7 +37,7 @@ def headers(hidden: str) -> dict[str, StateHeader]:
     for name, path in owned(hidden, "state").items():
         with contextlib.suppress(FileNotFoundError):
             found[name] = spool.read_header(path, StateHeader)
-    return dict(sorted(found.items(), key=lambda item: item[1].saved_at))
+    return {name: found[name] for name in sorted(found, key=lambda name: found[name].saved_at)}
 
 
 def header(attempt: Attempt) -> StateHeader:

@@ -32,6 +32,10 @@ from slurm_scratch.staging.save.together import JOURNALS, MAGIC, stale_journals
 
 # With a block in memory for each, more would cost a small job too much.
 _LARGE_AT_ONCE = 16
+# A file above this size is read ahead if so few are uploaded, as no other thread then fills its waits.
+_READ_AHEAD_SIZE, _READ_AHEAD_FILES = 16 * BLOCK, 4
+# A batch is full with so many files to upload, so many bytes of them, or so many other changes.
+_BATCH_FILES, _BATCH_BYTES, _BATCH_OTHERS = 128, 4 * BLOCK, 256
 
 
 class Uploaded(NamedTuple):
@@ -102,21 +106,30 @@ class Upload:
                     aside.add(self._dest.describe(self._prefix + change.entry.path))
                 elif not is_inherited(change):
                     renamed.add(os.fsdecode(change.name))
-        unreadable = self._unreadable or self._cut.listing.problems
-        faults = str(self._spoilt), str(unreadable), str(self._unwritable)
-        counts = self._files, self._bytes, renamed.count, renamed.first
-        return Uploaded(*counts, str(aside), *faults, self._is_dest_full, self._has_more)
+        return Uploaded(
+            files=self._files,
+            bytes=self._bytes,
+            renamed=renamed.count,
+            first_renamed=renamed.first,
+            aside=str(aside),
+            spoilt=str(self._spoilt),
+            unreadable=str(self._unreadable or self._cut.listing.problems),
+            unwritable=str(self._unwritable),
+            is_dest_full=self._is_dest_full,
+            has_more=self._has_more,
+        )
 
     def _batches(self, changes: Iterable[Change], workers: int) -> Iterator[list[Change]]:
         """Long runs keep threads out of one another's directories, each of which takes one name at a time."""
         batch, weight = list[Change](), 0.0
-        share = 1 / min(128, 1 + self._cut.changed_files // (4 * workers))
+        share = 1 / min(_BATCH_FILES, 1 + self._cut.changed_files // (4 * workers))
         for change in changes:
             if change.entry.has_other_names and change.action is not Action.REMOVE:
                 self._linked.add(change)
                 continue
             batch.append(change)
-            weight += share + change.entry.size / BLOCK / 4 if change.action is Action.PUT else 1 / 256
+            is_put = change.action is Action.PUT
+            weight += share + change.entry.size / _BATCH_BYTES if is_put else 1 / _BATCH_OTHERS
             if weight >= 1:
                 yield batch
                 batch, weight = [], 0
@@ -149,7 +162,8 @@ class Upload:
 
         is_needed = any(change.action is Action.PUT for change in changes)
         for change in sorted(changes, key=lambda change: change.action is Action.PUT):
-            if done := self._guarded(link_or_save, change) if change.action is Action.PUT else change:
+            done = self._guarded(link_or_save, change) if change.action is Action.PUT else change
+            if done:
                 saved.append(done)
                 first = first or (self._copy_of(done) if is_needed else b"")
         return saved
@@ -187,7 +201,8 @@ class Upload:
             text = self._dest.cannot_write(name, error)
         with self._lock:
             tally.add(text)
-            self._failed_groups |= {change.group} - {b""}
+            if change.group:
+                self._failed_groups.add(change.group)
         return None
 
     def _is_too_late(self, change: Change) -> bool:
@@ -287,9 +302,8 @@ class Upload:
             return self._upload_tail(change, contents, found.st_size)
         file = self._stage.create(self._name_in_stage(change), change, contents.plain_mode(), found)
         try:
-            # With few files, no other thread fills the waits of this one.
-            is_alone = entry.size > 16 * BLOCK and self._cut.changed_files <= 4
-            for offset, data in parallel.ahead(contents.blocks()) if is_alone else contents.blocks():
+            reads_ahead = entry.size > _READ_AHEAD_SIZE and self._cut.changed_files <= _READ_AHEAD_FILES
+            for offset, data in parallel.ahead(contents.blocks()) if reads_ahead else contents.blocks():
                 start = start if offset else data[: len(MAGIC)]
                 self._write(file, offset, data)
             self._finish(file, entry.size, entry.mtime)

@@ -37,14 +37,18 @@ def shown_as_busy(directory: str, node: str, meter: Meter) -> Iterator[None]:
     """A rescue's sign of life is the name of a file, since a listing is all that NFS reliably refreshes."""
     ended = threading.Event()
 
+    def new_name() -> str:
+        return f"{directory}/busy-{node}@{os.urandom(4).hex()}"
+
     def beat() -> None:
-        name = f"{directory}/busy-{node}@{os.urandom(4).hex()}"
+        name = new_name()
         with contextlib.suppress(OSError):
             os.close(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600))
             steps = meter.steps
             while not ended.wait(_PULSE):
-                if steps != (steps := meter.steps):
-                    os.rename(name, name := f"{directory}/busy-{node}@{os.urandom(4).hex()}")
+                if meter.steps != steps:
+                    steps, older, name = meter.steps, name, new_name()
+                    os.rename(older, name)
             os.unlink(name)
 
     beating = parallel.spawn(beat) if directory else None

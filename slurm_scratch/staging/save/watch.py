@@ -75,7 +75,8 @@ class WatchedFile:
         if not BLOCK <= saved.size < file.entry.size:
             return 0, EMPTY
         start = block_start(saved.size)
-        return start, contents.add(saved.digest, start, os.pread(file.file.fd, saved.size - start, start), -1)
+        last_block = os.pread(file.file.fd, saved.size - start, start)
+        return start, contents.add(saved.digest, start, last_block, sign=-1)
 
 
 def look_until_still(files: Mapping[bytes, WatchedFile], unread: set[bytes]) -> tuple[View, bytes]:

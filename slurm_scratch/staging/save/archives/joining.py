@@ -103,10 +103,10 @@ class Joining:
         """None if the older archive is someone else's."""
         began, made = self._attempt.terms.began, ours.versions(self._directory)
         if self._dest.has(self._dest.stamp(change.name, older), *made):
-            return Known(change.entry, change.name, Origin.OURS, began + 1, made)
+            return Known(change.entry, change.name, Origin.OURS, since=began + 1, stamps=made)
         if older.st_ctime_ns <= began:
             stamp = Stamp(FILE, older.st_size, older.st_mtime_ns)
-            return Known(change.entry, change.name, Origin.OURS, 0, [stamp])
+            return Known(change.entry, change.name, Origin.OURS, stamps=[stamp])
         return None
 
 

@@ -30,7 +30,8 @@ def note(dest: Dest, parts: list[Part], is_final: bool) -> None:
     if not parts or (is_final and not earlier):
         return
     made = [stamp_of(change.entry) for part in parts for change in part.changes]
-    oldest, recent = earlier[: -_PASSES_REMEMBERED * len(made)], earlier[-_PASSES_REMEMBERED * len(made) :]
+    remembered = _PASSES_REMEMBERED * len(made)
+    oldest, recent = earlier[:-remembered], earlier[-remembered:]
     # A node that had nothing to pack has left its archive as it was.
     names = set(map(attempt.archive_name, range(len(attempt.terms.nodes))))
     staying = [stamp for stamp in map(dest.stamp_at, names) if stamp and dest.has(stamp, *oldest)]

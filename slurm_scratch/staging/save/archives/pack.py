@@ -24,7 +24,9 @@ Blocks = Iterable[tuple[int, bytes]]
 # The offset and length of each stretch of a file that is not a hole.
 Runs = list[tuple[int, int]]
 
-_RECORD, _PAGE, _BUFFER = tarfile.BLOCKSIZE, 4096, 2 * BLOCK
+_TAR_BLOCK, _PAGE, _BUFFER = tarfile.BLOCKSIZE, 4096, 2 * BLOCK
+# zlib's `wbits` for the largest window, with gzip's header and checksum.
+_GZIP = 16 + zlib.MAX_WBITS
 _TYPES = {FILE: tarfile.REGTYPE, DIRECTORY: tarfile.DIRTYPE, SYMLINK: tarfile.SYMTYPE}
 # What a plain header can hold.
 _LONGEST_NAME, _LARGEST, _LARGEST_ID = 99, 8**11, 8**7
@@ -43,7 +45,7 @@ def _compressor(archive: str) -> Any:
         options = {"write_checksum": True, "threads": min(4, parallel.cpus()), "job_size": _BUFFER}
         parameters = zstandard.ZstdCompressionParameters.from_level(3, **options)
         return zstandard.ZstdCompressor(compression_params=parameters).compressobj()
-    return zlib.compressobj(wbits=31) if archive.lower().endswith("gz") else _Plain()
+    return zlib.compressobj(wbits=_GZIP) if archive.lower().endswith("gz") else _Plain()
 
 
 class Pack:
@@ -107,13 +109,13 @@ class Pack:
             size = self._sparse_header(name, entry, runs)
             for data in _stretches(blocks, runs):
                 self._put(data)
-        self._put(bytes(-size % _RECORD))
+        self._put(bytes(-size % _TAR_BLOCK))
 
     def _sparse_header(self, name: bytes, entry: Entry, runs: Runs) -> int:
         """GNU's format 1.0, in which a map of the runs comes before the data. Returns the size of both."""
         numbers = [len(runs) + 1, *(number for run in runs for number in run), entry.size, 0]
         text = "".join(f"{number}\n" for number in numbers).encode()
-        text += bytes(-len(text) % _RECORD)
+        text += bytes(-len(text) % _TAR_BLOCK)
         size = len(text) + sum(length for _, length in runs)
         fields = {"major": "1", "minor": "0", "name": os.fsdecode(_spelt(name)), "realsize": str(entry.size)}
         sparse = {f"GNU.sparse.{field}": value for field, value in fields.items()}
@@ -146,7 +148,7 @@ class Pack:
             self._put(member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
 
     def finish(self, is_last: bool) -> None:
-        self._put(bytes(2 * _RECORD if is_last else 0))
+        self._put(bytes(2 * _TAR_BLOCK if is_last else 0))
         self._flush()
         self.await_flush()
         self._write(self._compressor.flush())
@@ -162,7 +164,7 @@ def _time_header(length: int) -> bytes:
     """An extended header whose mtime is so many Ts. A header's checksum does not cover its fields."""
     member = tarfile.TarInfo()
     member.pax_headers = {"mtime": "T" * length}
-    return member.tobuf(tarfile.PAX_FORMAT)[:-_RECORD]
+    return member.tobuf(tarfile.PAX_FORMAT)[:-_TAR_BLOCK]
 
 
 def runs_in(blocks: Blocks) -> Runs:
