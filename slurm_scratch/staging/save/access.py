@@ -76,17 +76,17 @@ def is_usual(mode: int, umask: int) -> bool:
 
 
 def when_replacing(old: Access, mode: int, before: int) -> Access:
-    """Writing over a file leaves its access as it was, but for what COMMAND did to the mode `before`."""
+    """A file that replaces `old` gets that access, changed as COMMAND changed `before` into `mode`."""
     added = mode & ~before
     if before < 0 or added & _READ_WRITE:
         return old._replace(mode=mode)
     kept = old.mode & mode if before & ~mode else old.mode
-    # No one may run it who may not read it.
+    # No one may run the file who may not read it.
     runners = added & _RUN & (kept | mode & 0o700) >> 2
     return old._replace(mode=kept | runners | added & ~_RUN | mode & 0o600)
 
 
 def for_directory(now: int, mode: int, before: int) -> int:
-    """The same for a directory. It keeps the setgid bit, through which a project hands down its group."""
+    """Like `when_replacing`. A directory keeps the setgid bit, by which a project hands down its group."""
     has_only_lost_bits = before >= 0 and not mode & ~before
     return (mode & (now | 0o700) if has_only_lost_bits else mode) | now & stat.S_ISGID

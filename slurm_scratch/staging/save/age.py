@@ -21,7 +21,7 @@ _FILE = "directories"
 
 
 def note_directories(dest: Dest) -> str:
-    """Returns a symlink to a directory that it has come across, or nothing."""
+    """Stores which directories DEST has. Returns the first symlink to a directory there, or nothing."""
     found, link = {b"": Directory(b"", os.stat(dest.path(b"")).st_ino)}, b""
     deadline = time.monotonic() + _LONGEST
 
@@ -57,7 +57,7 @@ def note_directories(dest: Dest) -> str:
 
 
 def note_nothing(attempt: Attempt) -> None:
-    """For a DEST that has been made anew, so that whatever is in it has come since."""
+    """Stores that DEST was empty, as it has been made anew. So whatever it holds has come since."""
     _write(attempt, [Directory(b"", inode=0, is_listed=True)])
 
 

@@ -43,7 +43,7 @@ from slurm_scratch.staging.save.together import JOURNALS
 
 # These may pass, so the commit is left for a later try. Any other error concerns one name, and would recur.
 _PASSING = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, errno.ENOTCONN, errno.ETIMEDOUT)
-# Steps of one sort are taken side by side, so many at a time.
+# The most steps that are taken side by side.
 _BATCH = 8192
 # Files that go into so many directories at once are worth a link each.
 _SPREAD = 4
@@ -74,7 +74,7 @@ class Applied:
 
 
 def _sort_of(step: Step) -> tuple[object, ...]:
-    """Empty for a step that waits for all before it."""
+    """Steps of one sort may be taken side by side. A step with an empty sort waits for all before it."""
     is_directory = step.entry.kind == DIRECTORY
     if step.action is Action.FINISH and is_directory:
         return step.action, step.name.count(b"/")
@@ -207,7 +207,7 @@ class Apply:
             self._make(each)
 
     def _stage_of(self, step: Step) -> Stage | None:
-        """For a name in rescued-* or failed-*."""
+        """The stage that holds the step's name, if that is in rescued-* or failed-*."""
         if step.name != self._attempt.prefixes[step.place] + step.entry.path:
             for top in self._attempt.aside(step.place), self._attempt.apart("failed", step.place):
                 if is_below(step.name, top):
@@ -239,7 +239,7 @@ class Apply:
             self._put_in_vain(step, self._look(step.name))
 
     def _put_in_vain(self, step: Step, found: os.stat_result | None) -> None:
-        """It has been done before, or someone else has been quicker."""
+        """Handles a PUT that has been done before, or whose name someone else has taken first."""
         if not (upload := lstat(self._upload(step))):
             if not self._dest.has(self._dest.stamp(step.name, found), stamp_of(step.entry)):
                 self._outcome.unsaved.add(key(step.name))
@@ -255,7 +255,7 @@ class Apply:
             self._set_aside(step)
 
     def _put_tree(self, step: Step) -> None:
-        """Renames between directories take turns across a whole filesystem, so this is one for many."""
+        """Renames a new directory whole, as renames between directories take turns across a filesystem."""
         if not lstat(upload := self._upload(step)):
             return
         self._make_way_to(step)
@@ -286,7 +286,7 @@ class Apply:
         return b"%b/old-%016x" % (self._generation, key(step.name))
 
     def _keep(self, step: Step, *, stays: bool) -> None:
-        """What has the step's name now. Unless it `stays` until it is replaced, it loses that name."""
+        """Keeps the file that has the step's name. If it `stays`, it has that name too until replaced."""
         path = self._dest.path(step.name)
         # In this order, as someone else may be taking the same step.
         if stays and (hard_link(path, kept := self._place_to_keep(step)) or lstat(kept)):
@@ -328,7 +328,7 @@ class Apply:
             make_directories(os.path.dirname(kept))
             if not os.path.isdir(kept) or os.path.islink(kept):
                 return kept
-        # Its name, or a directory's, has been of another kind.
+        # An earlier copy of another kind has this name, or that of a directory on the way.
         return b"%b/%b.%016x" % (self._dest.path(top), os.path.basename(step.name)[:200], key(step.name))
 
     def _remove(self, step: Step) -> None:

@@ -55,7 +55,7 @@ class Attempt:
 
     @classmethod
     def found_in(cls, hidden: str, terms: Terms) -> "Attempt":
-        """DEST may have been moved, or be known by another path on this host."""
+        """Takes DEST from `hidden`, as DEST may have been moved, or have another path on this host."""
         below = terms.dest.removeprefix(root_of(terms).rstrip("/"))
         dest = os.path.dirname(hidden).rstrip("/") + below
         return cls(msgspec.structs.replace(terms, dest=dest or "/"), hidden)
@@ -69,7 +69,7 @@ class Attempt:
 
     @property
     def job(self) -> str:
-        """Empty outside a job."""
+        """The job's id, which is empty outside a job."""
         return job_of(self.name).removeprefix(LOCAL)
 
     @property
@@ -127,7 +127,9 @@ class Attempt:
         return os.path.join(self.root, os.fsdecode(self.aside(self.terms.nodes.index(node))))
 
     def check(self) -> None:
-        """Call this after making something, as whoever shuts us out does so before looking at it."""
+        """Raises if this attempt may no longer save.
+
+        Call this after making something, as a later attempt shuts us out before it looks at that."""
         entries = entries_of(self.hidden)
         if is_shut_out(self.name, entries):
             raise Overtaken(f"a later job or attempt has taken over {self.root}")
@@ -186,7 +188,7 @@ def restarts_of(name: str) -> int:
 
 
 def array_of(name: str) -> int:
-    """0 for a job that is not a task of an array."""
+    """The id of the job's array, or 0 if the job is not a task of one."""
     return int(name.split(".")[2])
 
 
@@ -197,7 +199,7 @@ def are_siblings(name: str, other: str) -> bool:
 
 
 def tag(name: str) -> str:
-    """JOB.ATTEMPT"""
+    """The JOB.ATTEMPT with which an attempt's name begins."""
     return ".".join(name.split(".")[:2])
 
 
@@ -254,7 +256,7 @@ def identity(pid: int | None = None) -> dict[str, str]:
 
 
 def remove_tree(path: str) -> None:
-    """Others may be removing it too, or still adding to it."""
+    """Removes a tree that others may be removing too, or still adding to."""
     for tries_left in reversed(range(_TRIES)):
         try:
             descriptors.remove(descriptors.open_directory(os.path.dirname(path)), os.path.basename(path))

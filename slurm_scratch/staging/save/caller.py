@@ -41,7 +41,7 @@ _ROUND = 30.0
 
 
 class Save:
-    """One for all the passes over an output. `agents` is its channel, with `Saver.open` called."""
+    """Makes all the saves of one output. `agents` is a channel on which `Saver.open` has been called."""
 
     attempt: Attempt
 
@@ -174,7 +174,7 @@ class Save:
         return self.saved
 
     def review(self, verifies: bool = False) -> bool:
-        """After the cut. Whether any node has something to commit."""
+        """Compares the cut with DEST. True if any node has something to commit."""
         self.require_all()
         self._at_dest("opening DEST", self._reopen)
         found = self._ask_on(self._working_directly, Saver.review, verifies, self._is_new_dest)
@@ -207,7 +207,7 @@ class Save:
             commit.remove_generation(generation)
 
     def prepare(self, ending: Ending, cut: int, tolerates_spoilt: bool = False) -> None:
-        """Uploads and plans. If that fails, nothing of it is left at DEST."""
+        """Uploads and plans a save. If that fails, nothing of the save is left at DEST."""
         try:
             self._settle_names()
             self._uploads = self._upload(ending)
@@ -349,7 +349,7 @@ class Save:
         return any(done.keeps_older for done in self._uploads.values())
 
     def commit(self) -> bool:
-        """After `prepare`. False if a stage-out has more to do."""
+        """Commits and applies what `prepare` has planned. False if a stage-out has more to do."""
         outcome, uploads = self._at_dest("committing", self._seal_and_apply), self._uploads.values()
         outcome.add_findings_of(self._plan)
         self.is_committed = self._ending is not Ending.RUNNING

@@ -115,7 +115,7 @@ class Claim:
                 waiting.for_rescue(hidden, name, self._meter, self._say)
 
     def _finish_rescues(self, name: str, directory: str) -> None:
-        """Of an attempt that has ended. If they are not all there, it is for `conclude` to overtake it."""
+        """Commits an ended attempt's rescues. If some are missing, `conclude` may overtake that attempt."""
         attempt = self.attempt
         is_awaited = _is_awaited(directory)
         if not self._reads_dest:
@@ -167,7 +167,7 @@ class Claim:
         parts.commit(is_partial=True)
 
     def cuts(self) -> dict[str, _LastCut]:
-        """For each run that has a state here."""
+        """The last cut of each run that has a state here."""
         headers = state.headers(self.attempt.hidden)
         return {header.run: _LastCut(name, header.cut) for name, header in headers.items() if header.run}
 
@@ -216,7 +216,7 @@ class Claim:
             time.sleep(1)
 
     def _overtake(self) -> None:
-        """Those whose rescues would undo what COMMAND is about to build on, or to write."""
+        """Shuts out the attempts whose rescues would undo what COMMAND is about to build on, or to write."""
         hidden, overtaken = self.attempt.hidden, []
         for name, directory in owned(hidden, "ended", "overtaken").items():
             is_earlier_attempt = job_of(name) == self._job and restarts_of(name) < self._restarts
@@ -255,7 +255,7 @@ def _is_archive(terms: Terms) -> bool:
 
 
 def _followed(terms: Terms) -> str:
-    """An archive's DEST. A rename would replace a symlink, and leave what that leads to as it was."""
+    """An archive's DEST, with a symlink followed. A rename would replace the link, and not its target."""
     own = (paths.on_node(terms.dest, node) for node in terms.nodes)
     if not (link := next(filter(os.path.islink, own), "")):
         return terms.dest

@@ -26,7 +26,7 @@ def new_generation(directory: str) -> str:
 
 
 def prepare(generation: str, attempt: Attempt, plan: Plan, header: CommitHeader, cut: int) -> None:
-    """Stores all that the commit needs. It takes no effect until `seal`."""
+    """Stores all that the commit needs. None of that takes effect until `seal`."""
     if state.is_kept(attempt):
         before, has_saved = state.header(attempt), bool(plan.steps) and not plan.is_diverted
         saved_at, is_whole = time.time() if has_saved else before.saved_at, before.is_whole or has_saved
@@ -39,7 +39,7 @@ def prepare(generation: str, attempt: Attempt, plan: Plan, header: CommitHeader,
 
 
 def overtake(attempt: Attempt) -> None:
-    """Before its first commit that changes DEST. Until then, an earlier attempt's rescue has its chance."""
+    """Discards the attempts that this one has overtaken. Their rescues count until it first changes DEST."""
     if not attempt.terms.overtakes:
         return
     for name, directory in owned(attempt.hidden, "overtaken").items():
@@ -86,7 +86,7 @@ def generations(directory: str) -> list[str]:
 
 
 def finish_pending(directory: str, meter: Meter, *, removes: bool = True) -> None:
-    """Apply whatever an attempt has committed."""
+    """Applies whatever an attempt has committed."""
     for generation in generations(directory):
         if os.path.exists(commit := f"{generation}/commit"):
             try:
@@ -121,7 +121,7 @@ def take_away(hidden: str, name: str, meter: Meter) -> str:
 
 
 def release(attempt: Attempt, has_succeeded: bool) -> None:
-    """An attempt's own end, when no rescue is to follow. Only what a later job needs is left."""
+    """Ends an attempt that no rescue will follow. Only what a later job needs is left."""
     if attempt.is_run and any(os.path.exists(f"{each}/commit") for each in generations(attempt.directory)):
         return  # It is for whoever comes next to finish.
     with contextlib.suppress(OSError):

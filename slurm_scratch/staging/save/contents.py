@@ -44,9 +44,9 @@ def block_start(offset: int) -> int:
 
 
 class Contents:
-    """The first `entry.size` bytes of a file. Being open, it outlives its name.
+    """The first `entry.size` bytes of a file, which is kept open and so can be read after its removal.
 
-    Its times show that it has not changed, unless it `may_grow`. Then `entry.digest` must."""
+    The file's times show that it has not changed. If it `may_grow`, `entry.digest` shows that instead."""
 
     def __init__(self, entry: Entry, path: bytes, label: str, meter: Meter, may_grow: bool = False) -> None:
         self.entry, self._path, self._label, self._meter = entry, path, label, meter
@@ -69,7 +69,7 @@ class Contents:
         return Changed(f"{self._label} changed while it was being copied", hint)
 
     def read(self, start: int = 0) -> Iterator[tuple[int, bytes]]:
-        """All blocks but the holes, whatever version they are of."""
+        """Yields each block that is not a hole, without checking that the file is unchanged."""
         size = self.entry.size
         try:
             while start < size:
@@ -104,8 +104,10 @@ class Contents:
             raise self.changed()
 
     def blocks(self, start: int = 0, marks: Sequence[int] = ()) -> Iterator[tuple[int, bytes]]:
-        """From a block's start whose digest is known. It raises at the end if they were not of this version.
-        Afterwards the digests at `marks`, and of it all, are known."""
+        """Yields the blocks from `start`, and raises at the end if they were not of this version.
+
+        `start` must begin a block, and the digest up to there must be known. Afterwards the digests up to
+        `marks`, and of the whole, are known."""
         digest, size = self._digests[start], self.entry.size
         wanted = sorted((mark for mark in marks if start < mark < size), reverse=True) if marks else []
         found = {}
@@ -135,7 +137,7 @@ class Contents:
         return b""
 
     def plain_mode(self) -> int:
-        """For a copy that has no ACL."""
+        """The mode with which a copy that has no ACL gives no more access than the file does."""
         if self._plain_mode is None:
             self._plain_mode = self.entry.mode
             with contextlib.suppress(OSError):
@@ -194,5 +196,5 @@ def _digest_or_nothing(contents: Contents | None) -> int:
 
 
 def digest_of(path: bytes, meter: Meter) -> int:
-    """0 if it cannot be read."""
+    """Returns 0 for a file that cannot be read."""
     return _digest_or_nothing(_any_file(path, meter))

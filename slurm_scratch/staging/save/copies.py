@@ -31,7 +31,7 @@ def kept_name(
 ) -> bytes:
     """Where, below DEST, the file that has the change's name is to be kept; or nothing.
 
-    `is_touched` if someone has done something to it since this run last knew it."""
+    That file `is_touched` if someone has done something to it since this run last knew it."""
     was, terms, prefix = change.was, attempt.terms, attempt.prefixes[place]
     if terms.is_archive and change.keeps_older:
         seconds, fraction = divmod(time.time_ns() // 1000, 10**6)
@@ -61,7 +61,7 @@ def _of_others(attempt: Attempt) -> list[str]:
 
 
 def settle(dest: Dest, steps: Iterable[Step]) -> None:
-    """After a sound save: earlier runs' copies of the names that it has settled go."""
+    """Removes earlier runs' copies of the names that a sound save has settled."""
     if dest.attempt.terms.is_archive:
         steps = list(steps)
         for prefix in {dest.attempt.prefixes[step.place] for step in steps}:
@@ -100,7 +100,7 @@ def _forget_below(dest: Dest, top: bytes, directory: bytes, *, if_at_dest: bool 
 
 
 def move_on(dest: Dest) -> None:
-    """COMMAND has resumed and gone on, so it does without all that earlier runs removed."""
+    """Removes the copies of what earlier runs removed, as COMMAND has resumed and gone on without them."""
     for top in _of_others(dest.attempt):
         if top.endswith(_SPARE):
             remove_tree(top)
@@ -109,7 +109,9 @@ def move_on(dest: Dest) -> None:
 
 
 def make_room(dest: Dest, has_gone_on: bool) -> bool:
-    """False if no copy could go. `has_gone_on` if COMMAND has resumed, and has not failed."""
+    """Removes needless copies. False if there are none.
+
+    COMMAND `has_gone_on` if it has resumed, and has not failed."""
     hidden = dest.attempt.hidden
     spare = [entry for entry in entries_of(hidden) if entry.endswith(_SPARE)]
     for entry in spare:
@@ -120,6 +122,6 @@ def make_room(dest: Dest, has_gone_on: bool) -> bool:
 
 
 def release(attempt: Attempt) -> None:
-    """The run has succeeded."""
+    """Removes the attempt's own copies, as its run has succeeded."""
     for directory in last_good(attempt), last_good(attempt) + _SPARE:
         remove_tree(directory)

@@ -101,7 +101,7 @@ class Cut:
         return Listing(self.spec, meter, self._index.links, self._moved)
 
     def adopt(self, listing: Listing, meter: Meter) -> None:
-        """In place of a look, for files that nothing is writing to."""
+        """Takes a listing in place of a look, for files that nothing is writing to."""
         self.listing, self._meter, self._is_final, self.journals = listing, meter, True, set[bytes]()
 
     def is_idle(self) -> bool:
@@ -169,7 +169,7 @@ class Cut:
 
     @property
     def new_mode(self) -> int | None:
-        """Of PATH itself, if COMMAND has changed that."""
+        """The mode of PATH itself, if COMMAND has changed that."""
         mode = stat.S_IMODE(self.listing.found.st_mode) if self.listing.found else None
         return None if self._index.mode in (None, mode) or not self.listing.is_directory else mode
 
@@ -252,7 +252,7 @@ class Cut:
         return Verdict(has_moved, fault)
 
     def _look_tightly(self, is_paused: bool) -> str:
-        """Returns why it has failed."""
+        """Returns why the look has failed, or nothing."""
         self._names = self._directories.look()
         files = {
             path: change.entry for path, change in self._busy.items() if change.action is not Action.REMOVE
@@ -318,7 +318,7 @@ class Cut:
         return Verdict(has_moved, fault)
 
     def _was_seen(self, path: bytes, is_in_both: bool) -> bool:
-        """Whether the tight look had its eye on a path, so that this change came after the cut."""
+        """Whether the tight look covered a path, so that this change came after the cut."""
         is_in_new_tree = bool(self._names.get(parent(path)))
         return path in self._watched or is_in_new_tree or self._directories.covers(path, is_in_both)
 
@@ -355,7 +355,7 @@ class Cut:
         return contents
 
     def digest(self, entry: Entry) -> int:
-        """0 if it cannot be read."""
+        """Returns 0 for a file that cannot be read."""
         with contextlib.suppress(Changed, Unreadable):
             return entry.digest or self.contents(entry).digest()
         return 0
@@ -366,13 +366,13 @@ class Cut:
         return change.entry.kind == FILE and (is_unsure or self.distrusts_times)
 
     def spoil(self, path: bytes) -> None:
-        """A file changed after the cut, before it was uploaded."""
+        """Takes note that a file changed between the cut and its upload."""
         self._rewritten.add(path)
         self._hot.add(path)
 
 
 def _growth(change: Change) -> int:
-    """In bytes, of a file that has been written in place."""
+    """The bytes by which a file has grown in place. Negative if it has shrunk."""
     was, entry = change.was, change.entry
     return entry.size - was.entry.size if was and was.entry.inode == entry.inode else 0
 

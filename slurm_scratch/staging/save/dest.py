@@ -48,7 +48,7 @@ def parent(name: bytes) -> bytes:
 
 
 def ancestors(name: bytes) -> Iterator[bytes]:
-    """From the nearest to the top, which is left out."""
+    """The directories above a name, the nearest first and without the top."""
     while name := parent(name):
         yield name
 
@@ -101,7 +101,7 @@ def same_time(ours: int, theirs: int) -> bool:
 
 
 class Dest:
-    """It remembers directories, so use one for a single step of a save."""
+    """A Dest remembers directories, so use one for a single step of a save."""
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt, self.root = attempt, os.fsencode(attempt.root).rstrip(b"/")
@@ -141,7 +141,7 @@ class Dest:
         return itertools.chain.from_iterable(batches)
 
     def lstat(self, name: bytes) -> os.stat_result | None:
-        """As the server has it now. The caller knows that the name's directory is one."""
+        """What the server has under a name now. The caller must know that the parent is a real directory."""
         path = self.path(name)
         return None if self.is_remote and fresh.is_missing(path) else lstat(path)
 
@@ -178,11 +178,11 @@ class Dest:
             return known[name]
 
     def is_free(self, name: bytes) -> bool:
-        """Whether nothing has the name. It shares the lookup that the names below it need."""
+        """Whether nothing has the name. This shares the lookup that the names below it need."""
         return not self.is_directory(name) and self._is_taken.get(name) is False
 
     def obstacle(self, name: bytes) -> bytes:
-        """What has the name of one of its directories, and is something else; or nothing."""
+        """The name of a file or symlink that stands where this name needs a directory; or nothing."""
         highest = b""
         for directory in ancestors(name):
             if self.is_directory(directory):
@@ -237,7 +237,7 @@ class Dest:
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:
-    """Small at first, so that a few items still spread over many threads."""
+    """The first batches are small, so that a few items still spread over many threads."""
     iterator = iter(items)
     for count in itertools.count():
         if not (batch := list(itertools.islice(iterator, min(64, 1 + count // 16)))):

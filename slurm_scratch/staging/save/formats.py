@@ -40,7 +40,7 @@ class Entry(Row):
     is_open: bool = False
     # Its times might not show the next change.
     is_unsure: bool = False
-    # Unless it is the one that any new file in scratch gets.
+    # None for the group that any new file in scratch gets.
     group: int | None = None
 
 
@@ -262,7 +262,7 @@ class Listed(Row):
 
 
 class Header(Struct):
-    """Of a file that has only rows."""
+    """The header of a file that has only rows."""
 
 
 class Directory(Row):

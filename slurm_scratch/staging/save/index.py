@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 def looks_the_same(entry: Entry, known: Entry) -> bool:
-    """The one place that says so of two versions on a node."""
+    """Whether two entries on a node are one version. Nothing else decides that."""
     if entry.kind != known.kind or entry.mode != known.mode or (known.inode and entry.group != known.group):
         return False
     if entry.kind == FILE:
@@ -66,7 +66,7 @@ def looks_the_same(entry: Entry, known: Entry) -> bool:
 
 
 def is_inherited(change: Change) -> bool:
-    """Whether it came from DEST and is unchanged, so that this node has no say in its name."""
+    """Whether a file came from DEST and is unchanged, so that this node has no say in its name."""
     if change.action is not Action.KEEP or not (was := change.was):
         return False
     return was.origin is Origin.FROM_DEST and not was.is_in_doubt
@@ -75,7 +75,7 @@ def is_inherited(change: Change) -> bool:
 def diff(
     entries: Iterable[Entry], index: Iterable[Known], prefix: bytes, has_lost: Callable[[Known], bool]
 ) -> Iterator[Change]:
-    """A change for each entry, and for each path that PATH has lost. It reads no file."""
+    """A change for each entry, and for each path that PATH has lost. No file is read."""
     # Another directory that has taken the place of one that was staged in.
     swapped = NO_DIRECTORY
     for entry, known in spool.joined(spool.by_path(entries), rows_by_path(index)):
@@ -137,7 +137,7 @@ class Index:
                 self._take(rows)
 
     def reload(self) -> bool:
-        """COMMAND may itself stage out the same PATH."""
+        """Reads the stored index, as COMMAND may itself stage out PATH. False if it cannot be read."""
         with contextlib.suppress(OSError, ScratchError):
             if (header := spool.read_header(self._file, IndexHeader)).written > self._written:
                 self._take(spool.read_rows(self._file, Known))
@@ -179,7 +179,9 @@ class Index:
         return Known(row.entry, self.prefix + row.entry.path, Origin.FROM_DEST, stamps=[], is_in_doubt=True)
 
     def add_staged_in(self, as_of: int = 0, aliases: Mapping[bytes, bytes] | None = None) -> None:
-        """`as_of` is a time at which they were all still unchanged. `aliases` has the path of some names."""
+        """Adds the files that were staged in from DEST since the index was written.
+
+        They were all still unchanged `as_of` that time. `aliases` has the path of some names."""
         new_ones = [origin for origin in origins.read_all(self._spec.scratch) if origin.when > self._written]
         for origin in sorted(filter(self.is_from_dest, new_ones), key=lambda origin: origin.when):
             named = self._named(staged_entries(self._spec, origin, as_of), aliases or {})
@@ -197,7 +199,7 @@ class Index:
                 yield Known(entry, name, Origin.FROM_DEST)
 
     def adopt(self, entries: Iterable[Entry], aliases: Mapping[bytes, bytes] | None = None) -> None:
-        """None of these is a result, wherever it came from. `aliases` has the path of some names."""
+        """Takes these entries for inputs, wherever they came from. `aliases` has the path of some names."""
         names = {path: name for name, path in (aliases or {}).items()}
 
         def adopted(entry: Entry, known: Known | None) -> Known:
@@ -236,7 +238,7 @@ class Index:
         return is_seeded
 
     def doubt(self, part: Iterable[Change]) -> None:
-        """Before a commit, which may be applied though this node never hears of it."""
+        """Marks a part's rows as in doubt, since its commit may be applied without this node hearing so."""
 
         def doubted(change: Change, known: Known | None) -> Known | None:
             entry = change.entry
@@ -262,7 +264,7 @@ class Index:
         self.replace(self._updated(part, doubted))
 
     def settle(self, part: Iterable[Change], outcome: Outcome) -> None:
-        """The commit has been applied."""
+        """Updates a part's rows, once its commit has been applied."""
 
         def settled(change: Change, known: Known | None) -> Known | None:
             entry, was, name = change.entry, change.was, key(change.name)
@@ -312,7 +314,7 @@ class Index:
         return lambda row: bool(moved()) and self._moved_key(row.entry) in moved()
 
     def note_sole_copy(self) -> None:
-        """The archive that is now at DEST has files that this node will not pack again."""
+        """Notes that the archive now at DEST has files that this node will not pack again."""
         os.makedirs(self._directory, 0o700, exist_ok=True)
         os.close(os.open(self._sole_copy_mark(), os.O_WRONLY | os.O_CREAT, 0o600))
 

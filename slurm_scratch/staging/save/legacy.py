@@ -49,7 +49,7 @@ class Row(NamedTuple):
         return entry
 
     def was(self) -> Known | None:
-        """The version that it replaces. Of a symlink, that has all but the last bit of the digest."""
+        """The version that this row replaces. A symlink's digest was stored without its last bit."""
         if self.was_size < 0 and not self.flags & _FROM_DEST:
             return None
         stamps = [Stamp(self.kind, self.was_size, self.was_stamp, self.was_digest)]
@@ -102,7 +102,7 @@ def terms(attempt: dict[str, Any]) -> Terms:
 
 
 def pending(save: dict[str, Any]) -> Pending:
-    """From a note of format 2."""
+    """Translates the `save` of a note of format 2."""
     attempt = save["attempt"]
     spec, hidden = msgspec.convert(save["spec"], Spec), os.fspath(attempt["hidden"])
     return Pending(spec, terms(attempt), hidden, os.fspath(save["mount"]), save["boot"])

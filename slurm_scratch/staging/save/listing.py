@@ -44,14 +44,14 @@ def _unmended(dest: bytes, text: bytes) -> bytes | None:
 
 
 def directory_entry(path: bytes, mode: int = 0) -> Entry:
-    """For a directory whose times do not matter."""
+    """An entry for a directory whose times do not matter."""
     return Entry(path, DIRECTORY, mode, size=0, mtime=0, ctime=0, inode=0)
 
 
 class Listing:
     """A PATH that is a file has one entry, under its name.
 
-    `own_links` has the `link_key` of those that came from DEST, which mean there what they always did. With
+    `own_links` has the `link_key` of each symlink that came from DEST, and so is saved unchanged. With
     None, every link is left as it is. `moved` maps each name that a parked directory had to its place."""
 
     def __init__(
@@ -131,11 +131,11 @@ class Listing:
         return self.below(directory_entry(b"")) if self.found else iter(())
 
     def below(self, directory: Entry) -> Iterator[Entry]:
-        """In the order of `spool.order`."""
+        """All that a directory holds, in the order of `spool.order`."""
         return self._included(self._walk(directory)) if self.wanted.include else self._walk(directory)
 
     def _included(self, found: Iterator[Entry]) -> Iterator[Entry]:
-        """Those that --include names, and the directories that lead to them."""
+        """The entries that --include names, and the directories that lead to them."""
         passed: list[Entry] = []
         for entry in found:
             while passed and not is_below(entry.path, passed[-1].path):
@@ -165,7 +165,7 @@ class Listing:
                 yield entry
 
     def names(self, directory: Entry) -> Iterator[bytes]:
-        """In order, without those that --exclude leaves out."""
+        """A directory's names in order, without those that --exclude leaves out."""
         real = self.source(directory).rstrip(b"/")
         self._meter.advance(0)
         try:
@@ -240,7 +240,7 @@ class Listing:
         )
 
     def _lasting_text(self, path: bytes, text: bytes, target: bytes, is_followed: bool) -> bytes | None:
-        """None for a link to something that goes with the job and is not saved with the link."""
+        """A link's text for DEST. None if the target goes with the job, and is not saved with the link."""
         here = parent(path)
         reached = os.path.normpath(os.path.join(here, text))
         stays_in = reached.split(b"/")[0] not in (b"", b"..")

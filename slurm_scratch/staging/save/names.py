@@ -36,7 +36,7 @@ class Bid(Row):
     # A digest passes over blocks of zeros, so the size counts too.
     size: int = 0
     digest: int = 0
-    # Empty unless it differs from the path.
+    # Empty unless the name at DEST differs from the path.
     name: bytes = b""
     is_put_back: bool = False
     since_sync: SinceSync = SinceSync.NEVER_SYNCED
@@ -71,7 +71,7 @@ def alias_endings(labels: Iterable[str]) -> tuple[bytes, ...]:
 
 
 def bids(changes: Iterable[Change], prefix: bytes, taken: Iterable[bytes] = ()) -> Iterator[Bid]:
-    """`taken` are paths that came from DEST and look like aliases."""
+    """One node's bids. `taken` are the paths that came from DEST and look like aliases."""
 
     def bid(change: Change) -> Bid:
         entry, name = change.entry, change.name.removeprefix(prefix)

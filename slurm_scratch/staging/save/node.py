@@ -114,7 +114,7 @@ class Saver(Worker):
         return [(self.cut.listing.describe(entry.path), entry.size) for entry in some]
 
     def check_not_lost(self) -> None:
-        """For a node that has no PATH. That is no fault, unless what the job wrote here has gone."""
+        """Raises if this node lacks PATH because what the job wrote here has gone."""
         scratch, hint = self.spec.scratch, "what the other nodes hold has been saved"
         # LOCAL_SCRATCH may name the user's directory.
         marks = (f"{scratch}/{job}/{layout.REBOOTED}" for job in (".", os.getenv("SLURM_JOB_ID")))
@@ -151,7 +151,7 @@ class Saver(Worker):
         return not holds_results(self.attempt.dest_of(self.node.name))
 
     def bids(self, undigested: list[bytes]) -> list[bytes]:
-        """`undigested` are the packed paths of the files that must be compared with other nodes'."""
+        """This node's packed bids. `undigested` has the packed paths of the files that need a digest."""
         if undigested:
             paths, dest = spool.unpack(bytes, undigested), Dest(self.attempt) if self.sees_dest else None
             self.changes = Spool(Change, names.with_digests(self.changes, paths, self.cut.digest, dest))
@@ -173,7 +173,7 @@ class Saver(Worker):
             )
 
     def upload(self, generation: str, may_append: bool, seconds: float | None = None) -> Uploaded:
-        """Writes this node's part last. After `seconds`, it begins no more files."""
+        """Uploads this node's files, and then its part. After `seconds`, no more files are begun."""
         with self._busy:
             if not self.sees(generation):
                 raise ScratchError(f"{self.attempt.root} is no longer the directory that it was")
@@ -199,7 +199,7 @@ class Saver(Worker):
     def _upload_tree(
         self, generation: str, may_append: bool, seconds: float
     ) -> tuple[Uploaded, Spool[Change]]:
-        """And the changes that the plan must know of."""
+        """Also returns the changes that the plan must know of."""
         dest = Dest(self.attempt)
         stage = Stage(os.fsencode(f"{generation}/tree"), dest)
         upload = Upload(self.cut, dest, stage, self.place, self._whole, self.node.meter)
@@ -212,7 +212,7 @@ class Saver(Worker):
         return uploaded._replace(unseen=self._unseen), due
 
     def _pack(self, generation: str) -> tuple[Uploaded, Spool[Change] | None]:
-        """And, if the pack is to be joined with others, the changes that have been given another name."""
+        """Also returns the changes that have been given another name, if the pack is to join others."""
         packing = Packing(self.cut, Dest(self.attempt), self.place, self.node.meter)
         self._part, uploaded = packing.upload(generation, self.changes)
         self._has_news, renamed = True, None
@@ -226,7 +226,7 @@ class Saver(Worker):
                 self.index.doubt(self._part)
 
     def accept(self, outcome: Outcome) -> None:
-        """The commit has been applied."""
+        """Updates the index, once the commit has been applied."""
         with self._busy:
             if self._has_news or self.cut.new_mode is not None:
                 self.index.mode = self.cut.new_mode or self.index.mode

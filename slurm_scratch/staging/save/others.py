@@ -1,4 +1,4 @@
-"""Whether the other attempts at a DEST have ended. In any doubt, they have not."""
+"""Tells whether the other attempts at a DEST have ended. In any doubt, they have not."""
 
 import contextlib
 import functools
@@ -19,14 +19,14 @@ _UNWRITTEN = 600
 class Others:
     @functools.cached_property
     def _active(self) -> dict[str, queue.Started] | None:
-        """None if Slurm does not answer."""
+        """The user's active jobs, or None if Slurm does not answer."""
         try:
             return queue.active_jobs(os.getuid(), client_env(), timeout=20)
         except ScratchError:
             return None
 
     def restarts(self, job: str) -> int | None:
-        """Of a job that is running, by Slurm's own count."""
+        """How often a running job has been restarted, by Slurm's own count."""
         found = (self._active or {}).get(job)
         return found.restarts if found else None
 
@@ -54,7 +54,7 @@ class Others:
 
 
 def _is_dead(owner: dict[str, str], ours: dict[str, str]) -> bool:
-    """That can be told only on the process's own machine."""
+    """Whether a claim's process has ended, which can be told only on that process's own machine."""
     if owner["host"] == ours["host"]:
         return identity(int(owner["pid"]))["started"] != str(owner["started"])
     is_another_boot = owner["host"].split()[0] != ours["host"].split()[0]

@@ -37,7 +37,7 @@ _TIME_TO_END = 2.0
 
 
 def on_each(work: Callable[[T], R], outputs: Sequence[T], at_once: int) -> list[R]:
-    """The first failure is raised when all have ended."""
+    """Does the work for each output, and raises the first failure when all have ended."""
 
     def guarded(output: T) -> R | ScratchError:
         try:
@@ -62,7 +62,7 @@ class Pauser(Worker):
     _pause: pause.Pause | None = None
 
     def expect(self, token: str) -> None:
-        """Before COMMAND starts."""
+        """Call this before COMMAND starts."""
         self.command = Command(token, now())
 
     def pause(self) -> None:
@@ -89,7 +89,7 @@ class Passes:
 
     @contextlib.contextmanager
     def taken_over(self, save: Save) -> Iterator[None]:
-        """For an output's final save, which waits for no other output's step."""
+        """Gives an output to its final save, which waits for no other output's step."""
         self._is_given_up = True
         with self._turns[save]:
             yield
@@ -104,7 +104,7 @@ class Passes:
         return on_each(in_turn, self._saves, _AT_ONCE)
 
     def save(self, is_asked_for: bool = False) -> bool:
-        """One pass. True if it has saved something. One that a user waits for is less patient."""
+        """Makes one pass; True if that saved something. A pass that a user waits for is less patient."""
         if all(self._each(Save.is_idle)):
             return False
         self._every = 0 if is_asked_for else self._interval
@@ -158,7 +158,7 @@ class Passes:
         return False
 
     def _wanted_quiet(self, quiet: float, waited: float) -> float:
-        """For a program that is never quiet for long, half of its longest pause, and in time less."""
+        """The seconds of quiet to wait for. Each search in vain halves what will do."""
         self._longest_quiet, search = max(self._longest_quiet, quiet), min(max(self._every, _QUIET), _SEARCH)
         return _QUIET if waited < search else min(_QUIET, self._longest_quiet) / 2 ** (waited // search)
 
@@ -175,7 +175,7 @@ class Passes:
         return [verdict for found in self._each(of_all) for verdict in found]
 
     def _cut(self) -> str:
-        """After a look. Returns why there is no cut, or nothing."""
+        """Makes a cut from the last look. Returns why there is none, or nothing."""
         seized = self._verdicts(lambda save: save.ask(Saver.seize, False))
         if fault := _first_fault(seized):
             return fault

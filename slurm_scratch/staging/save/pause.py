@@ -17,7 +17,7 @@ from slurm_scratch.staging.save.processes import Command, Process
 LONGEST = 5.0
 # A process in the middle of a system call stops when that returns.
 _TIME_TO_STOP = 1.0
-# It continues the processes that it is told of, if this one dies or hangs.
+# A program that continues the processes that it is told of, if this process dies or hangs.
 _GUARD = f"""
 import os, select, signal, time
 os.write(1, b"!")
@@ -79,7 +79,7 @@ class Pause:
                 time.sleep(0.001)
 
     def end(self) -> bool:
-        """False if the time had run out."""
+        """Continues the processes. False if the time had run out before."""
         with self._lock:
             if self._has_ended:
                 return False

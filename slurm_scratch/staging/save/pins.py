@@ -79,7 +79,7 @@ class Pins:
                 raise NoRoom("scratch cannot take a copy of it") from None
 
     def watch(self, contents: Contents) -> None:
-        """Let go of it if COMMAND deletes it, and then runs short of space."""
+        """Arranges to let go of a file if COMMAND deletes it, and then runs short of space."""
         if contents.entry.size >= _SMALLEST_WATCHED:
             with self._lock:
                 self._large.add(contents)
@@ -100,7 +100,7 @@ class Pins:
 
 
 def _let_go(files: list[Handle], free: int) -> None:
-    """Of those that have no name, if they hold more than is free. Their readers then find them empty."""
+    """Lets go of the deleted files, if they take more than is free. Their readers then find them empty."""
     deleted = {file: found.st_blocks * 512 for file in files if not (found := os.fstat(file.fd)).st_nlink}
     if sum(deleted.values()) > free:
         nothing = Handle(os.open(os.devnull, os.O_RDONLY))

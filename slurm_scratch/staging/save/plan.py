@@ -80,8 +80,8 @@ class _Judged(Row):
 
 
 class Plan:
-    """`is_partial` if the parts are not all of the cut, so that nothing may be removed. With `may_go_on`,
-    a name that is blocked does not stop the others."""
+    """A plan `is_partial` if the parts are not all of the cut, so that nothing may be removed. With
+    `may_go_on`, a name that is blocked does not stop the others."""
 
     def __init__(
         self,
@@ -179,7 +179,7 @@ class Plan:
         return judged
 
     def _may_replace(self, change: Change, found: os.stat_result, stamp: Stamp | None) -> bool:
-        """Only what this run knew of, or what was there before it began; or the very same contents."""
+        """A save replaces only what this run knew of, what was there before it, or the same contents."""
         known, was = stamps_of(change.was), change.was
         if self._dest.has(stamp, *known):
             return True
@@ -280,7 +280,7 @@ class Plan:
             self._puts.add(self._step(Action.SET_ASIDE, judged))
 
     def _tree_of(self, change: Change) -> Step | None:
-        """The new directory whose one rename gives this its name too."""
+        """The new directory whose one rename puts this change's file in place too."""
         directory = change.name if self._trees else b""
         while directory := parent(directory):
             if (tree := self._trees.get(directory)) and is_below(change.upload, tree.upload):

@@ -21,9 +21,9 @@ class Process(NamedTuple):
     name: str
     is_stopped: bool
     has_terminal: bool
-    # Of processor time.
+    # The processor time that it has used.
     seconds: float
-    # None if it has none, as after `env -i`.
+    # The value of VARIABLE. None if that is not set, as after `env -i`.
     tokens: list[str] | None
     is_task: bool
     is_in_job: bool
@@ -48,7 +48,7 @@ def stat_fields(directory: str) -> tuple[str, list[bytes]]:
 
 
 def started_since(since: int) -> dict[int, Process]:
-    """The user's own, apart from this one."""
+    """The user's processes that started since then, apart from this one."""
     found = {}
     for directory in open_files.own_processes():
         with contextlib.suppress(OSError, IndexError):
@@ -76,7 +76,7 @@ def started_since(since: int) -> dict[int, Process]:
 
 
 def of(command: Command, candidates: dict[int, Process]) -> list[Process]:
-    """A parent comes before its children."""
+    """COMMAND's processes among the candidates, each parent before its children."""
     children: dict[int, list[Process]] = {}
     for process in candidates.values():
         children.setdefault(process.parent, []).append(process)
@@ -103,7 +103,7 @@ def _is_our_task(process: Process) -> bool:
 
 
 def _is_our_orphan(process: Process) -> bool:
-    """One that COMMAND left behind is still in our process group, which its new parent is not."""
+    """A process that COMMAND left behind is still in our process group, which its new parent is not."""
     with contextlib.suppress(OSError):
         ours = os.getpgrp()
         return process.group == ours and process.pid != ours and os.getpgid(process.parent) != ours

@@ -18,7 +18,7 @@ _MARK = "opened-"
 
 
 class ReadOnly:
-    """Each one's mode is marked in the generation first, for whoever may have to finish the commit."""
+    """A directory's mode is stored in the generation first, for whoever may have to finish the commit."""
 
     def __init__(self, dest: Dest, generation: str) -> None:
         self._dest, self._generation, self._modes = dest, generation, dict[bytes, int]()

@@ -57,7 +57,7 @@ class Saved:
 
 
 class Report:
-    """One for all the saves of an output, so that no warning is repeated."""
+    """Use one for all the saves of an output, so that no warning is repeated."""
 
     def __init__(self, saved: Saved, say: Say) -> None:
         self._saved, self._say, self._said = saved, say, set[str]()

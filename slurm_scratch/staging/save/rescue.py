@@ -47,7 +47,7 @@ class Rescued(NamedTuple):
 
 
 def amount(part: Iterable[Change]) -> tuple[int, int]:
-    """Files and bytes."""
+    """The files and bytes that a part has uploaded."""
     files = size = 0
     for change in part:
         if change.upload and change.entry.kind == FILE:
@@ -117,7 +117,7 @@ class Parts:
         return [node for node in nodes if node not in self._headers or self._headers[node].fault]
 
     def fault(self) -> str:
-        """Why they are not a whole save, or nothing."""
+        """Why the parts are not a whole save, or nothing."""
         if faults := {node: header.fault for node, header in self._headers.items() if header.fault}:
             crashed = [node for node, fault in faults.items() if fault == CRASHED]
             return f"{hostlist.fold(sorted(crashed))} crashed" if crashed else hostlist.fold_messages(faults)
@@ -138,7 +138,7 @@ class Parts:
         return not is_copy_of_file or found.st_size == change.entry.size
 
     def commit(self, *, is_partial: bool = False) -> Applied | None:
-        """None if someone else is doing it. Raises Blocked."""
+        """Commits and applies the parts. Returns None if someone else is doing so, and may raise Blocked."""
         assert self.attempt
         attempt, generation = self.attempt, f"{self._directory}/{commit.RESCUES}"
         has_succeeded = all(header.ending is Ending.SUCCEEDED for header in self._headers.values())
@@ -192,7 +192,7 @@ class Parts:
         return plan.make(parts, moves_trees=not (is_partial or is_overruled))
 
     def close(self) -> None:
-        """After the commit. All that is left in rescued-* is what could not take its name."""
+        """Tidies up after the commit, so that rescued-* keeps only what could not take its name."""
         assert self.attempt
         attempt, dest = self.attempt, Dest(self.attempt)
         aside, planned, is_joined = set[bytes](), set[int](), False

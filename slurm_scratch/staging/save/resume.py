@@ -110,7 +110,7 @@ def bring(
     given: StageInOptions,
     left_out: Sequence[str] = (),
 ) -> Brought:
-    """`left_out` are patterns. Under --here, a file that keeps changing is left out too."""
+    """Stages in DEST without the patterns `left_out`. Under --here, a file that keeps changing stays out."""
     directory, name = os.path.split(spec.path)
 
     def for_node(node: str) -> Brought:

@@ -34,7 +34,7 @@ _TOLD_APART = 256
 
 
 class _Times(Row):
-    """Of a file at DEST."""
+    """The times that a file has at DEST."""
 
     ctime: int
     mtime: int
@@ -49,7 +49,7 @@ class Cleared(NamedTuple):
 
 
 class Resumer(Worker):
-    """On a channel where `Saver.open` has been called."""
+    """Use it on a channel where `Saver.open` has been called."""
 
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
@@ -62,7 +62,7 @@ class Resumer(Worker):
         self._opened = time.time_ns() - TICK
 
     def take_turn(self, spec: OutputSpec) -> None:
-        """On the first node, so that one `run` at a time prepares a PATH."""
+        """Waits on the first node until no other `run` is preparing this PATH."""
         self._locks["turn"] = lock = work_directory(spec.scratch, f"/turn/{spec.path}")
         while not try_lock(lock):
             self.node.meter.advance(0)
@@ -126,7 +126,7 @@ class Resumer(Worker):
     def _judge(
         self, dest: Dest, listing: Listing, entry: Entry | None, staged: Entry | None, is_exact: bool
     ) -> tuple[Entry, bool] | None:
-        """None if it may stay. Otherwise the entry, and whether it is an input that has not changed."""
+        """None if the entry may stay. Otherwise the entry, and whether it is an unchanged input."""
         if not entry:
             return None
         name = self._saver.index.prefix + entry.path
@@ -177,7 +177,7 @@ class Resumer(Worker):
         saver.index.note_sole_copy()
 
     def _times(self) -> Iterator[_Times]:
-        """An archive has only the mtimes."""
+        """The times that the resumed files have at DEST. An archive has only the mtimes."""
         saver = self._saver
         if saver.attempt.terms.is_archive:
             files = (entry for entry in Listing(saver.spec, self.node.meter) if entry.kind == FILE)
@@ -189,7 +189,7 @@ class Resumer(Worker):
         return (_Times(item.ctime_ns, item.mtime_ns, path) for path, item in of_files)
 
     def begin(self) -> bool:
-        """Just before COMMAND. True if PATH holds files that DEST has not."""
+        """Updates the index just before COMMAND starts. True if PATH holds files that DEST has not."""
         saver, meter = self._saver, self.node.meter
         saver.index.reload()
         saver.index.add_staged_in()
@@ -228,7 +228,7 @@ def _remove(path: bytes, entry: Entry) -> None:
 
 
 def _order_ctimes(top: bytes, files: Iterator[_Times]) -> None:
-    """Some programs resume from the file with the newest ctime."""
+    """Gives the ctimes the order that they have at DEST, as some programs resume from the newest."""
     ordered = Spool(_Times, spool.in_order(_Times, files, astuple))
     last_times, last_ctime = (0, 0), 0
     for left, (ctime, mtime, path) in zip(range(len(ordered), 0, -1), map(astuple, ordered), strict=True):

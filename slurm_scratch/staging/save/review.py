@@ -21,7 +21,7 @@ from slurm_scratch.staging.save.together import database_of, is_database
 
 
 def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest) -> bool:
-    """Whether what was found under its name is a copy of it."""
+    """Whether what was found under the change's name is a copy of the change's file."""
     entry, was, stamp = change.entry, change.was, dest.stamp(change.name, found)
     if not found or not dest.has(stamp, stamp_of(entry)):
         return False
@@ -63,7 +63,7 @@ class Review:
         self.has_changes = self.has_news = False
 
     def run(self) -> Spool[Change]:
-        """Without what stays as it is, unless the index, a hard link or the choice of names needs it."""
+        """The changes to make. A KEEP is among them only if the index, a hard link or an alias needs it."""
         changes, terms = Spool(Change), self._dest.attempt.terms
         has_rivals = len(terms.nodes) > 1 or terms.folds_case
         for change, is_news in self._dest.each(self._reviewed, self._grouped()):
@@ -92,7 +92,7 @@ class Review:
         )
 
     def _bound(self, database: bytes, group: list[Change]) -> Iterator[Change]:
-        """If one of them might have to go to rescued-*, all must be able to."""
+        """Groups a database with its journals. If one might have to go to rescued-*, all must be able to."""
         if not group or group[0].entry.path != database:
             return
         has_changed = any(change.action is not Action.KEEP for change in group)
@@ -111,7 +111,7 @@ class Review:
         return self._dest.has(found, *stamps_of(change.was)) if found else not change.was
 
     def _reviewed(self, change: Change) -> tuple[Change, bool]:
-        """And whether the index has something to learn from it."""
+        """The change as it is to be made, and whether the index has something to learn from it."""
         self._meter.steps += 1
         entry, was = change.entry, change.was
         if not was or change.action is Action.REMOVE or entry.path in self.whole:

@@ -34,7 +34,7 @@ from slurm_scratch.staging.save.upload import Uploaded
 
 
 class Packer(Worker):
-    """On a node that cannot write to DEST, or look at it."""
+    """Packs the files of a node that cannot write to DEST, or look at it."""
 
     _outbox = ""
 
@@ -45,13 +45,13 @@ class Packer(Worker):
             saver.changes.add(Change(Action.PUT, each.entry, saver.index.prefix + each.entry.path, each.was))
 
     def start(self, outbox: str) -> str:
-        """Returns its host's name."""
+        """Returns this node's host name, with which sgather ends the names of its files."""
         self._outbox, self._packed = outbox, self._batches(self.node.worker(Saver))
         os.makedirs(os.path.dirname(outbox), 0o700, exist_ok=True)
         return socket.gethostname()
 
     def _batches(self, saver: Saver) -> Iterator[Batch]:
-        """Each change, and after a file's its blocks. A later name of a file has its first as `upload`."""
+        """Each change, followed by its file's blocks. A hard link has the file's first name as `upload`."""
         cut, firsts = saver.cut, dict[int, bytes]()
         if cut.listing.problems:
             raise ScratchError(str(cut.listing.problems))
@@ -83,7 +83,7 @@ def _piece(kind: int, size: int, offset: int, data: bytes) -> Piece:
 
 
 class _Unpacker:
-    """The caller's end, for one node."""
+    """Unpacks one node's segments, in the caller."""
 
     def __init__(self, stage: Stage, dest: Dest) -> None:
         self._stage, self._dest, self.part = stage, dest, Spool(Change)

@@ -73,7 +73,7 @@ class Spool(Generic[T]):
             yield from reversed(list(unpack(self._kind, [chunk])))
 
     def packed(self) -> Iterator[bytes]:
-        """For `unpack`, in a file or on another node."""
+        """The rows in the form that `unpack` takes, for a file or another node."""
         yield from self._chunks.each()
         if self._last:
             yield _pack(self._last)
@@ -138,7 +138,7 @@ def change_order(change: Change) -> tuple[bytes, bool]:
 
 
 def write(path: str, header: msgspec.Struct, rows: Spool[Any] | None = None, *, durable: bool = True) -> None:
-    """A line of JSON, then the rows. The file appears whole or not at all."""
+    """Writes a line of JSON, then the rows. The file appears whole or not at all."""
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(temporary, "xb") as file:
@@ -156,7 +156,7 @@ def write(path: str, header: msgspec.Struct, rows: Spool[Any] | None = None, *, 
 
 
 def remove_temporaries(path: str) -> None:
-    """What a `write` that was killed has left. No one else may be writing the same file."""
+    """Removes what a killed `write` has left. No one else may be writing the same file."""
     for temporary in glob.glob(f"{glob.escape(path)}.{'[0-9a-f]' * 8}.tmp"):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(temporary)

@@ -34,14 +34,14 @@ class Stage:
 
     @classmethod
     def apart(cls, dest: Dest, top: bytes, place: int) -> "Stage":
-        """In rescued-* or its kin. Its directories give no more access than those that they stand for."""
+        """A stage in rescued-* or the like, whose directories give no more access than DEST's own."""
         return cls(dest.path(top), dest, dest.attempt.prefixes[place], is_visible=True)
 
     def path(self, name: bytes) -> bytes:
         return b"%b/%b" % (self.top, name)
 
     def directory(self, name: bytes) -> Access:
-        """Makes it, so that it hands down the group, the ACL and the striping that the real one would."""
+        """Makes a directory that hands down the group, the ACL and the striping that DEST's own would."""
         if rules := self._made.get(name):
             return rules
         made, missing = self._made, [name]
@@ -67,7 +67,7 @@ class Stage:
         return rules
 
     def narrow(self, name: bytes, mode: int | None) -> None:
-        """For a directory that DEST has too: now or once it is made, it gives no more than PATH's does."""
+        """Limits a directory that DEST has too to the `mode` that it has in PATH, now or once it is made."""
         if mode is not None and self.is_visible and not access.is_usual(mode, self._umask):
             self._narrowed[name] = mode
             with contextlib.suppress(FileNotFoundError, NotADirectoryError), if_supported():
@@ -85,7 +85,7 @@ class Stage:
         access.give_group(self.path(name), entry.group)
 
     def make_way(self, name: bytes, own_journals: tuple[bytes, ...] = JOURNALS) -> None:
-        """Whatever has this name may be another run's only copy. Its journals go with it."""
+        """Moves a file and its journals to `top`.replaced, as they may be another run's only copy."""
         for each in name, *(name + end for end in JOURNALS if end not in own_journals):
             if lstat(self.path(each)):
                 kept = b"%b%b/%b/%b" % (self.top, REPLACED, self._token, each)
@@ -127,7 +127,7 @@ class Stage:
 
 
 def hard_link(source: bytes, target: bytes) -> bool:
-    """False where the filesystem cannot. BeeGFS can be set to make a symlink instead."""
+    """False if no hard link could be made. BeeGFS can be set to make a symlink instead."""
     try:
         os.link(source, target, follow_symlinks=False)
     except OSError:

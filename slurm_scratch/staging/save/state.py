@@ -32,7 +32,7 @@ def is_kept(attempt: Attempt) -> bool:
 
 
 def headers(hidden: str) -> dict[str, StateHeader]:
-    """By the names of their attempts, the latest commit last."""
+    """The states' headers by the names of their attempts, the latest commit last."""
     found = {}
     for name, path in owned(hidden, "state").items():
         with contextlib.suppress(FileNotFoundError):

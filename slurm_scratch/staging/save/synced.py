@@ -67,7 +67,7 @@ class Base:
             self.rows = Spool(Entry, spool.read_rows(self._file, Entry))
 
     def under(self, top: bytes) -> Iterable[Entry]:
-        """With what has been staged in since."""
+        """The base's entries in `top`, with what has been staged in since."""
         rows: Iterable[Entry] = (row for row in self.rows if _is_in(row.path, top))
         for origin in sorted(origins.read_all(self._scratch), key=lambda origin: origin.when):
             if staged := Spool(Entry, self._staged(origin, top)):
@@ -97,7 +97,7 @@ class Base:
             directory.close()
 
     def replace(self, top: bytes, entries: Iterable[Entry], when: int, *, is_sync: bool) -> None:
-        """While it is `locked`."""
+        """Replaces the entries in `top`. Call this while the base is `locked`."""
         others = (row for row in self.rows if not _is_in(row.path, top))
         header = BaseHeader({**self.header.times, os.fsdecode(top): when}, is_sync or self.header.has_synced)
         spool.write(self._file, header, Spool(Entry, overlaid(others, entries)), durable=False)
@@ -108,7 +108,7 @@ def _top_of(listing: Listing, scratch: str) -> bytes:
 
 
 def note_resume(spec: OutputSpec, known: index.Index, listing: Listing, when: int) -> None:
-    """Just before COMMAND, when the index has the exact versions of what came from DEST."""
+    """Adds what came from DEST to the base. Just before COMMAND, the index has the exact versions."""
     top, scratch = _top_of(listing, spec.scratch), os.fsencode(spec.scratch)
     resumed = (
         replace(row.entry, path=os.path.join(top, row.entry.path))
@@ -129,7 +129,7 @@ def note_resume(spec: OutputSpec, known: index.Index, listing: Listing, when: in
 
 
 def of_last_sync(scratch: str) -> Spool[Entry] | None:
-    """For `marked`. It must be read before the cut, as a base that is newer would turn the roles round."""
+    """The base, for `marked`. Read it before the cut: by a newer one, a stale copy would look changed."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         if spool.read_header(f"{scratch}/{layout.LEDGERS}/base", BaseHeader).has_synced:
             return Base(scratch).rows
@@ -160,7 +160,7 @@ def marked(
 
 
 def _compared(rows: Iterable[Entry], cut: Cut, known: index.Index) -> tuple[Spool[_Mark], set[bytes]]:
-    """And the directories that hold something new or changed."""
+    """A mark for each synced name, and the directories that hold something new or changed."""
     start = os.path.join(_top_of(cut.listing, cut.spec.scratch), b"")
     own = (replace(row, path=row.path[len(start) :]) for row in rows if row.path.startswith(start))
     present = (change.entry for change in cut.present())

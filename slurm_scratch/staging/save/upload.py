@@ -83,7 +83,7 @@ class Upload:
         self.may_append = self._terms.can_extend and not stage.is_visible
 
     def run(self, changes: Iterable[Change], seconds: float = math.inf) -> tuple[Spool[Change], Uploaded]:
-        """The changes that are ready to be made. After `seconds`, it begins no more files."""
+        """Returns the changes that are ready to be made. After `seconds`, no more files are begun."""
         self._seconds, self._deadline = seconds, math.inf
         workers, self._linked = self._dest.workers(), Spool(Change)
         batches = parallel.ordered(self._save_batch, self._batches(changes, workers.count), workers)
@@ -120,7 +120,7 @@ class Upload:
         )
 
     def _batches(self, changes: Iterable[Change], workers: int) -> Iterator[list[Change]]:
-        """Long runs keep threads out of one another's directories, each of which takes one name at a time."""
+        """Large batches keep threads out of one another's directories, which take one name at a time."""
         batch, weight = list[Change](), 0.0
         share = 1 / min(_BATCH_FILES, 1 + self._cut.changed_files // (4 * workers))
         for change in changes:
@@ -313,7 +313,7 @@ class Upload:
         return self._staged(change, contents.digest(), stale_journals(entry.path, start, self._cut.journals))
 
     def _has_only_grown(self, change: Change, found: os.stat_result, contents: Contents) -> bool:
-        """And can be extended in place. Another name of DEST's copy may be someone's snapshot."""
+        """Whether DEST's copy can be extended in place. A hard link to it may be someone's snapshot."""
         entry, was = change.entry, change.was
         if not (self.may_append and was and found.st_size < entry.size) or entry.path in self._whole:
             return False

@@ -21,7 +21,7 @@ _PULSE, _POLL, _ASK_EVERY = 5.0, 0.2, 15.0
 
 
 def announce(attempt: Attempt, nodes: Sequence[str]) -> None:
-    """These nodes will rescue what the attempt does not save."""
+    """Stores that these nodes will rescue what the attempt does not save."""
     with open(f"{attempt.directory}/due", "w") as file:
         file.write(hostlist.fold(nodes))
 
@@ -61,7 +61,7 @@ def shown_as_busy(directory: str, node: str, meter: Meter) -> Iterator[None]:
 
 
 def for_rescue(hidden: str, name: str, meter: Meter, say: Callable[[str], None]) -> None:
-    """Until each node's part is there, or that node is down or has let the time pass."""
+    """Waits until each node's part is there, or that node is down or has let the time pass."""
     signs: set[str] = set()
     down: set[str] = set()
     moved_at, asked_at = time.monotonic(), None

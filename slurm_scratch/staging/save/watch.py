@@ -80,7 +80,7 @@ class WatchedFile:
 
 
 def look_until_still(files: Mapping[bytes, WatchedFile], unread: set[bytes]) -> tuple[View, bytes]:
-    """Their entries, and the path of one that would not keep still. Those in `unread` get no digest."""
+    """The files' entries, and the path of any that kept changing. Files in `unread` get no digest."""
 
     def look() -> View:
         return {path: file.look(path not in unread) for path, file in files.items()}
@@ -118,7 +118,7 @@ class WatchedDirectories:
         return directory in self._directories and not (is_in_both and self._counts[directory] > _FEW_NAMES)
 
     def look(self) -> View:
-        """It gives up once it has more than `MOST_SEEN`."""
+        """What differs from the listing. The look ends once it has found more than `MOST_SEEN`."""
         view: View = {}
         for path, entry in self._differences():
             view[path] = entry

@@ -25,7 +25,7 @@ def versions(directory: str) -> list[Stamp]:
 
 
 def note(dest: Dest, parts: list[Part], is_final: bool) -> None:
-    """Before a commit, for later saves and the rescue."""
+    """Stores the versions that are about to be committed, for later saves and the rescue."""
     attempt, earlier = dest.attempt, versions(dest.attempt.directory)
     if not parts or (is_final and not earlier):
         return

@@ -88,14 +88,14 @@ class Pack:
             self._failure = None
 
     def add_link(self, name: bytes, entry: Entry) -> bool:
-        """False unless it is a later name of a file that is in this pack."""
+        """Adds a hard link and returns True, if this pack has the entry's file under another name."""
         first = self._firsts.setdefault(entry.inode, name) if entry.has_other_names else name
         if first != name:
             self._header(name, entry, tarfile.LNKTYPE, 0, first)
         return first != name
 
     def forget_links(self) -> None:
-        """For the files of another node, whose inodes are its own."""
+        """Call this before adding another node's files, whose inodes are its own."""
         self._firsts.clear()
 
     def add(self, name: bytes, entry: Entry, blocks: Blocks = (), runs: Runs | None = None) -> None:
