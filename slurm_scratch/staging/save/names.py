@@ -7,7 +7,6 @@
 A node keeps the name that it has, so that a file which grows stays in its place.
 """
 
-import collections
 import heapq
 import itertools
 import os
@@ -131,9 +130,11 @@ class Names:
         """The files and bytes that are the same as another node's."""
         files = size = 0
         for group in self._by_path():
-            counts = collections.Counter((bid.size, bid.digest) for bid in _files_held(group))
-            for (file_size, _), count in counts.items():
-                files, size = files + count - 1, size + file_size * (count - 1)
+            seen = set()
+            for bid in _files_held(group):
+                if (bid.size, bid.digest) in seen:
+                    files, size = files + 1, size + bid.size
+                seen.add((bid.size, bid.digest))
         return files, size
 
     def rulings(self) -> dict[int, Spool[Ruling]]:
