@@ -16,7 +16,7 @@ class Listing(TypedDict):
     """What --json prints."""
 
     entries: list[Item]
-    # Past the most that a node lists.
+    # How many entries are past the most that a node lists.
     omitted: int
     # Why each of these nodes gave no answer.
     failures: dict[str, str]
@@ -53,7 +53,9 @@ def as_table(entries: list[Item]) -> str:
 
 def _row(group: list[Item]) -> list[str]:
     entry = max(group, key=lambda entry: entry["modified"])
-    ending = "/" if entry["kind"] == "directory" else f" -> {entry['target']}" if entry["target"] else ""
+    ending = "/" if entry["kind"] == "directory" else ""
+    if entry["target"]:
+        ending = f" -> {entry['target']}"
     return [
         hostlist.fold([each["node"] for each in group]),
         format_size(entry["bytes"]) if entry["kind"] == "file" else "-",

@@ -48,8 +48,9 @@ class Inspector(Worker):
         self._file: IO[bytes] | None = None
 
     def list_path(self, given: str) -> Listed | None:
-        """What is in a directory, one file, or what a pattern matches. None if there is no such thing."""
-        if (path := _find(given)) and os.path.isdir(path):
+        """Lists a directory, one file, or what a pattern matches. Returns None if there is no such thing."""
+        path = _find(given)
+        if os.path.isdir(path):
             top, names = path, [name for name in os.listdir(path) if not name.startswith(".scratch-")]
         elif path:
             top, names = os.path.dirname(path), [os.path.basename(path)]
@@ -59,7 +60,7 @@ class Inspector(Worker):
         return Listed(list(filter(None, items)), max(0, len(names) - MOST_LISTED)) if top else None
 
     def read_end(self, given: str, lines: int) -> Text | None:
-        """A file's last lines, of which `read_on` gives any that do not fit. None if it does not exist."""
+        """Returns a file's last lines, or None if there is no file. `read_on` gives any that do not fit."""
         self._given, self._file = given, _open(given)
         if not self._file:
             return None
@@ -73,7 +74,7 @@ class Inspector(Worker):
         ctypes.CDLL(None).signal(signal.SIGTERM, None)  # Python lets only its main thread do this.
 
     def read_on(self) -> Text | None:
-        """What has been added since the last read. A file that has been replaced is first read to its end."""
+        """Returns what has been added since the last read. A replaced file is first read to its end."""
         old = self._file
         if old and os.fstat(old.fileno()).st_size < old.tell():
             old.seek(0)
@@ -95,15 +96,17 @@ class Inspector(Worker):
 
     def _start_of_last(self, file: IO[bytes], lines: int) -> int:
         size = os.fstat(file.fileno()).st_size
+        if not lines:
+            return size
         # A newline that ends the file begins no line.
-        for end in range(size - 1, 0, -_STEP) if lines else ():
+        for end in range(size - 1, 0, -_STEP):
             self.node.meter.advance(0)
             start = max(0, end - _STEP)
             block = os.pread(file.fileno(), end - start, start)
             if block.count(b"\n") >= lines:
                 return start + len(block.rsplit(b"\n", lines)[0]) + 1
             lines -= block.count(b"\n")
-        return 0 if lines else size
+        return 0
 
     def ask_runs(self, job: str) -> list[requests.Answer]:
         return requests.ask_each(location.real_dir(job) or str(location.path()), self.node.meter)
@@ -114,7 +117,7 @@ class Inspector(Worker):
 
 
 def _places(given: str) -> list[tuple[str, str]]:
-    """Each directory that `given` may be relative to, and the path that it then means."""
+    """Returns each directory that `given` may be relative to, and the path that it then means."""
     if not given:
         raise UsageError("'' is not a path", "check that the variable that holds it is set")
     if not os.path.isdir(scratch := str(location.path())):
@@ -129,7 +132,7 @@ def _places(given: str) -> list[tuple[str, str]]:
 
 
 def _here_copies(scratch: str) -> list[str]:
-    """Where the COMMAND of a `run --here` is working."""
+    """Returns the directory in which the COMMAND of each `run --here` is working."""
     job_dir = location.real_dir(job_id() or "") or scratch
     if not os.path.isdir(f"{job_dir}/{layout.NOTES}"):
         return []
@@ -151,8 +154,9 @@ def _matching(pattern: str) -> tuple[str, list[str]]:
 
 
 def _item(node: str, directory: str, name: str) -> Item | None:
+    path = os.path.join(directory, name)
     try:
-        found = os.lstat(path := os.path.join(directory, name))
+        found = os.lstat(path)
         target = os.readlink(path) if stat.S_ISLNK(found.st_mode) else None
     except FileNotFoundError:
         return None
@@ -163,8 +167,9 @@ def _item(node: str, directory: str, name: str) -> Item | None:
 
 def _open(given: str) -> IO[bytes] | None:
     try:
+        path = _find(given)
         # To open a FIFO would wake its writer, and to read it would take the job's data.
-        if not stat.S_ISREG(os.stat(path := _find(given)).st_mode):
+        if not stat.S_ISREG(os.stat(path).st_mode):
             raise ScratchError(f"{given} is not a regular file", "`scratch ls` shows what is in a directory")
         return open(path, "rb", buffering=0)
     except (FileNotFoundError, NotADirectoryError):

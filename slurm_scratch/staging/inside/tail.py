@@ -26,7 +26,7 @@ class Tail:
         self._last, self._told = "", set[str]()
 
     def show(self, lines: int, follows: bool) -> bool:
-        """False if some node has failed."""
+        """Returns False if some node has failed."""
         visit = self._visit
         texts = _found(visit.ask(Inspector.read_end, self._path, lines))
         if not texts:
@@ -48,7 +48,7 @@ class Tail:
         return not visit.failures
 
     def _print(self, texts: dict[str, Text]) -> None:
-        """One node's at a time, so that a long answer is not cut in the middle of a line."""
+        """Prints one node's text at a time, so that a long answer is not cut in the middle of a line."""
         for node, text in texts.items():
             if text.is_anew:
                 say(f"{node}: {self._path} has been replaced or cut short")
@@ -56,19 +56,21 @@ class Tail:
                 gap = "\n" if self._last else ""
                 sys.stdout.write(f"{gap}==> {node}: {printable(self._path)} <==\n")
                 sys.stdout.flush()
-            self._last = node if text.data else self._last
-            self._write(text)
-            while text.has_more and (more := self._visit.ask_one(node, Inspector.read_on)):
-                self._write(text := more)
+            if text.data:
+                self._last = node
+            self._write_all(node, text)
 
-    def _write(self, text: Text) -> None:
-        sys.stdout.buffer.write(text.data)
-        sys.stdout.buffer.flush()
+    def _write_all(self, node: str, text: Text | None) -> None:
+        while text:
+            sys.stdout.buffer.write(text.data)
+            sys.stdout.buffer.flush()
+            text = self._visit.ask_one(node, Inspector.read_on) if text.has_more else None
 
     def _tell_of_failures(self) -> None:
         if new := self._visit.failures.keys() - self._told:
             self._told |= new
-            say(str(error := self._visit.error(new)), error.hint)
+            error = self._visit.error(new)
+            say(str(error), error.hint)
 
     def _has_ended(self) -> bool:
         number = int(self._visit.job.id)

@@ -21,7 +21,7 @@ _RUNNING = ("RUNNING", "SIGNALING", "RESIZING")
 
 
 def running_job(text: str, nodelist: str | None = None) -> Job:
-    """With only the nodes of `nodelist`, or of the component that `text` names."""
+    """The job that is returned has only the nodes of `nodelist`, or of the component that `text` names."""
     wanted, text = ids.parse(text), text.strip()
     rows = ids.own_jobs(wanted.number)
     if wanted.tasks:

@@ -66,7 +66,7 @@ def sync(given: str, config: Config) -> Synced:
 
 
 def _resolved(given: str, scratch: str) -> str:
-    """Relative to scratch. `given` is relative to the current directory if that is in scratch."""
+    """Returns PATH relative to scratch. `given` starts from the current directory if that is in scratch."""
     real, start = os.path.realpath(scratch), scratch
     with contextlib.suppress(FileNotFoundError):
         start = os.getcwd() if paths.is_within(os.getcwd(), real) else scratch
@@ -83,7 +83,8 @@ def _resolved(given: str, scratch: str) -> str:
 
 def _is_done_by_another(scratch: str, path: str, asked: int, nodes: int) -> bool:
     """Waits while a sync is under way. In a step, it is likely that the first node's ranks are asking too."""
-    head_start = min(5.0, 1 + nodes / 100) if os.environ.get("SLURM_NODEID", "0") != "0" else 0
+    is_first_node = os.environ.get("SLURM_NODEID", "0") == "0"
+    head_start = 0 if is_first_node else min(5.0, 1 + nodes / 100)
     turn, deadline = node.turn(scratch), time.monotonic() + head_start
     while not node.is_synced_since(scratch, path, asked):
         if try_lock(turn):
@@ -133,7 +134,7 @@ class Sync:
         return results
 
     def _deliver(self) -> Plan:
-        """Changes nothing in PATH."""
+        """Plans the sync, and brings the files to each node that needs them. Nothing in PATH changes yet."""
         agents = self._agents
         offers = self._require_all(agents.on().attempt(Syncer.bids, self._path))
         plan = agents.here("planning", lambda: Plan([self._metered(own) for own in offers.values()]))

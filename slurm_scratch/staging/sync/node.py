@@ -36,7 +36,7 @@ _INCOMING, _BEGAN = "incoming", "began"
 
 
 def turn(scratch: str) -> Handle:
-    """It is locked on every node while a sync is under way."""
+    """Opens the directory that is locked on every node while a sync is under way."""
     return work_directory(scratch, "/sync")
 
 
@@ -94,7 +94,7 @@ class Syncer(Sink):
         return self._listing.child(_SCRATCH, path)
 
     def _bases(self) -> Iterator[tuple[bytes, tuple[Entry, bool]]]:
-        """By path: each row of the base, and whether it has been staged in since that was stored."""
+        """Yields each row of the base by its path, and whether a stage-in has changed the stored row."""
         base = synced.Base(self._scratch)
         for row, stored in spool.joined(spool.by_path(base.under(self._top)), spool.by_path(base.rows)):
             if row:
@@ -114,7 +114,7 @@ class Syncer(Sink):
         return Bid(self.node.name, entry, State.SAME, is_staged, entry)
 
     def _digest(self, entry: Entry) -> int:
-        """Of as many bytes as were listed. Raises Changed unless that is the digest it has, if it has one."""
+        """Reads as many bytes as were listed. Raises Changed if `entry` has a digest, and theirs differs."""
         source, label = self._listing.source(entry), os.fsdecode(entry.path)
         self.node.meter.advance(0, label)
         return Contents(entry, source, label, self.node.meter, may_grow=True).digest()
@@ -151,10 +151,10 @@ class Syncer(Sink):
             self.node.meter.advance(piece.length, os.fsdecode(entry.path), is_last)
 
     def _with_own(self) -> Iterator[tuple[int, Order | None, Entry | None]]:
-        """For each name: its order with that one's number, and what this node listed."""
+        """Yields for each name the number of its order, that order, and what this node listed."""
         orders = ((order.entry.path, (number, order)) for number, order in enumerate(self._orders))
-        held = (bid.entry for bid in self._bids if bid.state is not State.REMOVED)
-        for numbered, own in spool.joined(orders, spool.by_path(held)):
+        listed = (bid.entry for bid in self._bids if bid.state is not State.REMOVED)
+        for numbered, own in spool.joined(orders, spool.by_path(listed)):
             number, order = numbered or (0, None)
             yield number, order, own
 
@@ -188,7 +188,7 @@ class Syncer(Sink):
                 gone.add(own)
         for entry in reversed(gone):
             self._remove(tree, entry)
-        # The first has directories open that may have gone.
+        # The first tree has directories open that may have gone.
         tree, size = self._tree(), 0
         for number, order, own in self._with_own():
             if not order or not self._needed[number]:
@@ -218,7 +218,7 @@ class Syncer(Sink):
                 raise tree.failure(_as_sent(0, entry), error) from None
 
     def _put(self, tree: Destination, number: int, entry: Entry) -> Entry:
-        """Returns its row of the base."""
+        """Gives `entry` its name in PATH, and returns its row of the base."""
         assert self._incoming
         self.node.meter.advance(0)
         if entry.kind == DIRECTORY:
@@ -236,8 +236,9 @@ class Syncer(Sink):
         return replace(entry, ctime=now.ctime, inode=now.inode)
 
     def conclude(self) -> None:
-        """Once all nodes have applied their orders. Until then, what one took counts as its own change."""
-        with (base := synced.Base(self._scratch)).locked():
+        """Stores the base, after all nodes have applied. Until then, what a node took is its own change."""
+        base = synced.Base(self._scratch)
+        with base.locked():
             base.replace(self._top, self._base, self._began, is_sync=True)
         directory = work_directory(self._scratch, f"/sync/{self._path}")
         descriptors.write_text(directory, _BEGAN, str(self._has_turn_since))
@@ -266,7 +267,8 @@ def _is_as_listed(now: Entry | None, listed: Entry | None) -> bool:
 
 
 def _as_sent(number: int, entry: Entry) -> manifest.Entry:
-    stored, link = 0 if entry.is_sparse else entry.size, LinkText(entry.link) if entry.link else None
+    stored = 0 if entry.is_sparse else entry.size
+    link = LinkText(entry.link) if entry.link else None
     return manifest.Entry(
         number,
         entry.kind,

@@ -28,12 +28,14 @@ from slurm_scratch.staging.save.spool import Spool
 
 class State(enum.IntEnum):
     SAME = 0
-    # Or new.
+    # A new name counts as changed.
     CHANGED = 1
     REMOVED = 2
 
 
 class Bid(Row):
+    """A node says what it has under one name, and whether that has changed."""
+
     node: str
     entry: Entry
     state: State
@@ -44,6 +46,8 @@ class Bid(Row):
 
 
 class Order(Row):
+    """Every node is to have this under one name."""
+
     entry: Entry
     # The nodes that have it already, of which the first sends it. With none, it is to be removed.
     holders: list[str]
