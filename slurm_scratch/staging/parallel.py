@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MOST_WORKERS = 64
-# Their inode numbers and times mean the same on every node that mounts them.
+# The inode numbers and times of these filesystems mean the same on every node that mounts them.
 _NETWORK = "nfs lustre gpfs beegfs ceph wekafs panfs cifs smb3 virtiofs 9p dvs pvfs2 afs fuse"
 # Seconds between looks at whether there are enough threads.
 _WINDOW = 0.05
@@ -29,7 +29,7 @@ def cpus() -> int:
 
 
 def network_filesystem(device: int) -> str:
-    """The type of a filesystem that is on a server; empty for any other."""
+    """Returns the type of a filesystem that is on a server, and nothing for any other."""
     kind = next((mount.filesystem for mount in mounts.on_device(device)), "")
     return kind if kind.startswith(tuple(_NETWORK.split())) and kind != "fuseblk" else ""
 
@@ -44,7 +44,7 @@ class Growing:
         self._active: dict[int | None, float] = {}
 
     def waited(self, seconds: float, threads: list[threading.Thread]) -> None:
-        """A result has come, after so long."""
+        """Counts the wait for one result, and raises `count` if the threads have been mostly idle."""
         self._waited += seconds
         if self.count == self._most or (elapsed := time.monotonic() - self._since) < _WINDOW:
             return
@@ -58,7 +58,7 @@ class Growing:
 
 
 def _active_time(thread: int | None) -> float:
-    """The seconds for which a thread has run or stood in line for a processor: a busy node is not storage."""
+    """Returns the seconds that a thread has run or waited for a processor. Neither is a wait for storage."""
     try:
         with open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
             return sum(map(int, file.read(100).split()[:2])) / 1e9
@@ -82,8 +82,9 @@ def ordered(function: Callable[[T], R], items: Iterable[T], workers: int | Growi
 
     def work() -> None:
         while (task := todo.get()) and not abandoned.is_set():
-            _report(function, task[:1], task[1])
-            del task
+            item, outcome = task
+            _report(function, (item,), outcome)
+            del task, item, outcome  # An idle thread must not keep them in memory.
 
     def awaited(get: Callable[[Any], R], argument: object) -> R:
         start = time.monotonic()

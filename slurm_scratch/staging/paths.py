@@ -11,6 +11,8 @@ from slurm_scratch.slurm.job import user_name
 _PATTERN = re.compile(r"%(\d{0,2})(.?)", re.DOTALL)
 # What sbatch gives for %a outside an array.
 _NO_TASK = "4294967294"
+# sbatch pads a number to no more digits than this.
+_WIDEST = 10
 # Stands for %N until a node puts its own name there. No path can hold it.
 NODE = "\0"
 # Linux follows no more symlinks than this in one path.
@@ -24,7 +26,7 @@ def typed(given: str) -> str:
 
 
 def inside(scratch: str, given: str) -> str:
-    """`given` relative to `scratch`: empty for the directory itself."""
+    """Returns `given` relative to `scratch`, which is empty for that directory itself."""
     path = os.path.normpath(os.path.join(scratch, os.path.expanduser(typed(given))))
     for base in (scratch, os.path.realpath(scratch)):
         if is_within(path, base):
@@ -38,7 +40,7 @@ def is_within(path: AnyStr, directory: AnyStr) -> bool:
 
 
 def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
-    """An absolute DEST with its patterns filled in, but for `NODE`."""
+    """Returns an absolute DEST with its patterns filled in, but for `NODE`."""
     job = env.get("SLURM_JOB_ID") or "local"
     values = {
         "j": job,
@@ -52,9 +54,9 @@ def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
         width, letter = match.groups()
         if letter in values:
             value = values[letter]
-            return _component(
-                value.zfill(min(10, int(width or 0))) if letter in "jAa" and value.isdigit() else value
-            )
+            if letter in "jAa" and value.isdigit():
+                value = value.zfill(min(_WIDEST, int(width or 0)))
+            return _component(value)
         if letter in ("%", "N"):
             return NODE if letter == "N" else "%"
         hint = "DEST takes %j %A %a %x %u and %N; write %% for a percent sign"
@@ -65,9 +67,9 @@ def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
     if head.startswith("~") and "%" not in head:
         return os.path.abspath(os.path.expanduser(head) + slash + _PATTERN.sub(filled, rest))
     path = _PATTERN.sub(filled, given)
-    return (
-        os.path.join("" if os.path.isabs(path) else os.getcwd(), path).rstrip("/").removesuffix("/.") or "/"
-    )
+    if not os.path.isabs(path):
+        path = os.path.join(os.getcwd(), path)
+    return path.rstrip("/").removesuffix("/.") or "/"
 
 
 def _component(text: str) -> str:
@@ -85,5 +87,5 @@ def on_node(dest: str, node: str) -> str:
 
 
 def common_part(dest: str) -> str:
-    """The directory that holds every node's DEST."""
+    """Returns the directory that contains every node's DEST."""
     return os.path.dirname(dest.partition(NODE)[0]) if NODE in dest else dest

@@ -68,7 +68,10 @@ def shown(
 
     def report() -> None:
         while not ended.wait(0.25 if terminal else min(_LOG_EVERY, max(10, time.monotonic() - start))):
-            (draw if terminal else say)(text(printable(name)[:20] if terminal else name))
+            if terminal:
+                draw(text(printable(name)[:20]))
+            else:
+                say(text(name))
 
     reporter = parallel.spawn(report)
     try:
@@ -98,7 +101,8 @@ class Messages:
         parallel.spawn(self._write)
 
     def say(self, message: str, hint: str | None = None) -> None:
-        self._queue.put((message, hint, written := threading.Event()))
+        written = threading.Event()
+        self._queue.put((message, hint, written))
         self._is_behind = not written.wait(0 if self._is_behind else 2)
 
     def _write(self) -> None:

@@ -45,12 +45,13 @@ def serve(agents: Agents, scratch: str, save: Callable[[], Answer]) -> None:
     """From now until the agents end, each request is answered by a call of `save` that began after it."""
 
     def keep_serving(job: str) -> None:
-        if not channel.on().attempt(Desk.open, job, scratch)[0]:  # The disk may be full.
+        opened, _ = channel.on().attempt(Listener.open, job, scratch)
+        if not opened:  # The disk may be full.
             return
         while not agents.meter.stopped:
             try:
-                channel.call(Desk.wait)
-                channel.call(Desk.answer, _outcome(save))
+                channel.call(Listener.wait)
+                channel.call(Listener.answer, _outcome(save))
             except ScratchError:  # An agent that is only stuck may come back.
                 time.sleep(1)
 
@@ -78,12 +79,12 @@ def send(connection: socket.socket, message: object) -> None:
 
 
 def receive(connection: socket.socket, kind: Any) -> Iterator[Any]:
-    """What `send` has sent, until the other end hangs up."""
+    """Yields what `send` has sent, until the other end hangs up."""
     with contextlib.suppress(OSError), connection.makefile("rb") as lines:
         yield from (codec.decode(kind, json.loads(line)) for line in lines if line.endswith(b"\n"))
 
 
-class Desk(Worker):
+class Listener(Worker):
     """Takes the requests for one `run`."""
 
     def __init__(self, node: NodeContext) -> None:
@@ -99,12 +100,13 @@ class Desk(Worker):
         self._socket.listen()
 
     def wait(self) -> None:
-        """Until there is a request. All that have come by then get the same answer."""
+        """Waits for a request. All that have come by then get the same answer."""
         while True:
             self.node.meter.advance(0)
             self._socket.settimeout(0 if self._waiting else _TICK)
             try:
-                self._waiting.append(self._socket.accept()[0])
+                connection, _ = self._socket.accept()
+                self._waiting.append(connection)
             except BlockingIOError:
                 return
             except TimeoutError:
@@ -122,7 +124,7 @@ class Desk(Worker):
 
 
 def ask_each(top: str, meter: Meter) -> list[Answer]:
-    """Of each `run` that takes requests in the job's directory `top`."""
+    """Asks each `run` that takes requests in the job's directory `top` to save, and returns the answers."""
     try:
         directory = descriptors.open_directory(f"{top}/{_SOCKETS}")
     except FileNotFoundError:
@@ -139,7 +141,7 @@ def ask_each(top: str, meter: Meter) -> list[Answer]:
 
 
 def _await_answer(connection: socket.socket, meter: Meter) -> Answer:
-    """For as long as it takes: the `run` gives up a save that has stalled."""
+    """This wait has no limit, since the `run` itself gives up a save that has stalled."""
     with connection:
         while not select.select([connection], [], [], _TICK)[0]:
             meter.advance(0)

@@ -58,7 +58,7 @@ class NodeRescue:
         # The user may be making this rescue too, with credentials of their own.
         self._notes = descriptors.open_directory(f"{self._parked}/{layout.NOTES}")
         fcntl.flock(self._notes.fd, fcntl.LOCK_EX)
-        # Before the copy, since one that ends during it may have written what it misses.
+        # This comes before the copy, since a writer that ends meanwhile may add what the copy misses.
         self._writer = leftovers.lasting_writer_in(self._parked)
         failures, work = [], []
         for name in notes.names(self._parked):
@@ -77,7 +77,7 @@ class NodeRescue:
         # A process has one umask. A note of format 1 does not give the job's, so its results stay private.
         for umask in {_umask(note) for note, _, _ in work}:
             os.umask(umask)
-            alike = [item for item in work if _umask(item[0]) == umask]
+            alike = [(note, path, dest) for note, path, dest in work if _umask(note) == umask]
             failures += filter(None, parallel.unordered(lambda item: self._try(*item), alike, _AT_ONCE))
         journal.flush()
         return failures
@@ -88,11 +88,12 @@ class NodeRescue:
         is_all_saved = self._is_all_saved(note, path)
         if is_all_saved and not self._writer and not journal.find(f"{name}@{self._node}").state:
             return None
-        report = events.Try(saver, name, path, dest, self._parked, self._until)
+        report = events.RescueReport(saver, name, path, dest, self._parked, self._until)
         try:
             note.check_place()
             spec = OutputSpec(*astuple(note.save.spec)) if note.save else OutputSpec(*self._split(path), dest)
-            if to := report.before.to if os.path.isabs(report.before.to) else self._to:
+            to = report.before.to if os.path.isabs(report.before.to) else self._to
+            if to:
                 spec = replace(spec, dest=self._place_in(to, report.before.to_inode, note, path))
             may_commit = not (to or note.is_reused)
             save = note.save if note.save and may_commit else self._on_its_own(spec, _umask(note))
@@ -115,7 +116,7 @@ class NodeRescue:
         return failure
 
     def _is_all_saved(self, note: notes.Note, path: str) -> bool:
-        """Then DEST is not looked at, since the user may have moved or changed what is there."""
+        """If all is saved, DEST is not looked at, since the user may have moved or changed what is there."""
         if not note.saved_until or os.path.isabs(path):
             return False
         return not leftovers.may_have_grown(os.path.normpath(f"{self._parked}/{path}"), note.saved_until)

@@ -1,4 +1,4 @@
-"""`scratch run`: stage in, run a command, and save its results however it ends."""
+"""The side of `scratch run` that is the user's command. It takes the steps of a run in their order."""
 
 import contextlib
 import os
@@ -41,16 +41,18 @@ from slurm_scratch.text import say
 
 
 def run(request: Request, config: Config) -> int:
-    """The exit status."""
+    """Returns the exit status of `scratch run`."""
     request.check()
     due.await_rescues(inputs.places(request.inputs), config)
     inputs.check(request.inputs, request.command, request.here)
     job = current_job()
-    if job and (key := ranks.key_for(request, scratch := str(location.job_dir(config)))):
-        rank = ranks.meet(request, config, job, scratch, key)
-        if isinstance(rank, ranks.Follower):
-            return rank.run(config, job)
-        return Run(request, config, rank.agents, scratch, rank).run()
+    if job:
+        scratch = str(location.job_dir(config))
+        if key := ranks.key_for(request, scratch):
+            rank = ranks.meet(request, config, job, scratch, key)
+            if isinstance(rank, ranks.Follower):
+                return rank.run(config, job)
+            return Run(request, config, rank.agents, scratch, rank).run()
     if request.here and job:
         here.check(request.command, len(job.nodes), request.per_node)
     # No step can start once a job is being killed, so the agents that will save are started now.
@@ -125,7 +127,8 @@ class Run:
                 raise
             command = processes.Command(self._token, processes.now())
             status, has_failed = self._run_command(launch, caught)
-            outcome = self._conclude(self._save(command, has_failed), has_failed, caught)
+            is_saved = self._save(command, has_failed)
+            outcome = self._conclude(is_saved, has_failed, caught)
             if self._leader:
                 self._leader.status = outcome
             return status or outcome
@@ -157,7 +160,8 @@ class Run:
         names = set(agents.call(fixed_path.Renamer.enter, job_dir).values())
         if request.needs_fixed_path and self._scratch == job_dir:
             dest = agents.here("reading the outputs' paths", lambda: request.first_dest(job_dir))
-            names.add(real := fixed_path.take(agents, job_dir, dest, request.resume))
+            real = fixed_path.take(agents, job_dir, dest, request.resume)
+            names.add(real)
         return real, sorted(names - {job_dir})
 
     def _prepare(self, real: str) -> Launch:
@@ -188,7 +192,7 @@ class Run:
         return inputs.stage(agents, self._scratch, self._config, given, background=self._background)
 
     def _run_command(self, launch: Launch, caught: signals.Caught) -> tuple[int, bool]:
-        """Its status, and whether it has failed in any rank."""
+        """Returns COMMAND's exit status, and whether COMMAND has failed in any rank."""
         leader, limit, background = self._leader, self._limit, self._background
         if background:
             background.start()
@@ -197,7 +201,8 @@ class Run:
         if limit:
             limit.watch(lambda: self._outputs.longest_save, lambda number: self._signal(caught, number))
         status = launch.run(self._request.command, caught, self._outputs.start_saving)
-        has_failed = bool(leader and leader.wait(status)) or status != 0
+        has_other_failed = leader.wait(status) if leader else False
+        has_failed = has_other_failed or status != 0
         self._outputs.stop_saving()
         # Once COMMAND has been warned, what it leaves running must be killed in time too.
         if limit and not limit.has_warned:
@@ -209,7 +214,7 @@ class Run:
         return status, has_failed
 
     def _signal(self, caught: signals.Caught, number: int) -> None:
-        """For the time limit."""
+        """Gives the time limit's signal to COMMAND, in every rank."""
         if self._leader:
             self._leader.signal(number)
         caught.give(number)
@@ -218,18 +223,19 @@ class Run:
             self._agents.channel().on().attempt(CommandWatcher.kill, self._token)
 
     def _conclude(self, is_saved: bool, has_failed: bool, caught: signals.Caught) -> int:
-        """The status of a run whose COMMAND exited with 0."""
+        """Tidies DEST, and requeues unfinished work. Returns the status for a COMMAND that exited with 0."""
         is_unfinished = bool(self._limit and self._limit.has_warned)
         self._outputs.tidy(has_succeeded=is_saved and not (has_failed or is_unfinished))
         if self._limit and is_unfinished:
             journal.flush()
-            self._limit.go_on(is_saved, any(output.save.has_saved for output in self._outputs), caught)
+            has_changed = any(output.save.has_saved for output in self._outputs)
+            self._limit.try_requeue(is_saved, has_changed, caught)
         if not is_saved:
             return NOT_SAVED
         return UNFINISHED if is_unfinished else 0
 
     def _save(self, command: processes.Command, has_failed: bool) -> bool:
-        """True if everything is saved."""
+        """Makes the final saves, and returns whether everything is saved."""
         agents, directories = self._agents, [output.spec.full_path for output in self._outputs]
         if not agents.job:  # With no node to rescue them, the results just stay where they are.
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -253,6 +259,6 @@ class Run:
         # The caller may be on a login host. A rank is on a node, whose agent looks.
         beside = None if self._agents.is_in_process or self._leader else on_this_host
         nodes = self._agents.on(beside=beside)
-        waited = nodes.attempt(CommandWatcher.wait, self._scratch, directories, has_failed)
-        found += [*waited[0].values(), leftovers.Leftovers()]
+        on_nodes, _ = nodes.attempt(CommandWatcher.wait, self._scratch, directories, has_failed)
+        found += [*on_nodes.values(), leftovers.Leftovers()]
         return max(found, key=lambda left: (bool(left.writing), left.is_in_scratch, left.processes))

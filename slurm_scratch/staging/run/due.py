@@ -20,7 +20,7 @@ from slurm_scratch.text import say
 
 # Seconds that the last node has to commit the rescues, before the reader does.
 _TO_COMMIT = 30
-# In an attempt's directory: a reader has waited for it in vain. It holds the signs of life that there were.
+# A reader that has waited in vain leaves this file in the attempt's directory, with `_signs_of_life` in it.
 _OVERDUE = "overdue"
 
 
@@ -36,7 +36,9 @@ def await_rescues(sources: Iterable[str], config: Config) -> None:
 
 
 def _hidden_directories(sources: set[str], meter: Meter) -> Iterator[str]:
-    """Those of the DESTs that are, or hold, one of `sources`. No directory is listed, as it may be large."""
+    """Yields the hidden directory of each DEST that is, or contains, one of `sources`.
+
+    No directory is listed, as it may be large."""
 
     def place_of(source: str) -> str:
         meter.advance(0, source)
@@ -60,7 +62,7 @@ def _may_be_archive(path: str) -> bool:
 
 
 def _await_attempts(hidden: str, since: float, meter: Meter) -> None:
-    """All rescues have had since `since` to begin, so many that never come take no longer than one."""
+    """The time for a rescue to begin counts from `since`, so waits for rescues that never come overlap."""
     from slurm_scratch.staging.save import waiting
 
     attempts = []
@@ -105,7 +107,7 @@ def _await_attempt(hidden: str, name: str, meter: Meter) -> None:
 
 
 def _of_ended_jobs(attempts: Iterable[str]) -> tuple[list[str], bool]:
-    """Also whether Slurm has said so. With no word from it, any of them may have ended."""
+    """Returns the attempts that have ended, and whether Slurm has said so. If not, any may have ended."""
     own = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT') or 0}."
     others = [name for name in attempts if not name.startswith(own)]
     try:

@@ -45,11 +45,14 @@ class Predecessors(Worker):
             lock = note.lock()
             while not (has_ended := try_lock(lock)) and time.monotonic() < deadline:
                 time.sleep(0.05)
-            if has_ended and (now := [each for each in _notes_on(job_dir, wanted) if each.name == note.name]):
-                if now[0].saved_until:  # What is written in PATH from now on is the later run's to save.
-                    note.remove()
-                else:
-                    lines.append(self._settle(now[0], [spec.dest for spec in wanted]))
+            if not has_ended:
+                continue
+            # The note's run may have rewritten or removed it before it let go of the lock.
+            current = next((each for each in _notes_on(job_dir, wanted) if each.name == note.name), None)
+            if current and current.saved_until:  # What PATH gets from now on is the later run's to save.
+                note.remove()
+            elif current:
+                lines.append(self._settle(current, [spec.dest for spec in wanted]))
         return lines
 
     def _settle(self, note: Note, dests: list[str]) -> str:
@@ -69,11 +72,13 @@ class Predecessors(Worker):
         return f"rescued {what} to {paths.on_node(dest, self.node.name)}"
 
     def _rescue(self, note: Note) -> str:
-        """Returns why that is not complete, or nothing. Raises if DEST does not take it."""
+        """Returns why the rescue is not complete, or nothing. Raises if DEST does not take the files."""
         assert note.save
         os.umask(note.save.terms.umask)
-        reopen(saver := Saver(self.node), note.save, note, note.job_dir)
-        if not (rescued := save_alone(saver, note.save.ending, log="")).fault:
+        saver = Saver(self.node)
+        reopen(saver, note.save, note, note.job_dir)
+        rescued = save_alone(saver, note.save.ending, log="")
+        if not rescued.fault:
             events.rescued(saver, rescued)
             journal.flush()
         return rescued.fault
@@ -81,7 +86,7 @@ class Predecessors(Worker):
 
 def _notes_on(job_dir: str, wanted: list[OutputSpec]) -> list[Note]:
     def overlaps(note: Note) -> bool:
-        path = os.path.realpath(os.path.join(job_dir, note.outputs[0][0]))
+        path = os.path.realpath(os.path.join(job_dir, note.path))
         tops = (os.path.realpath(spec.full_path) for spec in wanted)
         return any(paths.is_within(path, top) or paths.is_within(top, path) for top in tops)
 

@@ -20,14 +20,15 @@ _TIMEOUT = 60
 
 class Activation(Worker):
     def link_in_cache(self, copy: str, path: str) -> bool:
-        """False on a node whose copy is the job's own."""
-        if os.path.islink(copy):
-            directory, name = os.path.split(path)
-            cache.link(os.readlink(copy), descriptors.open_directory(directory), name)
-        return os.path.islink(copy)
+        """Links `path` to the copy's cache entry. Returns False if this node's copy is not in the cache."""
+        if not os.path.islink(copy):
+            return False
+        directory, name = os.path.split(path)
+        cache.link(os.readlink(copy), descriptors.open_directory(directory), name)
+        return True
 
     def make_caches(self, directories: list[str]) -> bool:
-        """False on a node that has no cache."""
+        """Returns False on a node that has no cache."""
         try:
             for directory in directories:
                 Path(directory).mkdir(0o700, exist_ok=True)
@@ -39,7 +40,7 @@ class Activation(Worker):
     def activate(
         self, copy: str, original: str, inherited: dict[str, str]
     ) -> tuple[dict[str, str], list[tuple[str, str]]]:
-        """The variables to set, and the warnings with their hints."""
+        """Returns the variables to set, and the warnings with their hints."""
         warnings = env_relocation.warnings(copy)
         # Where the copy is not, as over ssh or on another cluster, no other Python must take its place.
         variables = {"PATH": f"{copy}/bin:{original}/bin:{inherited.get('PATH') or os.defpath}"}
@@ -60,7 +61,7 @@ class Activation(Worker):
 
 
 def _declared(copy: str) -> dict[str, str]:
-    """What packages ask for, and then what `conda env config vars set` has."""
+    """Returns the variables that packages declare. Those of `conda env config vars set` override them."""
     variables: dict[str, str] = {}
     state = f"{copy}/conda-meta/state"
     for path in [*sorted(glob.glob(f"{glob.escape(copy)}/etc/conda/env_vars.d/*")), state]:

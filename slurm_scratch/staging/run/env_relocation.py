@@ -21,7 +21,7 @@ from slurm_scratch.staging.stage_in.target import Adapter
 # In the copy: a JSON list of [message, hint], which each job that uses the copy repeats.
 _WARNINGS = ".scratch-warnings"
 _SITE = r"lib(64)?/[^/]+/site-packages/"
-# Text that may hold the environment's path, beside the files that conda has a record of.
+# Text that may hold the environment's path, beside the files that conda-meta lists.
 _TEXT = re.compile(
     rf"bin/[^/]+|etc/conda/.+|conda-meta/state|share/jupyter/kernels/.+\.json|{_SITE}__editable__[^/]+\.py"
 )
@@ -34,6 +34,8 @@ _ACTIVATE = re.compile(rb"""(?m)^\s*(?:export )?VIRTUAL_ENV=["']?(/.*?)["']?$"""
 _LONGEST_SHEBANG = 127
 # The length of the path that conda's packages are built in.
 _PLACEHOLDER = 255
+# So many bytes of a file show whether it is text, and which interpreter it names.
+_HEAD = 4096
 # Every node has these on a disk of its own.
 _SYSTEM = ("/usr/", "/bin/", "/lib/", "/lib64/", "/etc/")
 
@@ -68,7 +70,7 @@ class Relocation(Adapter):
         return os.path.join(self.built, name)
 
     def _read(self, name: str, size: int = -1) -> bytes:
-        """Empty unless it is a file of the copy's own."""
+        """Returns no bytes unless `name` is a regular file."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if stat.S_ISREG(os.lstat(self._at(name)).st_mode):
                 with open(self._at(name), "rb") as file:
@@ -85,7 +87,7 @@ class Relocation(Adapter):
         """The original may have been made, and added to, under other names than its real one."""
         origin = os.fsencode(self.origin)
         old = {origin, *_ACTIVATE.findall(self._read("bin/activate"))}
-        scripts = {name: _PYTHON.match(self._read(name, 4096)) for name in self._names("bin/*")}
+        scripts = {name: _PYTHON.match(self._read(name, _HEAD)) for name in self._names("bin/*")}
         named = {match[1] for match in scripts.values() if match}
         old |= {path for path in named if os.path.realpath(path) == origin}
         for name, match in scripts.items():
@@ -99,10 +101,10 @@ class Relocation(Adapter):
         return sorted(glob.glob(pattern, root_dir=self.built))
 
     def _conda_files(self) -> Iterator[str]:
-        """The files in which conda put the path. mamba records only that they are not as in the package."""
-        for record in self._names("conda-meta/*.json"):
+        """Yields the files in which conda put the path. mamba says only that they differ from the package."""
+        for package in self._names("conda-meta/*.json"):
             self.meter.advance(0)
-            for file in self._json(record).get("paths_data", {}).get("paths", ()):
+            for file in self._json(package).get("paths_data", {}).get("paths", ()):
                 sums = {file.get("sha256"), file.get("sha256_in_prefix")} - {None}
                 if file.get("prefix_placeholder") or len(sums) > 1:
                     yield file["_path"]
@@ -111,16 +113,22 @@ class Relocation(Adapter):
         if name.endswith(".py") and (package := os.path.dirname(name)) not in self._packages:
             self._packages.add(package)
             self._allow_bytecode(package)
-        if _TEXT.fullmatch(name) and b"\0" not in self._read(name, 4096):
+        if _TEXT.fullmatch(name) and b"\0" not in self._read(name, _HEAD):
             self._rewrite(name)
         elif _SEARCH_PATHS.fullmatch(name):
             self._mend_search_paths(name)
-        elif _DIRECT_URL.fullmatch(name) and (record := self._json(name)).get("dir_info", {}).get("editable"):
+        elif _DIRECT_URL.fullmatch(name):
+            self._note_if_editable(name)
+
+    def _note_if_editable(self, name: str) -> None:
+        direct_url = self._json(name)
+        if direct_url.get("dir_info", {}).get("editable"):
             from urllib.parse import unquote, urlsplit
 
-            project = unquote(urlsplit(record.get("url", "")).path)
+            project = unquote(urlsplit(direct_url.get("url", "")).path)
             if not self._mention.match(os.fsencode(project)):
-                self._editable.add(f"{name.split('/')[-2].partition('-')[0]} in {project}")
+                package, _, _ = os.path.basename(os.path.dirname(name)).partition("-")
+                self._editable.add(f"{package} in {project}")
 
     def _allow_bytecode(self, directory: str) -> None:
         """uv compiles nothing, and Python would compile a read-only copy again at every import."""
@@ -143,7 +151,7 @@ class Relocation(Adapter):
             _replace(path, changed)
 
     def _moved(self, data: bytes) -> bytes:
-        """-L/env mentions /env, but /usr/bin/env does not."""
+        """Replaces each mention of an old path. -L/env mentions /env, but /usr/bin/env does not."""
 
         def new(match: re.Match[bytes]) -> bytes:
             is_tail = re.search(rb"/[\w.]+\Z", data[max(0, match.start() - 255) : match.start()])
@@ -154,9 +162,11 @@ class Relocation(Adapter):
     def _in_text(self, data: bytes) -> bytes:
         new, data = os.fsencode(self.path), self._moved(data)
         first, newline, rest = data.partition(b"\n")
-        if first.startswith(b"#!" + new + b"/bin/") and (len(first) > _LONGEST_SHEBANG or b" " in new):
-            words = first[len(b"#!" + new + b"/bin/") :]  # PATH leads to the copy.
-            return b"#!/usr/bin/env " + b"-S " * (b" " in words.strip()) + words + newline + rest
+        start = b"#!" + new + b"/bin/"
+        if first.startswith(start) and (len(first) > _LONGEST_SHEBANG or b" " in new):
+            words = first.removeprefix(start)  # PATH leads to the copy.
+            option = b"-S " if b" " in words.strip() else b""
+            return b"#!/usr/bin/env " + option + words + newline + rest
         quoted = os.fsencode(shlex.quote(self.path))
         return data.replace(b"\n'''exec' " + new, b"\n'''exec' " + quoted, 1)
 
@@ -174,7 +184,7 @@ class Relocation(Adapter):
         return bytes(changed)
 
     def _leads_to(self, name: str, text: str) -> str:
-        """What a path that is written in `name` must be in the copy, to mean what it did."""
+        """`text` is a path that is written in `name`. Returns the path that means the same in the copy."""
         target = os.path.normpath(os.path.join(self.origin, os.path.dirname(name), text))
         for old in self._old:
             if paths.is_within(target, old):
@@ -185,10 +195,11 @@ class Relocation(Adapter):
     def _mend_link(self, name: str, text: str) -> None:
         if text == os.path.join(self.origin, name):  # It stands for a part that is not copied.
             return
-        # One that stays inside is left as it is: `..` after another link cannot be shortened.
+        # A link that stays inside is left as it is: `..` after another link cannot be shortened.
         if not os.path.normpath(os.path.join(os.path.dirname(name), text)).startswith(("/", "../")):
             return
-        if os.path.isabs(target := self._leads_to(name, text)) and not re.match(r"bin/(python|pypy)", name):
+        target = self._leads_to(name, text)
+        if os.path.isabs(target) and not re.match(r"bin/(python|pypy)", name):
             self._note_outside(name, target)
         if target != text:
             with _writable(os.path.dirname(self._at(name))):
@@ -196,13 +207,13 @@ class Relocation(Adapter):
                 os.symlink(target, self._at(name))
 
     def _mend_search_paths(self, name: str) -> None:
-        before, lines = self._read(name), []
-        for line in os.fsdecode(before).splitlines():
+        before, lines = os.fsdecode(self._read(name)).splitlines(), []
+        for line in before:
             is_path = line.startswith(("/", "../"))
             lines.append(self._leads_to(name, line.rstrip()) if is_path else line)
             if lines[-1].startswith("/") and not os.path.basename(name).startswith(("__editable__", "_")):
                 self._note_outside(name, lines[-1])
-        if lines != os.fsdecode(before).splitlines():
+        if lines != before:
             _replace(self._at(name), os.fsencode("\n".join([*lines, ""])))
 
     def _note_outside(self, name: str, target: str) -> None:

@@ -57,7 +57,8 @@ def check(given: str, command: Sequence[str]) -> None:
     if not given or "\0" in given or not _is_environment(path):
         hint = "give the directory that holds pyvenv.cfg or conda-meta; `conda env list` shows conda's"
         for near in (os.path.join(path, ".venv"), os.path.dirname(path.rstrip("/"))):
-            hint = f"try --env {near}" if near and "\0" not in near and _is_environment(near) else hint
+            if near and "\0" not in near and _is_environment(near):
+                hint = f"try --env {near}"
         raise UsageError(f"--env: '{given}' is not a venv or conda environment", hint)
     programs = os.path.realpath(os.path.join(path, "bin"))
     for word in command:
@@ -99,7 +100,7 @@ def stage(agents: Agents, scratch: str, config: Config, given: str, via: str) ->
 
 
 def _kernel_caches(agents: Agents, root: str) -> dict[str, str]:
-    """The variables for those that the user has not placed."""
+    """Makes the compilers' caches that the user has not placed, and returns the variables that name them."""
     places = {
         name: cachedir.kernel_cache(root, user_name(), compiler)
         for name, compiler in _KERNEL_CACHES.items()
@@ -111,7 +112,7 @@ def _kernel_caches(agents: Agents, root: str) -> dict[str, str]:
 
 
 def _moved(name: str, value: str, originals: Sequence[str], copy: str) -> str:
-    """A search path such as LD_LIBRARY_PATH, with the copy in place of the original."""
+    """Puts the copy in place of the original, if the variable is a search path such as LD_LIBRARY_PATH."""
 
     def moved(part: str) -> str:
         top = next((original for original in originals if paths.is_within(part, original)), None)
@@ -157,5 +158,5 @@ class _Environment(OnDisk):
         return Entry(0, SYMLINK, 0o777, 0, 0, 0, 0, EVERY_NODE, path, text)
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
-        """With no word about links that lead out, which relocation mends and reports."""
+        """This does not warn of links that lead out, since relocation mends and reports those."""
         return join_hard_links(itertools.chain(self._scanned, Walk(self.tree).starting_at(self._bytecode)))

@@ -21,7 +21,8 @@ _REASON_LENGTH = 500
 
 
 def started(save: Save, job: Job | None, unrescuable: Sequence[str]) -> None:
-    groups = range(len(job.groups) if job and len(job.groups) > 1 else 0)
+    # Only a heterogeneous job has components.
+    groups = range(len(job.groups)) if job and len(job.groups) > 1 else ()
     journal.update(
         save.attempt.name,
         state="running",
@@ -75,8 +76,8 @@ def _copied(outcome: Rescued) -> dict[str, str | int]:
     return {"rescued_to": outcome.directory, "rescued_bytes": outcome.bytes} if outcome.directory else {}
 
 
-class Try:
-    """One try at rescuing one output of a parked job. `name` is that of its attempt."""
+class RescueReport:
+    """Keeps the journal up to date during one try at rescuing an output. `name` is the output's attempt."""
 
     def __init__(self, saver: Saver, name: str, path: str, dest: str, parked: str, until: float) -> None:
         self._saver, self._name, self._ended = saver, f"{name}@{saver.node.name}", threading.Event()
@@ -92,7 +93,8 @@ class Try:
         while not self._ended.wait(PULSE):
             done = saver.node.meter.bytes
             total = saver.cut.changed_bytes if hasattr(saver, "cut") else 0  # It may not be open yet.
-            moved, before = {"moved": time.time()} if done != before else {}, done
+            moved = {"moved": time.time()} if done != before else {}
+            before = done
             journal.update(self._name, bytes=done, total=max(done, total), **moved)
 
     def end(self, outcome: Rescued, failure: ScratchError | None) -> None:

@@ -43,7 +43,8 @@ class FinalSave:
         failure = self._save_finally(ending)
         unsaved = self._unsaved_nodes(failure, ending)
         keeps_notes |= bool(strays_failure)
-        unsaved = agents.nodes if keeps_notes else unsaved
+        if keeps_notes:
+            unsaved = agents.nodes
         saved = [node for node in agents.nodes if node not in unsaved]
         if not (unsaved and can_rescue):
             self._output.release(has_succeeded=ending is Ending.SUCCEEDED and not (failure or save.is_empty))
@@ -68,7 +69,8 @@ class FinalSave:
             if not had_results:  # Otherwise a PATH that has gone was only tidied up.
                 self._save.require_path()
         except Exception as error:  # Whatever it was, the other outputs go on.
-            _tell(str(failure := as_failure(error)), failure.hint)
+            failure = as_failure(error)
+            _tell(str(failure), failure.hint)
             return failure
         if self._terms.needs_success and ending is Ending.FAILED and saved.copied_files:
             saved.dest = os.path.join(saved.dest, f"failed-{tag(self._attempt.name)}")
@@ -76,7 +78,7 @@ class FinalSave:
         return None
 
     def _unsaved_nodes(self, failure: ScratchError | None, ending: Ending) -> list[str]:
-        """Those that are left with results which DEST does not have, under any name."""
+        """Returns the nodes that are left with results which DEST does not have, under any name."""
         save, nodes = self._save, self._agents.nodes
         if not failure or isinstance(failure, SetAside):
             return []
@@ -88,10 +90,10 @@ class FinalSave:
         return nodes if save.holders or save.failures else []
 
     def _rescue_now(self, ending: Ending) -> list[str]:
-        """The nodes that have put all that they hold into rescued-*."""
+        """Returns the nodes that have put all of their results into rescued-*."""
         with contextlib.suppress(ScratchError):
             self._agents.here("closing the attempt", self._take_away)
-            rescues = self._agents.on().attempt(OutputWorker.rescue, ending)[0]
+            rescues, _ = self._agents.on().attempt(OutputWorker.rescue, ending)
             for line in filter(None, (each.line for each in rescues.values())):
                 _tell(line)
             return [node for node, each in rescues.items() if not each.fault]
@@ -101,7 +103,7 @@ class FinalSave:
         return commit.take_away(self._attempt.hidden, self._attempt.name, self._agents.meter)
 
     def _hand_over(self, saved: list[str], ending: Ending) -> None:
-        """These nodes need no rescue, so the commit of the others' must not wait for theirs."""
+        """Writes an empty part for each `saved` node, so that the others' rescues commit without it."""
 
         def hand_over() -> None:
             if directory := self._take_away():
@@ -117,10 +119,12 @@ class FinalSave:
         saved, failures = self._agents.on().attempt(OutputWorker.save_strays)
         if stray := next(filter(None, saved.values()), ""):
             _tell(strays.about(stray), hint)
-        if not (failures := {node: why for node, why in failures.items() if node not in self._agents.lost}):
+        failures = {node: why for node, why in failures.items() if node not in self._agents.lost}
+        if not failures:
             return None
-        _tell(f"what COMMAND wrote in .. is not saved: {self._agents.error(failures)}", hint)
-        return self._agents.error(failures)
+        failure = self._agents.error(failures)
+        _tell(f"what COMMAND wrote in .. is not saved: {failure}", hint)
+        return failure
 
     def _empty_hint(self) -> str | None:
         if self._spec.include or self._spec.exclude:

@@ -41,7 +41,7 @@ def tell_of_other_path(path: str, why: str) -> None:
 
 
 def make_temporary(dest: str, is_resuming: bool) -> str:
-    """The directory of a run that has no job."""
+    """Makes the directory of a run that has no job."""
     path = f"{tempfile.gettempdir()}/scratch-{os.getuid()}-{name_for(dest)}"
     try:
         os.mkdir(path, 0o700)
@@ -54,7 +54,7 @@ def make_temporary(dest: str, is_resuming: bool) -> str:
 
 
 def take(agents: Agents, job_dir: str, dest: str, is_resuming: bool) -> str:
-    """After `Renamer.enter`. Returns the directory's path for COMMAND, which is the same on all nodes."""
+    """Renames the directory on all nodes or none, after `Renamer.enter`. Returns its path for COMMAND."""
     path = f"{os.path.dirname(job_dir)}/{name_for(dest)}"
     # The first node decides between two runs that start together.
     refusals = agents.on(agents.nodes[:1]).call(Renamer.reserve, path)
@@ -78,7 +78,7 @@ def _exchange(one: str, other: str) -> None:
 
 
 class Renamer(Worker):
-    """Every run with outputs has one, since its COMMAND may resolve a name that another run gave."""
+    """Every run with outputs has a Renamer, since its COMMAND may resolve a name that another run gave."""
 
     # A lock that the runs which are at work share.
     _users: Handle | None = None
@@ -121,7 +121,7 @@ class Renamer(Worker):
         return ""
 
     def rename(self) -> str:
-        """Returns why that failed, or nothing."""
+        """Gives the directory the reserved path. Returns why that failed, or nothing."""
         try:
             if self._path:
                 _exchange(self._job_dir, self._path)

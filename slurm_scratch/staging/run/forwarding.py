@@ -26,15 +26,18 @@ _AGAIN = 2
 
 class _Sent(NamedTuple):
     target: psutil.Process
-    # Those that it had then.
+    # The target's children when it was signalled.
     children: list[psutil.Process]
     number: int
-    # Until when its end is looked for; and theirs, if it leaves them behind.
+    # If the target ends before this time, the signal goes on to its children.
     until: float
+    # The `until` of those children.
     children_until: float
 
 
-class _Owed(NamedTuple):
+class _Retry(NamedTuple):
+    """A signal has yet to reach an srun's tasks, as the controller did not answer."""
+
     srun: psutil.Process
     number: int
     when: float
@@ -42,7 +45,9 @@ class _Owed(NamedTuple):
 
 class Forwarder:
     def __init__(self, pid: int) -> None:
-        self._command, self._sent, self._owed = psutil.Process(pid), list[_Sent](), list[_Owed]()
+        self._command = psutil.Process(pid)
+        self._sent: list[_Sent] = []
+        self._retries: list[_Retry] = []
 
     def forward(self, number: int, patience: float) -> None:
         """`patience` is how long the programs that a script leaves behind may take over the signal."""
@@ -53,7 +58,7 @@ class Forwarder:
             self._sent.append(_Sent(self._command, children, number, now + _SOON, now + patience))
 
     def follow(self) -> bool:
-        """Signals the children of those that have ended. False once there is none to look after."""
+        """Signals the children of each target that has ended. Returns False once no target is watched."""
         sent, self._sent = self._sent, []
         for each in sent:
             if not _is_running(each.target):
@@ -64,10 +69,10 @@ class Forwarder:
                     )
             elif time.monotonic() < each.until:
                 self._sent.append(each)
-        if self._owed and self._owed[0].when < time.monotonic():
-            srun, number, _ = self._owed.pop(0)
-            if _is_running(srun):
-                self._send(srun, number, is_first=False)
+        if self._retries and self._retries[0].when < time.monotonic():
+            retry = self._retries.pop(0)
+            if _is_running(retry.srun):
+                self._send(retry.srun, retry.number, is_first=False)
         return bool(self._sent)
 
     def _kill(self) -> None:
@@ -77,7 +82,7 @@ class Forwarder:
                     self._send(target, signal.SIGKILL)
 
     def _send(self, target: psutil.Process, number: int, is_first: bool = True) -> list[psutil.Process]:
-        """Returns the children that it had."""
+        """Returns the children that `target` had before the signal, unless it is an srun."""
         children: list[psutil.Process] = []
         with contextlib.suppress(psutil.Error):
             if target.name() != "srun":
@@ -89,7 +94,7 @@ class Forwarder:
                 except ScratchError as error:
                     if is_first:
                         say(f"cannot pass {signal.Signals(number).name} on to srun's tasks yet: {error}")
-                    self._owed.append(_Owed(target, number, time.monotonic() + _AGAIN))
+                    self._retries.append(_Retry(target, number, time.monotonic() + _AGAIN))
                     return []
             target.send_signal(number)
         return children
@@ -103,9 +108,9 @@ def _is_running(target: psutil.Process) -> bool:
 
 
 def _signal_steps(srun: int, number: int) -> bool:
-    """False if this srun has no step in our job, and so should be signalled itself.
+    """Returns False if this srun has no step in our job, and so should be signalled itself.
 
-    If it raises, no task has had the signal."""
+    If this raises, no task has had the signal."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return False
     if not requeue.standing(job).is_running:
@@ -122,7 +127,7 @@ def _signal_steps(srun: int, number: int) -> bool:
 
 
 def steps_of(listing: str, host: str, srun: int) -> list[str]:
-    """From `scontrol --oneliner show step`. The components of a heterogeneous step are signalled as one."""
+    """Finds an srun's steps in `scontrol --oneliner show step`. A heterogeneous step is listed as one."""
     found = re.findall(r"(?m)^StepId=([\d_+]+\.\d+)\S* .* SrunHost:Pid=([^\s.:]*)\S*:(\d+)", listing)
     ours = host.partition(".")[0], str(srun)
     return sorted({step for step, *owner in found if tuple(owner) == ours})

@@ -56,10 +56,11 @@ def output(agents: Agents, root: str, scratch: str, request: Request) -> OutputS
 
     directory = os.getcwd()
     spec = agents.here("reading the outputs' paths", usual)
-    if all(agents.call(Place.claim, spec).values()):
+    if all(agents.call(Place.reserve, spec).values()):
         return spec
-    taken, spec = spec.full_path, spec_in(f"here.{os.urandom(4).hex()}")
-    agents.call(Place.claim, spec)
+    taken = spec.full_path
+    spec = spec_in(f"here.{os.urandom(4).hex()}")
+    agents.call(Place.reserve, spec)
     if request.resume:
         fixed_path.tell_of_other_path(spec.full_path, f"{taken} is in use, or holds unsaved results")
     return spec
@@ -70,7 +71,9 @@ def stage(agents: Agents, output: Output, config: Config, request: Request) -> d
     given, spec = request.inputs, output.spec
     variables = inputs.stage(agents, spec.scratch, config, given, lambda source: place_of(source, spec))
     output.open()
-    unwanted = [*logs.own_files(), *([os.path.realpath(os.path.expanduser(given.env))] if given.env else [])]
+    unwanted = logs.own_files()
+    if given.env:
+        unwanted = [*unwanted, os.path.realpath(os.path.expanduser(given.env))]
     inside = [path for path in unwanted if paths.is_within(os.path.dirname(path), spec.dest)]
     left_out = ["/slurm-*.out", *(resume.pattern_for(path, spec.dest) for path in inside)]
     try:
@@ -87,17 +90,18 @@ def stage(agents: Agents, output: Output, config: Config, request: Request) -> d
 
 
 def place_of(source: str, spec: OutputSpec) -> str:
-    """The directory for an input, which keeps its place below the current directory."""
+    """Returns the directory for an input, which keeps its place below the current directory."""
     path = os.path.abspath(os.path.expanduser(source))
     if path == spec.dest:
         return os.path.dirname(spec.path)
-    if "://" in source or not paths.is_within(parent := os.path.dirname(path), spec.dest):
+    parent = os.path.dirname(path)
+    if "://" in source or not paths.is_within(parent, spec.dest):
         return spec.path
     return os.path.normpath(os.path.join(spec.path, os.path.relpath(parent, spec.dest)))
 
 
 def subdirectories(top: str) -> list[tuple[str, int]]:
-    """The path and mode of each, a level at a time."""
+    """Returns the path and mode of each directory below `top`, a level at a time."""
     found: list[tuple[str, int]] = []
     level = [""]
     while level:
@@ -110,7 +114,8 @@ def subdirectories(top: str) -> list[tuple[str, int]]:
                         below.append((os.path.join(directory, item.name), stat.S_IMODE(item.stat().st_mode)))
             if found and len(found) + len(below) > _MOST_DIRECTORIES:
                 return found
-        found, level = found + below, [path for path, _ in below]
+        found += below
+        level = [path for path, _ in below]
     return found
 
 
@@ -119,8 +124,8 @@ class Place(Worker):
 
     _unused: OutputSpec | None = None
 
-    def claim(self, spec: OutputSpec) -> bool:
-        """False if it exists. Earlier copies whose results are all saved make way."""
+    def reserve(self, spec: OutputSpec) -> bool:
+        """Deletes earlier copies that are saved, and makes the directory. Returns False if that exists."""
         self.close()
         turn = work_directory(spec.scratch, "/turn/here")
         while not try_lock(turn):
@@ -137,7 +142,7 @@ class Place(Worker):
         return True
 
     def keep(self) -> None:
-        """COMMAND is about to work in it."""
+        """COMMAND is about to work in the copy, so `close` must not mark that as saved."""
         self._unused = None
 
     def close(self) -> None:
@@ -150,25 +155,29 @@ class Copy(Worker):
     """COMMAND's copy of the directory on one node."""
 
     def adopt(self, directories: list[tuple[str, int]]) -> None:
-        """Nothing in the copy so far is a result. A link that leads out of it is mended."""
+        """Nothing in the copy so far is a result. A link that leads out of the copy is mended."""
         saver, meter = self.node.worker(Saver), self.node.meter
         dest = os.fsencode(saver.spec.dest)
         everything, made = replace(saver.spec, include=(), exclude=()), {""}
         for path, mode in directories:
-            if os.path.dirname(path) in made and not os.path.islink(copy := f"{everything.full_path}/{path}"):
+            copy = f"{everything.full_path}/{path}"
+            if os.path.dirname(path) in made and not os.path.islink(copy):
                 with contextlib.suppress(OSError):
                     os.mkdir(copy, mode | 0o700)
                 made.add(path)
         saver.index.add_staged_in()
-        for entry in (listing := Listing(everything, meter)):
-            if entry.kind != SYMLINK and entry.mode >> 3 & ~entry.mode & 0o7:
-                # Its group has more say than others, and must go with it if COMMAND renames it.
+        listing = Listing(everything, meter)
+        for entry in listing:
+            rights_of_group_only = entry.mode >> 3 & ~entry.mode & stat.S_IRWXO
+            if entry.kind != SYMLINK and rights_of_group_only:
+                # The original's group must go with the file if COMMAND renames it.
                 with contextlib.suppress(OSError):
                     original = os.lstat(os.path.join(dest, entry.path))
                     if not entry.source and original.st_gid != os.getegid():
                         os.chown(listing.source(entry), -1, original.st_gid)
             if entry.kind == SYMLINK and (text := mended_link(dest, entry.path, entry.link)):
+                link = listing.source(entry)
                 with contextlib.suppress(OSError):
-                    os.unlink(link := listing.source(entry))
+                    os.unlink(link)
                     os.symlink(text, link)
         saver.index.adopt(Listing(everything, meter))

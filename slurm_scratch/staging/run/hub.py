@@ -31,12 +31,12 @@ class Welcome(Struct, tag=True):
 
 
 class TimeIsUp(Struct, tag=True):
-    # For COMMAND.
+    # The rank gives this to its COMMAND.
     signal: int
 
 
 class Verdict(Struct, tag=True):
-    # For a rank whose COMMAND has succeeded.
+    # A rank whose COMMAND has succeeded exits with this.
     status: int
     # Why COMMAND cannot start.
     failure: str = ""
@@ -61,7 +61,7 @@ class Hub(Worker):
         self._at_work, self._has_failed = 0, False
 
     def elect(self, scratch: str, key: str) -> bool:
-        """On the job's first node. False if another rank leads."""
+        """This is called on the job's first node. Returns False if another rank leads."""
         self._lead = work_directory(scratch, f"{key}/lead")
         return try_lock(self._lead)
 
@@ -76,20 +76,21 @@ class Hub(Worker):
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                connection = self._listener.accept()[0]
+                connection, _ = self._listener.accept()
                 with self._lock:
                     self._waiting.append(connection)
                     self._admit_waiting()
 
     def admit(self, welcome: Welcome) -> None:
-        """Those that are waiting, and any that come."""
+        """Admits the ranks that are waiting, and any that come later."""
         with self._lock:
             self._welcome = welcome
             self._admit_waiting()
 
     def _admit_waiting(self) -> None:
         while self._welcome and self._waiting:
-            self._admitted.append(connection := self._waiting.pop())
+            connection = self._waiting.pop()
+            self._admitted.append(connection)
             self._at_work += 1
             send(connection, self._welcome)
             if self._time_is_up:
@@ -106,7 +107,8 @@ class Hub(Worker):
 
     def count(self, then_shut: bool) -> Count:
         with self._lock:
-            self._welcome = None if then_shut else self._welcome
+            if then_shut:
+                self._welcome = None
             return Count(self._at_work, self._has_failed)
 
     def signal(self, number: int) -> None:

@@ -28,7 +28,7 @@ _RESERVED = re.compile(r"LOCAL_SCRATCH|PATH|SLURM_.*")
 
 class _Input(NamedTuple):
     variable: str | None
-    # The variable leads to the first.
+    # The variable names the copy of the first source.
     sources: list[str]
 
 
@@ -50,7 +50,7 @@ class Inputs:
 
     @functools.cached_property
     def sources(self) -> dict[str, StageInOptions]:
-        """Each source, with names stripped and patterns expanded, and how it is to be staged."""
+        """Maps each source, with NAME= stripped and patterns expanded, to the options for staging it."""
         cached = dataclasses.replace(self.options, cache=True)
         plain = dataclasses.replace(self.options, writable=False, group=None)
         found: dict[str, StageInOptions] = {}
@@ -62,7 +62,7 @@ class Inputs:
 
 
 def places(inputs: Inputs) -> Iterator[str]:
-    """The paths that the inputs may name. A pattern need not match yet, as a rescue may be due."""
+    """Yields the paths that the inputs may name. A pattern need not match yet, as a rescue may be due."""
     for text in inputs.texts:
         readings = [text]
         if (named := _NAMED.fullmatch(text)) and not _matches(text):
@@ -70,12 +70,15 @@ def places(inputs: Inputs) -> Iterator[str]:
             readings = [named[2]] if _matches(named[2]) else [text, named[2]]
         for source in readings:
             yield source
+            if "://" in source:
+                continue
             # Any of the directories that a pattern leads through may be a DEST.
-            for path in () if "://" in source else map(str, (source, *PurePath(source).parents)):
-                yield from _matches(path) if _PATTERN.search(path) else ()
+            for path in source, *map(str, PurePath(source).parents):
+                if _PATTERN.search(path):
+                    yield from _matches(path)
 
 
-def check(inputs: Inputs, command: Sequence[str], here: bool = False) -> None:
+def check(inputs: Inputs, command: Sequence[str], here: bool) -> None:
     """Raises what can be known before anything is started or made."""
     dataclasses.replace(inputs.options, cache=inputs.options.cache or bool(inputs.cached)).check()
     if inputs.background:
@@ -121,7 +124,7 @@ def stage(
         from slurm_scratch.staging.run import environment
 
         variables |= environment.stage(agents, scratch, config, inputs.env, inputs.options.via)
-    return variables | {name: copies[found[0]] for name, found in inputs.parsed if name}
+    return variables | {given.variable: copies[given.sources[0]] for given in inputs.parsed if given.variable}
 
 
 def _check_background(inputs: Inputs, here: bool) -> None:
@@ -141,7 +144,7 @@ def _check_background(inputs: Inputs, here: bool) -> None:
 
 def _parse(text: str) -> _Input:
     named = _NAMED.fullmatch(text)
-    if named and not _matches(text):  # Such as year=2024, a partition of a table.
+    if named and not _matches(text):  # A path may look like NAME=SOURCE, as a table's year=2024 does.
         return _Input(named[1], _expand(named[2]))
     return _Input(None, _expand(text))
 

@@ -49,6 +49,11 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1 << 36)]
 
 
+class _File(NamedTuple):
+    mtime: float
+    name: str
+
+
 class JournalEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     # An output is running, saved, empty or failed. A node's part is rescuing, rescued, parked or dropped.
     state: str = ""
@@ -88,7 +93,7 @@ class JournalEntry(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def home() -> str:
-    """Not $HOME: jobs change that, and agents have none."""
+    """The password database comes first, since jobs change $HOME and agents have none."""
     try:
         return pwd.getpwuid(os.getuid()).pw_dir
     except KeyError:
@@ -120,7 +125,7 @@ def read(directory: descriptors.Handle, name: str) -> JournalEntry:
         with contextlib.suppress(ScratchError):
             entry = msgspec.convert(fields, JournalEntry)
             for text in entry.nodes, entry.unsaved, entry.unrescuable:
-                hosts(text)
+                hosts(text)  # Raises if it is not a host list.
             return entry
     raise ScratchError(f"~/{DIRECTORY}/{name} is damaged")
 
@@ -155,11 +160,12 @@ class _Writer:
                 if not self._waiting:
                     self._thread = None
                     return
-                del self._waiting[name := next(iter(self._waiting))]
+                name = next(iter(self._waiting))
+                del self._waiting[name]
                 fields, self._busy_since = dict(self._fields[name]), time.monotonic()
             with contextlib.suppress(Exception):
                 _write(name, fields)
-            # Also after a failure, since that may be a quota. No later write waits for this.
+            # A write may have failed for a quota, so pruning follows that too. No later write waits for it.
             with contextlib.suppress(RuntimeError):
                 self._pruner = self._pruner or parallel.spawn(_prune_if_due)
 
@@ -168,7 +174,7 @@ _writer = _Writer()
 
 
 def update(name: str, **fields: str | float) -> None:
-    """Set some fields of an entry, soon. Outside a job there is nothing to keep."""
+    """Has the thread set some fields of an entry. Outside a job there is nothing to keep."""
     if parse_name(name):
         _writer.update(name, {**fields, "updated": time.time()})
 
@@ -178,31 +184,32 @@ def update_node(job: str, attempt: str, node: str, **fields: str | float) -> Non
 
 
 def set_other_dest(name: Name, dest: str, inode: str = "") -> bool:
-    """For a node's part. False if the home will not take it."""
+    """Gives a node's rescue another DEST. Returns False if the journal cannot be written."""
     file = f"{name.job}.{name.attempt}.{name.array}.{name.token}@{name.node}"
     try:
         _write(file, {"to": dest, "to_inode": inode})
     except OSError:
         # An earlier choice would outrank the one that the node is about to be given.
         with contextlib.suppress(OSError, ScratchError):
-            if read(directory := open_directory(), file).to:
+            directory = open_directory()
+            if read(directory, file).to:
                 os.unlink(file, dir_fd=directory.fd)
         return False
     return True
 
 
 def find(name: str) -> JournalEntry:
-    """An empty entry if there is none, or the home does not answer."""
+    """Returns an empty entry if there is none, or the home does not answer."""
     return next(iter(_read_in_time(name)), JournalEntry())
 
 
 def longest_save(job: str) -> float:
-    """Of all of a job's attempts so far."""
+    """Returns the seconds of the longest save in any of a job's attempts so far."""
     return max((entry.seconds for entry in _read_in_time(f"{job}.*")), default=0)
 
 
 def _read_in_time(pattern: str) -> list[JournalEntry]:
-    """The entries whose names match, as far as the home answers."""
+    """Returns the entries whose names match, or as many as the home gives in time."""
     found = []
 
     def look() -> None:
@@ -218,7 +225,7 @@ def _read_in_time(pattern: str) -> list[JournalEntry]:
 
 
 def flush() -> None:
-    """Before the process exits."""
+    """Waits a short time for the writes, which would be lost if the process exited."""
     _writer.flush()
 
 
@@ -234,7 +241,7 @@ def _write(name: str, fields: dict[str, Any]) -> None:
 
 
 def _prune_if_due() -> None:
-    """Not for each task of a large array, since it looks at every file."""
+    """Pruning looks at every file, so not each task of a large array may do it."""
     with contextlib.suppress(OSError):
         directory = open_directory()
         last = descriptors.lstat(directory, _PRUNED)
@@ -246,20 +253,26 @@ def _prune_if_due() -> None:
 
 def _prune(directory: descriptors.Handle) -> None:
     """Whole jobs go: the old ones, then the oldest of those that needed no rescue, then of the rest."""
-    jobs: dict[int, list[tuple[float, str]]] = collections.defaultdict(list)
+    # A temporary file belongs to no job, and is listed under its own name.
+    jobs: dict[int | str, list[_File]] = collections.defaultdict(list)
     for name in os.listdir(directory.fd):
         parsed = parse_name(name)
         if (parsed or name.startswith(".scratch-tmp.")) and (found := descriptors.lstat(directory, name)):
-            jobs[parsed.job if parsed else -len(jobs) - 1].append((found.st_mtime, name))
-    excess, oldest = sum(map(len, jobs.values())) - MOST_FILES, time.time() - KEEP
+            jobs[parsed.job if parsed else name].append(_File(found.st_mtime, name))
+    excess = sum(map(len, jobs.values())) - MOST_FILES
+    oldest = time.time() - KEEP
 
-    def rank(files: list[tuple[float, str]]) -> tuple[bool, bool, float]:
-        return max(files)[0] >= oldest, any("@" in name for _, name in files), max(files)[0]
+    def is_recent(files: list[_File]) -> bool:
+        return max(files).mtime >= oldest
+
+    def rank(files: list[_File]) -> tuple[bool, bool, float]:
+        needed_rescue = any("@" in file.name for file in files)
+        return is_recent(files), needed_rescue, max(files).mtime
 
     for files in sorted(jobs.values(), key=rank):
-        if excess <= 0 and rank(files)[0]:
+        if excess <= 0 and is_recent(files):
             break
         excess -= len(files)
-        for _, name in files:
+        for file in files:
             with contextlib.suppress(OSError):
-                os.unlink(name, dir_fd=directory.fd)
+                os.unlink(file.name, dir_fd=directory.fd)

@@ -10,7 +10,7 @@ from slurm_scratch.slurm import command as slurm_command
 from slurm_scratch.staging.run import signals
 from slurm_scratch.staging.save import processes
 
-# Of the runs that this one is under, so many are passed on.
+# COMMAND gets the tokens of so many of the runs that this run is nested in.
 _MOST_TOKENS = 8
 
 
@@ -20,7 +20,7 @@ class Launch(Struct, frozen=True):
     real: str
     # Marks COMMAND's processes.
     token: str
-    # Those that lead to the inputs.
+    # These name the inputs' copies.
     variables: dict[str, str]
     # Under --here, the copy.
     directory: str = ""
@@ -28,7 +28,7 @@ class Launch(Struct, frozen=True):
     def run(
         self, command: Sequence[str], caught: signals.Caught, has_started: Callable[[], object] = lambda: None
     ) -> int:
-        """COMMAND's exit status."""
+        """Returns COMMAND's exit status."""
         words = [self._renamed(word) for word in command]
         return signals.run(words, self._environment(), caught, self._cwd(), has_started)
 
@@ -37,7 +37,7 @@ class Launch(Struct, frozen=True):
         return self.directory if os.path.isdir(self.directory) else None
 
     def _renamed(self, text: str) -> str:
-        """Also inside a word, as in --out=PATH, a list of paths, or the script of `bash -c`."""
+        """Replaces `scratch` with `real`, even within --out=PATH, a list of paths, or a `bash -c` script."""
         if self.real == self.scratch:
             return text
         return re.sub(rf"(?<![\w.-]){re.escape(self.scratch)}(?![\w.-])", lambda _: self.real, text)

@@ -15,9 +15,12 @@ from slurm_scratch.staging.files import open_files
 from slurm_scratch.staging.save import processes
 from slurm_scratch.staging.save.processes import Command
 
-# Seconds to wait: for any process; for one that has a result open; for the tasks of a COMMAND that has
-# failed; and at most, while there is such a writer and they are busy.
-_ANY, _WRITER, _TASKS, _BUSY = 5, 15, 60, 600
+# Seconds to wait for any process.
+_ANY = 5
+# Seconds to wait for the tasks of a COMMAND that has failed.
+_TASKS = 60
+# While a process has a result open: the seconds to wait after the processes were last busy, and in all.
+_WRITER, _BUSY = 15, 600
 # Processes that use so much of a processor are busy.
 _BUSY_SHARE = 0.3
 _POLL = 0.05
@@ -38,16 +41,17 @@ def wait(command: Command, scratch: str, directories: list[str], has_failed: boo
     while found := _find(command, tops):
         meter.advance(0)
         if (moment := time.monotonic()) > looked_at + 1:
-            before, used, looked_at = used, sum(process.seconds for process in found), moment
+            before, looked_at = used, moment
+            used = sum(process.seconds for process in found)
             if used - before > _BUSY_SHARE:
                 busy_at = moment
-        held = (path for process in found for path in _held(process.pid, tops))
-        writing = next(filter(os.path.isfile, held), "")
+        in_use = (path for process in found for path in _in_use(process.pid, tops))
+        writing = next(filter(os.path.isfile, in_use), "")
         deadline = min(busy_at + _WRITER, start + _BUSY) if writing else start + _ANY
         if has_failed and any(process.is_task for process in found):
             deadline = max(deadline, start + _TASKS)
         if moment > deadline:
-            is_in_scratch = any(any(_held(process.pid, _tops([scratch]))) for process in found)
+            is_in_scratch = any(any(_in_use(process.pid, _tops([scratch]))) for process in found)
             return Leftovers(len(found), writing, is_in_scratch)
         time.sleep(_POLL)
     return Leftovers()
@@ -58,13 +62,15 @@ def writer_in(job_dir: str) -> str:
     tops = _tops([job_dir])
     for directory in open_files.own_processes():
         with contextlib.suppress(OSError):
-            if (pid := int(os.path.basename(directory))) != os.getpid() and any(_held(pid, tops)):
-                return f"process {pid} ({processes.stat_fields(directory)[0]})"
+            pid = int(os.path.basename(directory))
+            if pid != os.getpid() and any(_in_use(pid, tops)):
+                name, _ = processes.stat_fields(directory)
+                return f"process {pid} ({name})"
     return ""
 
 
 def lasting_writer_in(job_dir: str) -> str:
-    """The same, once those that are only slow to end have gone."""
+    """Does as `writer_in`, after a wait for processes that are only slow to end."""
     deadline = time.monotonic() + _ANY
     while (writer := writer_in(job_dir)) and time.monotonic() < deadline:
         time.sleep(_POLL)
@@ -76,7 +82,8 @@ def may_have_grown(path: str, since: float) -> bool:
     waiting = [path] if os.path.lexists(path) else []
     with contextlib.suppress(OSError):
         while waiting:
-            found = os.lstat(current := waiting.pop())
+            current = waiting.pop()
+            found = os.lstat(current)
             is_new = found.st_ctime >= since
             if stat.S_ISDIR(found.st_mode):
                 names = os.listdir(current)
@@ -92,7 +99,7 @@ def may_have_grown(path: str, since: float) -> bool:
 
 
 def marked(token: str) -> set[int]:
-    """The processes that bear a run's token, and their descendants. No other is taken for COMMAND's."""
+    """Returns the processes that bear a run's token, and their descendants."""
     candidates = processes.started_since(0)
     found = {pid for pid, process in candidates.items() if token in (process.tokens or ())}
     while children := {pid for pid, process in candidates.items() if process.parent in found} - found:
@@ -107,25 +114,26 @@ def _tops(directories: Sequence[str]) -> list[str]:
 def _find(command: Command, tops: list[str]) -> list[processes.Process]:
     candidates = processes.started_since(command.since)
     members = {process.pid: process for process in processes.of(command, candidates)}
-    # One that has cleared its environment and left its parent is known only by where it works.
+    # A process that has cleared its environment and left its parent is known only by where it works.
     others = [each for each in candidates.values() if each.tokens is None and each.pid not in members]
     return [*members.values(), *(each for each in others if _works_in(each, tops))]
 
 
 def _works_in(process: processes.Process, tops: list[str]) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{process.pid}/cmdline", "rb") as file:
-        # One that has kept the job's variables may be another rank's `run`, which only waits for the save.
+        # A process with the job's variables may be another rank's `run`, which only waits for the save.
         arguments = "" if process.is_in_job else os.fsdecode(file.read())
-        return any(top in arguments for top in tops) or any(_held(process.pid, tops))
+        return any(top in arguments for top in tops) or any(_in_use(process.pid, tops))
     return False
 
 
-def _held(pid: int, tops: list[str]) -> Iterator[str]:
-    """The results that a process has open or mapped for writing, and the directories that it is in."""
+def _in_use(pid: int, tops: list[str]) -> Iterator[str]:
+    """Yields the results that a process has open or mapped for writing, and the directories that it is in."""
     with contextlib.suppress(OSError):
         for link in f"/proc/{pid}/cwd", *(f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")):
             with contextlib.suppress(OSError):
-                is_result = _is_result(path := os.readlink(link), tops) and os.path.samefile(link, path)
+                path = os.readlink(link)
+                is_result = _is_result(path, tops) and os.path.samefile(link, path)
                 if is_result and (os.path.isdir(link) or os.lstat(link).st_mode & stat.S_IWUSR):
                     yield path
         with open(f"/proc/{pid}/maps", "rb") as maps:
@@ -135,7 +143,9 @@ def _held(pid: int, tops: list[str]) -> Iterator[str]:
 
 def _is_result(path: str, tops: list[str]) -> bool:
     top = next((top for top in tops if f"{path}/".startswith(top)), "")
-    first = path.removeprefix(top).partition("/")[0]
-    is_all_of_scratch = bool(top) and os.path.isdir(top + layout.WORK)
+    if not top:
+        return False
+    first, _, _ = path.removeprefix(top).partition("/")
+    is_all_of_scratch = os.path.isdir(top + layout.WORK)
     is_ours = first.startswith(".scratch-") or (is_all_of_scratch and first == layout.TMP)
-    return bool(top) and not is_ours and not path.endswith(" (deleted)")
+    return not is_ours and not path.endswith(" (deleted)")

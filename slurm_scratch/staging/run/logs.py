@@ -19,15 +19,16 @@ from slurm_scratch.staging import parallel, paths
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.text import say
 
-# Seconds between additions to the copies, which a job that loses its node must do without; and the longest
-# that the job waits for the last.
-_EVERY, _PATIENCE = 60, 10
+# Seconds between additions to the copies. A job that loses its node loses what it has printed since the last.
+_EVERY = 60
+# The most seconds that the job waits for work on the copies.
+_PATIENCE = 10
 # A log that has so many of the copy's last bytes, in their place, has not been emptied.
 _COMPARED = 4096
 
 
 def own_files() -> list[str]:
-    """The files that stderr and stdout are."""
+    """Returns the files that stderr and stdout write to."""
     return list(_own_descriptors().values())
 
 
@@ -41,7 +42,7 @@ def _own_descriptors() -> dict[int, str]:
 
 
 class KeptLogs:
-    """Making this puts the earlier attempts' output back at the head of each log."""
+    """The constructor puts the earlier attempts' output back at the head of each log."""
 
     def __init__(self, job: str, scratch: str) -> None:
         files = own_files()
@@ -81,12 +82,13 @@ class KeptLogs:
         parallel.spawn(self._extend).join(_PATIENCE)
 
     def discard(self) -> None:
-        """No attempt will follow."""
+        """Deletes the copies, since no attempt will follow."""
 
         def discard() -> None:
             with self._lock, contextlib.suppress(OSError):
                 while self._copies:
-                    os.unlink(self._copies.popitem()[1])
+                    _, copy = self._copies.popitem()
+                    os.unlink(copy)
 
         self._ended.set()
         parallel.spawn(discard).join(_PATIENCE)
@@ -114,7 +116,9 @@ def _append(log: str, copy: str) -> None:
 
 
 def _take_turn(kept: BinaryIO) -> None:
-    """Among a job's runs. Some filesystems have no locks, and NFS 3 keeps those of a node that has died."""
+    """Waits for the job's other runs, but goes on without the lock if it must.
+
+    Some filesystems have no locks, and NFS 3 keeps those of a node that has died."""
     deadline = time.monotonic() + _PATIENCE
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:
@@ -131,12 +135,16 @@ def _restore(log: str, copy: str) -> None:
         _take_turn(kept)
         current = stack.enter_context(_opened(log, 0))  # Only now, so that NFS shows what another has done.
         size = kept.seek(0, os.SEEK_END)
-        current.seek(kept.seek(max(0, size - _COMPARED)))
-        if (tail := kept.read()) == current.read(len(tail)):
+        start = max(0, size - _COMPARED)
+        kept.seek(start)
+        current.seek(start)
+        tail = kept.read()
+        if tail == current.read(len(tail)):
             return
         current.seek(0)
         shutil.copyfileobj(current, kept)
         # What the job prints from now on lands after all of this.
         current.truncate(kept.tell())
-        kept.seek(current.seek(0))
+        current.seek(0)
+        kept.seek(0)
         shutil.copyfileobj(kept, current)

@@ -17,7 +17,7 @@ _MOST_NAMED = 5
 
 
 def tell(agents: Agents, scratch: str, declared: list[str], is_temporary: bool) -> None:
-    found = agents.on().attempt(Finder.places, scratch, declared)[0]
+    found, _ = agents.on().attempt(Finder.places, scratch, declared)
     if places := {node: _listed(names) for node, names in found.items() if names}:
         where = hostlist.fold_messages(places) if agents.job else next(iter(places.values()))
         fate = "is about to be deleted" if is_temporary else "is not saved"
@@ -34,13 +34,14 @@ def _listed(names: list[str]) -> str:
 
 class Finder(Worker):
     def begin(self, is_still_staging: bool) -> None:
-        """Just before COMMAND."""
+        """This is called just before COMMAND starts."""
         self._since, self._is_still_staging = time.time_ns(), is_still_staging
 
     def places(self, scratch: str, declared: list[str]) -> list[str]:
-        """The names beside the `declared` paths, or beside their parents, that are or hold a new file."""
+        """Returns the names beside the `declared` paths, or their parents, that are or contain a new file."""
         found, deadline = set[str](), time.monotonic() + _SEARCH
-        # Level by level, so that a large input does not use up the time. Each has the place that it is in.
+        # The search goes level by level, so that a large input does not use up the time. Each directory
+        # comes with the name to report for a new file in it, which is empty on the way to a declared path.
         waiting = collections.deque([(scratch, "")])
         while waiting and time.monotonic() < deadline:
             directory, place = waiting.popleft()

@@ -33,11 +33,12 @@ def reopen(saver: Saver, save: Pending, note: Note, directory: str) -> None:
     """Has `saver` take up a note's save. `directory` is where the job's directory is now."""
     spec = OutputSpec(*astuple(save.spec))
     names = [name for name in (note.job_dir, *note.other_names) if name]
-    for name in (name for name in names if name != directory):
+    for name in names:
+        if name == directory:
+            continue
         if paths.is_within(spec.scratch, name):
-            spec = replace(
-                spec, scratch=os.path.join(directory, paths.inside(name, spec.scratch)).rstrip("/")
-            )
+            scratch = os.path.join(directory, paths.inside(name, spec.scratch))
+            spec = replace(spec, scratch=scratch.rstrip("/"))
             break
         if paths.is_within(spec.full_path, name):
             spec = replace(spec, scratch=directory, path=paths.inside(name, spec.full_path))
@@ -69,7 +70,7 @@ class OutputWorker(Worker):
         self._lock: Handle | None = None
 
     def register(self, job_dir: str, log: str, other_names: tuple[str, ...]) -> bool:
-        """False if there is no job directory for the note, and so can be no rescue."""
+        """Writes the note. Returns False if the job has no directory here, and so can have no rescue."""
         saver, attempt = self._saver, self._saver.attempt
         self._save = Pending(saver.spec, attempt.terms, attempt.hidden, saver.mount, boot_id())
         self._note = notes.new(self._save, job_dir, log, other_names)
@@ -81,7 +82,7 @@ class OutputWorker(Worker):
         return bool(self._lock)
 
     def note_ending(self, ending: Ending) -> None:
-        """Just before the final save."""
+        """Adds to the note how COMMAND has ended, just before the final save."""
         self._ending, self._ended_at = ending, time.time() - _CLOCK_STEP
         self._note = replace(self._note, save=replace(self._save, ending=ending))
         if self._lock:
@@ -118,7 +119,7 @@ class OutputWorker(Worker):
             self.conclude(keeps_note=is_outlived or bool(rescued.fault))
 
     def _await_turn(self) -> bool:
-        """Until the job's processes have ended. False if the script has gone on to another run in PATH."""
+        """Waits for the job's processes to end. Returns False if another run has taken over PATH."""
         if self._lock:
             unlock(self._lock)
         while open_files.job_is_working() and leftovers.marked(self._note.run):

@@ -25,7 +25,7 @@ FORMAT = 3
 
 
 class Note(msgspec.Struct, frozen=True):
-    """The schema of a note."""
+    """These fields are stored, so none may be renamed."""
 
     format: int
     # Each PATH, relative to the job's directory if it is in it, and its DEST.
@@ -50,15 +50,21 @@ class Note(msgspec.Struct, frozen=True):
     def name(self) -> str:
         return f"{self.token}.json"
 
+    @property
+    def path(self) -> str:
+        """A note that has a `save` has one output, and this is its PATH."""
+        path, _ = self.outputs[0]
+        return path
+
     def check_place(self) -> None:
         """Raises if the results were outside the job's directory, in a scratch that is not there now.
 
         That may be a name of the directory that the note does not know, so they may still exist."""
-        if self.save and os.path.isabs(self.outputs[0][0]) and not os.path.isdir(self.save.spec.scratch):
+        if self.save and os.path.isabs(self.path) and not os.path.isdir(self.save.spec.scratch):
             raise ScratchError(f"cannot find {self.save.spec.scratch}, where the results were")
 
     def lock(self) -> descriptors.Handle:
-        """The note's run holds this for as long as it may save."""
+        """Opens the lock that the note's run holds for as long as it may save."""
         return work_directory(self.job_dir, f"/note/{self.name}")
 
     def write(self) -> None:
@@ -68,7 +74,7 @@ class Note(msgspec.Struct, frozen=True):
                 directory = descriptors.below(job, layout.NOTES, 0o700)
                 descriptors.write_text(directory, self.name, text, durable=True)
                 break
-            os.stat(self.job_dir)
+            os.stat(self.job_dir)  # Raises if the job's directory itself has gone.
         os.fsync(directory.fd)
         os.fsync(job.fd)
 
@@ -119,7 +125,7 @@ def read(job_dir: str, name: str) -> Note:
 
 
 def tell(log: str, message: str, hint: str | None = None, flags: int = 0) -> bool:
-    """Adds a line to the job's output. False if that is no longer a file that can be written."""
+    """Adds a line to the job's output. Returns False if `log` is no longer a file that can be written."""
     flags |= os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW
     with contextlib.suppress(OSError, ValueError), open(os.open(log, flags, 0o600), "ab") as file:
         is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)

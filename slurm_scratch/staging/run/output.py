@@ -48,20 +48,20 @@ class Output:
 
     @property
     def has_stayed_empty(self) -> bool:
-        """After the final save."""
+        """This is known only after the final save."""
         return not (self.save.saved.files or self.save.has_saved or self.has_resumed or self.terms.is_here)
 
     def _at_dest(self, step: str, work: Callable[[], None]) -> None:
         self.agents.here(step, lambda: self.claim.guarded(work))
 
     def begin(self) -> None:
-        """Before the inputs are staged, as one of them may be DEST."""
+        """Begins to claim DEST. That comes before the inputs are staged, as one of them may be DEST."""
         meter = self.agents.meter
         self.claim = self.agents.here("naming the attempt", lambda: Claim(self.terms, meter, os.environ, say))
         self._at_dest("claiming DEST", self.claim.begin)
 
     def catch_up(self, outputs: Sequence["Output"]) -> None:
-        """Once all of the run's outputs have begun."""
+        """Finishes this output's save if it lags behind the others. All of `outputs` must have begun."""
         if self.terms.resumes and len(outputs) > 1:
             claims = [output.claim for output in outputs]
             self._at_dest("comparing the outputs", lambda: self.claim.catch_up(claims))
@@ -85,7 +85,7 @@ class Output:
         self.save.attach(self.attempt, self.mount)
 
     def open(self) -> bool:
-        """Makes PATH. False if another `run` is using it, so that it must be left as it is."""
+        """Makes PATH. Returns False if another `run` is using PATH, which must then be left as it is."""
         self.agents.on(self.agents.nodes[:1]).call(Resumer.take_turn, self.spec)
         self.agents.call(Saver.open, self.spec, self.attempt)
         return all(self.agents.call(Resumer.enter).values())
@@ -112,8 +112,10 @@ class Output:
         dest, self.has_resumed = self.spec.shown_dest, bool(brought.files)
         if brought.files:
             amount = f"{counted(brought.files, 'file')} ({format_size(brought.bytes)})"
-            removed = f", leaving out {brought.left_out:,} that COMMAND had removed"
-            say(f"resumed with {amount} from {dest}{removed if brought.left_out else ''}")
+            removed = (
+                f", leaving out {brought.left_out:,} that COMMAND had removed" if brought.left_out else ""
+            )
+            say(f"resumed with {amount} from {dest}{removed}")
             self._at_dest("noting the resume", lambda: state.note_resume(self.attempt))
         else:
             why = "COMMAND had removed all that is in" if brought.left_out else "nothing has been saved in"
@@ -151,7 +153,7 @@ class Output:
         self._leave(release)
 
     def tidy(self, has_succeeded: bool) -> None:
-        """Once no output of the run has anything left to save."""
+        """This is called once no output of the run has anything left to save."""
         self._leave(lambda: state.tidy(self.attempt, self.save.has_saved, has_succeeded))
 
     def _leave(self, work: Callable[[], None]) -> None:

@@ -59,7 +59,7 @@ class Outputs:
         self._each(Output.conclude_claim)
 
     def open(self, config: Config, via: str) -> None:
-        """After the inputs are staged. The copy of --here is open already."""
+        """Makes and resumes each PATH, after the inputs are staged. The copy of --here is open already."""
         # In one order for all runs, as each takes a lock; and a PATH before those that are inside it.
         for output in sorted(self._outputs, key=lambda output: output.spec.path):
             if not output.terms.is_here and output.open() and output.terms.resumes:
@@ -67,7 +67,7 @@ class Outputs:
         self._each(Output.ready)
 
     def withdraw(self) -> None:
-        """COMMAND will not start."""
+        """Gives up each DEST, since COMMAND will not start."""
         self._each(lambda output: output.release(has_succeeded=False))
         self._each(lambda output: output.tidy(has_succeeded=False))
 
@@ -76,7 +76,8 @@ class Outputs:
         job, is_enabled, job_dir = self._agents.job, config.rescue.enabled, location.own_dir(config)
         short = [layout.short_dir(os.path.normpath(f"{job_dir}/../../.."), job.id)] if job else []
         log, names = next(iter(logs.own_files()), ""), (*short, *other_names)
-        unnoted = self._each(lambda output: output.register(job_dir, log, names, is_enabled))[0]
+        # The same nodes lack a directory for every output.
+        unnoted, *_ = self._each(lambda output: output.register(job_dir, log, names, is_enabled))
         self.has_unsaved = True
         self._can_rescue = is_enabled and unnoted != self._agents.nodes
         for output in self._outputs:
@@ -104,8 +105,9 @@ class Outputs:
     def _pass(self, is_asked_for: bool = False) -> bool:
         with self._passing, self._timed():
             has_saved = not self._passes.ended.is_set() and self._passes.save(is_asked_for)
-            for output in self._outputs if has_saved else ():
-                events.saved_meanwhile(output.save)
+            if has_saved:
+                for output in self._outputs:
+                    events.saved_meanwhile(output.save)
         return has_saved
 
     def _save_on_request(self) -> requests.Answer:
@@ -137,7 +139,7 @@ class Outputs:
                 messages().say(f"will try again to save: {failure}", failure.hint)
 
     def finish(self, has_failed: bool, left: Leftovers) -> bool:
-        """The final saves. True if everything is saved."""
+        """Makes the final saves, and returns whether everything is saved."""
         ending = Ending.FAILED if has_failed or left.writing else Ending.SUCCEEDED
         awaits_more = bool(left.processes) and (has_failed or left.is_in_scratch) and self._can_rescue
         keeps_notes = (awaits_more and has_failed) or bool(left.writing)

@@ -34,14 +34,16 @@ class Results:
         self._top = os.fsencode(os.path.realpath(parked))
         split = (os.path.split(os.fsencode(name)) for name in names)
         self._moved = {os.path.join(os.path.realpath(parent), name): self._top for parent, name in split}
-        # Kept with all that is below them; and the directories and symlinks that lead to those.
+        # These are kept with all that is below them.
         self._whole: set[bytes] = set()
+        # These directories and symlinks lead to them.
         self._ways: set[bytes] = set()
 
     def add(self, given: str) -> None:
         waiting = [self._resolve(os.path.join(self._top, os.fsencode(given)))]
         while waiting:
-            if (path := waiting.pop()) not in self._whole:
+            path = waiting.pop()
+            if path not in self._whole:
                 self._whole.add(path)
                 targets = map(self._resolve, _links(path))
                 waiting += (target for target in targets if paths.is_within(target, self._top))
@@ -68,7 +70,7 @@ class Results:
 
 
 def _links(top: bytes) -> Iterator[bytes]:
-    """Raises at a directory that cannot be read, since it might hold one."""
+    """Yields the symlinks below `top`. Raises at a directory that cannot be read, as that may have some."""
     waiting = [top] if os.path.isdir(top) and not os.path.islink(top) else []
     while waiting:
         with os.scandir(waiting.pop()) as entries:

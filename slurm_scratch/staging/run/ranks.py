@@ -11,7 +11,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -35,15 +35,15 @@ _HEAD_START = 1.5
 _POLL, _SLOWEST_POLL = 0.05, 1.0
 
 
-def key_for(request: Request, scratch: str, env: Mapping[str, str] = os.environ) -> str:
-    """The same for all ranks that act as one; empty for a run that is alone."""
-    if not (request.saves and (group := ranks_group(env))):
+def key_for(request: Request, scratch: str) -> str:
+    """The key is the same for all ranks that act as one, and empty for a run that is alone."""
+    if not (request.saves and (group := ranks_group())):
         return ""
     typed = (split_output(text, scratch) for text in request.outputs)
     outputs = sorted((paths.inside(scratch, path), paths.destination(dest)) for path, dest in typed)
     copy = (os.getcwd(), _inputs_of(request)) if request.here else None
     # A run inside a rank's COMMAND must not wait for that rank.
-    return f"/ranks/{(group, env.get(processes.VARIABLE), outputs, copy)!r}"
+    return f"/ranks/{(group, os.environ.get(processes.VARIABLE), outputs, copy)!r}"
 
 
 def _inputs_of(request: Request) -> str:
@@ -76,16 +76,18 @@ def meet(request: Request, config: Config, job: Job, scratch: str, key: str) -> 
 
 
 def _turn() -> float:
-    """When this rank may try to lead. Each try costs a step on every node, so the first node goes first."""
-    place = os.environ.get("SLURM_NODEID", "")
-    return time.monotonic() + _HEAD_START * math.log2(1 + int(place) if place.isdecimal() else 1)
+    """Returns when this rank may try to lead. A try costs a step on every node, so node 0 goes first."""
+    node_id = os.environ.get("SLURM_NODEID", "")
+    place = int(node_id) if node_id.isdecimal() else 0
+    return time.monotonic() + _HEAD_START * math.log2(1 + place)
 
 
 def _join(request: Request, directory: Handle) -> "Follower | None":
     connection = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
         connection.connect(requests.address(directory, hub.SOCKET))
-        first = next(messages := requests.receive(connection, Welcome | TimeIsUp | Verdict), None)
+        messages = requests.receive(connection, Welcome | TimeIsUp | Verdict)
+        first = next(messages, None)
         if isinstance(first, Welcome):
             return Follower(request, connection, first, messages)
         if isinstance(first, Verdict):
@@ -102,8 +104,9 @@ class Leader:
     def __init__(self, request: Request, agents: Agents, hubs: Agents, candidate: Handle) -> None:
         self._request, self.agents, self._hubs = request, agents, hubs
         # This keeps the other ranks on its node from trying to lead.
-        self._candidate, self._lock = candidate, threading.Lock()
-        # For the ranks whose COMMAND succeeds.
+        self._candidate = candidate
+        self._lock = threading.Lock()
+        # The ranks whose COMMAND succeeds exit with this.
         self.status = NOT_SAVED
 
     def __enter__(self) -> "Leader":
@@ -126,7 +129,7 @@ class Leader:
             self._hubs.on().attempt(Hub.signal, number)
 
     def wait(self, own_status: int) -> bool:
-        """Until the last rank has ended. True if any of the others has failed, or was on a lost node."""
+        """Waits for the last rank to end. Returns whether any other has failed, or was on a lost node."""
         pause, is_told = _POLL, not own_status
         while True:
             while at_work := self._count(then_shut=False).at_work:
@@ -134,8 +137,10 @@ class Leader:
                     others = counted(at_work, "other rank")
                     say(f"COMMAND has ended with {own_status}, but this rank stays to save for {others}")
                     is_told = True
-                time.sleep(pause := min(1.2 * pause, _SLOWEST_POLL))
-            if not (count := self._count(then_shut=True)).at_work:
+                pause = min(1.2 * pause, _SLOWEST_POLL)
+                time.sleep(pause)
+            count = self._count(then_shut=True)
+            if not count.at_work:
                 return count.has_failed
             self.admit(self._welcome.launch)
 
@@ -157,7 +162,7 @@ class Follower:
         self._verdicts = queue.SimpleQueue[Verdict | None]()
 
     def run(self, config: Config, job: Job) -> int:
-        """The exit status."""
+        """Returns this rank's exit status."""
         launch = self._launch(config, job)
         with signals.signals_caught() as caught:
             parallel.spawn(self._listen, caught)

@@ -35,8 +35,9 @@ def _is_passed_on(shell: int) -> bool:
         return False
     with contextlib.suppress(OSError):
         if mask := re.search(rb"^SigCgt:\s(\w+)", Path(f"/proc/{shell}/status").read_bytes(), re.MULTILINE):
-            term, other = (int(mask[1], 16) >> (number - 1) & 1 for number in (signal.SIGTERM, signal.SIGSYS))
-            return bool(term and not other)  # For a trap on EXIT, bash catches every fatal signal, and dies.
+            caught = {number for number in signal.Signals if int(mask[1], 16) & 1 << (number - 1)}
+            # For a trap on EXIT, bash catches every fatal signal, such as SYS, and dies.
+            return signal.SIGTERM in caught and signal.SIGSYS not in caught
     return False
 
 

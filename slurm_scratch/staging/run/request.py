@@ -77,15 +77,15 @@ class Request:
         )
 
     def first_dest(self, scratch: str = "") -> str:
-        """The same however it was typed."""
+        """Returns the first output's DEST, in a form that is the same however it was typed."""
         if self.here:
             return os.getcwd()
-        dest = paths.destination(split_output(self.outputs[0], scratch)[1])
-        return os.path.realpath(paths.on_node(dest, "%N"))
+        _, dest = split_output(self.outputs[0], scratch)
+        return os.path.realpath(paths.on_node(paths.destination(dest), "%N"))
 
 
 def split_output(text: str, scratch: str) -> tuple[str, str]:
-    """The PATH and DEST of an --out."""
+    """Returns the PATH and DEST of an --out."""
     path, _, dest = text.partition(":")
     example = "for example: --out ckpt:~/results/%j"
     if not path or not dest:

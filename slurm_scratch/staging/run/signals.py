@@ -29,6 +29,8 @@ _PASSED_ON = [
 ]
 # The most that may lie between two deliveries of a signal that was sent to the whole job.
 _SAME_MOMENT = 0.5
+# Stands for COMMAND's end among the numbers of signals.
+_ENDED = 0
 _WITNESS = """
 import os, signal, sys
 for number in sys.argv[1:]:
@@ -39,7 +41,6 @@ os.read(0, 1)
 
 
 class Arrival(NamedTuple):
-    # 0 stands for COMMAND's end.
     number: int
     when: float
     # How long the programs that a script leaves behind may take over it. Slurm's KillWait is 30 s by
@@ -53,18 +54,19 @@ class Caught:
 
     def __init__(self) -> None:
         self.has_had_term, self._arrivals = False, collections.deque[Arrival]()
-        self._rung, self._bell = map(Handle, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
+        self._read_end, self._write_end = map(Handle, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
 
     def put(self, arrival: Arrival) -> None:
         self._arrivals.append(arrival)
         with contextlib.suppress(BlockingIOError):
-            os.write(self._bell.fd, b"!")
+            os.write(self._write_end.fd, b"!")
 
     def take(self, timeout: float) -> list[Arrival]:
-        """Those that have come, or the first that does in time."""
-        (poller := select.poll()).register(self._rung.fd, select.POLLIN)
+        """Returns the signals that have come. If there is none, it waits up to `timeout` for the first."""
+        poller = select.poll()
+        poller.register(self._read_end.fd, select.POLLIN)
         if poller.poll(timeout * 1000):
-            os.read(self._rung.fd, select.PIPE_BUF)
+            os.read(self._read_end.fd, select.PIPE_BUF)
         return [self._arrivals.popleft() for _ in range(len(self._arrivals))]
 
     def handle(self, number: int, _: object) -> None:
@@ -98,7 +100,7 @@ def run(
     cwd: str | None,
     has_started: Callable[[], object],
 ) -> int:
-    """COMMAND's exit status, as a shell would give it."""
+    """Returns COMMAND's exit status, as a shell would give it."""
     reach.warn_if_out_of_reach(command)
     pipe, numbers = subprocess.PIPE, [str(int(number)) for number in _PASSED_ON]
     # If this process is killed, the witness's last words would only puzzle the user.
@@ -122,7 +124,7 @@ def run(
 
 def _wake_at_end(child: "subprocess.Popen[bytes]", caught: Caught) -> None:
     child.wait()
-    caught.put(Arrival(0, 0))
+    caught.put(Arrival(_ENDED, 0))
 
 
 def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]", forwarder: Forwarder) -> None:
@@ -134,7 +136,8 @@ def _pass_on(caught: Caught, witness: int, child: "subprocess.Popen[bytes]", for
         with contextlib.suppress(BlockingIOError):
             witnessed.update(dict.fromkeys(os.read(witness, 256), time.monotonic()))
         for arrival in list(waiting):
-            if not arrival.number or witnessed.get(arrival.number, -math.inf) > arrival.when - _SAME_MOMENT:
+            has_reached_command = witnessed.get(arrival.number, -math.inf) > arrival.when - _SAME_MOMENT
+            if arrival.number == _ENDED or has_reached_command:
                 waiting.remove(arrival)
             elif time.monotonic() > arrival.when + _SAME_MOMENT:
                 waiting.remove(arrival)

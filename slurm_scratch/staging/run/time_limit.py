@@ -29,6 +29,8 @@ _USUAL_GRACE = 300.0
 _OFTEN, _SELDOM = 5.0, 60.0
 # Seconds to wait for Slurm to end a job that it has requeued.
 _TO_END = 30.0
+# The controller counts in whole seconds.
+_ROUNDING = 0.5
 # What a run that was warned can say of its results.
 _CHANGED, _UNSAVED = "changed", "unsaved"
 
@@ -40,12 +42,12 @@ def default_grace(limit: float, longest_save: float) -> float:
 
 
 def time_for_save(grace: float, longest_save: float) -> float:
-    """The end of the grace, which COMMAND may not use up."""
+    """Returns the seconds at the end of the grace that COMMAND may not use up."""
     return min(max(grace / 5, 1.5 * longest_save), grace / 2)
 
 
 def obstacle(job: Standing) -> ScratchError | None:
-    """Why no attempt can follow this one, whatever it achieves."""
+    """Returns why no attempt can follow this one, whatever it achieves."""
     again = "to carry on, submit it again, with a DEST that has no %j"
     if not job.is_batch:
         return ScratchError("Slurm requeues only jobs of sbatch", again)
@@ -58,7 +60,7 @@ def obstacle(job: Standing) -> ScratchError | None:
 
 
 class Peers(Worker):
-    """On the job's first node. A job may have several runs, and none may requeue it under the others."""
+    """A job's runs meet on its first node, so that none requeues the job while another is at work."""
 
     _lock: descriptors.Handle | None = None
 
@@ -67,7 +69,7 @@ class Peers(Worker):
         fcntl.flock(self._lock.fd, fcntl.LOCK_SH)
 
     def await_all(self, marks: list[str]) -> list[str]:
-        """Until every run has saved, and no other is deciding. Returns the marks of all."""
+        """Waits until every run has saved, and no other is deciding. Returns the marks of all runs."""
         if not (lock := self._lock):
             return marks
         with contextlib.suppress(OSError):  # The disk may be full.
@@ -89,7 +91,8 @@ class TimeLimit:
     """Use as a context manager, for all of a run."""
 
     def __init__(self, agents: Agents, job: str, scratch: str, grace: float | None) -> None:
-        self._job, self._given, self._peers = job, grace, agents.only(agents.nodes[:1]).on()
+        self._job, self._grace = job, grace
+        self._peers = agents.only(agents.nodes[:1]).on()
         self._peers.attempt(Peers.join, job, os.environ.get("SLURM_RESTART_COUNT", "0"), scratch)
         self._logs = logs.KeptLogs(job, scratch)
         self._ended, self.has_warned, self._is_requeued = threading.Event(), False, False
@@ -104,9 +107,9 @@ class TimeLimit:
         except ScratchError as error:
             say(f"cannot learn the time limit, and will ask again: {error}")
             return self
-        if self._given and self._given >= job.limit:
+        if self._grace and self._grace >= job.limit:
             self._logs.discard()
-            grace, limit = format_duration(self._given), format_duration(job.limit)
+            grace, limit = format_duration(self._grace), format_duration(job.limit)
             raise UsageError(f"--grace {grace} leaves nothing of the time limit, which is {limit}")
         if why := obstacle(job):
             say(f"this job will be saved before its time limit, but cannot be requeued: {why}", why.hint)
@@ -126,7 +129,8 @@ class TimeLimit:
     def _ask(self) -> Standing:
         job = requeue.standing(self._job)
         self._limit, self._end = job.limit, time.monotonic() + job.left
-        self._restarts = job.restarts if self._restarts is None else self._restarts
+        if self._restarts is None:
+            self._restarts = job.restarts
         return job
 
     def _ask_again(self) -> Standing:
@@ -138,13 +142,13 @@ class TimeLimit:
         return self._ask()
 
     def watch(self, longest_save: Callable[[], float], send: Callable[[int], None]) -> None:
-        """From now until `stop`. `send` signals COMMAND."""
+        """Watches the time that is left, from now until `stop`. `send` signals COMMAND."""
 
         def longest() -> float:
             return max(self._longest_earlier_save, longest_save())
 
         def grace() -> float:
-            return self._given or default_grace(self._limit, longest())
+            return self._grace or default_grace(self._limit, longest())
 
         def watch() -> None:
             if not self._await(grace):
@@ -166,7 +170,7 @@ class TimeLimit:
         return max(0, self._end - time.monotonic())
 
     def _await(self, margin: Callable[[], float]) -> bool:
-        """Until only `margin` is left. False if COMMAND ends first, or Slurm is ending the job."""
+        """Waits until only `margin` is left. Returns False if COMMAND ends first, or Slurm ends the job."""
         while True:
             between_questions = min(max(margin() / 5, _OFTEN), _SELDOM)
             if self._ended.wait(min(self._left() - margin(), between_questions)):
@@ -174,14 +178,16 @@ class TimeLimit:
             with contextlib.suppress(ScratchError):  # The last answer holds.
                 if not self._ask().is_running:
                     return False
-            # The controller counts in whole seconds.
-            if self._left() < margin() + 0.5:
+            if self._left() < margin() + _ROUNDING:
                 return not self._ended.is_set()
 
-    def go_on(self, is_saved: bool, has_changed: bool, caught: signals.Caught) -> None:
+    def try_requeue(self, is_saved: bool, has_changed: bool, caught: signals.Caught) -> None:
         """After the final save of a COMMAND that was warned: requeues the job, or says why not."""
-        marks = [_CHANGED] * has_changed + [_UNSAVED] * (not is_saved)
-        for of_all in self._peers.attempt(Peers.await_all, marks)[0].values():
+        marks = [_CHANGED] if has_changed else []
+        if not is_saved:
+            marks.append(_UNSAVED)
+        answers, _ = self._peers.attempt(Peers.await_all, marks)
+        for of_all in answers.values():
             marks += of_all
         try:
             job = self._ask_again()
