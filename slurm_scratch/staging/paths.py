@@ -65,7 +65,9 @@ def destination(given: str, env: Mapping[str, str] = os.environ) -> str:
     # Only what was typed is a pattern: not a home or working directory, nor a job's name.
     head, slash, rest = typed(given).partition("/")
     if head.startswith("~") and "%" not in head:
-        return os.path.abspath(os.path.expanduser(head) + slash + _PATTERN.sub(filled, rest))
+        home = os.path.abspath(os.path.expanduser(head)).replace("%", "%%")
+        # Patterns are filled in last, since normpath cuts a path at `NODE` in Python 3.11.0 to 3.11.4.
+        return _PATTERN.sub(filled, os.path.normpath(home + slash + rest))
     path = _PATTERN.sub(filled, given)
     if not os.path.isabs(path):
         path = os.path.join(os.getcwd(), path)

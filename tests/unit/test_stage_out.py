@@ -131,6 +131,16 @@ def test_dest_patterns_mean_what_they_do_to_sbatch():
         paths.destination("/r/100%", env)
 
 
+def test_a_dest_in_the_home_keeps_the_node_where_normpath_stops_at_a_nul(monkeypatch):
+    """It does in Python 3.11.0 to 3.11.4 (CVE-2023-41105)."""
+    normpath = os.path.normpath
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "normpath", lambda path: normpath(path.partition("\0")[0]))
+        patch.setenv("HOME", "/home/100%j")
+        dest = paths.destination("~/r/./%N/out%%/")
+    assert paths.on_node(dest, "n1") == "/home/100%j/r/n1/out%"
+
+
 @pytest.mark.parametrize("name", ["../../etc", "..", ".", "", "/abs", "a\nb", "%N", "~", "é" * 300])
 def test_a_job_name_stays_one_component(name):
     directory, component = os.path.split(paths.destination("/r/%x", {"SLURM_JOB_NAME": name}))
