@@ -5,7 +5,7 @@ import inspect
 import queue
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from slurm_scratch import debug
 from slurm_scratch.errors import ScratchError
@@ -13,7 +13,7 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.slurm.job import Job, node_name
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents import codec, launchers
-from slurm_scratch.staging.agents.connection import Connection
+from slurm_scratch.staging.agents.connection import CallId, Connection
 from slurm_scratch.staging.agents.protocol import (
     BEAT,
     Message,
@@ -37,11 +37,19 @@ _SILENCE = 30.0
 # An agent's first word waits for the scheduler, prologs and a cold start of Python.
 _FIRST_WORD = 600.0
 _TICK = 0.1
+# Stands among the names of nodes for the caller's own work.
 _CALLER = ""
 
 
+class _Stuck(NamedTuple):
+    """The call in which a node was given up, and why."""
+
+    call_id: CallId
+    error: ScratchError
+
+
 class Agents:
-    """Use as a context manager, and from one thread at a time; `channel` gives others.
+    """Use as a context manager, from one thread at a time. Any other thread needs a `channel` of its own.
 
     With one node that is this one, or no job, the agent is in this process, unless `outlive` asks for one
     that goes on when this process is killed. A call in which nothing moves draws a warning after
@@ -70,8 +78,8 @@ class Agents:
         self._progress = self._connection.progress[self._channel]
         # The caller's own work, such as reading a source for the nodes.
         self.meter = Meter()
-        # Nodes that were given up in a call, with its id. They get no other until they have answered it.
-        self._stuck: dict[str, tuple[object, ScratchError]] = {}
+        # A node that is stuck in a call gets no other until it has answered that one.
+        self._stuck: dict[str, _Stuck] = {}
 
     def channel(self) -> "Agents":
         """The same agents with workers of their own, whose calls neither wait for nor stall with ours."""
@@ -98,11 +106,11 @@ class Agents:
 
     @property
     def lost(self) -> dict[str, ScratchError]:
-        return {node: error for node, (_, error) in self._stuck.items()} | self._connection.lost
+        return {node: stuck.error for node, stuck in self._stuck.items()} | self._connection.lost
 
     @property
     def has_lost_for_good(self) -> bool:
-        """An agent that is only stuck may come back."""
+        """Whether some agent will never answer again. One that is only stuck may come back."""
         return bool(self._connection.lost)
 
     @property
@@ -135,10 +143,10 @@ class Agents:
         return self.on().call(method, *args, **kwargs)
 
     def here(self, step: str, work: Callable[[], R]) -> R:
-        """Work of the caller's own that may hang on a file server. It shows progress through `meter`."""
-        number = self._connection.new_call(self._channel)
-        parallel.spawn(self._run_here, step, work, number)
-        results, failures = self._gather({_CALLER}, number, patient=True)
+        """Run work of the caller's own that may hang on a file server. It must advance `meter` as it goes."""
+        call_id = self._connection.new_call(self._channel)
+        parallel.spawn(self._run_here, step, work, call_id)
+        results, failures = self._gather({_CALLER}, call_id, patient=True)
         if failures:
             raise failures[_CALLER]
         result: R = results[_CALLER]
@@ -163,17 +171,20 @@ class Agents:
         if not call.nodes:
             return {}, {}
         self._await_greetings(call.nodes)
-        number, lost = self._connection.new_call(self._channel), self.lost
+        call_id, lost = self._connection.new_call(self._channel), self.lost
         if live := [node for node in call.nodes if node not in lost]:
             if debug.is_on:
                 debug.trace(f"calling {method.__qualname__} on {hostlist.fold(live)}")
-            message = {"id": number, "channel": self._channel, "call": codec.name_of(method)}
+            message = {"id": call_id, "channel": self._channel, "call": codec.name_of(method)}
             is_for_all = live == self._connection.launcher.nodes
             message |= {"nodes": None if is_for_all else live, "arguments": codec.encode(arguments)}
             self._connection.launcher.send(message)
+        waiting = set(call.nodes)
         if call.beside:
-            parallel.spawn(self._run_here, f"the caller's part of {method.__qualname__}", call.beside, number)
-        results, failures = self._gather({*call.nodes, *[_CALLER] * bool(call.beside)}, number, patient)
+            step = f"the caller's part of {method.__qualname__}"
+            parallel.spawn(self._run_here, step, call.beside, call_id)
+            waiting.add(_CALLER)
+        results, failures = self._gather(waiting, call_id, patient)
         kind = codec.annotations(method)["return"]
         return (
             {node: codec.decode(kind, results.pop(node)) for node in call.nodes if node in results},
@@ -193,35 +204,37 @@ class Agents:
                 waited += _TICK
                 if waited - _TICK < _SILENCE <= waited and not self._channel:
                     say(f"still waiting for Slurm to start our step on {hostlist.fold(sorted(late))}")
-            for node in late if waited > _FIRST_WORD else ():
-                connection.lost[node] = ScratchError(f"the agent gave no sign of life for {_FIRST_WORD:g}s")
+            if waited > _FIRST_WORD:
+                connection.lost.update({node: _silent_for(_FIRST_WORD) for node in late})
 
-    def _take(self, node: str, message: Message) -> object:
-        """The id that a message answers."""
-        number = tuple(message.get("id", ()))
-        if node in self._stuck and self._stuck[node][0] == number:
+    def _take(self, node: str, message: Message) -> CallId | None:
+        """Returns the call that a message answers, if any. A node that was stuck in it is free again."""
+        call_id = CallId(*message["id"]) if "id" in message else None
+        if node in self._stuck and self._stuck[node].call_id == call_id:
             del self._stuck[node]
-        return number
+        return call_id
 
-    def _run_here(self, step: str, work: Callable[[], object], number: object) -> None:
+    def _run_here(self, step: str, work: Callable[[], object], call_id: CallId) -> None:
         try:
             with traced(step, self.meter):
                 outcome = {"result": work()}
         except Exception as error:
             outcome = {"failure": as_failure(error)}
-        self._inbox.put((_CALLER, {"id": number, **outcome}))
+        self._inbox.put((_CALLER, {"id": call_id, **outcome}))
 
     def _gather(
-        self, waiting: set[str], number: object, patient: bool
+        self, waiting: set[str], call_id: CallId, patient: bool
     ) -> tuple[dict[str, Any], dict[str, ScratchError]]:
         results: dict[str, Any] = {}
         failures: dict[str, ScratchError] = {}
         deadline = float("inf")
-        messages = self._messages(waiting, number)
+        messages = self._messages(waiting, call_id)
         if _CALLER in waiting:
             self._stuck.pop(_CALLER, None)
         while True:
-            failures |= {node: self._placed(node, why) for node, why in self.lost.items() if node in waiting}
+            for node, why in self.lost.items():
+                if node in waiting:
+                    failures[node] = self._with_file(node, why)
             waiting.difference_update(failures)
             if failures and not patient:
                 # Wait a moment for nodes that fail alike, and longer if the cause is still unknown.
@@ -230,18 +243,20 @@ class Agents:
             if not waiting or time.monotonic() > deadline:
                 return results, failures
             node, message = next(messages)
-            if self._take(node, message) == number and node in waiting:
+            if self._take(node, message) == call_id and node in waiting:
                 waiting.remove(node)
                 if "result" in message:
                     results[node] = message["result"]
                 else:
                     failures[node] = message.get("failure") or codec.decode_error(message["error"])
 
-    def _messages(self, waiting: set[str], number: object) -> Iterator[tuple[str, Message]]:
-        """What arrives, or an empty message now and then. Time is counted in these waits and not by
-        the clock, so that a suspended job is not taken for a stalled one."""
-        ticks, steps, moved = 0, -1, 0
-        heard: dict[str, tuple[int, int]] = {}
+    def _messages(self, waiting: set[str], call_id: CallId) -> Iterator[tuple[str, Message]]:
+        """Yields what arrives, and an empty message for each tick in which nothing does. Time is counted in
+        ticks and not by the clock, so that a suspended job is not taken for a stalled one."""
+        ticks, last_steps, moved_at = 0, -1, 0
+        # For each node: how many messages it has sent, and the tick at which that last changed.
+        heard: dict[str, int] = {}
+        heard_at: dict[str, int] = {}
         limit = min(_SILENCE, self._stall_timeout)
         while True:
             try:
@@ -250,28 +265,29 @@ class Agents:
             except queue.Empty:
                 ticks += 1
             for node in waiting - {_CALLER}:
-                if heard.get(node, (-1, 0))[0] != (count := self._connection.heard[node]):
-                    heard[node] = count, ticks
-                elif (ticks - heard[node][1]) * _TICK > limit + 2 * BEAT and not self.is_in_process:
-                    self._stuck[node] = number, ScratchError(f"the agent gave no sign of life for {limit:g}s")
-            if steps != (steps := self.meter.steps + sum(p.steps for p in list(self._progress.values()))):
-                moved = ticks
-            self._judge_stall(waiting, number, ticks - moved)
+                if heard.get(node) != (count := self._connection.heard[node]):
+                    heard[node], heard_at[node] = count, ticks
+                elif (ticks - heard_at[node]) * _TICK > limit + 2 * BEAT and not self.is_in_process:
+                    self._stuck[node] = _Stuck(call_id, _silent_for(limit))
+            steps = self.meter.steps + sum(progress.steps for progress in list(self._progress.values()))
+            if steps != last_steps:
+                last_steps, moved_at = steps, ticks
+            self._judge_stall(waiting, call_id, ticks - moved_at)
             yield _CALLER, {}
 
-    def _judge_stall(self, waiting: set[str], number: object, ticks: int) -> None:
+    def _judge_stall(self, waiting: set[str], call_id: CallId, ticks: int) -> None:
         if ticks * _TICK > self._stall_timeout + 4 * BEAT:
             for node in waiting:
                 kind = SecondaryError if node == _CALLER else ScratchError
-                self._stuck.setdefault(
-                    node, (number, kind(f"nothing has moved for {self._stall_timeout:g}s"))
-                )
+                error = kind(f"nothing has moved for {self._stall_timeout:g}s")
+                self._stuck.setdefault(node, _Stuck(call_id, error))
         elif self._warn_after < self._stall_timeout and ticks == round(self._warn_after / _TICK):
             why = ScratchError(f"nothing has moved for {format_duration(self._warn_after)}")
-            stalled = self.error({node: self._placed(node, why) for node in waiting - {_CALLER} or waiting})
+            nodes = waiting - {_CALLER} or waiting
+            stalled = self.error({node: self._with_file(node, why) for node in nodes})
             say(f"{stalled}; waiting up to {format_duration(self._stall_timeout)} for the storage to answer")
 
-    def _placed(self, node: str, error: ScratchError) -> ScratchError:
+    def _with_file(self, node: str, error: ScratchError) -> ScratchError:
         # An agent may not have said where it was. In a stage-in, the sender is near the same file.
         file = self._progress.get(node, Progress()).file or self.meter.file
         return type(error)(f"{error}, at {file}", error.hint) if file and not error.hint else error
@@ -282,7 +298,7 @@ class Call:
         self._agents, self.nodes, self.beside = agents, nodes, beside
 
     def call(self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> dict[str, R]:
-        """Each node's result. The first failure ends it."""
+        """Returns each node's result, or raises soon after the first failure."""
         results, failures = self._agents._run(self, method, _by_name(method, args, kwargs), patient=False)
         if failures:
             raise self._agents.error(failures)
@@ -291,11 +307,16 @@ class Call:
     def attempt(
         self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> tuple[dict[str, R], dict[str, ScratchError]]:
-        """The results and the failures, when every node has one or the other."""
+        """Waits until every node has a result or a failure, and returns both kinds."""
         return self._agents._run(self, method, _by_name(method, args, kwargs), patient=True)
+
+
+def _silent_for(seconds: float) -> ScratchError:
+    return ScratchError(f"the agent gave no sign of life for {seconds:g}s")
 
 
 def _by_name(
     method: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, object]:
-    return dict(list(inspect.signature(method).bind(None, *args, **kwargs).arguments.items())[1:])
+    _self, *arguments = inspect.signature(method).bind(None, *args, **kwargs).arguments.items()
+    return dict(arguments)

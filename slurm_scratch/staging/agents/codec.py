@@ -48,7 +48,7 @@ def decode_error(fields: dict[str, Any]) -> ScratchError:
 
 
 def reworded(kind: type[ScratchError], text: str, attributes: dict[str, Any]) -> ScratchError:
-    """An error of any of our kinds, whatever its constructor takes."""
+    """Makes an error of any of our kinds without calling its constructor, whose arguments differ by kind."""
     error = kind.__new__(kind, text)
     vars(error).update(attributes)
     return error

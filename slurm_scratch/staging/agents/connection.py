@@ -1,9 +1,10 @@
-"""The caller's end of the protocol: the handshake, and each message to the call that waits for it."""
+"""The caller's end of the protocol: it greets the agents, and passes each answer to the call that waits."""
 
 import collections
 import itertools
 import queue
 import threading
+from typing import NamedTuple
 
 from slurm_scratch import __version__, debug
 from slurm_scratch.errors import ScratchError
@@ -14,8 +15,13 @@ from slurm_scratch.staging.agents.protocol import Message, Progress
 Inbox = queue.Queue[tuple[str, Message]]
 
 
+class CallId(NamedTuple):
+    channel: int
+    number: int
+
+
 class Connection:
-    """Several threads may use it, each through a channel of its own."""
+    """Several threads may use one connection, each through a channel of its own."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
@@ -43,9 +49,8 @@ class Connection:
             self._inboxes[channel], self.progress[channel] = queue.Queue(), {}
         return channel, self._inboxes[channel]
 
-    def new_call(self, channel: int) -> tuple[int, int]:
-        """An id, which says where its answers belong."""
-        return channel, next(self._ids)
+    def new_call(self, channel: int) -> CallId:
+        return CallId(channel, next(self._ids))
 
     def _receive(self, node: str, message: Message) -> None:
         self.heard[node] += 1
@@ -63,11 +68,11 @@ class Connection:
                 self.progress[int(channel)][node] = Progress(*progress)
             return
         else:
-            channel = message["id"][0]
+            channel = CallId(*message["id"]).channel
             self.progress[channel][node] = Progress(*message["progress"])
             self._inboxes[channel].put((node, message))
             return
-        for inbox in list(self._inboxes.values()):
+        for inbox in list(self._inboxes.values()):  # Any channel may be waiting for this node.
             inbox.put((node, {}))
 
     def _greet(self, node: str, message: Message) -> None:

@@ -26,7 +26,7 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def send(self, message: Message) -> None:
-        """To every agent. This never blocks."""
+        """Send a message to every agent, without blocking."""
 
     @abc.abstractmethod
     def close(self, grace: float) -> None:
@@ -41,8 +41,9 @@ class Srun(Launcher):
 
     def start(self, first: Message, receive: Receive) -> None:
         self._first, self._receive, self._lock = first, receive, threading.Lock()
-        # Until some agent has spoken, why each has ended.
-        self._ended: dict[str, Message] | None = {} if len(self._job.groups) == 1 < len(self.nodes) else None
+        may_try_again = len(self._job.groups) == 1 and len(self.nodes) > 1
+        # Why each agent has ended. This is kept back until one speaks, as a second step may still succeed.
+        self._ended: dict[str, Message] | None = {} if may_try_again else None
         self._step = step.Step(self._job, _AGENT, first, self._screen)
 
     def _screen(self, node: str, message: Message) -> None:
@@ -59,16 +60,19 @@ class Srun(Launcher):
             self._receive(other, why)
 
     def _try_survivors(self, ended: dict[str, Message]) -> None:
-        """A job with --no-kill outlives a node, which its variables still name."""
+        """Start a step on the nodes that are left, and leave only the others in `ended`.
+
+        A job with --no-kill outlives a node, which its variables still name."""
         with contextlib.suppress(ScratchError):
             job = current_job({**client_env(), "SLURM_JOB_ID": self._job.id})
             if job and set(job.nodes) < set(self.nodes):
                 self._step = step.Step(job, _AGENT, self._first, self._receive)
                 self._is_first_step = False
                 for node in self.nodes:
-                    ended[node] = {"lost": "the job has lost this node"}
                     if node in job.nodes:
-                        del ended[node]
+                        ended.pop(node, None)
+                    else:
+                        ended[node] = {"lost": "the job has lost this node"}
 
     def send(self, message: Message) -> None:
         self._step.send(message)

@@ -3,14 +3,14 @@
 Each message is a JSON object. The caller sends
 
     {"nodes": [...], "version": V, "debug": D, "expected": class}      first
-    {"id": N, "channel": C, "nodes": [...] or null, "call": "module:Class.method", "arguments": {...}}
+    {"id": [C, N], "channel": C, "nodes": [...] or null, "call": "module:Class.method", "arguments": {...}}
     {"goodbye": true}                                                  last, unless it is killed
 
 and an agent sends
 
     {"hello": V}                                                       first; it ends if V is not the caller's
     {"beat": {C: progress}}                                            twice a second
-    {"id": N, "progress": ..., "result": ...}, or with "error" in place of the result
+    {"id": [C, N], "progress": ..., "result": ...}, or with "error" in place of the result
     {"debug": text}
 """
 
@@ -60,7 +60,7 @@ class Progress(NamedTuple):
 
 
 class Meter:
-    """Counts work for progress reports and to notice a stall, and is where work learns to stop."""
+    """Counts work, to report progress and to notice a stall. `advance` raises once `stopped` is set."""
 
     def __init__(self) -> None:
         self.bytes = self.steps = self.files = 0
@@ -71,7 +71,7 @@ class Meter:
         self._waits: dict[Resource, tuple[int, float, float]] = {}
 
     def advance(self, size: int, file: str | None = None, files: int = 0) -> None:
-        """`files` is how many have been completed."""
+        """Count one step, which moved `size` bytes and completed so many `files`."""
         if self.stopped:
             raise Stopped
         with self._lock:
@@ -86,7 +86,7 @@ class Meter:
         return self._timed(resource) if debug.is_on else _UNTIMED
 
     def timed(self, resource: Resource, items: Iterable[T]) -> Iterator[T]:
-        """The same items. Making each counts as a wait for `resource`."""
+        """Yields `items`, and counts the time that each takes to come as a wait for `resource`."""
         iterator = iter(items)
         while True:
             with self.waiting_for(resource):
@@ -116,7 +116,7 @@ class Meter:
 
 
 class Worker:
-    """Its public methods can be called from afar. Their annotations say how to decode what travels."""
+    """The caller may call a worker's public methods, whose annotations say how to decode the JSON."""
 
     def __init__(self, node: "NodeContext") -> None:
         self.node = node
@@ -125,7 +125,7 @@ class Worker:
         """Let go of everything, and leave no unfinished file."""
 
     def abandoned(self) -> None:
-        """The caller died. This comes before `close`."""
+        """Runs before `close` if the caller has died."""
 
 
 W = TypeVar("W", bound=Worker)

@@ -20,7 +20,7 @@ _TRACE_EVERY = 5
 
 
 def main() -> None:
-    """As a process of its own, with the caller on stdin and stdout."""
+    """Run an agent as a process of its own, with the caller on stdin and stdout."""
     for name in _IGNORED:
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
     debug.forward = lambda text: _reply({"debug": text})
@@ -57,13 +57,18 @@ class Agent:
             for node in self.channels.values():
                 node.meter.stopped = True
             parallel.join(self._calls, 0.3)
-            workers = [worker for node in self.channels.values() for worker in list(node.workers.values())]
-            for thread in () if is_dismissed else [parallel.spawn(worker.abandoned) for worker in workers]:
-                thread.join()
+            if not is_dismissed:
+                self._abandon_workers()
         finally:
             for node in self.channels.values():
                 node.close()
             self._ended.set()
+
+    def _abandon_workers(self) -> None:
+        workers = [worker for node in self.channels.values() for worker in list(node.workers.values())]
+        threads = [parallel.spawn(worker.abandoned) for worker in workers]
+        for thread in threads:
+            thread.join()
 
     def _take_calls(self, messages: Iterator[Message]) -> bool:
         """True if the caller said goodbye."""
@@ -96,7 +101,7 @@ class Agent:
 
 @contextlib.contextmanager
 def traced(step: str, meter: Meter) -> Iterator[None]:
-    """Under SCRATCH_DEBUG, says how long a step took and what it waited for; of a long one, meanwhile too."""
+    """Under SCRATCH_DEBUG, says how long a step took and what it waited for, and reports while it runs."""
     if not debug.is_on:
         yield
         return
@@ -105,13 +110,16 @@ def traced(step: str, meter: Meter) -> Iterator[None]:
     def report(state: str, end: str = "") -> None:
         waits = {resource: total - before.get(resource, 0) for resource, total in meter.waits().items()}
         waited = ", ".join(f"{resource} {seconds:.3f}s" for resource, seconds in waits.items() if seconds)
-        moved = f", {meter.bytes - size:,} bytes" * (meter.bytes > size)
-        took = time.monotonic() - start
-        debug.trace(f"{step} {state} {took:.3f}s{moved}{f'; waited for {waited}' * bool(waited)}{end}")
+        line = f"{step} {state} {time.monotonic() - start:.3f}s"
+        if meter.bytes > size:
+            line += f", {meter.bytes - size:,} bytes"
+        if waited:
+            line += f"; waited for {waited}"
+        debug.trace(line + end)
 
     def meanwhile() -> None:
         while not ended.wait(_TRACE_EVERY):
-            report("is still running after", f"; at {meter.file}" * bool(meter.file))
+            report("is still running after", f"; at {meter.file}" if meter.file else "")
 
     parallel.spawn(meanwhile)
     try:
