@@ -5,7 +5,8 @@ import os
 import struct
 from typing import NamedTuple
 
-OWNER, USER, OWN_GROUP, GROUP, MASK, OTHERS = 1, 2, 4, 8, 16, 32
+# The tags of the rules that a mode does not show.
+USER, OWN_GROUP, GROUP = 2, 4, 8
 _RULE = struct.Struct("<HHI")
 _HEADER_SIZE = 4
 
@@ -19,7 +20,7 @@ class Rule(NamedTuple):
 
 
 def read(path: str | bytes | int, must_know: bool = False) -> list[Rule]:
-    """Empty for a file that has only a mode.
+    """Returns a file's rules, or none if it has only a mode.
 
     Some filesystems with no ACLs, such as `rclone mount`, answer with errors that could also be real
     faults. Those are raised only if the caller `must_know`."""

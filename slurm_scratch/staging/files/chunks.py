@@ -3,21 +3,26 @@
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.units import MiB
 
 _IN_MEMORY = 3 * MiB
 _LENGTH = struct.Struct("<I")
+_LARGEST = 16 * MiB
+
+
+class _InFile(NamedTuple):
+    offset: int
+    length: int
 
 
 class Chunks:
-    """Past a few MiB they go to a temporary file, for as long as that has room."""
+    """Past a few MiB, chunks go to a temporary file for as long as that has room."""
 
     def __init__(self) -> None:
-        # Each is a chunk, or its place in the file.
-        self._chunks: list[bytes | tuple[int, int]] = []
+        self._chunks: list[bytes | _InFile] = []
         self._size = 0
         self._file: IO[bytes] | None = None
 
@@ -26,7 +31,7 @@ class Chunks:
         self._chunks.append(place or chunk)
         self._size += len(chunk)
 
-    def _spill(self, chunk: bytes) -> tuple[int, int] | None:
+    def _spill(self, chunk: bytes) -> _InFile | None:
         import tempfile
 
         try:
@@ -34,7 +39,7 @@ class Chunks:
             descriptors.write_all(self._file.fileno(), chunk, self._size)
         except OSError:
             return None
-        return self._size, len(chunk)
+        return _InFile(self._size, len(chunk))
 
     def extend(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """Returns a reader of these chunks alone."""
@@ -46,12 +51,12 @@ class Chunks:
     def each(self, backwards: bool = False) -> Iterator[bytes]:
         return self._read(reversed(self._chunks) if backwards else self._chunks)
 
-    def _read(self, chunks: Iterable[bytes | tuple[int, int]]) -> Iterator[bytes]:
+    def _read(self, chunks: Iterable[bytes | _InFile]) -> Iterator[bytes]:
         for chunk in chunks:
             if isinstance(chunk, bytes):
                 yield chunk
             elif self._file:
-                yield os.pread(self._file.fileno(), chunk[1], chunk[0])
+                yield os.pread(self._file.fileno(), chunk.length, chunk.offset)
 
 
 def write(file: IO[bytes], chunks: Iterator[bytes]) -> None:
@@ -63,9 +68,10 @@ def write(file: IO[bytes], chunks: Iterator[bytes]) -> None:
 def read(file: IO[bytes]) -> Iterator[bytes]:
     """Raises ValueError for a file that is cut short."""
     while len(head := file.read(_LENGTH.size)) == _LENGTH.size:
-        if not (length := _LENGTH.unpack(head)[0]):
+        (length,) = _LENGTH.unpack(head)
+        if not length:
             return
-        if length > 16 * MiB or len(chunk := file.read(length)) < length:
+        if length > _LARGEST or len(chunk := file.read(length)) < length:
             break
         yield chunk
     raise ValueError("it is cut short")

@@ -34,7 +34,7 @@ def is_current(entry: Entry, copy: os.stat_result | None) -> bool:
 
 
 def digest(file: Handle, size: int, meter: Meter) -> str:
-    """Of a file's contents, whether its zeros are stored or are holes."""
+    """Hashes a file's contents. Stored zeros give the same digest as holes."""
     hashed, offset = xxhash.xxh3_128(), 0
     while offset < size and (offset := holes.next_data(file, offset, size)) < size:
         offset -= offset % BLOCK
@@ -56,7 +56,8 @@ class Copier:
 
     def _run(self, task: Task) -> None:
         last = task.spans[-1].entry
-        if not (last.stored == last.size >= BLOCK and self._splice(task)):
+        is_large_and_dense = last.size >= BLOCK and last.stored == last.size
+        if not (is_large_and_dense and self._splice(task)):
             with self._meter.waiting_for("source"):
                 batch = self._source.batch(task)
             with self._meter.waiting_for("disk"):

@@ -6,6 +6,7 @@ import itertools
 import os
 import stat
 from collections.abc import Iterator
+from typing import NamedTuple
 
 NOT_SUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -60,7 +61,7 @@ def lstat(directory: Handle, name: str | bytes) -> os.stat_result | None:
 
 
 def read_text(directory: Handle, name: str) -> str:
-    """A small file of our own; empty if it is missing."""
+    """Read a small file of our own. A missing one reads as empty."""
     try:
         file = Handle(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory.fd))
     except FileNotFoundError:
@@ -68,9 +69,13 @@ def read_text(directory: Handle, name: str) -> str:
     return os.fsdecode(os.read(file.fd, 1 << 20))
 
 
+def temporary_name() -> str:
+    return f".scratch-tmp.{os.urandom(6).hex()}"
+
+
 def write_text(directory: Handle, name: str, text: str, durable: bool = False) -> None:
     """Replace a small file of our own, all at once."""
-    temporary = f".scratch-tmp.{os.urandom(6).hex()}"
+    temporary = temporary_name()
     file = Handle(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=directory.fd))
     try:
         write_all(file.fd, os.fsencode(text), 0)
@@ -91,19 +96,28 @@ def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
         data, offset = memoryview(data)[written:], offset + written
 
 
+class _Level(NamedTuple):
+    """A directory that `remove` is emptying."""
+
+    found: os.stat_result
+    # The names that are still to go, of which the last is next.
+    names: list[str | bytes]
+    # Whether it may have more names than were read, and so must be read again.
+    has_more: bool
+
+
 def remove(parent: Handle, name: str | bytes) -> None:
     """Delete a file or a tree of the user's own, read-only or not. No symlink or mount is followed."""
     directory, top = parent, os.fstat(parent.fd)
-    # For each level: what it is, the names in hand, and whether it has more. Only the deepest is kept open.
-    levels: list[tuple[os.stat_result, list[str | bytes], bool]] = [(top, [name], False)]
-    while levels[-1][1] or len(levels) > 1:
-        if not (names := levels[-1][1]):
-            *_, has_more = levels.pop()
+    levels = [_Level(top, [name], has_more=False)]  # Only the deepest is kept open.
+    while (names := levels[-1].names) or len(levels) > 1:
+        if not names:
+            emptied = levels.pop()
             directory = below(directory, "..", None) if len(levels) > 1 else parent
-            if not os.path.samestat(os.fstat(directory.fd), levels[-1][0]):
+            if not os.path.samestat(os.fstat(directory.fd), levels[-1].found):
                 raise OSError(errno.ESTALE, "It was moved while it was being deleted", name)
-            if not has_more:
-                os.rmdir(levels[-1][1].pop(), dir_fd=directory.fd)
+            if not emptied.has_more:
+                os.rmdir(levels[-1].names.pop(), dir_fd=directory.fd)
         elif not (found := lstat(directory, names[-1])):
             names.pop()
         elif not stat.S_ISDIR(found.st_mode):
@@ -117,12 +131,13 @@ def remove(parent: Handle, name: str | bytes) -> None:
             directory = below(directory, names[-1], None)
             with os.scandir(directory.fd) as items:
                 names = [item.name for item in itertools.islice(items, _NAMES_AT_ONCE)]
-            levels.append((os.fstat(directory.fd), names, len(names) == _NAMES_AT_ONCE))
+            levels.append(_Level(os.fstat(directory.fd), names, has_more=len(names) == _NAMES_AT_ONCE))
 
 
 @contextlib.contextmanager
 def if_supported() -> Iterator[None]:
-    """Ignores what a filesystem with no modes, times or directory fsync answers, or someone else's file."""
+    """Ignores the errors that come of someone else's file, or of a filesystem that has no modes, times or
+    fsync of directories."""
     try:
         yield
     except OSError as error:

@@ -88,9 +88,8 @@ class ListWalk(Walk):
 def read(given: str, directory: str) -> FileList:
     """The list in the file `given`, or on stdin for '-'."""
     try:
-        with open(
-            sys.stdin.fileno() if given == "-" else os.path.expanduser(given), "rb", closefd=given != "-"
-        ) as file:
+        source = sys.stdin.fileno() if given == "-" else os.path.expanduser(given)
+        with open(source, "rb", closefd=given != "-") as file:
             data = file.read(_LARGEST + 1)
     except (OSError, ValueError) as error:
         raise ScratchError(f"cannot read {given}: {explain(error)}") from None
@@ -106,7 +105,7 @@ def read(given: str, directory: str) -> FileList:
 
 def _paths(data: bytes, label: str, directory: bytes) -> Iterator[bytes]:
     tops = [os.path.join(spell(directory), b"") for spell in (os.path.abspath, os.path.realpath)]
-    start = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
+    start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
     # A line break after the last NUL is an editor's.
     entry = rb"(?!(?<=\0)\r?\n\Z)(?!(?<=\0\r)\n\Z)[^\0]+" if b"\0" in data else rb"[^\r\n]+"
     for match in re.compile(entry).finditer(data, start):

@@ -13,7 +13,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def _statx(path: str | bytes, dir_fd: int | None, flags: int, wanted: int) -> bytes:
-    """All zeros if the call fails."""
+    """Returns a struct statx, which is all zeros if the call fails."""
     found = ctypes.create_string_buffer(_STATX.size)
     directory = _AT_FDCWD if dir_fd is None else dir_fd
     _LIBC.statx(directory, os.fsencode(path), flags | _AT_EMPTY_PATH, wanted, found)
@@ -30,7 +30,7 @@ def refresh(path: str | bytes, dir_fd: int | None = None, *, follow_symlinks: bo
 
 
 def is_missing(path: bytes) -> bool:
-    """A `refresh`, which spares the caller a second lookup of a name that is not there."""
+    """Does a `refresh` and says whether that found nothing, which spares the caller a second lookup."""
     ctypes.set_errno(0)
     refresh(path)
     return ctypes.get_errno() == errno.ENOENT

@@ -11,11 +11,11 @@ from slurm_scratch.units import KiB, MiB
 _ZEROS = bytes(MiB)
 _SAMPLE = 64 * KiB
 _PAGE = 4 * KiB
-_verdicts: "weakref.WeakKeyDictionary[Handle, bool]" = weakref.WeakKeyDictionary()
+_is_tail_a_hole: "weakref.WeakKeyDictionary[Handle, bool]" = weakref.WeakKeyDictionary()
 
 
 def is_zeros(data: bytes) -> bool:
-    """For at most 1 MiB."""
+    """`data` must be no longer than 1 MiB."""
     return _ZEROS.startswith(data)
 
 
@@ -35,9 +35,9 @@ def next_data(file: Handle, start: int, end: int) -> int:
     except OSError as error:
         if error.errno != errno.ENXIO:  # Holes cannot be found here.
             return start
-    if file not in _verdicts:
-        _verdicts[file] = _ends_in_hole(file)
-    return end if _verdicts[file] else start
+    if file not in _is_tail_a_hole:
+        _is_tail_a_hole[file] = _ends_in_hole(file)
+    return end if _is_tail_a_hole[file] else start
 
 
 def _next_hole(file: Handle, start: int, end: int) -> int:

@@ -36,7 +36,7 @@ class Inode(bytes):
 
 
 class Linked(bytes):
-    """What is left of an `Inode` after that: the file had other names, in the source or elsewhere."""
+    """Replaces an `Inode` once hard links are joined. The file had other names, here or elsewhere."""
 
 
 LINKED = Linked(b"+")
@@ -82,8 +82,10 @@ class Entry(NamedTuple):
 
     @property
     def footprint(self) -> int:
-        """About what it takes on a disk."""
-        return -(-self.stored // _BLOCK) * _BLOCK if self.kind == FILE else _BLOCK * (self.kind == DIRECTORY)
+        """About how many bytes the entry takes on a disk."""
+        if self.kind == FILE:
+            return -(-self.stored // _BLOCK) * _BLOCK
+        return _BLOCK if self.kind == DIRECTORY else 0
 
 
 def pack(entry: Entry, number: int) -> bytes:
@@ -169,7 +171,7 @@ class Manifest:
         return self._chunks.each(backwards)
 
     def digest(self) -> str:
-        """Changes with any entry's name, size, mode or times."""
+        """The digest changes with any entry's name, size, mode or times."""
         digest = xxhash.xxh3_128()
         for chunk in self.chunks():
             digest.update(zlib.decompress(chunk))

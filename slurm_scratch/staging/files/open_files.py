@@ -7,6 +7,11 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+# Where these are among the fields that follow the command's name in /proc/PID/stat. See proc(5).
+_STATE, _USER_TIME, _SYSTEM_TIME, _START_TIME = 0, 11, 12, 19
+# And in a line of /proc/PID/maps.
+_MAPPED_INODE = 4
+
 
 def own_processes() -> Iterator[str]:
     for name in os.listdir("/proc"):
@@ -16,18 +21,18 @@ def own_processes() -> Iterator[str]:
 
 
 class Times(NamedTuple):
-    """In clock ticks."""
+    """When a process started, and how much processor time it has used, in clock ticks."""
 
     started: int
     used: int
 
 
 def times_of(process: str) -> Times | None:
-    """None for one that has ended."""
+    """Returns None for a process that has ended."""
     with contextlib.suppress(OSError), open(f"{process}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
-        if fields[0] != b"Z":
-            return Times(int(fields[19]), int(fields[11]) + int(fields[12]))
+        if fields[_STATE] != b"Z":
+            return Times(int(fields[_START_TIME]), int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME]))
     return None
 
 
@@ -46,13 +51,13 @@ class Writers:
                             self._add(os.readlink(link), link)
                 with open(f"{process}/maps", "rb") as maps:
                     for fields in (line.rstrip(b"\n").split(None, 5) for line in maps if b" rw-s " in line):
-                        self._add(fields[-1], int(fields[4]))
+                        self._add(path=fields[-1], file=int(fields[_MAPPED_INODE]))
 
     def _add(self, path: bytes, file: bytes | int) -> None:
         self._names.setdefault(os.path.basename(path), set()).add(file)
 
     def has_name(self, path: bytes) -> bool:
-        """A quick first test, which looks at no file."""
+        """Whether any file of this name is being written. This quick first test looks at no file."""
         return path.rpartition(b"/")[2] in self._names
 
     def __contains__(self, path: bytes) -> bool:
@@ -60,7 +65,7 @@ class Writers:
         return bool(files and self._is_among(path, files))
 
     def only_appends(self, path: bytes) -> bool:
-        """Whether all who write to it have opened it with O_APPEND."""
+        """Whether all who write to the file have opened it with O_APPEND."""
         for file in self._names.get(path.rpartition(b"/")[2], ()):
             if self._is_among(path, {file}) and (isinstance(file, int) or not _flags(file) & os.O_APPEND):
                 return False

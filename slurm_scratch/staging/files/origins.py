@@ -24,7 +24,9 @@ class Origin(NamedTuple):
     file: str
 
     def entries(self) -> Iterator[tuple[Entry, int]]:
-        """Each with its copy's inode if it is a directory, since a rename moves no time of what is in one."""
+        """Yields each entry with its copy's inode, or with 0 if it is no directory.
+
+        Renaming a directory changes no time of the files in it, so only the inode shows that."""
         manifest, inodes = Manifest(), array("Q")
         with contextlib.suppress(OSError, ValueError), open(self.file, "rb") as file:
             file.readline()

@@ -21,9 +21,9 @@ from slurm_scratch.units import MiB, format_size
 
 CGROUPS = "/sys/fs/cgroup"
 _MEMBERSHIP = "/proc/self/cgroup"
-# The part of the job's memory that may fill with cache.
+# The job's memory is divided by this to give what may fill with cache.
 _SHARE = 8
-# Reads and writes, of a block at most, between one's use and its release. The disk writes them meanwhile.
+# A read or write is released after this many later ones, which gives the disk time to write it.
 _BEHIND = 64
 # The kernel keeps a folio that lies partly outside the range that it is asked to drop.
 _LARGEST_FOLIO = 2 * MiB
@@ -53,18 +53,19 @@ class _Budget:
             _release(*oldest)
 
     def close(self) -> None:
-        """A program cannot be run while its file is open for writing."""
+        """Close the descriptors, since a program cannot be run while its file is open for writing."""
         with self._lock:
             self._recent.clear()
 
 
-# Of the stage-ins under way in this process. They share the job's memory, and so all draw on the first.
+# One for each stage-in under way in this process. They share the job's memory, and so all draw on the first.
+# Another thread may empty the list at any time, so the first is taken by a slice.
 _budgets: list[_Budget] = []
 
 
 @contextlib.contextmanager
 def bounded(requested: int) -> Iterator[None]:
-    """Meanwhile, `read` and `written` take effect. `requested` serves where Slurm enforces no limit."""
+    """`read` and `written` take effect only in this context. `requested` serves where Slurm sets no limit."""
     if (size := allowance(requested)) is None:
         yield
         return

@@ -18,11 +18,16 @@ from slurm_scratch.staging.files.manifest import Entry, Inode, Linked
 from slurm_scratch.units import KiB
 
 SECOND = 10**9
-# The margin is for the file server's clock.
+# How long after a whole-second ctime that second is sure to be over, with a margin for the server's clock.
 _SETTLED = SECOND + SECOND // 10
 # A time that is further ahead than this is wrong, and is not waited for.
 _SKEW = 3 * SECOND
 _SMALL_BATCH = 512 * KiB
+_FILES_IN_BATCH = 128
+# Files whose mean size is above this count as large.
+_LARGE_MEAN = 64 * KiB
+# A file with more bytes than this in holes has them skipped, and not looked at block by block.
+_MANY_HOLES = 16 * BLOCK
 # With a block in flight on each, more would cost memory and hide no more latency.
 _LARGE_WORKERS = 24
 
@@ -51,7 +56,7 @@ def share(entries: Iterable[Entry], index: int, count: int, total: int) -> Itera
     for entry in entries:
         # A block belongs to the part in which it starts.
         start, end = (max(0, -((position - limit) // BLOCK)) * BLOCK for limit in (low, high))
-        if start < min(end, entry.size) or (start == 0 < end):
+        if start < min(end, entry.size) or (start == 0 and end > 0):  # The second is for an empty file.
             yield Span(entry, start, min(end, entry.size))
         position += entry.size + 1
         if position >= high:
@@ -59,7 +64,9 @@ def share(entries: Iterable[Entry], index: int, count: int, total: int) -> Itera
 
 
 def is_as_listed(entry: Entry, now: os.stat_result) -> bool:
-    """A program can set an mtime back, so the ctime counts too. But making or removing a hard link moves it
+    """Whether a file is still the version that was listed.
+
+    A program can set an mtime back, so the ctime counts too. But making or removing a hard link moves that
     as well, which uv and conda do to every file of an environment when they make another."""
     if now.st_size != entry.size or now.st_mtime_ns != entry.mtime_ns:
         return False
@@ -92,7 +99,7 @@ class Tree:
         return bool(parallel.network_filesystem(os.fstat(self.top.fd).st_dev))
 
     def stat(self, path: bytes, follow: bool = False) -> os.stat_result:
-        """As it is now, and not as this client remembers it."""
+        """Describes a file as it is now, and not as this client remembers it."""
         if follow or self.is_on_server:  # A link may lead to a server.
             fresh.refresh(self.relative(path), self.top.fd, follow_symlinks=follow)
         return os.stat(self.relative(path), dir_fd=self.top.fd, follow_symlinks=follow)
@@ -118,8 +125,10 @@ class Tree:
     def open(self, entry: Entry) -> Handle:
         # Where times are whole seconds, a write within the second of the last one leaves no trace. So that
         # second must be over before the file is read.
-        if not entry.ctime_ns % SECOND and 0 < (left := entry.ctime_ns + _SETTLED - time.time_ns()) < _SKEW:
-            time.sleep(left / SECOND)
+        if entry.ctime_ns % SECOND == 0:
+            left = entry.ctime_ns + _SETTLED - time.time_ns()
+            if 0 < left < _SKEW:
+                time.sleep(left / SECOND)
         with contextlib.suppress(OSError):
             file = self._open(entry)
             if not self.is_on_server or is_as_listed(entry, os.fstat(file.fd)):
@@ -152,7 +161,7 @@ class Tree:
     def plan(self, spans: Iterable[Span], files: int, size: int) -> tuple[Iterator["Task"], parallel.Growing]:
         """Tasks for so many files and bytes, and the threads to give them."""
         workers, most = self.workers, parallel.MOST_WORKERS
-        if size > files * 64 * KiB:
+        if size > files * _LARGE_MEAN:
             workers, most = max(workers, min(parallel.cpus(), 8)), _LARGE_WORKERS
         threads = parallel.Growing(workers, most)
         return self._tasks(spans, files, threads), threads
@@ -166,7 +175,7 @@ class Tree:
                 continue
             batch.append(span)
             weight += span.entry.size + len(span.entry.path)
-            if weight >= _SMALL_BATCH or len(batch) > min(127, files // (4 * threads.count)):
+            if weight >= _SMALL_BATCH or len(batch) > min(_FILES_IN_BATCH - 1, files // (4 * threads.count)):
                 yield Task(batch, self.open)
                 batch, weight = [], 0
         if batch:
@@ -179,12 +188,13 @@ class Tree:
 
         def open_once(entry: Entry) -> Handle:
             with lock:
-                opened[:] = opened or [self.open(entry)]
+                if not opened:
+                    opened.append(self.open(entry))
             return opened[0]
 
         while start < end:
             stop = start + BLOCK
-            if entry.stored < entry.size - 16 * BLOCK:
+            if entry.size - entry.stored > _MANY_HOLES:
                 try:
                     stop = max(stop, holes.next_data(open_once(entry), start, end))
                 except ScratchError:  # The task will meet this too, and report it.
@@ -195,7 +205,7 @@ class Tree:
     def pieces(self, span: Span, file: Handle) -> Batch:
         entry, batch, complete = span.entry, [], True
         try:
-            for offset, length, is_hole in extents(span, file):
+            for offset, length, is_hole in _runs(span, file):
                 data = b"" if is_hole else read_at(file, offset, min(length, BLOCK))
                 complete = complete and (is_hole or len(data) == length)
                 if entry.stored < entry.size and holes.is_zeros(data):  # NFSv3 cannot say where holes are.
@@ -223,8 +233,8 @@ class Task(NamedTuple):
     open: Callable[[Entry], Handle]
 
 
-def extents(span: Span, file: Handle) -> list[tuple[int, int, bool]]:
-    """The offset and length of each run of data or hole, and whether it is a hole."""
+def _runs(span: Span, file: Handle) -> list[tuple[int, int, bool]]:
+    """As `holes.runs`, but the filesystem is not asked about a file that was listed with no holes."""
     entry, start, end = span
     if entry.stored >= entry.size:
         return [(start, end - start, False)]

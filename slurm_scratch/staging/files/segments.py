@@ -10,7 +10,7 @@ from slurm_scratch.units import MiB
 
 
 def size_for(directory: str) -> int:
-    """Each segment is a request to the controller, but needs room beside the data."""
+    """Chooses a segment's size. Each costs a request to the controller, but needs room beside the data."""
     disk = os.statvfs(directory)
     return max(2 * MiB, min(256 * MiB, disk.f_bavail * disk.f_frsize // 32))
 
@@ -30,7 +30,7 @@ def write(path: str, batches: Iterator[Batch], limit: int) -> bool:
 
 
 def read(path: str) -> Iterator[Batch]:
-    """The segment is deleted as it is opened."""
+    """Yields a segment's batches. The segment is deleted as soon as it is open."""
     try:
         with open(path, "rb") as segment:
             os.unlink(path)

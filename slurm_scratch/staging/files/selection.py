@@ -28,7 +28,7 @@ class Filter:
         return bool(wanted) and not self.excludes(path)
 
     def apply(self, entries: Iterable[Entry]) -> Iterable[Entry]:
-        """Of a walk that has left out what is excluded."""
+        """Applies --include to `entries`, whose walk has already left out what is excluded."""
         return with_parents(entries, lambda entry: self.includes(entry.path)) if self.include else entries
 
 
@@ -53,9 +53,9 @@ def _compile(patterns: Sequence[str]) -> re.Pattern[str] | None:
 def _translate(pattern: str) -> str:
     def translated(token: str) -> str:
         if token.startswith("[") and len(token) > 1:
-            negated = token[1] in "!^"
-            members = re.sub(r"[^\w-]", lambda char: "\\" + char[0], token[1 + negated : -1])
-            return f"(?!/)[{'^' * negated}{members}]"
+            negation, members = ("^", token[2:-1]) if token[1] in "!^" else ("", token[1:-1])
+            escaped = re.sub(r"[^\w-]", r"\\\g<0>", members)
+            return f"(?!/)[{negation}{escaped}]"
         return _WILDCARDS.get(token) or re.escape(token)
 
     anchored = "/" in pattern.rstrip("/")
@@ -84,7 +84,7 @@ class Balancer:
 
 
 def shard(manifest: Manifest, nodes: int) -> Manifest:
-    """The same entries with an owner for each file and symlink. The largest are dealt first."""
+    """Returns the same entries with an owner for each file and symlink. The largest are assigned first."""
     balancer = Balancer(nodes)
     sizes = ((entry.size, -entry.number) for entry in manifest if entry.kind == FILE)
     heaviest = heapq.nlargest(max(10_000, 16 * nodes), sizes)

@@ -19,7 +19,7 @@ def in_order(
     pack: Callable[[list[T]], bytes],
     unpack: Callable[[bytes], Iterable[T]],
 ) -> Iterator[T]:
-    """It takes all rows before it returns. Equal ones keep their order."""
+    """Reads all of `rows` before it returns. Equal rows keep their order."""
     rows, store, runs = iter(rows), Chunks(), list[Iterator[T]]()
     while len(run := sorted(itertools.islice(rows, _ROWS_IN_RUN), key=by)) == _ROWS_IN_RUN:
         stored = store.extend(map(pack, parallel.batched(run, _ROWS_IN_CHUNK)))

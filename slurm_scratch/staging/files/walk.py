@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError, explain
@@ -29,8 +29,15 @@ from slurm_scratch.staging.files.sorting import names_in_order
 _SAVES = layout.SAVES.encode()
 _KINDS = {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE, stat.S_IFLNK: SYMLINK}
 
-# The directories that lead to an entry, each as (device, inode, the one above), to notice a loop.
-_Trail = tuple[int, int, Any] | None
+
+class _Ancestor(NamedTuple):
+    device: int
+    inode: int
+    above: "_Ancestor | None"
+
+
+# The directories that lead to an entry, nearest first. They show when a link makes a loop.
+_Trail = _Ancestor | None
 _Found = tuple[bytes, _Trail, os.stat_result, int, bytes]
 
 
@@ -51,7 +58,8 @@ class Tally:
 
 
 class Walk:
-    """Iterate over it once."""
+    """A walk is iterated once. Then `special` has the files of other kinds, and `loops` the links that it
+    could not follow."""
 
     def __init__(self, tree: Tree, *, prune: Callable[[bytes], bool] = lambda path: False) -> None:
         self._tree, self._prune = tree, prune
@@ -61,7 +69,7 @@ class Walk:
         return self.starting_at([b""])
 
     def starting_at(self, paths: Iterable[bytes]) -> Iterator[Entry]:
-        """These, and all that is below them."""
+        """Yields the entries of `paths`, and of all that is below them."""
         workers, user = parallel.Growing(self._tree.workers), os.geteuid()
         names: Iterable[tuple[bytes, _Trail]] = [(path, None) for path in paths]
         while names:
@@ -73,7 +81,7 @@ class Walk:
                         self.special.add(self._tree.describe(path))
                         continue
                     if kind == DIRECTORY:
-                        level.append((path, (found.st_dev, found.st_ino, trail)))
+                        level.append((path, _Ancestor(found.st_dev, found.st_ino, trail)))
                     yield _entry(kind, path, found, mode, target, user)
             listings = parallel.ordered(self._list, level, workers)
             names = (name for listing in listings for name in listing) if level else ()
@@ -127,8 +135,8 @@ class Walk:
         except OSError:
             self.loops.add(self._tree.describe(path))
             return None
-        while trail and trail[:2] != (found.st_dev, found.st_ino):
-            trail = trail[2]
+        while trail and (trail.device, trail.inode) != (found.st_dev, found.st_ino):
+            trail = trail.above
         if trail or (stat.S_ISDIR(found.st_mode) and self._tree.is_below(path)):
             self.loops.add(self._tree.describe(path))
             return None
@@ -139,7 +147,7 @@ class Walk:
 
 
 def _growing_batches(names: Iterable[tuple[bytes, _Trail]]) -> Iterator[list[tuple[bytes, _Trail]]]:
-    """Small at first, so that a few names still spread over many threads."""
+    """The first batches are small, so that a few names still spread over many threads."""
     batch = []
     for count, name in enumerate(names):
         batch.append(name)

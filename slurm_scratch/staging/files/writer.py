@@ -20,6 +20,7 @@ TEMPORARY = b".scratch-tmp."
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _OPEN_DIRECTORIES = 128
+_STOPPED = "the copy was stopped"
 
 
 class NoSpace(ScratchError):
@@ -39,7 +40,7 @@ class Unfinished:
         self._may_go_past = entry.stored >= entry.size
 
     def write(self, data: bytes | memoryview, offset: int) -> None:
-        """No data is a hole."""
+        """Empty `data` stands for a hole."""
         if not data:
             os.ftruncate(self.file.fd, self._entry.size)
         elif not self._write_past_cache(data, offset):
@@ -63,10 +64,10 @@ class Unfinished:
 
 class Watcher(Protocol):
     def before_writing(self, length: int) -> None:
-        """May raise OSError."""
+        """Runs before `length` bytes are written, and may refuse them with an OSError."""
 
     def after_writing(self, entry: Entry, copy: "Destination") -> None:
-        """The file is whole."""
+        """Runs once a file is whole."""
 
 
 class Destination:
@@ -109,8 +110,9 @@ class Destination:
     def failure(self, entry: Entry, error: OSError) -> ScratchError:
         kind = NoSpace if error.errno in (errno.ENOSPC, errno.EDQUOT) else ScratchError
         in_the_way = error.errno in (errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY)
-        hint = "something of another kind has that name, or its directory's; move it away" * in_the_way
-        return kind(f"cannot write {self.describe(entry.path)}: {explain(error)}", hint or None)
+        hint = "something of another kind has that name, or its directory's; move it away"
+        message = f"cannot write {self.describe(entry.path)}: {explain(error)}"
+        return kind(message, hint if in_the_way else None)
 
     def _mode(self, entry: Entry) -> int:
         mode = entry.mode & self._mask
@@ -140,7 +142,7 @@ class Destination:
         except OSError:
             return None
 
-    def temporary_name(self, path: bytes) -> bytes:
+    def _temporary_name(self, path: bytes) -> bytes:
         return b"%b%b.%b" % (TEMPORARY, self._token, xxhash.xxh3_64_hexdigest(path).encode())
 
     def write(self, piece: Piece) -> None:
@@ -150,7 +152,7 @@ class Destination:
                 unfinished.write(data, offset)
             return
         if self._closed:
-            raise ScratchError("the copy was stopped")
+            raise ScratchError(_STOPPED)
         try:
             directory, name = self.place(entry.path)
             fd = self._create(directory, name, mode := self._mode(entry))
@@ -176,10 +178,10 @@ class Destination:
 
     @contextlib.contextmanager
     def filling(self, entry: Entry, length: int, is_hole: bool = False) -> Iterator[Unfinished]:
-        """For putting `length` more of a file's bytes in place. The last ones give it its name."""
+        """The caller writes `length` more of a file's bytes. After the last ones, the file takes its name."""
         with self._lock:
             if self._closed:
-                raise ScratchError("the copy was stopped")
+                raise ScratchError(_STOPPED)
             unfinished = self._unfinished.setdefault(entry.number, Unfinished(entry))
         try:
             if self.watcher:
@@ -196,12 +198,12 @@ class Destination:
     def _open(self, entry: Entry, unfinished: Unfinished) -> None:
         with unfinished.lock:
             if self._closed:
-                raise ScratchError("the copy was stopped")
+                raise ScratchError(_STOPPED)
             if not unfinished.name:
-                directory, name = (
-                    self._temporaries or self.place(entry.path)[0],
-                    self.temporary_name(entry.path),
-                )
+                directory = self._temporaries
+                if not directory:
+                    directory, _ = self.place(entry.path)
+                name = self._temporary_name(entry.path)
                 unfinished.file = Handle(self._create(directory, name, self._mode(entry)))
                 unfinished.directory, unfinished.name = directory, name
 
@@ -237,32 +239,29 @@ class Destination:
         with self._lock:
             self._closed, abandoned, self._unfinished = True, self._unfinished, {}
         for unfinished in abandoned.values():
-            if unfinished.lock.acquire(
-                timeout=2
-            ):  # A thread that is stuck on a dead server may never let go.
+            # A thread that is stuck on a dead server may never let go.
+            if unfinished.lock.acquire(timeout=2):
                 with contextlib.suppress(OSError):
                     if unfinished.name:
                         os.unlink(unfinished.name, dir_fd=unfinished.directory.fd)
                 unfinished.lock.release()
 
-    def make_directory(self, entry: Entry) -> bool:
-        """True if it is new. It stays writable until `finish_directory`."""
+    def make_directory(self, entry: Entry) -> None:
+        """The directory, new or not, stays writable until `finish_directory`."""
         try:
             parent, name = self.place(entry.path)
             try:
                 os.mkdir(name, entry.mode & 0o777 | 0o700, dir_fd=parent.fd)
-                return True
             except FileExistsError:
                 found = os.stat(name, dir_fd=parent.fd, follow_symlinks=False)
                 if not stat.S_ISDIR(found.st_mode):
                     raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
                 if found.st_mode & 0o700 != 0o700 and found.st_uid == os.geteuid():
                     os.chmod(name, stat.S_IMODE(found.st_mode) | 0o700, dir_fd=parent.fd)
-                return False
         except OSError as error:
             raise self.failure(entry, error) from None
 
-    def has_link(self, entry: Entry) -> bool:
+    def _has_link(self, entry: Entry) -> bool:
         if not (found := self.stat(entry.path)):
             return False
         if entry.kind == HARDLINK:
@@ -272,9 +271,9 @@ class Destination:
 
     def make_link(self, entry: Entry) -> None:
         try:
-            if self.has_link(entry):
+            if self._has_link(entry):
                 return
-            (parent, name), temporary = self.place(entry.path), self.temporary_name(entry.path)
+            (parent, name), temporary = self.place(entry.path), self._temporary_name(entry.path)
             descriptors.remove(parent, temporary)
             try:
                 if entry.kind == SYMLINK:
@@ -292,7 +291,7 @@ class Destination:
             raise self.failure(entry, error) from None
 
     def make_new_symlink(self, entry: Entry) -> None:
-        """As `make_link`, in one call where the name is free, and with no time."""
+        """As `make_link`, but where the name is free this takes one system call and sets no mtime."""
         try:
             parent, name = self.place(entry.path)
             os.symlink(entry.link_text, name, dir_fd=parent.fd)
@@ -302,7 +301,7 @@ class Destination:
             raise self.failure(entry, error) from None
 
     def finish_directory(self, entry: Entry) -> None:
-        """Set its mode and time, once nothing more will be written in it."""
+        """Set a directory's mode and time, once nothing more will be written in it."""
         try:
             directory = descriptors.below(*self.place(entry.path), None)
             if entry.path or self._top:  # The root is the user's own, and stays as it is.
