@@ -25,7 +25,8 @@ _ACE = struct.Struct(">IIII")
 _ALLOW, _DENY = 0, 1
 _INHERIT_ONLY, _IS_GROUP = 0x8, 0x40
 _NFS4_BITS = {os.R_OK: 0x1, os.X_OK: 0x20}
-_JUST_OPEN, _OPEN_DIRECTORIES = os.O_PATH | os.O_NOFOLLOW, 128
+_ENTER = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY
+_OPEN_DIRECTORIES = 128
 
 
 class Group(NamedTuple):
@@ -34,7 +35,7 @@ class Group(NamedTuple):
 
 
 def find_group(name: str) -> Group:
-    """One that the caller is in."""
+    """Look up a group by name or gid, and refuse one that the caller is not in."""
     try:
         found = grp.getgrgid(int(name)) if name.isdecimal() else grp.getgrnam(name)
     except (KeyError, ValueError, OverflowError):
@@ -55,7 +56,7 @@ class Audience:
         directory = None
         for step in (*reversed(PurePath(path).parents), PurePath(path)):
             parent = directory.fd if directory else None
-            directory = Handle(os.open(step.name or "/", _JUST_OPEN | os.O_DIRECTORY, dir_fd=parent))
+            directory = Handle(os.open(step.name or "/", _ENTER, dir_fd=parent))
             if not grants(f"/proc/self/fd/{directory.fd}", self._group, os.X_OK):
                 return f"{self._group.name} cannot enter {step}"
         assert directory
@@ -130,7 +131,7 @@ def grants(path: str, group: Group, access: int) -> bool:
 def nfs4_grants(packed: bytes, owning_gid: int, group: Group, access: int) -> bool:
     """The first entry that speaks of a right decides it. Anyone who is denied may be a member."""
     wanted = sum(bit for ours, bit in _NFS4_BITS.items() if access & ours)
-    at = 4
+    at = 4  # The count of entries comes first.
     with contextlib.suppress(struct.error):
         while wanted:
             kind, flags, rights, length = _ACE.unpack_from(packed, at)

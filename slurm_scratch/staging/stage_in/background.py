@@ -111,8 +111,9 @@ class Background:
         self._thread: threading.Thread | None = None
         self._reporting = threading.Lock()
         self._has_reported = self._is_closing = self._is_settled = False
-        self._failure: ScratchError | None = None
-        self._has_failed = False
+        # A source that has changed fails the run. A copy that fails does not, as the links still work.
+        self._change: ScratchError | None = None
+        self._has_copy_failed = False
 
     def link(
         self, scratch: str, config: Config, options: StageInOptions, given: Sequence[str]
@@ -138,16 +139,16 @@ class Background:
         self._is_closing, agents = True, self._agents.channel()
         self._report("COMMAND ended first")
         self._thread.join(_PATIENCE)
-        held, _ = agents.on().attempt(Swapper.end, self._token)
+        kept_open, _ = agents.on().attempt(Swapper.end, self._token)
         files = Tally()
-        for path in sorted({path for found in held.values() for path in found}):
+        for path in sorted({path for found in kept_open.values() for path in found}):
             files.add(path)
         if files:
             hint = "COMMAND opened it before the copy came; stage it first, without --background"
             say(f"held open on shared storage throughout, so its copy was of no use: {files}", hint)
-        if has_succeeded and not (self._is_settled or self._failure):
+        if has_succeeded and not (self._is_settled or self._change):
             self._check_sources(agents)
-        return self._failure
+        return self._change
 
     @property
     def _title(self) -> str:
@@ -161,9 +162,9 @@ class Background:
         except NoSpace:
             pass
         except Changed as error:
-            why, self._failure = "a source has changed", _mixed(error)
+            why, self._change = "a source has changed", _mixed(error)
         except Exception as error:
-            why, self._has_failed = f"the copy failed: {as_failure(error)}", True
+            why, self._has_copy_failed = f"the copy failed: {as_failure(error)}", True
         is_whole = self._report(why)
         if is_whole and not self._is_closing:
             self._check_sources(self._agents.channel())
@@ -182,7 +183,7 @@ class Background:
             local += _local(linked, sizes)
             total += linked.listing.size
         where = f"on {counted(len(self._agents.nodes), 'node')}"
-        if local == total and self._has_failed:
+        if local == total and self._has_copy_failed:
             say(f"some of {self._title} may be read in place: {why_not_all}")
         elif local == total:
             seconds = format_duration(time.monotonic() - self._start)
@@ -190,11 +191,10 @@ class Background:
         else:
             amount = f"{format_size(local)} of {self._title} ({format_size(total)})"
             say(f"{amount} is local {where}, and the rest is read in place: {why_not_all}")
-        return local == total and not self._has_failed
+        return local == total and not self._has_copy_failed
 
     def _check_sources(self, agents: Agents) -> None:
-        """The copy itself notices a change only in a file that it has yet to read."""
-
+        """Look for changes in the sources. The copy notices one only in a file that it has yet to read."""
         try:
             for linked in self._linked:
                 tree = agents.here("opening an input", functools.partial(_as_it_is_now, linked.source))
@@ -204,13 +204,13 @@ class Background:
                     top = os.path.dirname(target) if linked.transfer.members else target
                     doubts.settle_swapped(agents, tree, doubted, os.path.join(linked.transfer.scratch, top))
         except Changed as error:
-            self._failure = _mixed(error)
+            self._change = _mixed(error)
         except ScratchError as error:
             say(f"cannot tell whether the inputs have changed: {error}")
 
 
 def _as_it_is_now(source: OnDisk) -> Tree:
-    """Links go by its path, which may no longer lead to the directory that was listed."""
+    """Open the source again by its path, as the links do. That may no longer lead to what was listed."""
     fresh.refresh_way_to(source.label)
     if not os.path.exists(source.label):
         raise Changed(f"{source.label} vanished while it was being copied")

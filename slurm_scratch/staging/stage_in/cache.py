@@ -22,23 +22,22 @@ _MEMBERS = "members.json"
 
 
 class Unusable(Exception):
-    """Why the data is staged as usual."""
+    """The cache cannot be used, for the reason given, so the source is staged without it."""
 
 
 class CacheSlot:
     """One entry, whether or not it has been filled. `key` is the name of its directory.
 
-    With a `group`, it is among the user's shared entries. It is made if it is missing, unless it is to be
-    only `looked_at`."""
+    With a `group`, it is among the user's shared entries. With `make`, a missing directory is made."""
 
-    def __init__(self, root: str, user: str, key: str, group: int | None, looked_at: bool = False) -> None:
+    def __init__(self, root: str, user: str, key: str, group: int | None, make: bool = True) -> None:
         self._root, self.user, self._key, self._group = root, user, key, group
         self._is_shared = group is not None
         cache = cachedir.user_cache(root, user, self._is_shared)
         self.path = f"{cache}/{key}"
         try:
             self._cache = Handle(os.open(cache, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW))
-            self.directory = descriptors.below(self._cache, key, None if looked_at else 0o700)
+            self.directory = descriptors.below(self._cache, key, 0o700 if make else None)
         except OSError as error:
             raise Unusable(f"cannot use {cache}: {explain(error)}") from None
 
@@ -46,7 +45,7 @@ class CacheSlot:
         return cachedir.try_lock(self._cache.fd, self._key, self.directory.fd)
 
     def is_open_to_group(self) -> bool:
-        """Any member can then take its lock, and keep it."""
+        """Whether members can enter the entry. Any of them can then take its lock, and keep it."""
         return self._is_shared and bool(os.fstat(self.directory.fd).st_mode & stat.S_IXGRP)
 
     def is_whole(self, name: str) -> bool:
@@ -77,7 +76,7 @@ class CacheSlot:
         return min(free + reusable, share_of(max_size, disk.f_blocks * disk.f_frsize))
 
     def give_up(self) -> None:
-        """A job under --background may be reading even an unfinished entry, which it has then pinned."""
+        """Remove the entry unless it is pinned. A job under --background may be reading an unfinished one."""
         if not descriptors.lstat(self.directory, cachedir.PINS):
             descriptors.remove(self._cache, self._key)
 
@@ -96,9 +95,11 @@ class CacheSlot:
         """Link the files that other entries hold already, and count them. `members` has each one's key."""
         lacking = dict(members)
         for entry in cachedir.entries_of(self._root, self.user, self._is_shared):
+            if not entry.whole:
+                continue
             with contextlib.suppress(OSError, ValueError, KeyError):
                 other = descriptors.below(self._cache, entry.key, None)
-                for name, path in _held(other, entry.key, lacking).items() if entry.whole else ():
+                for name, path in _paths_in(other, entry.key, lacking).items():
                     descriptors.remove(into, name)
                     os.link(path, name, src_dir_fd=other.fd, dst_dir_fd=into.fd, follow_symlinks=False)
                     del lacking[name]
@@ -135,19 +136,19 @@ class CacheSlot:
         return os.lstat(job, dir_fd=pins.fd).st_uid == os.geteuid()
 
 
-def _held(entry: Handle, key: str, wanted: Mapping[str, str]) -> dict[str, str]:
+def _paths_in(entry: Handle, key: str, wanted: Mapping[str, str]) -> dict[str, str]:
     """Where in an entry each of the wanted files is, if it is there in that version."""
     if not descriptors.lstat(entry, _MEMBERS):
         alone = key.rpartition("-")[0]
         return {name: f"{cachedir.DATA}/{name}" for name, version in wanted.items() if version == alone}
     with open(os.open(_MEMBERS, os.O_RDONLY, dir_fd=entry.fd), "rb") as file:
-        record = json.load(file)
-    same = (name for name, version in record["keys"].items() if wanted.get(name) == version)
-    return {name: f"{cachedir.DATA}/{record['name']}/{name}" for name in same}
+        members = json.load(file)
+    same = (name for name, version in members["keys"].items() if wanted.get(name) == version)
+    return {name: f"{cachedir.DATA}/{members['name']}/{name}" for name in same}
 
 
 def link(path: str, parent: Handle, name: str) -> None:
-    temporary = f".scratch-tmp.{os.urandom(6).hex()}"
+    temporary = descriptors.temporary_name()
     os.symlink(path, temporary, dir_fd=parent.fd)
     os.rename(temporary, name, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
 
@@ -182,7 +183,7 @@ def _remove_entry(root: str, entry: cachedir.CacheEntry) -> bool:
 
 
 def _remove_kernels(root: str, entry: cachedir.CacheEntry) -> bool:
-    """Any job of the user's may be using them. The one that asks is on the node only in order to."""
+    """Remove a kernel cache unless the user has another job on this node, which may be using it."""
     if set(cachedir.running_jobs(root, entry.user)) - {job_id()}:
         return False
     _remove(descriptors.open_directory(entry.parent(root)), entry.key)

@@ -24,12 +24,12 @@ _TRIES, _PAUSE = 100, 0.02
 
 
 class CacheClaim:
-    """Making one, and `take`, raise `cache.Unusable`."""
+    """The constructor, `find` and `take` raise `cache.Unusable` if the cache cannot be used."""
 
     def __init__(self, transfer: TransferSpec, spec: CacheSpec, index: int) -> None:
         self._transfer, self._spec, self._name = transfer, spec, os.path.basename(transfer.target)
         share = f"-{index}" if transfer.is_sharded else ""
-        self._key = _this_boots(transfer.key + share)
+        self._key = _for_this_boot(transfer.key + share)
         self._slot = self._own(self._key)
         self._keys = {} if share else {name: member.key for name, member in transfer.members.items()}
         # A tar's members have no ctime, so nothing shows that one is unchanged.
@@ -45,25 +45,32 @@ class CacheClaim:
         return CacheSlot(self._transfer.root, self._spec.user, key, self._spec.group)
 
     def find(self) -> State:
-        """Use a whole entry, if there is one. It is "claimed" if there is none, and ours to fill."""
+        """Use a whole entry, if there is one. "claimed" means that the entry is ours to fill."""
         if self._slot.is_open_to_group() and not _lock_soon(self._slot):
             raise Unusable("another member of the group is keeping its entry locked")
         if not self._slot.try_lock():
             return "busy"
-        found = self._slot if self._slot.is_whole(self._name) else None
-        offers = (self._trusted(maker, self._key) for maker in self._makers() if maker != self._spec.user)
-        if not (found := found or next(filter(self._pin_if_whole, filter(None, offers)), None)):
+        found = self._slot if self._slot.is_whole(self._name) else self._offered()
+        if not found:
             return "claimed"
         self._is_hit = True
         self._use(found)
         return "cached"
 
+    def _offered(self) -> CacheSlot | None:
+        """Find and pin a whole entry that another member of the group has made."""
+        for maker in self._makers():
+            slot = self._trusted(maker, self._key) if maker != self._spec.user else None
+            if slot and self._pin_if_whole(slot):
+                return slot
+        return None
+
     def take(self) -> State:
-        """As `find`, and get `target` ready if it is "claimed"."""
+        """Do as `find` does, and get `target` ready if the entry is ours to fill."""
         if (state := self.find()) != "claimed":
             return state
         if self._keys:
-            self._largest = self._own(_this_boots(self._spec.largest))
+            self._largest = self._own(_for_this_boot(self._spec.largest))
             if self._largest.is_open_to_group():  # It is whole, so there is no copy to wait for.
                 self._largest = None
             elif not self._largest.try_lock():
@@ -89,14 +96,15 @@ class CacheClaim:
         return "claimed"
 
     def _makers(self) -> list[str]:
-        """Whose entries this transfer may use. To others, a job whose prolog was skipped does not show."""
+        """The users whose entries this transfer may use. A job whose prolog was skipped uses only its own
+        user's, since other users cannot see that it is running."""
         if self._spec.group is None or not os.path.exists(f"{layout.EXPORTS}/{self._spec.job}"):
             return [self._spec.user]
         return cachedir.owners(self._transfer.root, is_shared=True)
 
     def _trusted(self, maker: str, key: str) -> CacheSlot | None:
         with contextlib.suppress(Unusable):
-            slot = CacheSlot(self._transfer.root, maker, key, self._spec.group, looked_at=True)
+            slot = CacheSlot(self._transfer.root, maker, key, self._spec.group, make=False)
             return slot if slot.is_trusted() else None
         return None
 
@@ -109,14 +117,18 @@ class CacheClaim:
             unlock(slot.directory)
 
     def _older_entries(self) -> Iterator[cachedir.CacheEntry]:
+        if self._keys or not self._has_versions:
+            return
         root, is_shared = self._transfer.root, self._spec.group is not None
-        for maker in self._makers() if self._has_versions and not self._keys else ():
+        for maker in self._makers():
             with contextlib.suppress(OSError):
                 found = cachedir.entries_of(root, maker, is_shared)
                 yield from (each for each in found if each.whole and each.source == self._transfer.origin)
 
     def _check_room(self) -> None:
-        """Choose an older entry to take files from. Those of the user's own take no more room."""
+        """Choose an older entry to take files from, and raise `Unusable` if the new one cannot fit.
+
+        Files from an entry of the user's own are linked, and so take no more room."""
         spec, reusable = self._spec, 0
         older = sorted(self._older_entries(), key=lambda entry: (entry.user != spec.user, -entry.last_used))
         for entry in older:
@@ -142,7 +154,8 @@ class CacheClaim:
         return self._slot.reuse(self._keys, directory)
 
     def seal(self, entries: Iterable[Entry]) -> None:
-        versions, files, size = EntryVersions(self._slot.directory if self._has_versions else None), 0, 0
+        versions = EntryVersions(self._slot.directory if self._has_versions else None)
+        files = size = 0
         for entry in entries:
             size += entry.footprint
             if entry.kind == FILE:
@@ -182,6 +195,6 @@ def _lock_soon(slot: CacheSlot) -> bool:
     return False
 
 
-def _this_boots(key: str) -> str:
-    """What an earlier boot left is not even resumed."""
+def _for_this_boot(key: str) -> str:
+    """A key includes the boot's id, so an entry from an earlier boot is neither used nor resumed."""
     return f"{key}-{boot_id()[:8]}"

@@ -29,7 +29,7 @@ from slurm_scratch.staging.stage_in import audience, claims, doubts
 from slurm_scratch.staging.stage_in.delivery import Delivered, Delivery
 from slurm_scratch.staging.stage_in.node import Receiver, is_marked
 from slurm_scratch.staging.stage_in.plan import TransferPlan
-from slurm_scratch.staging.stage_in.spec import CacheSpec, Sibling, State, TransferSpec
+from slurm_scratch.staging.stage_in.spec import CacheSpec, Gres, Sibling, State, TransferSpec
 from slurm_scratch.staging.stage_in.target import Adapter
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import format_size
@@ -100,7 +100,7 @@ class StageIn:
         self._asked = self._start = time.monotonic()
 
     def stage(self, given: Sequence[str]) -> list[Staged]:
-        """One result for each of `given`."""
+        """Stage the sources that the user named, and return a result for each."""
         agents, options = self._agents, self._options
         if options.files_from is not None and len(given) != 1:
             raise UsageError("--files-from takes one SOURCE: the directory that its paths are in")
@@ -113,7 +113,7 @@ class StageIn:
         )
         results: dict[str, Staged] = {}
         together = options.cache or options.shard
-        # A tree has a cache entry, shares and a top for patterns of its own.
+        # Each tree needs a transfer of its own to be cached or sharded, or for patterns to start at its top.
         trees_too = not (together or options.include or options.exclude)
         for open_next in plan.transfers(together, trees_too, options.follow_symlinks):
             results |= self._stage(agents.here("opening a source", open_next))
@@ -126,7 +126,9 @@ class StageIn:
         return self._stage(source, overlays=True)[source.name]
 
     def stage_adapted(self, source: Listed, version: str, size: int, adapter: type[Adapter]) -> str:
-        """A tree that each node adapts to its place. It is listed only if some node lacks this version."""
+        """Stage a tree that each node adapts to its place, and return its path.
+
+        The tree is listed only if some node lacks this version."""
         staged = self._result(source.label, source.name)
         with contextlib.closing(claims.Claim(self._agents, self._scratch, self._lock(source))) as claim:
             transfer = self._transfer_spec(source, version, size)
@@ -155,17 +157,19 @@ class StageIn:
         return Staged(label, path, len(self._agents.nodes))
 
     def _lock(self, source: Source, overlays: bool = False) -> str:
-        """Any two sets of files from one directory take turns, so what they have in common is copied once.
+        """Names the lock by which transfers take turns.
+
+        Any two sets of files from one directory share one, so what they have in common is copied once.
         An overlay has a lock of its own too, which leaves the name to the source that made it."""
         if overlays:
             return os.path.join(self._directory, source.name, f"\0{source.label}")
-        return os.path.join(
-            self._directory, f"\0{source.label}" if isinstance(source, Siblings) else source.name
-        )
+        name = f"\0{source.label}" if isinstance(source, Siblings) else source.name
+        return os.path.join(self._directory, name)
 
     def _stage(self, source: Source, overlays: bool = False) -> dict[str, Staged]:
-        """By their names."""
-        staged, copied, self._start = self._result(source.label, source.name), b"", time.monotonic()
+        """Make one transfer, and return a result for each name that it makes."""
+        self._start = time.monotonic()
+        staged, copied = self._result(source.label, source.name), b""
         if self._options.dry_run:
             listing = self._dry_run(source)
         else:
@@ -208,7 +212,7 @@ class StageIn:
             states = claim.take(transfer, self._asked)
             copied = self._fill(source, transfer, states, listed, staged) if states else b""
         except (ScratchError, OSError):
-            # The nodes that did not fail still wait for data and hold the target, and agents may live on.
+            # The nodes that did not fail still wait for data and lock the target, and agents may live on.
             self._delivery.abandon()
             raise
         staged.seconds = round(time.monotonic() - self._start, 3)
@@ -304,7 +308,8 @@ class StageIn:
     ) -> TransferSpec:
         agents, config, options = self._agents, self._config, self._options
         shares = len(agents.nodes) if options.shard else 0
-        key, cache = _key(source.label, source.name, version, shares, group), None
+        key = _key(source.label, source.name, version, shares, group)
+        cache = None
         if options.cache and agents.job:
             is_withdrawn = options.group is not None and group is None
             size //= shares or 1
@@ -320,12 +325,12 @@ class StageIn:
             title=source.title,
             origin=source.label,
             key=key,
-            receipt=key + " writable" * options.writable,
+            receipt=f"{key} writable" if options.writable else key,
             is_stream=isinstance(source, Stream),
             is_sharded=options.shard,
             is_writable=options.writable,
             root=config.root,
-            gres=(config.quota.gres, config.quota.unit),
+            gres=Gres(config.quota.gres, config.quota.unit),
             cache=cache,
             memory=page_cache.requested_memory(),
         )
@@ -359,8 +364,9 @@ class StageIn:
 
     def _dry_run(self, source: Source) -> Manifest:
         listing = self._list(source) if isinstance(source, Listed) else Manifest()
-        for _ in self._select(source, listing) if isinstance(source, Stream) else ():
-            pass
+        if isinstance(source, Stream):
+            for _ in self._select(source, listing):  # A stream is listed by reading it.
+                pass
         top = "" if isinstance(source, Siblings) else source.name
         for entry in listing:
             if entry.kind == FILE:

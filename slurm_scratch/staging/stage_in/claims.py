@@ -17,6 +17,9 @@ from slurm_scratch.staging.stage_in.spec import Answer, State, TransferSpec
 from slurm_scratch.staging.stage_in.target import has_receipt, try_lock, unlock, work_directory
 from slurm_scratch.text import say
 
+# The seconds after which a caller says that it is waiting for another.
+_SAY_AFTER = 5
+
 
 class Claim:
     """Callers on one node queue before they start agents. Agents then claim the target on every node."""
@@ -29,16 +32,15 @@ class Claim:
             with contextlib.suppress(ScratchError, OSError):  # The agents will say what is wrong.
                 self._work = work_directory(scratch, lock)
                 self._queue = descriptors.below(self._work, "queue")
-        # In a step, it is likely that the first node's ranks are asking too.
-        self._head_start = (
-            min(5.0, 1 + len(agents.nodes) / 100) if os.environ.get("SLURM_NODEID", "0") != "0" else 0
-        )
+        # In a step, the first node's ranks are likely to be asking too. They get so many seconds to go first.
+        is_first_node = os.environ.get("SLURM_NODEID", "0") == "0"
+        self._head_start = 0 if is_first_node else min(5.0, 1 + len(agents.nodes) / 100)
 
     def is_first(self) -> bool:
         return not self._queue or (try_lock(self._queue) and not self._head_start)
 
     def take(self, transfer: TransferSpec, asked: float) -> dict[str, State]:
-        """Each node's state once all are ours; nothing if another caller has made the copy meanwhile."""
+        """Claim the target on every node, and return their states: none if another caller made the copy."""
         if self._work and self._queue:
             fcntl.flock(self._queue.fd, fcntl.LOCK_EX)
             if self._is_done_by_another(self._work, transfer.receipt, asked):
@@ -56,7 +58,7 @@ class Claim:
             agents.call(Receiver.release, False)
             if first == "done":
                 return {}
-            if not has_said and time.monotonic() - asked > 5:
+            if not has_said and time.monotonic() - asked > _SAY_AFTER:
                 has_said = True
                 say(f"waiting for another copy of {_title(transfer)} to finish")
             time.sleep(pause * (1 + os.urandom(1)[0] / 256))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import operator
 import os
 from collections.abc import Iterable
@@ -25,7 +26,7 @@ from slurm_scratch.staging.transports.base import LocalTransport, ThroughSrun, T
 from slurm_scratch.text import say
 from slurm_scratch.units import GiB, KiB, MiB, format_size
 
-# So little reaches the agents on their stdin sooner than they could open a relay.
+# Up to this many bytes reach the agents on their stdin sooner than they could open a relay.
 _TINY = 64 * KiB
 # Less than this is not worth measuring, and too little to measure with.
 _WORTH_MEASURING = 16 * MiB
@@ -45,7 +46,8 @@ class Delivery:
     def __init__(self, agents: Agents, scratch: str, settings: Staging, via: str) -> None:
         self._agents, self._scratch, self._settings = agents, scratch, settings
         # What the user asks for is done or fails. The site's choice gives way where it cannot work.
-        self._asked, self._via = via, settings.via if via == "auto" else via
+        self._asked = via
+        self._via = settings.via if via == "auto" else via
         self._why = "staging.via says so" if via == "auto" else "--via says so"
         self.shows_progress = True
         self._no_relay = "" if settings.relay else "this site has turned the relay off"
@@ -84,7 +86,7 @@ class Delivery:
             self._agents.on().attempt(let_go)
 
     def _chosen(self, name: str, why: str) -> str:
-        """`why` is the reason if it was left to `auto` or `direct` to choose."""
+        """Trace the chosen transport, and return its name. `why` applies if `auto` or `direct` chose."""
         if name == "local":
             why = "the only node is this one"
         elif name == self._via:
@@ -103,7 +105,7 @@ class Delivery:
     def stream(
         self, name: str, batches: Iterable[Batch], listing: Manifest, least: int, nodes: list[str]
     ) -> Delivered:
-        """`listing` is complete when `batches` ends."""
+        """Send a source that lists itself as it is read: `listing` is complete when `batches` ends."""
         self._note_not_on_disk(name)
         self._agents.on(nodes).call(Receiver.expect_stream, least)
         with contextlib.closing(self._transport(nodes, max(least, GiB // 4))) as transport:
@@ -115,13 +117,14 @@ class Delivery:
         return Delivered(transport.name, Lack(b"", listing.files, listing.size))
 
     def links(self, listing: Manifest, nodes: list[str]) -> Delivered:
-        """For --background, whose first transfer carries no data."""
-        with contextlib.closing(self._transport(nodes, listing.count * _ENTRY_SIZE, False)) as transport:
+        """Send only the manifest, for the first transfer of --background."""
+        size = listing.count * _ENTRY_SIZE
+        with contextlib.closing(self._transport(nodes, size, is_for_data=False)) as transport:
             self._survey(transport, listing, nodes)
         return Delivered(transport.name)
 
     def _survey(self, transport: Transport, listing: Manifest, nodes: list[str]) -> tuple[Lack, list[Lack]]:
-        """What any node lacks, and what each does."""
+        """Send the manifest. Returns what any node lacks, and a list of what each one lacks."""
         transport.send(frames.manifest_batches(listing), in_order=True)
         each = list(self._agents.on(nodes).call(Receiver.survey, listing.count).values())
         if len(set(each)) == 1:
@@ -168,15 +171,17 @@ class Delivery:
             listing.add(entry)
 
     def listed(self, source: Listed, listing: Manifest, nodes: list[str], is_sharded: bool) -> Delivered:
-        agents, entries = self._agents, listing.count * _ENTRY_SIZE
+        agents, manifest_size = self._agents, listing.count * _ENTRY_SIZE
         # A file that is compressed, or on tape, may have few blocks and no hole. So this goes by the size.
-        is_tiny = self._via == "auto" and not agents.is_in_process and self._is_tiny(entries + listing.size)
+        total = manifest_size + listing.size
+        is_tiny = self._via == "auto" and not agents.is_in_process and self._is_tiny(total)
         readers = [] if is_tiny else self._readers(source, nodes)
         is_direct = self._via == "direct" and readers == nodes and not agents.is_in_process
-        load = entries if is_direct or is_tiny else entries + max(listing.footprint, _TINY)
-        with contextlib.closing(self._transport(nodes, load, not is_direct)) as transport:
+        load = manifest_size if is_direct or is_tiny else manifest_size + max(listing.footprint, _TINY)
+        with contextlib.closing(self._transport(nodes, load, is_for_data=not is_direct)) as transport:
             lack, each = self._survey(transport, listing, nodes)
-            via, files = "direct" if is_direct else transport.name, marked(listing, lack.needed)
+            via = "direct" if is_direct else transport.name
+            files = marked(listing, lack.needed)
             if not lack.files:
                 return Delivered(self._chosen(via, "no file is lacking"))
             with self._progress(source.title, lack, each):
@@ -185,7 +190,7 @@ class Delivery:
                     transport.send(source.read(files, lack.files, lack.size))
                     return Delivered(via, lack)
                 assert isinstance(source, OnDisk)
-                # Where a node is taken to be until it says otherwise.
+                # A message about a stall names this file, unless the node has reported another.
                 agents.meter.file = source.tree.describe(next(files).path)
                 if is_direct or (readers == nodes and (is_sharded or len(nodes) == 1)):
                     self._chosen(via, "no two nodes lack the same file, and each reads its own")
@@ -211,9 +216,10 @@ class Delivery:
         return readers
 
     def _spread(self, readers: list[str]) -> list[str]:
-        """At most staging.readers of them. Which gets which share is left to chance: a node that has its
-        share in its page cache, from an earlier job, would make the storage seem fast."""
-        return sorted(readers[:: -(-len(readers) // self._settings.readers)], key=lambda _: os.urandom(4))
+        """Choose at most staging.readers of the nodes, in a random order. A node that got the same share as
+        in an earlier job would have it in its page cache, and make the storage seem fast."""
+        stride = math.ceil(len(readers) / self._settings.readers)
+        return sorted(readers[::stride], key=lambda _: os.urandom(4))
 
     def _fetch(self, source: OnDisk, nodes: list[str]) -> None:
         for wave in parallel.batched(nodes, self._settings.readers):

@@ -24,7 +24,6 @@ def settle(
     if not (numbers := tree.doubted.union(*agents.on(nodes).call(Receiver.doubted).values())):
         return
     entries = {entry.number: entry for entry in listing if entry.number in numbers}
-
     digests = _digests(agents, tree, entries.values(), audience)
     for unlike in agents.on(nodes).call(Receiver.drop_unlike, digests).values():
         if unlike:
@@ -57,9 +56,10 @@ def settle_swapped(agents: Agents, tree: Tree, doubted: list[Entry], top: str) -
     paths = {entry.number: entry.path for entry in doubted}
     copies = agents.call(Swapper.digests, top, os.fsdecode(tree.real_path), paths).values()
     expected = _digests(agents, tree, [entries[number] for number in set[int]().union(*copies)], None)
-    for number, found in (item for own in copies for item in own.items()):
-        if found != expected[number]:
-            raise tree.changed(entries[number])
+    for digests in copies:
+        for number, found in digests.items():
+            if found != expected[number]:
+                raise tree.changed(entries[number])
 
 
 def _digests(agents: Agents, tree: Tree, files: Iterable[Entry], audience: Audience | None) -> dict[int, str]:

@@ -37,10 +37,10 @@ from slurm_scratch.staging.stage_in.swaps import ALL, Swapper, Swaps, link_to
 from slurm_scratch.staging.stage_in.target import (
     Target,
     has_receipt,
-    hold,
-    is_held_for,
+    is_locked_for,
     origin_of,
     set_origin,
+    try_lock_for,
     unlock,
     work_directory,
     write_receipt,
@@ -50,6 +50,9 @@ from slurm_scratch.staging.transports.sink import Sink
 
 if TYPE_CHECKING:
     from slurm_scratch.staging.stage_in.cache_claim import CacheClaim
+
+# A stream's size is not known beforehand, so room is checked for each of its files that is larger than this.
+_WORTH_CHECKING = 16 * BLOCK
 
 
 def is_marked(entry: Entry, bitmap: bytes | bytearray) -> bool:
@@ -90,8 +93,8 @@ class Receiver(Sink):
         self.node.meter.advance(0)
         sharing.refuse_shared(transfer.scratch)
         self._work = work_directory(transfer.scratch, transfer.lock)
-        if not hold(self._work, transfer.id):
-            return Answer("shared" if is_held_for(self._work, transfer.id) else "busy")
+        if not try_lock_for(self._work, transfer.id):
+            return Answer("shared" if is_locked_for(self._work, transfer.id) else "busy")
         self._locks.append(self._work)
         self._bound.enter_context(page_cache.bounded(transfer.memory))
         if has_receipt(self._work, transfer.receipt, waited):
@@ -141,9 +144,8 @@ class Receiver(Sink):
             cache.withdraw(self._transfer.root, spec.user, self._transfer.origin)
         try:
             makes_links = not (self._transfer.is_writable or self._transfer.background)
-            for name in self._origins() if makes_links else ():
-                if (found := descriptors.lstat(self._parent, name)) and not stat.S_ISLNK(found.st_mode):
-                    raise cache.Unusable("this job already has a copy of its own")
+            if makes_links and any(map(self._has_own_copy, self._origins())):
+                raise cache.Unusable("this job already has a copy of its own")
             self._cache = cache_claim.CacheClaim(self._transfer, spec, self._index)
             if not self._transfer.is_linking:
                 return Answer(self._cache.take())
@@ -155,14 +157,18 @@ class Receiver(Sink):
         self._leave_cache()
         return Answer("claimed", notice)
 
+    def _has_own_copy(self, name: str) -> bool:
+        found = descriptors.lstat(self._parent, name)
+        return found is not None and not stat.S_ISLNK(found.st_mode)
+
     def _leave_cache(self) -> None:
         if self._cache:
             self._cache.close()
             self._cache = None
 
     def use_cache(self) -> None:
-        """Link to the whole entry, if this node has one. For --writable, clone or copy it instead:
-        through any kind of link, its owner could change it."""
+        """Link to the whole cache entry, if this node has one. For --writable, clone or copy it instead:
+        through any kind of link, the job could change the entry."""
         if not self._cache:
             return
         from slurm_scratch.staging.stage_in.cache import link
@@ -186,7 +192,8 @@ class Receiver(Sink):
             self.node.worker(Swapper).local[self._transfer.id] = ALL
 
     def _link_each(self, copy: str, name: str) -> None:
-        """Under --background the job has a tree of links, and may be in any of its directories."""
+        """Link each file to the cache's copy. Under --background the job has a tree of links already, and may
+        be in any of its directories, so those must stay."""
         view = Destination(self._parent, os.fsencode(name), name)
         for entry in Walk(Tree(copy)):
             self.node.meter.advance(0)
@@ -196,7 +203,7 @@ class Receiver(Sink):
                 view.make_link(link_to(copy, entry) if entry.kind == FILE else entry)
 
     def list_cached(self) -> list[bytes]:
-        """The chunks of a manifest of this node's entry."""
+        """List this node's cache entry, and return the manifest's chunks."""
         assert self._cache
         listing = Manifest()
         for entry in join_hard_links(Walk(Tree(self._cache.path))):
@@ -204,14 +211,15 @@ class Receiver(Sink):
             listing.add(entry)
         return list(listing.chunks())
 
-    def _copy_from_cache(self, entry: Tree) -> None:
+    def _copy_from_cache(self, cached: Tree) -> None:
         if self._target:
             self._target.close()
         self._leave_cache()
-        self._is_streamed, self._target, self._files, self._size = False, self._own_target(), 0, 0
-        self.manifest = Manifest(join_hard_links(Walk(entry)))
+        self._target, self._is_streamed = self._own_target(), False
+        self._files = self._size = 0
+        self.manifest = Manifest(join_hard_links(Walk(cached)))
         self.survey(self.manifest.count)
-        self._fetch(entry)
+        self._fetch(cached)
         self._finish()
 
     def _mine(self, entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -231,7 +239,9 @@ class Receiver(Sink):
         self._destination.make_directory(Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b""))
 
     def survey(self, count: int) -> Lack:
-        """Of the manifest's `count` entries. It refuses what cannot fit, or under --background omits it."""
+        """Find which of the manifest's `count` entries this node lacks, and make the directories.
+
+        A copy that cannot fit is refused. Under --background, the files that do not fit are left out."""
         assert self._target
         self._destination, since = self._target.open(self._transfer.origin, self._transfer.key)
         self._versions = Versions(None if self._cache else self._work)
@@ -241,14 +251,14 @@ class Receiver(Sink):
         room = swaps.room() if swaps and not self._cache else math.inf
         self._needed = needed = bytearray((count + 7) // 8)
         growth = inodes = largest_replaced = 0
-        for entry, found, is_held in self._compared(since):
+        for entry, found, is_copy in self._compared(since):
             inodes += not found
             footprint = entry.footprint
-            if is_held and swaps:
+            if is_copy and swaps:
                 swaps.after_writing(entry, self._destination)
             if entry.kind != FILE:
                 growth += 0 if found else footprint
-            elif not is_held and growth + footprint <= room:
+            elif not is_copy and growth + footprint <= room:
                 self._versions.note(entry, is_known=not found)
                 needed[entry.number >> 3] |= 1 << (entry.number & 7)
                 self._files, self._size = self._files + 1, self._size + entry.size
@@ -262,7 +272,7 @@ class Receiver(Sink):
         return Lack(bytes(needed), self._files, self._size)
 
     def _compared(self, since: int) -> Iterator[tuple[Entry, os.stat_result | None, bool]]:
-        """Each of this node's entries, what has its name here, and whether that is a copy of it."""
+        """Yields each of this node's entries, what has its name here, and whether that is a current copy."""
         sources = {} if self._cache or self._name else self._origins()
         own_since = {os.fsencode(name): set_origin(self._work_for(name), of) for name, of in sources.items()}
         missing: set[bytes] = set()
@@ -273,14 +283,14 @@ class Receiver(Sink):
                 found = self._destination.stat(entry.path)
             if entry.kind == DIRECTORY and not found:
                 missing.add(entry.path)
-            is_held = (
+            is_copy = (
                 entry.kind == FILE
                 and found
                 and found.st_ctime_ns >= own_since.get(entry.path.partition(b"/")[0], since)
                 and is_current(entry, found)
                 and self._versions.matches(entry)
             )
-            yield entry, found, bool(is_held)
+            yield entry, found, bool(is_copy)
 
     def _swaps(self) -> Swaps | None:
         if not (background := self._transfer.background) or background.is_linking:
@@ -324,7 +334,7 @@ class Receiver(Sink):
                         continue
                 elif entry.owner not in (EVERY_NODE, self._index):
                     continue
-                elif entry.stored > 16 * BLOCK and not piece.offset:
+                elif entry.stored > _WORTH_CHECKING and not piece.offset:
                     self._require(entry.stored, 1)
                 elif entry.kind == HARDLINK:  # At once, since a later member may replace its file.
                     self._destination.make_link(entry)
@@ -349,7 +359,9 @@ class Receiver(Sink):
             copier.copy(marked(self.manifest, self._needed), self._files, self._size)
 
     def read_for_all(self, readers: list[str], lack: Lack, path: str = "", follow: bool = False) -> None:
-        """The readers divide the files among them. With no `path`, each has them in its cache."""
+        """Get this node's share of the files ready to be relayed, if it is among the `readers`.
+
+        With no `path`, the files are read from the cache."""
         self._read_here = 0
         if self.node.name not in readers:
             return
@@ -392,7 +404,7 @@ class Receiver(Sink):
         usage.count(staged=max(self._size, self._brought), relayed=max(0, self._brought - self._read_here))
 
     def _link_to_originals(self) -> None:
-        """Directories stay writable, for the copy that follows."""
+        """Make a link to the source in each file's place. Directories stay writable for the copy to come."""
         background, destination = self._transfer.background, self._destination
         assert background and self._target and self._needed is not None
         with self._watching_space():

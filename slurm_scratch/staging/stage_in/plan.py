@@ -16,6 +16,7 @@ from slurm_scratch.staging.sources.subset import Siblings
 
 # Up to this many sources stay open until their turn, and get a transfer and a closing line each.
 _FEW = 16
+_MOST_THREADS = 16
 
 
 class _Opened(NamedTuple):
@@ -29,7 +30,7 @@ class _Opened(NamedTuple):
 
 
 class TransferPlan:
-    """Making one opens every source, so that a wrong one is named before anything is copied."""
+    """Making a plan opens every source, so that a wrong one is named before anything is copied."""
 
     def __init__(
         self, given: Sequence[str], open_source: Callable[[str], Source], scratch: str, meter: Meter
@@ -41,7 +42,7 @@ class TransferPlan:
             fresh.refresh_way_to(os.path.expanduser(directory))
         self._by_name: dict[str, _Opened] = {}
         names = {}
-        for opened in parallel.ordered(self._open, distinct, min(16, len(distinct) // _FEW)):
+        for opened in parallel.ordered(self._open, distinct, min(_MOST_THREADS, len(distinct) // _FEW)):
             name = opened.name
             if name in ("", ".", "..") or name.startswith(".scratch-"):
                 raise UsageError(f"{opened.text} has no name that can be used in scratch")
@@ -66,11 +67,14 @@ class TransferPlan:
     def transfers(
         self, together: bool, trees_too: bool, follow_symlinks: bool
     ) -> Iterator[Callable[[], Source]]:
-        """What opens each. Of many sources, the files from one directory make one transfer, which its trees
-        may join. With `together`, even a few files do."""
+        """Yields, for each transfer, a function that opens its source.
+
+        Where the sources are many, the files from one directory make one transfer, and with `trees_too` its
+        trees join them. With `together`, even a few files make one."""
+        are_many = not self._are_few
         groups: dict[object, list[_Opened]] = collections.defaultdict(list)
         for opened in self._by_name.values():
-            may_join = trees_too and not self._are_few if opened.is_tree else together or not self._are_few
+            may_join = (are_many and trees_too) if opened.is_tree else (are_many or together)
             groups[opened.directory if may_join and opened.directory else id(opened)].append(opened)
         for group in groups.values():
             yield functools.partial(self._source, group, follow_symlinks)

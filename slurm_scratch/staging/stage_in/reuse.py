@@ -16,7 +16,7 @@ from slurm_scratch.staging.stage_in.versions import EntryVersions
 
 
 class CachedTree(Tree):
-    """The copy in an entry, read by its source's manifest."""
+    """A cache entry's copy. It is read by its source's manifest, whose ctimes do not apply to it."""
 
     def check(self, entry: Entry, file: Handle, complete: bool = True) -> None:
         super().check(entry._replace(ctime_ns=os.fstat(file.fd).st_ctime_ns), file, complete)

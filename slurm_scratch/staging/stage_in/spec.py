@@ -6,9 +6,12 @@ from msgspec import Struct
 
 from slurm_scratch.staging.stage_in.target import Adapter
 
-# busy: another transfer has the target. done: one has just made this very copy.
-# shared: this node shares its scratch with one that does the work. cached: its cache has all of it.
-# taken: another source has its name.
+# busy     another transfer has the target
+# taken    another source has the target's name
+# done     another transfer has just made this very copy
+# shared   another node with the same scratch does the work, or an adapted tree is there already
+# cached   this node's cache has the whole source
+# claimed  this transfer is to fill the target
 State = Literal["busy", "taken", "done", "shared", "cached", "claimed"]
 
 
@@ -21,7 +24,7 @@ class CacheSpec(Struct):
     group: int | None
     # Whether --group was given for a source that the group may not read.
     is_withdrawn: bool
-    # Of several files, the key of the largest: the one that other jobs should not be copying as well.
+    # Where several files travel together, the key of the largest. Jobs that want that file take turns.
     largest: str = ""
 
 
@@ -40,6 +43,13 @@ class Sibling(NamedTuple):
     key: str
 
 
+class Gres(NamedTuple):
+    """The resource by which a job asks for scratch, and the bytes in one count of it."""
+
+    name: str
+    unit: int
+
+
 class TransferSpec(Struct, kw_only=True):
     id: str = ""
     nodes: list[str]
@@ -48,23 +58,23 @@ class TransferSpec(Struct, kw_only=True):
     # Relative to `scratch`. With `members`, nothing takes this name, and they land beside it.
     target: str
     members: dict[str, Sibling] = {}
-    # Transfers that are equal in this take turns.
+    # Transfers with the same lock take turns.
     lock: str
     title: str
     origin: str
     # Equal for two transfers that would make the same cache entry.
     key: str
-    # Equal for two that would leave the same in the job's directory.
+    # Equal for two transfers that would leave the same in the job's directory.
     receipt: str
     is_stream: bool
     is_sharded: bool
     is_writable: bool
-    # Whether it may land on a name that another source made.
+    # Whether the source may land on a name that another source made.
     overlays: bool = False
     background: BackgroundSpec | None = None
     adapter: type[Adapter] | None = None
     root: str
-    gres: tuple[str, int]
+    gres: Gres
     cache: CacheSpec | None
     # What the job asked for on a node, in bytes, or 0.
     memory: int

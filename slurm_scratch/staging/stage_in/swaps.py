@@ -16,12 +16,13 @@ from slurm_scratch.staging.files.open_files import own_processes
 from slurm_scratch.staging.files.writer import Destination
 from slurm_scratch.units import MiB
 
-# The part of the room that a copy leaves for results. It plans to leave the first. As COMMAND writes
-# meanwhile, it stops at the second.
-LEFT_FREE, _LEAST_FREE = 0.25, 0.2
+# The part of the free space that a copy plans to leave for results.
+LEFT_FREE = 0.25
+# COMMAND writes meanwhile, so the copy stops when only this part is left.
+_LEAST_FREE = 0.2
 # A file of this size is worth naming if COMMAND never opens its copy.
 _LARGE = 16 * MiB
-# It must have been held for this part of the time since its copy arrived.
+# Its original must have been open for this part of the time since its copy arrived.
 _THROUGHOUT = 0.8
 
 # In place of a count of bytes, for a source that is in the cache.
@@ -40,18 +41,20 @@ def link_to(top: str, entry: Entry) -> Entry:
 
 
 def _free(directory: Handle) -> int:
-    """Inside a directory with a project quota, this describes the quota."""
+    """The bytes that are free. Inside a directory with a project quota, they are what the quota leaves."""
     disk = os.statvfs(directory.fd)
     return disk.f_bavail * disk.f_frsize
 
 
 class Swapper(Worker):
-    """Each transfer gets a `Swaps` from the one on its channel. `stop` and `end` come on another."""
+    """Keeps what the transfers of one --background copy have done on this node.
+
+    `stop` and `end` are called on another channel, and find the copy's own swapper by its token."""
 
     def __init__(self, node: NodeContext) -> None:
         super().__init__(node)
         self.local: dict[str, int] = {}
-        self.held = HeldOpen()
+        self.kept_open = KeptOpen()
         self._free_at_first: dict[bool, int] = {}
 
     def begin(self, token: str) -> None:
@@ -61,27 +64,26 @@ class Swapper(Worker):
         return self._free_at_first.setdefault(is_cache, _free(directory))
 
     def stop(self, token: str) -> dict[str, int]:
-        """The bytes that are local, by each transfer's id."""
+        """Stop the copy, and return the bytes that are local, by each transfer's id."""
         _swappers[token].node.meter.stopped = True
         return dict(_swappers[token].local)
 
     def end(self, token: str) -> list[str]:
         """The large files that COMMAND read in place although they had been copied."""
-        return _swappers.pop(token).held.end()
+        return _swappers.pop(token).kept_open.end()
 
     def digests(self, top: str, source: str, paths: dict[int, bytes]) -> dict[int, str]:
-        """Of those files below `top` that are copies by now, and not links to the originals in `source`."""
+        """Hash those files below `top` that are copies by now, and not links to the originals in `source`."""
         found = {}
         for number, path in paths.items():
             copy, original = (_below(directory, path) for directory in (top, source))
             if os.path.exists(copy) and not os.path.samefile(copy, original):
-                found[number] = digest(
-                    Handle(os.open(copy, os.O_RDONLY)), os.path.getsize(copy), self.node.meter
-                )
+                file = Handle(os.open(copy, os.O_RDONLY))
+                found[number] = digest(file, os.path.getsize(copy), self.node.meter)
         return found
 
     def close(self) -> None:
-        self.held.end()
+        self.kept_open.end()
 
 
 class Swaps:
@@ -109,10 +111,10 @@ class Swaps:
         with self._counting:
             self._swapper.local[self._transfer] += entry.size
         if entry.size >= _LARGE:
-            self._swapper.held.watch(os.path.realpath(os.fsdecode(_below(self._source, entry.path))))
+            self._swapper.kept_open.watch(os.path.realpath(os.fsdecode(_below(self._source, entry.path))))
 
 
-class HeldOpen:
+class KeptOpen:
     """Finds the originals that stay open after their copies have arrived."""
 
     def __init__(self) -> None:

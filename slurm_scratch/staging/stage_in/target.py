@@ -45,15 +45,15 @@ def unlock(directory: Handle) -> None:
     fcntl.flock(directory.fd, fcntl.LOCK_UN)
 
 
-def hold(work: Handle, transfer: str) -> bool:
-    """Lock a target for one transfer."""
+def try_lock_for(work: Handle, transfer: str) -> bool:
+    """Lock a target, and write down which transfer has it."""
     if locked := try_lock(work):
         descriptors.write_text(work, _HOLDER, transfer)
     return locked
 
 
-def is_held_for(work: Handle, transfer: str) -> bool:
-    """True where nodes share their scratch directory, and another of them does the work."""
+def is_locked_for(work: Handle, transfer: str) -> bool:
+    """Whether another node has locked the target for this transfer, as where nodes share their scratch."""
     return descriptors.read_text(work, _HOLDER) == transfer
 
 
@@ -64,9 +64,8 @@ def write_receipt(work: Handle, key: str) -> None:
 def has_receipt(work: Handle, key: str, within: float) -> bool:
     """Whether this very copy was completed, on all nodes, in the last `within` seconds."""
     found = descriptors.lstat(work, _RECEIPT)
-    return (
-        bool(found and found.st_mtime > time.time() - within) and descriptors.read_text(work, _RECEIPT) == key
-    )
+    is_recent = found is not None and found.st_mtime > time.time() - within
+    return is_recent and descriptors.read_text(work, _RECEIPT) == key
 
 
 def origin_of(work: Handle) -> str:
@@ -74,7 +73,7 @@ def origin_of(work: Handle) -> str:
 
 
 def set_origin(work: Handle, origin: str) -> int:
-    """The time from which the target's files have come from `origin`."""
+    """Note where the target's files come from, and return the time since which they have come from there."""
     if origin_of(work) != origin:
         descriptors.remove(work, _TREE)
         descriptors.write_text(work, _ORIGIN, origin)
@@ -92,7 +91,7 @@ class Adapter(abc.ABC):
 
 
 class Target:
-    """The caller holds the lock on `work`. What an earlier attempt left there is used again.
+    """The caller holds the lock on `work`. What an earlier transfer left there is used again.
 
     With an empty `name`, files go straight into `parent`."""
 
@@ -109,7 +108,8 @@ class Target:
         self._work, self._parent, self._name, self.label = work, parent, os.fsencode(name), label
         self._read_only, self._for_group = read_only, for_group
         self.destination: Destination | None = None
-        self._is_new, self._is_taken = True, False
+        # Whether the tree is built out of sight, and whether an older copy has its name.
+        self._is_new, self._has_older = True, False
 
     def open(self, origin: str, key: str, apart: bool = False) -> tuple[Destination, int]:
         """The destination, and the time from which the files in it have come from `origin`.
@@ -123,8 +123,8 @@ class Target:
         descriptors.write_text(work, _WRITING, key)
         descriptors.remove(work, _TEMPORARIES)
         found = descriptors.lstat(self._parent, self._name or b".")
-        self._is_taken = bool(found and not stat.S_ISLNK(found.st_mode))
-        self._is_new = apart or not self._is_taken
+        self._has_older = bool(found and not stat.S_ISLNK(found.st_mode))
+        self._is_new = apart or not self._has_older
         root, top = (work, _TREE.encode()) if self._is_new else (self._parent, self._name)
         temporaries = descriptors.below(work, _TEMPORARIES, 0o700)
         self.destination = Destination(
@@ -144,10 +144,10 @@ class Target:
         return f"/proc/self/fd/{self._work.fd}/{_TREE}"
 
     def publish(self, entries: Iterable[Entry] = ()) -> None:
-        """`entries` are those that were written, if they were written `apart`."""
+        """Give a new tree its name. `entries` are needed only for a tree that was written `apart`."""
         if not self._is_new:
             return
-        if self._is_taken:
+        if self._has_older:
             self._merge(entries)
             return
         work, parent, name = self._work.fd, self._parent.fd, self._name
@@ -183,7 +183,7 @@ class Target:
         self.discard()
 
     def make_writable(self, entries: Iterable[Entry], meter: Meter) -> None:
-        """After `publish`."""
+        """Let the owner write to each entry of the published tree."""
         copy = Destination(self._parent, self._name, self.label)
         for entry in entries:
             meter.advance(0)

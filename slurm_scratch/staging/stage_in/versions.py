@@ -1,8 +1,8 @@
 """Which version of a file a node holds, where times cannot tell: those of S3 objects and zip members are
 whole seconds, and a file with hard links may have been rewritten during a copy that never settled that.
 
-The record is in the target's work directory: a line with its format, then 16 bytes for each file, which are
-a hash of its path and a hash of its version. A file that it does not vouch for is read again.
+The list is in the target's work directory: a line with its format, then a record of 16 bytes for each file,
+which are a hash of its path and a hash of its version. A file with no matching record is read again.
 """
 
 import collections
@@ -38,7 +38,8 @@ class Versions:
         return key + xxhash.xxh3_64_digest(version) in self._records[key[:2]]
 
     def note(self, entry: Entry, is_known: bool = True) -> None:
-        """Any file of this name is the entry's version, unless an older one may still be there."""
+        """Record the entry's version for its path. Without `is_known`, an older file may still be there, so
+        the record matches no version."""
         if not self._work or not (version := self._version(entry)):
             return
         key = xxhash.xxh3_64_digest(entry.path)
@@ -56,7 +57,7 @@ class Versions:
 
     @functools.cached_property
     def _records(self) -> dict[bytes, bytearray]:
-        """Joined, by their first two bytes. An object for each would take ten times the memory."""
+        """Records with the same first two bytes are joined. An object for each takes ten times the memory."""
         records: dict[bytes, bytearray] = collections.defaultdict(bytearray)
         with contextlib.suppress(FileNotFoundError), self._open(_NAME, os.O_RDONLY) as file:
             if file.read(len(_HEADING)) == _HEADING:
@@ -71,7 +72,7 @@ class Versions:
 
 
 class EntryVersions(Versions):
-    """Of every file in a cache entry, for a later entry of the same source to take over."""
+    """The versions of all files in a cache entry, which show what a later entry may take from it."""
 
     def _version(self, entry: Entry) -> bytes:
         facts = b"%o %d %d %d " % (entry.mode, entry.size, entry.mtime_ns, entry.ctime_ns)

@@ -59,11 +59,13 @@ class Witness(Worker):
 
 
 def seeing(agents: "Agents", nodes: list[str], tree: Tree, is_vouched_for: bool) -> list[str]:
-    """Where the user has said that the source is shared, an equal inode is enough."""
+    """Returns the nodes that see the caller's `tree`. If the user has vouched that it is shared, an equal
+    inode is enough."""
     ours, byte = _sight(tree), int.from_bytes(os.urandom(7), "little")
     with contextlib.ExitStack() as stack:
         if not ours.server:
-            with contextlib.suppress(OSError):  # No one can have a write lock on a directory, to be hindered.
+            # This read lock hinders no one, since a directory cannot have a write lock.
+            with contextlib.suppress(OSError):
                 stack.callback((directory := _directory(tree)).close)
                 fcntl.fcntl(directory.fd, _F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0))
         sightings = agents.on(nodes).call(Witness.look, os.fsdecode(tree.real_path), byte)
