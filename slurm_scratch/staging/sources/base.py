@@ -11,7 +11,7 @@ from slurm_scratch.staging.files.selection import Filter
 class Source:
     """Batches hold about `frames.BLOCK` bytes at most. Faults are raised as ScratchError."""
 
-    # Where it is, for messages and to tell one source from another.
+    # Where the source is, for messages and to tell one source from another.
     label: str
     # What it is called on the nodes.
     name: str
@@ -35,15 +35,14 @@ class Listed(Source, abc.ABC):
 
 
 class Stream(Source, abc.ABC):
-    """Always a directory. Its files land in order, so a later one replaces an earlier of its name."""
+    """A stream is staged as a directory. Its files land in order, so of two with one name the later wins."""
 
     # Changes whenever the contents may have.
     version: str
-    # No more than it will take once it is staged.
+    # The staged files take at least this many bytes.
     least_size: int
 
     @abc.abstractmethod
     def batches(self, wanted: Filter) -> Iterator[Batch]:
-        """Each wanted entry's pieces in turn, under a number of its own. What is not a file has one empty
-        piece. A hard link is made as it arrives, and directories and symlinks at the end, a directory before
-        those in it."""
+        """The pieces of each wanted entry in turn. Each entry has its own number, and any but a file has one
+        empty piece. Files and hard links come first, then directories, parents first, and then symlinks."""

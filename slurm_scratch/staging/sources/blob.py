@@ -18,15 +18,15 @@ _PART = r"(?i)\.(tar|tgz|zip|gz|xz|bz2|zst)[._-](part[._-]?)?([a-d][a-z]|a[a-z]{
 
 
 class Blob(abc.ABC):
-    """Every read fails once it is no longer as `entry` describes it."""
+    """Every read fails once the archive is no longer as `entry` describes it."""
 
     label: str
     name: str
     entry: Entry
-    # The real path and the ctime of each file that holds it, if it is on disk.
+    # The real path and the ctime of each file that holds the archive, if it is on disk.
     files: Sequence[tuple[str, int]] = ()
     # How much to ask for at a time, and how many such reads to keep in flight.
-    part: int
+    read_size: int
     workers: int
 
     @abc.abstractmethod
@@ -34,10 +34,10 @@ class Blob(abc.ABC):
 
     def blocks(self, start: int, end: int) -> Iterator[Bytes]:
         """Consecutive runs of at most BLOCK bytes."""
-        starts = range(start, end, self.part)
+        starts = range(start, end, self.read_size)
         workers = min(self.workers, len(starts))
-        for part in parallel.ordered(lambda at: self.read(at, min(at + self.part, end)), starts, workers):
-            yield from split(part)
+        for run in parallel.ordered(lambda at: self.read(at, min(at + self.read_size, end)), starts, workers):
+            yield from split(run)
 
     def damaged(self, why: str) -> ScratchError:
         return ScratchError(f"{self.label} is damaged: {why}", "fetch it or make it again")
@@ -70,7 +70,7 @@ def split(data: Bytes) -> Iterator[memoryview]:
 
 
 class FileBlob(Blob):
-    part = BLOCK
+    read_size = BLOCK
 
     def __init__(self, path: str, listed: Entry | None = None) -> None:
         self.label, self.name = os.path.realpath(path), os.path.basename(path)
@@ -89,7 +89,7 @@ class FileBlob(Blob):
                 self._seen = now
         except OSError as error:
             raise self._tree.failure(self.entry, error) from None
-        # No copy of an archive is kept to compare, so only a name that came or went excuses a new ctime.
+        # There is no copy to compare with, so a new ctime is a change unless a hard link came or went.
         if now.st_ctime_ns != before.st_ctime_ns and now.st_nlink == before.st_nlink:
             raise self._tree.changed(self.entry)
         return data
@@ -140,11 +140,15 @@ class Cursor:
         return data
 
     def peek(self, size: int) -> bytes:
-        """What `read` would give."""
+        """What `read` would give, without moving on."""
         while len(self._block) - self._at < size and (block := next(self._blocks, None)) is not None:
             joined = b"".join((self._block[self._at :], block))
             self._passed, self._block, self._at = self.position, memoryview(joined), 0
         return self._block[self._at : self._at + size].tobytes()
+
+    def skip(self, size: int) -> None:
+        while size:
+            size -= len(self.some(size))
 
     def views(self, size: int) -> Iterator[memoryview]:
         while size:

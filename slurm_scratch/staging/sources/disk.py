@@ -21,14 +21,14 @@ class OnDisk(Listed):
     def _walk(self, wanted: Filter) -> Walk:
         return Walk(self.tree, prune=wanted.excludes)
 
-    def _leaves(self, link: Entry) -> bool:
-        return leaves(link) and not self.tree.follow
+    def _leads_out(self, link: Entry) -> bool:
+        return leads_out(link) and not self.tree.follow
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         walk, leaving = self._walk(wanted), Tally()
         entries = wanted.apply(walk)
         for entry in join_hard_links(entries) if hard_links else entries:
-            if entry.kind == SYMLINK and self._leaves(entry):
+            if entry.kind == SYMLINK and self._leads_out(entry):
                 leaving.add(self.tree.describe(entry.path))
             yield entry
         if leaving:
@@ -45,6 +45,7 @@ class OnDisk(Listed):
         return self.tree.read(reader.whole(files), count, size)
 
 
-def leaves(link: Entry) -> bool:
+def leads_out(link: Entry) -> bool:
+    """Whether a symlink is absolute, or climbs above the top of its source."""
     reached = os.path.normpath(os.path.join(os.path.dirname(link.path), link.link_text))
     return reached.split(b"/")[0] in (b"", b"..")

@@ -9,7 +9,7 @@ from slurm_scratch.staging.files import manifest
 from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, SYMLINK, Entry
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Tally
-from slurm_scratch.staging.sources.disk import leaves
+from slurm_scratch.staging.sources.disk import leads_out
 from slurm_scratch.staging.sources.table import NameTable
 from slurm_scratch.text import say
 
@@ -18,9 +18,10 @@ OTHER_TOOL = "unpack it with another tool, and stage the directory"
 
 MOST_MEMBERS = 50_000_000
 LONGEST_NAME = 4096
+_LONGEST_SHOWN = 300
 _DEEPEST = 256
 _LARGEST = 1 << 50
-# Directories that no member lists: so many in all, and so many more for each member.
+# The limit on directories that no member lists: a fixed number, and more for each member.
 _MOST_IMPLIED, _IMPLIED_EACH = 10_000, 16
 # Times are nanoseconds in 64 bits, which reach from 1677 to 2262.
 _LATEST = (1 << 63) // 10**9 * 10**9
@@ -49,14 +50,14 @@ class Members:
         self.special, self.unknown = Tally(), Tally()
 
     def refusal(self, path: bytes, why: str, hint: str = LEAVE_OUT) -> ScratchError:
-        name = os.fsdecode(path if len(path) <= 300 else path[:300] + b"...") or "."
+        name = os.fsdecode(path if len(path) <= _LONGEST_SHOWN else path[:_LONGEST_SHOWN] + b"...") or "."
         return ScratchError(f"refused {self._label}: {name} {why}", hint)
 
     def past_limit(self, what: str) -> ScratchError:
         return ScratchError(f"refused {self._label}: it has {what}, which is the limit", OTHER_TOOL)
 
     def path(self, name: bytes) -> bytes:
-        """Where the next member goes. Call this once for each, wanted or not."""
+        """The path at which a member lands. Call this once for each member, wanted or not."""
         self._count += 1
         if self._count > MOST_MEMBERS:
             raise self.past_limit(f"more members than {MOST_MEMBERS:,}")
@@ -80,7 +81,7 @@ class Members:
         return _LATEST if mtime_ns > 0 else -_LATEST
 
     def admit(self, entry: Entry) -> bool:
-        """Whether the entry is wanted, and not a directory. Its path is from `path`."""
+        """Check an entry whose path `self.path` gave. True if it is wanted, and is not a directory."""
         path = entry.path
         if self._is_filtered and not self.wants(path):
             return False
@@ -99,7 +100,7 @@ class Members:
         if entry.kind == SYMLINK:
             if not 0 < len(entry.link_text) < LONGEST_NAME or 0 in entry.link_text:
                 raise self.refusal(path, "is a link to no possible name")
-            if leaves(entry):
+            if leads_out(entry):
                 self._leaving.add(os.fsdecode(path))
         if entry.size > _LARGEST:
             raise self.refusal(path, "is larger than 1 PiB, which is the limit")
@@ -111,7 +112,8 @@ class Members:
         self._last_parent = path
         while not self._directories.get(path):
             self._directories.put(self._implied._replace(path=path))
-            path, self._implied_count = path.rpartition(b"/")[0], self._implied_count + 1
+            self._implied_count += 1
+            path = path.rpartition(b"/")[0]
         if self._implied_count > _MOST_IMPLIED + _IMPLIED_EACH * self._count:
             most = f"{_MOST_IMPLIED:,} plus {_IMPLIED_EACH} for each member"
             raise self.past_limit(f"more unlisted directories than {most}")
@@ -123,7 +125,7 @@ class Members:
             raise self.refusal(entry.path, through if is_link else "is both a file and a directory")
 
     def directories(self) -> Iterator[Entry]:
-        """Call this once, when all are admitted."""
+        """Print the notices, and return the directories. Call this once, when every member is admitted."""
         for names, notice in (
             (self._absolute, "removed the leading / from"),
             (self._leaving, f"a link leads out of {self._label}, so it will dangle or miss scratch:"),

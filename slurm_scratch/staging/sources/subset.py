@@ -10,11 +10,11 @@ from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, LI
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.files.walk import Walk
-from slurm_scratch.staging.sources.disk import OnDisk, leaves
+from slurm_scratch.staging.sources.disk import OnDisk, leads_out
 
 
 class FromList(OnDisk):
-    """--files-from."""
+    """The paths in a directory that --files-from lists."""
 
     def __init__(self, directory: str, list_path: str, follow_symlinks: bool) -> None:
         super().__init__(directory, follow_symlinks)
@@ -51,14 +51,15 @@ class Siblings(OnDisk):
         self._last_walk.follows_inside = self._follows_inside
         return self._last_walk
 
-    def _leaves(self, link: Entry) -> bool:
-        return leaves(link._replace(path=link.path.partition(b"/")[2])) and not self._follows_inside
+    def _leads_out(self, link: Entry) -> bool:
+        return leads_out(link._replace(path=link.path.partition(b"/")[2])) and not self._follows_inside
 
     def entries(self, wanted: Filter, hard_links: bool) -> Iterator[Entry]:
         found = 0
         for entry in super().entries(Filter(), hard_links):
-            found += bool(entry.path) and b"/" not in entry.path and entry.kind in (FILE, DIRECTORY)
-            # Not the directory's own entry, which changes with files that are none of ours.
+            if entry.path and b"/" not in entry.path and entry.kind in (FILE, DIRECTORY):
+                found += 1
+            # The directory's real entry changes with files that are not sources, so a fixed one replaces it.
             yield entry if entry.path else Entry(0, DIRECTORY, 0o755, 0, 0, 0, 0, EVERY_NODE, b"")
         if found < len(self.labels) or self._last_walk.missing:
             what = self._last_walk.missing or "a source"

@@ -17,7 +17,7 @@ _OVERHEAD = 500
 class NameTable:
     def __init__(self) -> None:
         self._recent: dict[bytes, Entry] = {}
-        self._held = 0
+        self._recent_size = 0
         self._database: Any = None
 
     def get(self, path: bytes) -> Entry | None:
@@ -26,11 +26,11 @@ class NameTable:
         return next(self._select("where path = ?", path), None)
 
     def put(self, entry: Entry) -> None:
-        """It replaces any other of its name, and comes last."""
+        """Add `entry` at the end, in place of any other with its path."""
         self._recent.pop(entry.path, None)
         self._recent[entry.path] = entry
-        self._held += _OVERHEAD + len(entry.path) + len(entry.detail or b"")
-        if self._held > _IN_MEMORY:
+        self._recent_size += _OVERHEAD + len(entry.path) + len(entry.detail or b"")
+        if self._recent_size > _IN_MEMORY:
             self._spill()
 
     def entries(self, by_name: bool = False) -> Iterator[Entry]:
@@ -43,7 +43,7 @@ class NameTable:
         with self._opened() as database:
             rows = ((path, manifest.pack(entry, 0)) for path, entry in self._recent.items())
             database.executemany("insert or replace into entries values (?, ?)", rows)
-        self._recent, self._held = {}, 0
+        self._recent, self._recent_size = {}, 0
 
     def _select(self, clause: str, *values: bytes) -> Iterator[Entry]:
         with self._opened() as database:

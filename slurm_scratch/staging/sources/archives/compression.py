@@ -3,7 +3,6 @@
 Input that ends too soon raises EOFError, and any other bad input ValueError.
 """
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -20,9 +19,12 @@ from slurm_scratch.staging.sources.blob import Bytes, Cursor, split
 
 Decoder = Callable[[Iterable[Bytes]], Iterator[Bytes]]
 
-# After the first byte of a zstd frame that holds no data. pzstd starts with one.
+CORRUPT = "its compressed data is corrupt"
+
+# What follows the first byte of a zstd frame that holds no data. pzstd starts with such a frame.
 _SKIPPABLE = b"\x2a\x4d\x18"
 _GZIP, _BZIP2, _XZ, _LZMA, _ZSTD = b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x5d\0\0", b"\x28\xb5\x2f\xfd"
+_DOT_Z = b"\x1f\x9d"
 
 
 class Trailing(ValueError):
@@ -50,7 +52,7 @@ def _streams(
                 if not data and len(output) < BLOCK:
                     break
     except fault:
-        raise ValueError("its compressed data is corrupt") from None
+        raise ValueError(CORRUPT) from None
     if stream:
         raise EOFError
 
@@ -84,8 +86,8 @@ def zip_lzma(blocks: Iterable[Bytes], size: int) -> Iterator[bytes]:
         size -= min(size, len(block))
 
 
-def compress(blocks: Iterable[Bytes]) -> Iterator[bytes]:
-    """A .Z file, which has no checksum and no mark at its end. As for tar, the gzip program reads it."""
+def uncompress(blocks: Iterable[Bytes]) -> Iterator[bytes]:
+    """Decompress a .Z file with the gzip program, as tar does. The format has no checksum or end marker."""
     try:
         child = subprocess.Popen(
             ["gzip", "--decompress"],
@@ -113,7 +115,7 @@ def compress(blocks: Iterable[Bytes]) -> Iterator[bytes]:
     finally:
         child.stdout.close()
     if child.wait() or faults:
-        raise faults[0] if faults else ValueError("its compressed data is corrupt")
+        raise faults[0] if faults else ValueError(CORRUPT)
 
 
 def deflate(blocks: Iterable[Bytes]) -> Iterator[bytes]:
@@ -126,7 +128,7 @@ def deflate(blocks: Iterable[Bytes]) -> Iterator[bytes]:
                 yield stream.decompress(stream.unconsumed_tail, BLOCK)
         yield stream.flush()
     except zlib.error:
-        raise ValueError("its compressed data is corrupt") from None
+        raise ValueError(CORRUPT) from None
 
 
 def deflate64(blocks: Iterable[Bytes]) -> Iterator[Bytes]:
@@ -147,19 +149,21 @@ def zstd(blocks: Iterable[Bytes]) -> Iterator[bytes]:
     cursor = Cursor(iter(blocks))
     try:
         while cursor.has_more():
-            if not (start := cursor.peek(4))[0]:
-                cursor.take(len(start := cursor.peek(4096)) - len(start.lstrip(b"\0")))
+            start = cursor.peek(len(_ZSTD))
+            if start.startswith(b"\0"):  # Padding.
+                ahead = cursor.peek(4096)
+                cursor.skip(len(ahead) - len(ahead.lstrip(b"\0")))
                 continue
-            if len(start) == 4 and recognise(start) is not zstd:
+            if len(start) == len(_ZSTD) and recognise(start) is not zstd:
                 raise Trailing
             header = cursor.take(5)
             if header[1:4] == _SKIPPABLE:
-                collections.deque(cursor.views(int.from_bytes(header[4:] + cursor.take(3), "little")), 0)
+                cursor.skip(int.from_bytes(header[4:] + cursor.take(3), "little"))
                 continue
             header += cursor.take(zstandard.frame_header_size(header) - len(header))
             stream, parts, is_last = decoder.decompressobj(BLOCK), list[Bytes]([header]), 0
             while not is_last:
-                parts.append(cursor.take(3))
+                parts.append(cursor.take(3))  # A block's header; see RFC 8878, section 3.1.1.2.
                 fields = int.from_bytes(parts[-1], "little")
                 is_last, is_one_byte_repeated = fields & 1, fields & 6 == 2
                 checksum_size = header[4] & 4 if is_last else 0
@@ -170,11 +174,11 @@ def zstd(blocks: Iterable[Bytes]) -> Iterator[bytes]:
     except zstandard.ZstdError as error:
         if "memory" in str(error):
             raise MemoryError from None
-        raise ValueError("its compressed data is corrupt") from None
+        raise ValueError(CORRUPT) from None
 
 
 def recognise(start: bytes) -> Decoder | None:
     """The decoder for data that starts with these bytes."""
     known: dict[bytes, Decoder] = {_GZIP: gzip, _BZIP2: bzip2, _XZ: xz, _ZSTD: zstd}
-    known |= {_LZMA: functools.partial(xz, magic=_LZMA), b"\x1f\x9d": compress, start[:1] + _SKIPPABLE: zstd}
+    known |= {_LZMA: functools.partial(xz, magic=_LZMA), _DOT_Z: uncompress, start[:1] + _SKIPPABLE: zstd}
     return next((decoder for magic, decoder in known.items() if start.startswith(magic)), None)

@@ -8,6 +8,7 @@ from slurm_scratch.staging.sources.base import Source
 from slurm_scratch.staging.sources.blob import Blob
 
 _SUFFIX = r"(?i)(?<=.)\.(tar\.(gz|xz|bz2|zstd?|lzma|z)|tar|tgz|txz|tbz2?|tzst|zip)\Z"
+_ISO_MAGIC, _ISO_START, _ISO_END = b"CD001", 32769, 32774
 
 
 def has_suffix(name: str) -> bool:
@@ -36,7 +37,7 @@ def open_archive(blob: Blob) -> Source:
     is_plain = tar_format.is_header(start)
     decoder = None if is_plain else compression.recognise(start)
     # An ISO image starts with zeros, as an empty tar does.
-    if not any(start) and blob.entry.size > 32774 and blob.read(32769, 32774) == b"CD001":
+    if not any(start) and blob.entry.size > _ISO_END and blob.read(_ISO_START, _ISO_END) == _ISO_MAGIC:
         raise blob.not_an_archive("an ISO image")
     if is_plain or decoder or tar_format.starts_like_tar(start):
         from slurm_scratch.staging.sources.archives.tar import Tar

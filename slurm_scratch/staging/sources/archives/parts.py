@@ -14,7 +14,7 @@ from slurm_scratch.staging.sources.archives import detect
 from slurm_scratch.staging.sources.blob import Blob, FileBlob
 
 _LONGEST_COUNTER = 6
-# So many missing parts in a row are told from the archive's end.
+# Up to this many missing parts in a row are noticed. A longer gap looks like the archive's end.
 _LONGEST_GAP = 3
 
 
@@ -75,10 +75,9 @@ def _counters(prefix: str, counter: str) -> Iterator[str]:
             continue
         counter = (kept[:-1] + digits[digits.index(kept[-1]) + 1]).ljust(len(counter), digits[0])
         # GNU split goes from yz to zaaa, and from 89 to 9000, unless it was given a width.
-        if counter.rstrip(digits[0]).endswith(digits[-1]) and os.path.isfile(
-            prefix + counter + digits[0] * 2
-        ):
-            counter += digits[0] * 2
+        widened = counter + digits[0] * 2
+        if counter.rstrip(digits[0]).endswith(digits[-1]) and os.path.isfile(prefix + widened):
+            counter = widened
 
 
 def _stem(prefix: str) -> str:
@@ -86,14 +85,15 @@ def _stem(prefix: str) -> str:
 
 
 def _is_continued(parts: list[str]) -> bool:
+    """Whether the first file starts an archive, and one of the next two does not."""
     starts = [detect.starts_archive(FileBlob(part)) for part in parts[:3]]
     return starts[0] and not all(starts)
 
 
 class Joined(Blob):
-    """The parts, end to end. Its entry changes with any of theirs."""
+    """An archive's parts, end to end. `entry` changes when any part does."""
 
-    part = BLOCK
+    read_size = BLOCK
 
     def __init__(self, parts: Parts) -> None:
         self.name, self._paths = parts.name, [os.path.realpath(path) for path in parts.paths]
@@ -118,7 +118,7 @@ class Joined(Blob):
         return b"".join(runs)
 
     def _part(self, index: int) -> FileBlob:
-        """Only the latest stays open, as there may be thousands."""
+        """Only the part that was last read stays open, as there may be thousands."""
         part = self._open
         if part.label != self._paths[index]:
             self._open = part = FileBlob(self._paths[index], self._entries[index])

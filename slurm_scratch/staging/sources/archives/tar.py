@@ -41,7 +41,8 @@ _KINDS = {
 _REFUSED = {b"3": "is a device node", b"4": "is a device node", b"M": "began in another volume"}
 _FIFO, _VOLUME_LABEL = b"6", b"V"
 _MOST_PIECES = 128
-_UNCHECKED = (iter, compression.compress)
+# These decoders cannot tell that their input was cut short.
+_UNCHECKED = (iter, compression.uncompress)
 
 
 class Tar(Stream):
@@ -50,7 +51,8 @@ class Tar(Stream):
         self.version, self.archive_files = repr(blob.entry), blob.files
         # Links, empty files and replaced members take up room in the archive and next to none on disk.
         self.least_size = blob.entry.size // 2
-        self._is_followed = False
+        # Whether something else follows the compressed data.
+        self._has_trailing = False
 
     def batches(self, wanted: Filter) -> Iterator[Batch]:
         members = Members(self.label, wanted, self._blob.entry.mtime_ns)
@@ -77,10 +79,10 @@ class Tar(Stream):
         try:
             yield from self._decoder(self._blob.blocks(0, self._blob.entry.size))
         except compression.Trailing:
-            self._is_followed = True
+            self._has_trailing = True
 
     def _pieces(self, cursor: Cursor, members: Members) -> Iterator[Piece | None]:
-        """None shows that the work goes on, while what is not wanted goes by."""
+        """Yields None while it passes over a member, so that the caller sees progress."""
         first = cursor.peek(tar_format.RECORD)
         if not first or not tar_format.starts_like_tar(first):
             if first.startswith(b"PK\3\4"):
@@ -108,19 +110,21 @@ class Tar(Stream):
 
     def _check_end(self, headers: tar_format.Headers) -> None:
         if not headers.is_marked:
-            if self._is_followed:
-                raise ValueError("its compressed data is corrupt")
+            if self._has_trailing:
+                raise ValueError(compression.CORRUPT)
             if self._decoder in _UNCHECKED:
                 raise self._unmarked()
             say(f"{self.label} has no end marker, but its compressed data is whole")
-        if headers.trailing or self._is_followed:
-            amount = "what lies" if self._is_followed else counted(headers.trailing, "byte")
+        if headers.trailing or self._has_trailing:
+            amount = "what lies" if self._has_trailing else counted(headers.trailing, "byte")
             say(f"ignored {amount} after the end of {self.label}")
 
     def _unmarked(self) -> ScratchError:
         file = shlex.quote(self._blob.name)
-        way = f"add the marker, to it or a copy: truncate -s +1024 {file}"
-        way = way if self._decoder is iter else f"stage the output of: zcat {file} | gzip"
+        if self._decoder is iter:
+            way = f"add the marker, to it or a copy: truncate -s +1024 {file}"
+        else:
+            way = f"stage the output of: zcat {file} | gzip"
         message = f"{self.label} has no end marker, so it may have been cut short"
         return ScratchError(message, f"fetch it again or, if you know that it is whole, {way}")
 
@@ -168,7 +172,7 @@ class _Links:
         self._members, self._waiting = members, NameTable()
 
     def pass_on(self, entry: Entry) -> bool:
-        """True for what is made at once: a file, or a hard link to one."""
+        """Keep a symlink for later. True if `entry` is to be made at once: a file, or a hard link to one."""
         if entry.kind == HARDLINK:
             if not entry.first_name or not manifest.is_inside(entry.first_name):
                 raise self._members.refusal(entry.path, "is a hard link to a file outside the destination")

@@ -19,7 +19,9 @@ from slurm_scratch.units import MiB
 RECORD = 512
 # Name, mode, size, time, checksum, type, link, magic and prefix.
 _HEADER = struct.Struct("100s8s16x12s12s8sc100s6s82x155s12x")
+_CHECKSUM, _MAGIC = slice(148, 156), slice(257, 262)
 _ZEROS = bytes(RECORD)
+_ADLER_MODULUS = 65521
 # Archives are written in blocks of 20 records.
 _TAPE_BLOCK = 20 * RECORD
 # For one member: its pax headers and long names together, and the runs of data in its sparse map.
@@ -51,26 +53,27 @@ class Header(NamedTuple):
 
 
 def starts_like_tar(record: bytes) -> bool:
-    """Even if it is cut short or damaged."""
-    return not any(record) or record[257:262] == b"ustar" or is_header(record)
+    """Whether a tar may start with these bytes, even one that is cut short or damaged."""
+    return not any(record) or record[_MAGIC] == b"ustar" or is_header(record)
 
 
 def is_header(record: bytes) -> bool:
     if len(record) != RECORD:
         return False
     try:
-        field = record[148:156]
+        field = record[_CHECKSUM]
         stated = _number(field) - 8 * ord(" ") + sum(field)
     except ValueError:
         return False
-    # The low half of an Adler-32 is one more than the sum of the bytes. Some old tars sum them as signed.
-    return zlib.adler32(record) & 0xFFFF == (stated + 1) % 65521 or stated == sum(
-        struct.unpack("512b", record)
-    )
+    # The low half of an Adler-32 is one more than the sum of the bytes.
+    if zlib.adler32(record) & 0xFFFF == (stated + 1) % _ADLER_MODULUS:
+        return True
+    return stated == sum(struct.unpack("512b", record))  # Some old tars sum the bytes as signed.
 
 
 @functools.lru_cache(maxsize=4096)  # Modes, times and checksums repeat.
 def _number(field: bytes) -> int:
+    """A field is in octal, or in GNU's base 256 if its top bit is set."""
     if field[0] < 0x80:
         return int(field.partition(b"\0")[0].strip() or b"0", 8)
     return int.from_bytes(field[1:], "big") - ((field[0] == 0xFF) << 8 * (len(field) - 1))
@@ -96,8 +99,7 @@ class Headers:
                 yield header._replace(size=0, stored=0)
                 # Old tars state a size here and store nothing. Some others do store it.
                 if header.stored and not starts_like_tar(cursor.peek(RECORD)):
-                    for _ in cursor.views(header.stored + -header.stored % RECORD):
-                        pass
+                    cursor.skip(header.stored + -header.stored % RECORD)
                 record = self._next_record()
             else:
                 yield header
@@ -114,7 +116,7 @@ class Headers:
         return record if len(record) == RECORD else b""
 
     def _header(self, record: bytes) -> Header | None:
-        """With the extensions that start at `record`. None for one that is about no single member."""
+        """The header that starts at `record`, with its extensions applied. None for a global pax header."""
         cursor, room = self._cursor, _LARGEST_EXTENSIONS
         fields: dict[bytes, bytes] = {}
         while is_header(record):
@@ -155,7 +157,7 @@ class Headers:
         last = b""
         while record := cursor.read(RECORD):
             last = record
-            if record[257:262] == b"ustar" and is_header(record):  # To stop here would lose these members.
+            if record[_MAGIC] == b"ustar" and is_header(record):  # To stop here would lose these members.
                 raise ValueError("a member's header is blank")
         # One blank record with an end marker further on is the last member's header, wiped.
         if blank == RECORD and last == _ZEROS:
@@ -212,8 +214,10 @@ def _extend(header: Header, fields: dict[bytes, bytes], cursor: Cursor) -> Heade
         if not (time := _TIME.match(text)):
             raise ValueError
         mtime_ns = int(time[1] + time[2] + (time[3] or b"").ljust(9, b"0"))
-    if fields.get(b"size") and (size := (stored := int(fields[b"size"]))) < 0:
-        raise ValueError
+    if text := fields.get(b"size"):
+        size = stored = int(text)
+        if size < 0:
+            raise ValueError
     header = Header(kind, name, fields.get(b"linkpath") or link, mode, mtime_ns, size, stored, runs)
     if b"GNU.sparse.major" in fields:
         start, numbers = cursor.position, _inline_map(cursor)
@@ -226,12 +230,13 @@ def _extend(header: Header, fields: dict[bytes, bytes], cursor: Cursor) -> Heade
 
 
 def _gnu_map(record: bytes, cursor: Cursor) -> Iterator[int]:
+    """The numbers of an old GNU sparse map: 4 runs in the header, and 21 in each further record."""
     fields, goes_on = record[386:482], record[482]
-    for records in itertools.count(1):
+    for further_records in itertools.count():
         yield from (_number(fields[at : at + 12]) for at in range(0, len(fields), 12) if fields[at])
         if not goes_on:
             return
-        _check_runs(21 * (records - 1))
+        _check_runs(21 * further_records)
         record = cursor.take(RECORD)
         fields, goes_on = record[:504], record[504]
 

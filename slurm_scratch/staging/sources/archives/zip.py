@@ -24,7 +24,7 @@ from slurm_scratch.staging.files.selection import Filter
 from slurm_scratch.staging.sources.archives import compression, zip_format
 from slurm_scratch.staging.sources.base import Listed
 from slurm_scratch.staging.sources.blob import Blob, Bytes, Cursor
-from slurm_scratch.staging.sources.members import MOST_MEMBERS, OTHER_TOOL, Members
+from slurm_scratch.staging.sources.members import LONGEST_NAME, MOST_MEMBERS, OTHER_TOOL, Members
 from slurm_scratch.text import counted, say
 from slurm_scratch.units import KiB
 
@@ -65,7 +65,7 @@ class Zip(Listed):
         self.label, self.name, self._blob = blob.label, name, blob
         self.archive_files = blob.files
         try:
-            self._directory = zip_format.find_directory(blob, start.startswith(b"PK\3\4"))
+            self._directory = zip_format.find_directory(blob, start.startswith(zip_format.LOCAL_MAGIC))
         except (zip_format.Split, EOFError, ValueError) as error:
             if isinstance(error, zip_format.Split) or re.search(r"(?i)\.z\d{2,}\Z", blob.name):
                 hint = "join the parts with: zip -s 0 PART.zip --out WHOLE.zip"
@@ -108,7 +108,7 @@ class Zip(Listed):
             mode, size, mtime_ns = member.mode & 0o777, member.size, member.mtime * 10**9
             entry = Entry(0, kind, mode, size, size, mtime_ns, changed, EVERY_NODE, path, ZipPlace(place))
             if kind != FILE:
-                pieces = self._stream(entry) if kind == SYMLINK and size < 4096 else ()
+                pieces = self._stream(entry) if kind == SYMLINK and size < LONGEST_NAME else ()
                 text = LinkText(b"".join(piece.data for piece in pieces)) if kind == SYMLINK else None
                 entry = entry._replace(size=0, stored=0, detail=text)
             yield entry
@@ -125,18 +125,20 @@ class Zip(Listed):
         for entry in files:
             place = _place(entry)
             size += entry.size + len(entry.path)
-            is_near = 0 <= place.offset - last <= _GAP and place.end - start <= self._blob.part
-            if group and (size > self._blob.part or not is_near or len(group) >= _MOST_FILES):
+            is_near = 0 <= place.offset - last <= _GAP and place.end - start <= self._blob.read_size
+            if group and (size > self._blob.read_size or not is_near or len(group) >= _MOST_FILES):
                 yield group
                 group, size = [], entry.size + len(entry.path)
-            start, last = start if group else place.offset, place.end
+            if not group:
+                start = place.offset
+            last = place.end
             group.append(entry)
         if group:
             yield group
 
     def _unpack(self, group: list[Entry]) -> Iterable[Batch]:
         first, last = _place(group[0]), _place(group[-1])
-        if max(group[0].size, first.compressed) > self._blob.part:
+        if max(group[0].size, first.compressed) > self._blob.read_size:
             return ([piece] for piece in parallel.ahead(self._stream(group[0])))
         span = memoryview(self._blob.read(first.offset, last.end))
         batches: list[Batch] = [[]]
@@ -155,22 +157,25 @@ class Zip(Listed):
         return self._pieces(entry, self._blob.blocks(place.offset, place.end))
 
     def _pieces(self, entry: Entry, blocks: Iterator[Bytes]) -> Iterator[Piece]:
-        """The last piece gives the file its name, so it waits for the checksum."""
+        """A file gets its name with its last piece, so that piece is kept back until the checksum matches."""
         place, cursor = _place(entry), Cursor(blocks)
         piece, at, crc = Piece(entry, 0, 0, b""), 0, 0
         try:
             zip_format.skip_local_header(cursor)
             packed = cursor.views(place.compressed)
-            is_lzma = place.method == _LZMA
-            unpacked = (
-                compression.zip_lzma(packed, entry.size) if is_lzma else _DECODERS[place.method](packed)
-            )
+            unpacked: Iterator[Bytes]
+            if place.method == _LZMA:
+                unpacked = compression.zip_lzma(packed, entry.size)
+            else:
+                unpacked = _DECODERS[place.method](packed)
             for data in filter(None, unpacked):
                 if at + len(data) > entry.size:
                     raise ValueError
                 if at:
                     yield piece
-                piece, at, crc = Piece(entry, at, len(data), data), at + len(data), zlib.crc32(data, crc)
+                piece = Piece(entry, at, len(data), data)
+                at += len(data)
+                crc = zlib.crc32(data, crc)
             if (at, crc) == (entry.size, place.crc):
                 yield piece
                 return

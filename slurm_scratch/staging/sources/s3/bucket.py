@@ -12,6 +12,7 @@ import re
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
 import botocore.awsrequest
@@ -52,6 +53,8 @@ _IN_TRANSIT = (
     urllib3.exceptions.HTTPError,
     ConnectionError,
 )
+_SUCCESS = (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT)
+_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch")
 # Ceph calls another project's bucket project:bucket.
 _NAME = re.compile(r"([\w.-]*:)?[\w.-]{1,255}", re.ASCII)
@@ -68,7 +71,7 @@ class Object(NamedTuple):
 
 
 class Denied(ScratchError):
-    """The server will not let these credentials do that."""
+    """The server refuses the request with these credentials."""
 
 
 class Missing(ScratchError):
@@ -111,7 +114,7 @@ class Bucket:
         self._client.meta.events.register("before-sign.s3.HeadObject", self._note_route)
 
     def _note_route(self, request: Any, request_signer: Any, **_: object) -> None:
-        """A bucket is listed, or asked for an object, before any GET. botocore has then found its region."""
+        """Keep the signer and URL for GETs. A listing or a HEAD comes first, and finds the region."""
         self._signer, self._context = request_signer, request.context
         self._base = request.url.partition("?")[0].rstrip("/")
 
@@ -144,12 +147,12 @@ class Bucket:
         return chunks[0] if len(chunks) == 1 else b"".join(chunks)
 
     def stream(self, item: Object, start: int, end: int, chunk_size: int) -> Iterator[Bytes]:
-        """Part of that very version of an object. After a fault, it goes on from where it had got to."""
+        """A range of the listed version of an object. After a fault, only the rest is asked for again."""
         chunks: Iterator[Any] | None = None
 
         def following() -> memoryview:
             nonlocal chunks
-            # They are kept only if this succeeds, so that another attempt makes a new request.
+            # `chunks` is kept only if this read succeeds, so that a retry makes a new request.
             current, chunks = chunks or self._get(item, start, end, chunk_size), None
             if not (chunk := memoryview(next(current, b""))):
                 raise ConnectionError
@@ -177,7 +180,7 @@ class Bucket:
         request.context, request.stream_output = dict(self._context), True
         self._signer.sign("GetObject", request)
         answer = self._client._endpoint.http_session.send(request.prepare())
-        if answer.status_code not in (200, 206):
+        if answer.status_code not in _SUCCESS:
             raise _refusal(answer)
         etag, length = answer.headers.get("ETag"), int(answer.headers.get("Content-Length", end - start))
         # Not every server honours If-Match.
@@ -201,11 +204,9 @@ class Bucket:
                 return request()
             except _FAULTS as error:
                 status, code = _answer(error)
-                may_pass = status >= 500 or status in (408, 429) or code == "RequestTimeout"
-                may_pass |= not status and isinstance(error, _IN_TRANSIT)
-                if not may_pass:
+                if not _is_temporary(error):
                     raise self._failure(error, key) from None
-                is_busy = status in (429, 503) and time.monotonic() < deadline
+                is_busy = status in _BUSY and time.monotonic() < deadline
                 if attempt >= self._attempts and not is_busy:
                     why = f"it answered {status} {code}".strip() if status else _trouble(error)
                     message = (
@@ -223,11 +224,11 @@ class Bucket:
             return ScratchError(f"{self._host} has no bucket {self.name}", "check its name and the endpoint")
         if code == "InvalidObjectState":
             return ScratchError(f"{url} is in archival storage", "restore it first, or use --exclude")
-        if status in (401, 403) or code in _BAD_CREDENTIALS:
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) or code in _BAD_CREDENTIALS:
             return Denied(f"access to {url} is denied ({code or status})", self._denial_hint(code))
-        if status == 404:
+        if status == HTTPStatus.NOT_FOUND:
             return Missing(f"there is nothing at {url}")
-        if status in (412, 416):
+        if status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
             return self._changed(key)
         return ScratchError(
             f"cannot read {url}: {self._host} answered {status} {code}".strip(), _SETTINGS_HINT
@@ -243,7 +244,7 @@ class Bucket:
 
 
 def _refusal(answer: Any) -> Exception:
-    """As the client would raise it."""
+    """The error that botocore's client would raise for this answer."""
     code = re.search(rb"<Code>(\w+)</Code>", answer.raw.read(_LONGEST_REFUSAL))
     facts = {"Error": {"Code": code[1].decode() if code else ""}}
     status = {"ResponseMetadata": {"HTTPStatusCode": answer.status_code}}
@@ -257,6 +258,14 @@ def _answer(error: Exception) -> tuple[int, str]:
         code = re.fullmatch("[A-Za-z]+", error.response.get("Error", {}).get("Code") or "")
         return error.response["ResponseMetadata"]["HTTPStatusCode"], code[0] if code else ""
     return 0, ""
+
+
+def _is_temporary(error: Exception) -> bool:
+    status, code = _answer(error)
+    if not status:
+        return isinstance(error, _IN_TRANSIT)
+    timed_out = status == HTTPStatus.REQUEST_TIMEOUT or code == "RequestTimeout"
+    return timed_out or status in _BUSY or status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 def _unusable_settings(error: Exception) -> ScratchError:

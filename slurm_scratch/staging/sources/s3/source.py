@@ -22,7 +22,7 @@ _CHUNK = 3 * BLOCK // 4
 
 
 def open_url(url: str, extract: bool, no_sign_request: bool, request_payer: bool) -> Source:
-    """What lies below PREFIX/ or, if nothing does, the object of that name."""
+    """The objects below PREFIX/ or, if there are none, the object called PREFIX."""
     name, _, key = url.removeprefix("s3://").rstrip("/").partition("/")
     if "@" in name or re.search(r":\d+\Z", name):
         raise UsageError("an s3:// source cannot hold credentials or a host", "set the AWS_* variables")
@@ -67,18 +67,18 @@ class _Objects(Listed):
     def read(self, files: Iterable[Entry], count: int, size: int) -> Iterator[Batch]:
         # S3 gives a connection about 100 MB/s, and a processor takes in several times that.
         workers = min(32, max(8, 4 * parallel.cpus())) if size > count * BLOCK else MOST_CONNECTIONS
-        part = max(_SHORTEST_RANGE, min(_LONGEST_RANGE, size // (4 * workers * MiB) * MiB))
+        length = max(_SHORTEST_RANGE, min(_LONGEST_RANGE, size // (4 * workers * MiB) * MiB))
 
         def fetch(entry: Entry, at: int) -> Iterator[Batch]:
             if not entry.size:
                 yield [Piece(entry, 0, 0, b"")]
-            for chunk in self._bucket.stream(_object(entry), at, min(at + part, entry.size), _CHUNK):
+            for chunk in self._bucket.stream(_object(entry), at, min(at + length, entry.size), _CHUNK):
                 views = enumerate(blob.split(chunk))
                 yield [Piece(entry, at + number * BLOCK, len(view), view) for number, view in views]
                 at += len(chunk)
 
-        ranges = (fetch(entry, start) for entry in files for start in range(0, entry.size or 1, part))
-        return parallel.interleave(ranges, min(workers, count + size // part) or 1)
+        ranges = (fetch(entry, start) for entry in files for start in range(0, entry.size or 1, length))
+        return parallel.interleave(ranges, min(workers, count + size // length) or 1)
 
 
 class Prefix(_Objects):
@@ -108,7 +108,7 @@ class Single(_Objects):
 
 
 class ObjectBlob(blob.Blob):
-    workers, part = 16, _SHORTEST_RANGE
+    workers, read_size = 16, _SHORTEST_RANGE
 
     def __init__(self, bucket: Bucket, item: Object) -> None:
         self._bucket, self._item, self.label = bucket, item, bucket.url(item.key)
