@@ -46,7 +46,7 @@ class LocalTransport(Transport):
 
 
 class ThroughSrun(Transport):
-    """In one call to the agents, and so only for a few kilobytes."""
+    """Sends everything in one call to the agents, and so suits only a few kilobytes."""
 
     name = "srun"
 

@@ -38,7 +38,7 @@ class Terms(NamedTuple):
     """What both ends of every link of one relay are told."""
 
     secret: str
-    # About how many bytes it is to carry.
+    # About how many bytes the relay is to carry.
     size: int
     # See `Link`.
     patience: float
@@ -183,7 +183,7 @@ def fastest(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int
 
 
 def _reach(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int) -> dict[Endpoint, Link]:
-    """Those that answer, first to last. One that drops packets delays this only by a moment."""
+    """A link to each endpoint that answers, the quickest first. A silent one costs only a moment."""
     outcomes: queue.Queue[tuple[Endpoint, Link | str]] = queue.Queue()
 
     def attempt(endpoint: Endpoint) -> None:
@@ -214,6 +214,7 @@ def _reach(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int)
 
 
 def _race(links: dict[Endpoint, Link], goal: int) -> dict[Endpoint, int]:
+    """The bytes that each link has carried when the first reaches `goal`, or when time is up."""
     carried, won = dict.fromkeys(links, 0), threading.Event()
 
     def run(endpoint: Endpoint) -> None:

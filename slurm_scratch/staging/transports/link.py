@@ -30,10 +30,11 @@ _LEAST_STEP, _MOST_STEP = 128 * KiB, MiB
 _TCP_NOTSENT_LOWAT = 25
 # From struct tcp_info: timeouts in a row, and the milliseconds since anything was acknowledged.
 _TCP_INFO = struct.Struct("=2xB53xI")
+_DEAD_AFTER_TIMEOUTS = 3
 
 
 def receive(connection: socket.socket, size: int) -> bytes:
-    """Fewer bytes only at the stream's end."""
+    """Read `size` bytes, or fewer if the stream ends."""
     data = connection.recv(size, socket.MSG_WAITALL) if size else b""
     while len(data) < size and (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
         data += more
@@ -41,7 +42,7 @@ def receive(connection: socket.socket, size: int) -> bytes:
 
 
 class Link:
-    """To or from `peer`. Several threads may send.
+    """A link to or from `peer`, on which several threads may send.
 
     It fails when the peer's kernel has not answered for `patience` seconds. A peer that only waits for its
     storage still answers. TCP_USER_TIMEOUT would not tell the two apart."""
@@ -92,7 +93,10 @@ class Link:
 
     def send(self, frame: Frame | None) -> None:
         """None ends a round."""
-        self._send(*(frame[:2] if frame else [frames.END]))
+        if frame:
+            self._send(frame.head, frame.data)
+        else:
+            self._send(frames.END)
 
     def frames(self) -> Iterator[Frame]:
         """Each frame's data is overwritten by the next one's."""
@@ -130,7 +134,7 @@ class Link:
             self._read(1)
 
     def answer_gauge(self) -> float:
-        """The bytes that arrived each second."""
+        """Receive what the peer's `gauge` sends, and return its rate in bytes a second."""
         buffer, total, start = memoryview(bytearray(_MOST_STEP)), 0, 0.0
         try:
             while size := _STEP.unpack(self._read(_STEP.size))[0]:
@@ -146,11 +150,11 @@ class Link:
         return not any(any(fcntl.ioctl(stream, termios.TIOCOUTQ, bytes(4))) for stream in self._streams)
 
     def check(self) -> None:
-        """Keepalive misses a path that passes its small packets and drops large ones."""
+        """Raise if sent data goes unanswered. Keepalive misses a path that drops only large packets."""
         for stream in self._streams:
             info = stream.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             timeouts, silence = _TCP_INFO.unpack(info)
-            if timeouts >= 3 and silence > 1000 * self._patience:
+            if timeouts >= _DEAD_AFTER_TIMEOUTS and silence > 1000 * self._patience:
                 raise self._failure("to", OSError(errno.ETIMEDOUT, ""))
 
     def _failure(self, direction: str, error: Exception) -> ScratchError:

@@ -1,5 +1,5 @@
-"""The addresses at which a node may be reached. No name is looked up, and no link's own word on its speed
-is taken: a host's name often leads to its slowest network, and virtual links report any speed or none."""
+"""The addresses at which a node may be reached. Host names and reported link speeds are not used:
+a host's name often leads to its slowest network, and virtual links report any speed or none."""
 
 import collections
 import fcntl
@@ -36,7 +36,7 @@ class Endpoint(NamedTuple):
 
 
 def own_addresses() -> Iterator[Address]:
-    """Those of the interfaces that are up."""
+    """The addresses of this node's interfaces that are up."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         size = _MESSAGE.size + _ADDRESS.size
         kernel.send(_MESSAGE.pack(size, _RTM_GETADDR, _DUMP_REQUEST, 0, 0) + bytes(_ADDRESS.size))
@@ -66,7 +66,7 @@ def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def usable(addresses: Sequence[Address], networks: Sequence[str]) -> list[Address]:
-    """Those that the relay may listen on. `networks` is staging.network: interfaces, or subnets."""
+    """The addresses that the relay may listen on. `networks` is staging.network: interfaces, or subnets."""
     chosen = []
     for address in addresses:
         ip = ipaddress.ip_address(address.ip)
@@ -91,8 +91,8 @@ def _is_in(address: Address, networks: Sequence[str]) -> bool:
 
 
 def distinct(endpoints: Mapping[str, Sequence[Endpoint]]) -> dict[str, list[Endpoint]]:
-    """Without addresses that several nodes have, such as docker0's, unless that leaves a node with none:
-    then those nodes are one host."""
+    """Drop the addresses that several nodes have, such as docker0's. A node that would be left with none
+    keeps them all, since it shares its host with the others."""
     holders = collections.Counter(ip for own in endpoints.values() for ip in {each.ip for each in own})
     return {
         node: [each for each in own if holders[each.ip] == 1] or [*own] for node, own in endpoints.items()

@@ -22,7 +22,7 @@ _PATIENCE = 48
 
 
 class Relay(Transport):
-    """`size` is about how many bytes it is to carry."""
+    """`size` is about how many bytes the relay is to carry."""
 
     name = "relay"
     _link: Link
@@ -49,7 +49,8 @@ class Relay(Transport):
 
     def send(self, batches: Iterable[Batch], in_order: bool = False, all_read: bool = False) -> None:
         """`all_read` says that every node has a share to read."""
-        lanes, source = 1 if in_order else self._lanes, parallel.Shared(self.metered(batches))
+        lanes = 1 if in_order else self._lanes
+        source = parallel.Shared(self.metered(batches))
 
         def feed(lane: Link) -> None:
             for batch in source:
@@ -63,8 +64,8 @@ class Relay(Transport):
         on_all.call(Ring.carry, self.sink, lanes, all_read)
 
     def measure(self, size: int) -> tuple[float, float]:
-        """The bytes a second that a link carries, and that a node reads while all of them do. Each must have
-        a share of `size` bytes to read. Medians, as one node may have the source in its page cache."""
+        """The bytes a second that a link carries, and that a node reads while all nodes read. Each node needs
+        a share of the `size` bytes. Both are medians, as one node may have the source in its page cache."""
         on_all, count = self.agents.on(self.nodes), len(self.nodes)
         links = sorted(on_all.call(Ring.measure_link).values())
         sample = min(max(4 * MiB, size // count // 16), 32 * MiB)

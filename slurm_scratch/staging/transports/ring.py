@@ -51,11 +51,12 @@ class Ring(Worker):
         return self._listener.endpoints
 
     def connect(self, endpoints: dict[str, list[Endpoint]]) -> int:
-        """Returns the number of processors here."""
+        """Link this node to its two neighbours, and return its number of processors."""
         assert self._listener
         following = self._nodes[(self._rank + 1) % len(self._nodes)]
+        last_station = 2 * len(self._nodes) - 2
         try:
-            if onward := [station for station in self._stations if station < 2 * len(self._nodes) - 2]:
+            if onward := [station for station in self._stations if station < last_station]:
                 endpoint = self._route(following, endpoints[following])
                 for station in onward:
                     self._downstream[station] = dialing.dial(following, endpoint, self._terms, station + 1)
@@ -88,14 +89,15 @@ class Ring(Worker):
 
     def measure_storage(self, kind: type[Sink], most: int) -> float:
         """The bytes a second at which this node reads the start of its share, which is kept for `carry`."""
-        share, held, size = iter(self.node.worker(kind).take_share() or ()), [], 0
+        share = iter(self.node.worker(kind).take_share() or ())
+        sample, size = [], 0
         start = time.monotonic()
         for batch in self.node.meter.timed("source", share):
-            held.append(batch)
+            sample.append(batch)
             size += sum(len(piece.data) for piece in batch)
             if size >= most or time.monotonic() > start + _STORAGE_TRIAL:
                 break
-        self._share = itertools.chain((held.pop(0) for _ in range(len(held))), share)
+        self._share = itertools.chain((sample.pop(0) for _ in range(len(sample))), share)
         return size / (time.monotonic() - start)
 
     def carry(self, kind: type[Sink], lanes: int, all_read: bool) -> None:
@@ -159,8 +161,8 @@ class Ring(Worker):
             sink.accept(batch)
 
     def _keep_in_step(self, size: int) -> None:
-        """Left alone, the readers at the chain's end fill it, and the others' shares wait their turn. In
-        step, all links are busy throughout, and each carries one share less than the whole."""
+        """Wait while this node is ahead of the other readers. Otherwise those at the chain's end would fill
+        it, and the rest would wait. In step, every link stays busy, and carries all shares but one."""
 
         def is_due() -> bool:
             return self._sent <= self._received / (len(self._nodes) - 1) + _LEAD
