@@ -15,12 +15,12 @@ class Command(typer.core.TyperCommand):
     """--request-payer may have the value 'requester', and typer has no option whose value is optional."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        valued = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
+        with_value = {opt for each in self.params if not getattr(each, "is_flag", True) for opt in each.opts}
         args, at = list(args), 0
         while at < len(args) and args[at] != "--" and (ctx.allow_interspersed_args or args[at][:1] == "-"):
             if args[at] == f"{_PAYER}=requester":
                 args[at] = _PAYER
             elif args[at : at + 2] == [_PAYER, "requester"]:
                 del args[at + 1]
-            at += 1 + (args[at] in valued)
+            at += 2 if args[at] in with_value else 1
         return super().parse_args(ctx, args)

@@ -1,6 +1,5 @@
 """The commands that choose and provision disks."""
 
-import json
 import os
 from typing import Annotated
 
@@ -22,7 +21,10 @@ def devices(as_json: Json = False) -> None:
     policy = config.load().disks
     disks = probe.probe(inventory.listing(), lambda disk: not out_of_scope(disk, policy))
     report = describe.devices(disks, policy)
-    print(json.dumps(report, indent=2) if as_json else describe.devices_text(report))
+    if as_json:
+        print_json(report)
+    else:
+        print(describe.devices_text(report))
     _say_what_is_idle()
     if os.geteuid() != 0:
         say("only root can see what is on a disk", "run it with sudo")

@@ -28,7 +28,7 @@ def _say_who_is_silent(fleet: nodes.Fleet) -> None:
 
 
 def check(*, critical: bool, as_json: bool) -> bool:
-    """Whether there is a fault."""
+    """Print each node's faults, and return whether there are any."""
     fleet = nodes.load(_directory("check"))
     faults = views.faults_by_node(fleet)
     if critical:
@@ -67,7 +67,7 @@ def cache_entries(user: str | None) -> list[dict[str, Any]]:
 
 
 def use_by_user(since: float, until: float) -> tuple[list[dict[str, Any]], float, float]:
-    """With the period that it really covers."""
+    """Each user's use, and the start and end of the period that the reports really cover."""
     now = time.time()
     days = usage.whole_days(since, until, now)
     users, failures = usage.by_user(_directory("report"), days)

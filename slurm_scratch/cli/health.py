@@ -1,6 +1,5 @@
 """The commands that report on a node, a job or the fleet."""
 
-import json
 import os
 import time
 from typing import Annotated
@@ -72,7 +71,10 @@ def _print_nodes(user: str | None, *, this_node: bool, as_json: bool) -> None:
     names = status.job_names({found["job"] for found in jobs}) if jobs and slurm_config.find() else {}
     for found in jobs:
         found["name"] = names.get(found["job"])
-    print(json.dumps({"nodes": nodes}, indent=2) if as_json else status_report.as_text(nodes, time.time()))
+    if as_json:
+        print_json({"nodes": nodes})
+    else:
+        print(status_report.as_text(nodes, time.time()))
 
 
 def _print_job(job_id: str, user: str | None, *, as_json: bool) -> None:
@@ -122,7 +124,8 @@ def _print_metrics() -> None:
 
     need_root("status --prometheus")
     settings, faults = check.prepare()
-    node, faults = status.of_this_node(settings), faults + check.faults(settings, node_name(), _TIMEOUT)
+    node = status.of_this_node(settings)
+    faults += check.faults(settings, node_name(), _TIMEOUT)
     usage = None if node["problem"] else metrics.last_day(settings)
     print(metrics.render(node, faults, usage, backing.of(settings).kind), end="")
 

@@ -96,7 +96,8 @@ def rescue(
     if this_node:
         for option, value in {"--to": to, "--nodelist": nodes, "--json": as_json}.items():
             at_most_one({"--this-node": True, option: value})
-        own_rescue.rescue(number := ids.parse(job).number)
+        number = ids.parse(job).number
+        own_rescue.rescue(number)
         say(f"rescued this node's results of job {number}")
         return
     asked = retry.ask(job, to, nodes)

@@ -22,7 +22,7 @@ class InRoute(str, enum.Enum):
     sbcast = "sbcast"
 
 
-class Route(str, enum.Enum):
+class OutRoute(str, enum.Enum):
     auto = "auto"
     direct = "direct"
     sgather = "sgather"
@@ -111,15 +111,15 @@ def stage_in(
 
     _tidy_up_on_signals()
     options = caller.StageInOptions(
-        to,
-        via.value,
-        shard,
-        cache,
-        extract,
-        include or (),
-        exclude or (),
-        follow_symlinks,
-        dry_run,
+        to=to,
+        via=via.value,
+        shard=shard,
+        cache=cache,
+        extract=extract,
+        include=include or (),
+        exclude=exclude or (),
+        follow_symlinks=follow_symlinks,
+        dry_run=dry_run,
         no_sign_request=no_sign_request,
         request_payer=request_payer,
         writable=writable,
@@ -132,8 +132,9 @@ def stage_in(
     results = caller.stage_in(sources, options, settings)
     if as_json:
         print_json(results)
-    for staged in () if as_json else results:
-        _print_path(staged.path)
+    else:
+        for staged in results:
+            _print_path(staged.path)
 
 
 @app.command("stage-out")
@@ -146,7 +147,7 @@ def stage_out(
     remove: Annotated[
         bool, typer.Option("--remove", help="Delete each file once its copy is verified.")
     ] = False,
-    via: Annotated[Route, typer.Option(help="How data gets to DEST.")] = Route.auto,
+    via: Annotated[OutRoute, typer.Option(help="How data gets to DEST.")] = OutRoute.auto,
     include: Include = None,
     exclude: Exclude = None,
     dry_run: DryRun = False,
@@ -253,11 +254,10 @@ def run(
     grace_seconds = parsed("--grace", grace, units.parse_duration)
     _tidy_up_on_signals()
     staging = StageInOptions(
-        None,
-        via.value,
-        shard,
-        cache,
-        extract,
+        via=via.value,
+        shard=shard,
+        cache=cache,
+        extract=extract,
         follow_symlinks=follow_symlinks,
         no_sign_request=no_sign_request,
         request_payer=request_payer,
@@ -268,19 +268,19 @@ def run(
     texts = [*(inputs or ()), *(cache_in or ())]
     given = Inputs(texts, staging, env, has_separator, cache_in or (), background)
     request = Request(
-        command,
-        given,
-        outputs or (),
-        seconds,
-        resume or requeue,
-        mirror,
-        here,
-        include or (),
-        exclude or (),
-        per_node,
-        on_success,
-        requeue,
-        grace_seconds,
+        command=command,
+        inputs=given,
+        outputs=outputs or (),
+        every=seconds,
+        resume=resume or requeue,
+        mirror=mirror,
+        here=here,
+        include=include or (),
+        exclude=exclude or (),
+        per_node=per_node,
+        on_success=on_success,
+        requeue=requeue,
+        grace=grace_seconds,
     )
     raise typer.Exit(caller.run(request, config.load()))
 
