@@ -1,4 +1,4 @@
-"""The functions that `slurm_scratch` exports. They print what the commands would on stderr."""
+"""The functions that `slurm_scratch` exports. They print the same messages on stderr as the commands."""
 
 import contextlib
 import os

@@ -9,11 +9,11 @@
     cache/$USER/env-VERSION-NAME   a link to an environment's entry, whose own name differs between nodes
     cache/.groups/$USER/KEY/    an entry that its directory's group may read and pin
 
-An entry is good for one boot. A flush would make the first read slower than an uncached one, and without
-it a power cut can leave files that look whole and are not.
+An entry is good for one boot. It is not flushed, which would make the first read slower than an uncached
+one, so a power cut can leave files that look whole and are not.
 
-A user owns all of that, so it is read through descriptors, following no link, entering no mount and
-trusting no size. They may also keep files of their own beside the entries.
+A user owns all of these files, so they are read through descriptors, following no link, entering no mount
+and trusting no size. The user may also keep other files beside the entries.
 """
 
 import contextlib
@@ -39,15 +39,15 @@ _OUR_NAMES = r"[0-9a-f]{32}(-[0-9]+)?-[0-9a-f]{8}|removing-[0-9a-f]{12}"
 class CacheEntry(NamedTuple):
     user: str
     key: str
-    source: str
-    files: int
-    size: int
-    last_used: float
-    whole: bool
-    # Written by a later version, whose jobs may use it with no pin that this one knows.
-    newer: bool
+    source: str = ""
+    files: int = 0
+    size: int = 0
+    last_used: float = 0
+    whole: bool = False
+    # Written by a later release, whose jobs may use it with no pin that this release knows.
+    newer: bool = False
     # The jobs on this node that use it, or whose parked results may link into it.
-    jobs: tuple[str, ...]
+    jobs: tuple[str, ...] = ()
     # False for a file or folder that the user put there.
     ours: bool = True
     is_shared: bool = False
@@ -66,7 +66,7 @@ def opened(path: str, parent: int | None = None) -> Iterator[int]:
 
 
 def area(root: str, is_shared: bool) -> str:
-    """Root's directory that has one for each user."""
+    """The directory, owned by root, in which each user has a cache directory."""
     return f"{layout.cache_dir(root)}/{GROUPS}" if is_shared else layout.cache_dir(root)
 
 
@@ -107,13 +107,13 @@ def entries_of(root: str, user: str, is_shared: bool, *, others: bool = False) -
 
 
 def _read(root: str, user: str, key: str, cache: int, is_shared: bool) -> tuple[CacheEntry, int]:
-    """With its owner's uid."""
+    """The entry or other file called `key`, and its owner's uid."""
     try:
         with opened(key, cache) as directory:
             return read_entry(root, user, key, directory, is_shared), os.fstat(directory).st_uid
     except NotADirectoryError:
         found = os.lstat(key, dir_fd=cache)
-        other = CacheEntry(user, key, "", 0, 0, found.st_mtime, False, False, (), False, is_shared)
+        other = CacheEntry(user, key, last_used=found.st_mtime, ours=False, is_shared=is_shared)
         return other, found.st_uid
 
 
@@ -123,7 +123,7 @@ def running_jobs(root: str, user: str) -> list[str]:
 
 
 def _pinning(root: str, user: str, pins: int, is_shared: bool) -> Iterator[str]:
-    """The jobs that have a pin, and are running or parked. A job may go from the one to the other."""
+    """The running or parked jobs that have a pin. Parked jobs come last, as a job may be parked meanwhile."""
     yield from (job for job in running_jobs(root, user) if _owner(job, pins) is not None)
     if is_shared:
         yield from _members_pinning(pins)
@@ -135,7 +135,7 @@ def _members_pinning(pins: int) -> Iterator[str]:
     # Only root can list other users' jobs, or read whose they are. Anyone can ask whether one exists.
     for job in filter(str.isdecimal, _names(layout.EXPORTS) if os.geteuid() == 0 else os.listdir(pins)):
         if (uid := _owner(job, pins)) is not None and os.path.exists(f"{layout.EXPORTS}/{job}"):
-            directory, _ = jobdir.published(job)
+            directory = jobdir.published(job).path
             if not directory or uid == _owner(os.path.dirname(directory)):
                 yield job
 
@@ -153,7 +153,8 @@ def read_entry(root: str, user: str, key: str, directory: int, is_shared: bool =
         jobs = sorted(set(_pinning(root, user, pins, is_shared)))
     source, version = str(description.get("source", "")), number("format")
     boot = boot_id()
-    whole, newer = version == FORMAT and description.get("boot", boot) == boot, version > FORMAT
+    whole = version == FORMAT and description.get("boot", boot) == boot
+    newer = version > FORMAT
     has_our_parts = None not in (_owner(DATA, directory), _owner(PINS, directory))
     ours = bool(version or has_our_parts or re.fullmatch(_OUR_NAMES, key))
     files, size = number("files"), number("bytes")
@@ -161,7 +162,7 @@ def read_entry(root: str, user: str, key: str, directory: int, is_shared: bool =
 
 
 def try_lock(cache: int, key: str, directory: int) -> bool:
-    """Take an entry's lock, until `directory` is closed. False if it is taken, or the entry is gone."""
+    """Take an entry's lock, until `directory` is closed. False if another has it, or the entry is gone."""
     try:
         fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(directory), os.stat(key, dir_fd=cache, follow_symlinks=False))
@@ -171,7 +172,7 @@ def try_lock(cache: int, key: str, directory: int) -> bool:
 
 @contextlib.contextmanager
 def if_unused(root: str, entry: CacheEntry) -> Iterator[int | None]:
-    """The descriptor of the directory that holds `entry`, while it may be renamed away; or else None."""
+    """Lock `entry` and give its parent's descriptor, to rename it away. None if the entry must stay."""
     with contextlib.ExitStack() as stack:
         try:
             cache = stack.enter_context(opened(entry.parent(root)))

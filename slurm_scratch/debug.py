@@ -14,7 +14,7 @@ forward: Callable[[str], None] | None = None
 
 
 def trace(text: str, node: str = "") -> None:
-    """Never pass a secret."""
+    """`text` may reach a job's log, so it must hold no secret."""
     if not is_on:
         return
     if forward:

@@ -11,7 +11,7 @@ import sys
 from slurm_scratch import layout, mounts
 from slurm_scratch.lean import NamedTuple, suppress
 
-# How the other name begins.
+# How the name of a renamed directory begins.
 RENAMED = "at-"
 # The line of a job's file in `layout.EXPORTS` that gives its directory's `Identity`.
 IDENTITY = "# inode "
@@ -42,7 +42,7 @@ def identify(name: str, parent: int) -> Identity | None:
 
 
 def name_in(user_directory: int, job: str, identity: Identity) -> str:
-    """The name that the directory has now. If it has been deleted, whatever is called `job` stands for it."""
+    """The name that the job's directory has now, or `job` if no directory has that identity."""
     if identity.inode and identify(job, user_directory) != identity:
         with os.scandir(user_directory) as entries:
             for _, entry in zip(range(_MOST_SEARCHED), entries, strict=False):
@@ -52,7 +52,7 @@ def name_in(user_directory: int, job: str, identity: Identity) -> str:
 
 
 def find(own_path: str, identity: Identity) -> str:
-    """The directory's real path, from the one that ends in the job's id."""
+    """The real path of a job's directory. `own_path` is the path that ends in the job's id."""
     parent, job = os.path.split(own_path)
     with suppress(OSError):
         directory = os.open(parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -64,8 +64,9 @@ def find(own_path: str, identity: Identity) -> str:
 
 
 class Published(NamedTuple):
-    # What the prolog gave a running job, or "". The inode is 0 if the hooks recorded none.
+    # The directory that the prolog gave a running job, or "".
     path: str
+    # Its inode is 0 if the hooks recorded none.
     identity: Identity
 
 

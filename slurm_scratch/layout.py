@@ -9,7 +9,7 @@ from slurm_scratch.errors import ScratchError
 RUN = "/run/slurm-scratch"
 # A file for each running job, with the lines that its task prolog prints.
 EXPORTS = f"{RUN}/jobs"
-# What the variables of a job with no directory name: a script's "$LOCAL_SCRATCH/"* must never mean /*.
+# A job with no directory gets this path in its variables: a script's "$LOCAL_SCRATCH/"* must never mean /*.
 NOWHERE = "/nonexistent"
 
 # In a job's directory.
@@ -65,7 +65,7 @@ def job_dir(root: str, user: str, job_id: str) -> str:
 
 
 def short_dir(root: str, job_id: str) -> str:
-    """Root's link to a job's directory, for TMPDIR. Below the root, a container that is given that has it."""
+    """A short link to a job's directory, for TMPDIR. A container that mounts `root` sees a link below it."""
     link = f"{root}/.job/{job_id}"
     return link if len(os.fsencode(f"{link}/{TMP}")) <= _LONGEST_TMPDIR else f"/run/scratch/{job_id}"
 

@@ -70,7 +70,7 @@ else:
             value, end = _json.make_scanner(_Decoding)(text, 0)
             if not text[end:].strip(" \n"):
                 return value
-        import json  # It has the last word on all but a plain document.
+        import json  # It decides about any text that the scanner did not take whole.
 
         return json.loads(text)
 

@@ -18,12 +18,9 @@ def job_dir(config: Config | None = None) -> Path:
     config = config or configuration.load()
     found = path(config)
     refuse_shared(str(found), config.root)
+    has_own_directory = bool(jobdir.published(job_id() or "").path)
     # A script may name a directory of its own, but a profile that it reads may name one that is everyone's.
-    if (
-        jobdir.published(job_id() or "").path
-        and found.exists()
-        and os.getuid() not in (0, found.stat().st_uid)
-    ):
+    if has_own_directory and found.exists() and os.getuid() not in (0, found.stat().st_uid):
         hint = "a profile may have set it; after that, add `export LOCAL_SCRATCH=$SLURM_TMPDIR`"
         raise ScratchError(
             f"LOCAL_SCRATCH is {found}, which is not yours, so others could read your files", hint
@@ -44,7 +41,7 @@ def real_dir(job: str) -> str:
 
 
 def may_rename(scratch: Path | str) -> bool:
-    """Whether `scratch` is this job's directory, has its own name, and will be found under another."""
+    """Whether `scratch` is this job's directory, is not yet renamed, and root could find it if it were."""
     own, identity = jobdir.published(job_id() or "")
     if str(scratch) != own:
         return False

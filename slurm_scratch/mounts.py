@@ -25,7 +25,7 @@ def read_all() -> Iterator[Mount]:
 
 
 def points() -> Iterator[str]:
-    """Faster than `read_all`, for the prolog."""
+    """Only the mount points, which is faster than `read_all`, for the prolog."""
     with open("/proc/self/mountinfo", "rb") as lines:
         yield from map(_point, lines)
 
@@ -67,7 +67,7 @@ def is_in_memory(path: str) -> bool:
 def of(path: str) -> Mount:
     """The mount that holds `path`: the last at its point, which hides any others.
 
-    The top of a chroot need not be a mount, and then this has no filesystem.
+    The top of a chroot need not be a mount, and then the result's `filesystem` is "".
     """
     point, found = holding(path), Mount(0, "/", "", "", frozenset())
     with open("/proc/self/mountinfo", "rb") as lines:
@@ -82,7 +82,7 @@ def _point(line: bytes) -> str:
 
 
 def open_below(name: str, parent: int, *, regular_file: bool = False) -> int:
-    """Open a directory in `parent`, or else a file, unless it is a symlink or something is mounted there."""
+    """Open a directory in `parent`, or a `regular_file`. Raises OSError for a symlink or a mount point."""
     # O_PATH asks nothing of a filesystem that is mounted here, which might never answer.
     handle = os.open(name, os.O_PATH | os.O_NOFOLLOW | (0 if regular_file else os.O_DIRECTORY), dir_fd=parent)
     try:
@@ -99,7 +99,7 @@ def open_below(name: str, parent: int, *, regular_file: bool = False) -> int:
 
 
 def _id(descriptor: int) -> bytes:
-    """Unlike st_dev, this tells a bind mount from the filesystem that it is part of."""
+    """The id of a descriptor's mount. Unlike st_dev, it tells a bind mount from the rest of a filesystem."""
     info = os.open(f"/proc/self/fdinfo/{descriptor}", os.O_RDONLY)
     try:
         return os.read(info, 4096).partition(b"mnt_id:")[2].split()[0]
@@ -108,14 +108,14 @@ def _id(descriptor: int) -> bytes:
 
 
 def parse(line: bytes) -> Mount:
-    fields = line.rstrip(b"\n").split(b" ")
-    filesystem, source, options = map(_unescaped, fields[fields.index(b"-", 6) + 1 :][:3])
-    device = os.makedev(*map(int, fields[2].split(b":")))
-    return Mount(device, _unescaped(fields[4]), filesystem, source, frozenset(options.split(",")))
+    _, _, major_minor, _, point, _, *rest = line.rstrip(b"\n").split(b" ")
+    filesystem, source, options = map(_unescaped, rest[rest.index(b"-") + 1 :][:3])
+    device = os.makedev(*map(int, major_minor.split(b":")))
+    return Mount(device, _unescaped(point), filesystem, source, frozenset(options.split(",")))
 
 
 def _unescaped(field: bytes) -> str:
-    """The kernel writes these in octal. Some filesystems put backslashes of their own in their options."""
+    """Undo only the kernel's octal escapes: some filesystems put other backslashes in their options."""
     for byte in b" \t\n#\\" if b"\\" in field else b"":
         field = field.replace(b"\\%03o" % byte, bytes([byte]))
     return os.fsdecode(field)

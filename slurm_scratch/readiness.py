@@ -67,7 +67,7 @@ def refusal(config: Config) -> str | None:
 
 
 def remember_mount(root: str) -> None:
-    """For the prolog. Without that mount, later jobs would fill the disk below it."""
+    """Note which mount holds `root`. If that mount went missing, later jobs would fill the disk below it."""
     point, link = mounts.holding(root), _mount_link()
     if point != _remembered_mount():
         with suppress(OSError):
@@ -95,7 +95,7 @@ def _missing_mount(root: str) -> str | None:
         _remembered_mount(), f"jobs have used it; if it is gone for good, delete {_mount_link()}"
     )
     for point, why in expected.items():
-        # One that lies above the mount that holds the root is hidden by that.
+        # A mount point above `holder` does not matter, since `holder` hides it.
         if len(point) > len(holder) and mounts.is_below(real, point):
             return f"{point} is not mounted ({why})"
     parent = os.path.dirname(real)

@@ -90,19 +90,23 @@ class Failure(NamedTuple):
     is_lost: bool
 
 
+def _has_size(disk: Path) -> bool:
+    """A disk whose controller has died may stay listed, with no size."""
+    return attribute(disk / "size") not in ("", "0")
+
+
 def failed(roster: Roster) -> Failure:
     device = mounted_device(roster.root)
     if device is not None and (boot_id(), device) != (roster.boot, roster.device):
         return Failure([], False)  # Someone has mounted something else there.
     names = {member: os.path.basename(os.path.realpath(member.link)) for member in roster.members}
-    # A disk whose controller has died may stay listed, with no size.
-    gone = [m for m in names if attribute(SYS / "class/block" / names[m] / "size") in ("", "0")]
+    gone = [member for member, name in names.items() if not _has_size(SYS / "class/block" / name)]
     if device is None or not (md := sysfs(device) / "md").is_dir():
         return Failure(gone, bool(gone))
     working = {
         member.name.removeprefix("dev-")
         for member in md.glob("dev-*")
-        if "faulty" not in attribute(member / "state") and attribute(member / "block/size") not in ("", "0")
+        if "faulty" not in attribute(member / "state") and _has_size(member / "block")
     }
     if len(working) >= int(attribute(md / "raid_disks").partition(" ")[0] or 0):
         return Failure([], False)  # A mirror may have been given another disk by hand.
@@ -123,7 +127,7 @@ def save(roster: Roster) -> None:
 
 
 def load_jobs() -> tuple[list[Holder], float | None]:
-    """With the time at which the disk was last read for them."""
+    """The jobs on the scratch disk, and when they were last listed."""
     with contextlib.suppress(KeyError, TypeError):
         fields = _read("jobs")
         return [Holder(**job) for job in fields["jobs"]], fields["time"]
@@ -149,7 +153,7 @@ def describe_jobs(jobs: list[Holder], listed: float | None, most: int | None = N
 
 
 def _read(name: str) -> dict[str, Any]:
-    """Empty if it is missing, damaged or from a newer version."""
+    """A file's fields, or none if the file is missing, damaged or from a later release."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         fields: dict[str, Any] = json.loads((DIRECTORY / f"{name}.json").read_bytes())
         if fields["format"] <= FORMAT:

@@ -1,7 +1,7 @@
 """Notices that nodes share a root, as diskless ones may. Hooks import this.
 
-Each node leaves an empty file with its name in the root. One that another node has touched since we booted
-cannot be from before a rename, or from the disk's last machine.
+Each node leaves an empty file with its name in the root. Only files touched since this node booted count:
+an older one may bear this node's former name, or come from the disk's last machine.
 """
 
 import os
@@ -27,7 +27,7 @@ def _announced() -> str:
 
 
 def announce(root: str, node: str) -> None:
-    """As root. It does nothing on a disk that is full, or that has yet to be laid out."""
+    """Leave this node's file in `root`, unless the disk is full or not yet laid out. Only root may."""
     with suppress(OSError):
         if (before := _announced()) != node:
             if before:

@@ -1,6 +1,6 @@
-"""What a job's own processes add to the node's account of its use. No function here raises.
+"""Lets a job's own processes log its saves and count its bytes. No function here raises.
 
-Root reads no note of results, so it cannot log where they went, and it does not see a cache hit.
+Root cannot do this for them: it never reads where results go, and does not see a cache hit.
 """
 
 import contextlib

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 DEFAULT_PATH = "/etc/slurm-scratch/config.yaml"
 # Hooks keep the last valid config here: the package's version, the files' fingerprint, and its settings.
 SAVED_PATH = "/var/lib/slurm-scratch/config.json"
+# The most bytes that a config file may have.
 LARGEST = 1 << 20
 
 Count = int

@@ -24,7 +24,7 @@ def for_this_host(contents: dict[str, bytes]) -> dict[str, Any]:
 
 
 def applying(files: Files, host: str) -> dict[str, Setting]:
-    """By keys such as rescue.keep. A later one wins, and all sections come after all general settings."""
+    """A host's settings, by keys such as rescue.keep. The last value wins, and host sections come last."""
     layers = list(files.items())
     for path, settings in files.items():
         for hosts, section in settings.get("hosts", {}).items():
@@ -38,6 +38,7 @@ def host_lists(files: Files) -> list[str]:
 
 
 def lists(hosts: str, host: str) -> bool:
+    """Whether the host list `hosts` has `host`, by its full or its short name."""
     names = {host.lower(), host.lower().partition(".")[0]}
     return not names.isdisjoint(hostlist.expand(hosts.lower()))
 

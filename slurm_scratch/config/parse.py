@@ -19,11 +19,12 @@ from slurm_scratch.units import parse_duration, parse_share, parse_size
 
 _SYSTEM_TREES = {"bin", "boot", "dev", "etc", "home", "lib", "lib64", "proc", "root", "sbin", "sys", "usr"}
 _SYSTEM_DIRECTORIES = {"/", "/opt", "/run", "/srv", "/tmp", "/var", "/var/lib", "/var/log", "/var/tmp"}
+_FIRST_PORT, _LAST_PORT = 1024, 65535
 
 
 class _Mistake(Exception):
-    def __init__(self, line: int, message: str, hint: str | None = None) -> None:
-        self.line, self.message, self.hint = line + 1, message, hint
+    def __init__(self, lines_before: int, message: str, hint: str | None = None) -> None:
+        self.line, self.message, self.hint = lines_before + 1, message, hint
 
 
 def parse(content: bytes, path: str) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def review(content: bytes) -> tuple[dict[str, Any], list[_Mistake]]:
     try:
         top = _compose(_text(content, mistakes))
     except _Mistake as mistake:
-        return {}, mistakes or [mistake]  # It may come from our guess at what a tab meant.
+        return {}, mistakes or [mistake]  # `mistake` may come from our guess at what a tab meant.
     settings = _section(top, Config, "", mistakes) if top else {}
     return settings, sorted(mistakes, key=lambda mistake: mistake.line)
 
@@ -190,9 +191,9 @@ def _value(node: yaml.Node, annotation: str) -> Any:
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "on", "false", "no", "off"):
+    if text.lower() not in yaml.SafeLoader.bool_values:
         raise ValueError(f"'{text}' is neither true nor false")
-    return text.lower() in ("true", "yes", "on")
+    return yaml.SafeLoader.bool_values[text.lower()]
 
 
 def _count(text: str) -> int:
@@ -247,8 +248,9 @@ def _network(text: str) -> str:
 
 def _ports(text: str) -> list[int]:
     match = re.fullmatch(r"([0-9]{1,5})\s*-\s*([0-9]{1,5})", text)
-    if not match or not 1024 <= int(match[1]) <= int(match[2]) <= 65535:
-        raise ValueError(f"'{text}' is not a range of ports between 1024 and 65535", "write 50000-50100")
+    if not match or not _FIRST_PORT <= int(match[1]) <= int(match[2]) <= _LAST_PORT:
+        message = f"'{text}' is not a range of ports between {_FIRST_PORT} and {_LAST_PORT}"
+        raise ValueError(message, "write 50000-50100")
     return [int(match[1]), int(match[2])]
 
 
