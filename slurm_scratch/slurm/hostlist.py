@@ -9,6 +9,7 @@ from slurm_scratch.errors import ScratchError
 _RANGE = r"[0-9]+(?:-[0-9]+)?"
 _HOST = rf"(?:[\w.-]|\[{_RANGE}(?:,{_RANGE})*\])+"
 _MOST_HOSTS = 1 << 20
+_MOST_MESSAGES = 4
 
 
 def expand(hostlist: str) -> list[str]:
@@ -38,9 +39,7 @@ def _numbers(ranges: str) -> list[str]:
 def fold(hosts: Iterable[str]) -> str:
     """The shortest usual spelling of these hosts, in the order given."""
     folded = []
-    for (prefix, numbered), group in itertools.groupby(
-        hosts, lambda h: (h.rstrip("0123456789"), h[-1].isdigit())
-    ):
+    for (prefix, numbered), group in itertools.groupby(hosts, _family):
         members = list(group)
         if len(members) == 1 or not numbered:
             folded += members
@@ -55,11 +54,16 @@ def fold(hosts: Iterable[str]) -> str:
     return ",".join(folded)
 
 
+def _family(host: str) -> tuple[str, bool]:
+    """The name without the number at its end, and whether it has one."""
+    return host.rstrip("0123456789"), host[-1].isdigit()
+
+
 def fold_messages(messages: Mapping[str, str]) -> str:
     """One line from a message for each node, such as 'n[3-5]: no space left; n7: killed'."""
     alike: dict[str, list[str]] = {}
     for node, message in messages.items():
         alike.setdefault(message, []).append(node)
     parts = [f"{fold(nodes)}: {message}" for message, nodes in alike.items()]
-    rest = [node for nodes in list(alike.values())[4:] for node in nodes]
-    return "; ".join(parts[:4] + ([f"and also {fold(rest)}"] if rest else []))
+    rest = [node for nodes in list(alike.values())[_MOST_MESSAGES:] for node in nodes]
+    return "; ".join(parts[:_MOST_MESSAGES] + ([f"and also {fold(rest)}"] if rest else []))

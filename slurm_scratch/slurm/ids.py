@@ -9,7 +9,10 @@ from slurm_scratch.slurm.job import ask_slurm, squeue_rows
 
 _SPAN = r"[0-9]{1,10}(?:-[0-9]{1,10}(?::[1-9][0-9]{0,9})?)?"
 _ID = re.compile(
-    rf"([0-9]{{1,10}})(?:_([0-9]{{1,10}})|_\[({_SPAN}(?:,{_SPAN})*)(?:%[0-9]+)?\]|\+([0-9]{{1,4}}))?"
+    r"(?P<number>[0-9]{1,10})"
+    r"(?:_(?P<task>[0-9]{1,10})"
+    rf"|_\[(?P<tasks>{_SPAN}(?:,{_SPAN})*)(?:%[0-9]+)?\]"
+    r"|\+(?P<component>[0-9]{1,4}))?"
     r"(?:\.(?:[0-9]+(?:\+[0-9]+)?|batch|extern|interactive|TBD|[0-9a-z]*\+))?"
 )
 
@@ -30,13 +33,14 @@ def parse(text: str) -> JobId:
     found = _ID.fullmatch(text.strip())
     if not found and re.fullmatch(r"[0-9]+_(\[[^]]*|[0-9]*\+)", text.strip()):
         raise UsageError(f"'{text}' is not a job id, or was cut short", "give just the number before the _")
-    if not found or not int(found[1]):
+    if not found or not int(found["number"]):
         raise UsageError(f"'{text}' is not a job id", "give one as squeue prints it: 12, 12_3 or 12+1")
     tasks = []
-    for span in filter(None, (found[2] or found[3] or "").split(",")):
-        first, *rest = map(int, re.split("[-:]", span))
-        tasks.append(range(first, (rest[0] if rest else first) + 1, *rest[1:]))
-    return JobId(int(found[1]), tuple(tasks), int(found[4]) if found[4] else None)
+    for span in filter(None, (found["task"] or found["tasks"] or "").split(",")):
+        ends, _, stride = span.partition(":")
+        first, _, last = ends.partition("-")
+        tasks.append(range(int(first), int(last or first) + 1, int(stride or 1)))
+    return JobId(int(found["number"]), tuple(tasks), int(found["component"]) if found["component"] else None)
 
 
 class QueuedJob(NamedTuple):

@@ -12,6 +12,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 
 _SLINGSHOT = "/sys/class/cxi"
+_FIRST_WITH_NO_VNI = (23, 2, 4)
 # After `salloc -M`, srun needs SLURM_WORKING_CLUSTER. SLURM_SACK_SOCKET is for auth/slurm.
 _CLIENT_VARIABLES = (
     "LD_LIBRARY_PATH",
@@ -115,12 +116,12 @@ def step_network() -> str:
 
     Other switch plugins ignore the value, but Slingshot's refuses it in releases that do not know it.
     """
-    is_old = os.path.isdir(_SLINGSHOT) and (slurm_version("srun") or ()) < (23, 2, 4)
+    is_old = os.path.isdir(_SLINGSHOT) and (slurm_version("srun") or ()) < _FIRST_WITH_NO_VNI
     return "" if is_old else "no_vni"
 
 
-def node_name(env: Mapping[str, str] = os.environ) -> str:
-    return env.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
 
 
 def user_name() -> str:

@@ -57,12 +57,12 @@ def restarts_on(node: str, env: Mapping[str, str], timeout: float) -> dict[str, 
     return {job: started.restarts for job, started in jobs.items() if not started.is_ending}
 
 
-def attempt_of(job: str, env: Mapping[str, str], timeout: float) -> tuple[int, int]:
+def attempt_of(job: str, env: Mapping[str, str], timeout: float) -> Started:
     """A running job's restart count, and when that attempt started. Raises if in any doubt."""
     started = _started(f"--jobs={job}", env, timeout).get(job)
     if not started or started.is_ending:
         raise ScratchError(f"squeue does not list job {job} as running")
-    return started.restarts, started.since
+    return started
 
 
 def active_jobs(uid: int, env: Mapping[str, str], timeout: float) -> dict[str, Started]:

@@ -30,19 +30,19 @@ class Standing(NamedTuple):
 
 
 def standing(job: str) -> Standing:
-    if not (rows := [row for row in squeue_rows(job, _FIELDS) if row[0] == job]):
-        raise ScratchError(f"squeue does not list job {job}")
-    _, shown, state, restarts, limit, left, requeue, batch, reason = rows[0]
-    return Standing(
-        shown if "_" in shown else job,
-        state,
-        int(restarts),
-        _seconds(limit),
-        _seconds(left),
-        allows_requeue=requeue != "0",
-        is_batch=batch != "0",
-        has_timed_out=reason == "TimeLimit",
-    )
+    for listed, shown, state, restarts, limit, left, requeue, batch, reason in squeue_rows(job, _FIELDS):
+        if listed == job:
+            return Standing(
+                shown if "_" in shown else job,
+                state,
+                int(restarts),
+                _seconds(limit),
+                _seconds(left),
+                allows_requeue=requeue != "0",
+                is_batch=batch != "0",
+                has_timed_out=reason == "TimeLimit",
+            )
+    raise ScratchError(f"squeue does not list job {job}")
 
 
 def _seconds(text: str) -> float:

@@ -97,7 +97,7 @@ class Step:
         for _, lines, _ in self._sruns:
             lines.put(line)
 
-    def close(self, grace: float = 5) -> None:
+    def close(self, grace: float) -> None:
         """Agents end when their stdin does. srun kills those that are still there after `grace`."""
         for _, lines, _ in self._sruns:
             lines.put(b"")
@@ -116,13 +116,9 @@ class Step:
                 debug.trace(line)
                 if ended := re.match(r"srun: error: (\S+): tasks? [\d,-]+: (.*)", line):
                     why = f"{ended[2].lower()}: {last_words}" if "exit code" in line else ended[2].lower()
-                    with contextlib.suppress(ScratchError):
-                        for node in hostlist.expand(ended[1]):
-                            self._receive(node, {"lost": f"the agent ended ({why})"})
+                    self._report_lost(ended[1], f"the agent ended ({why})")
                 elif failed := re.match(r"srun: error: Node failure on (\S+)", line):
-                    with contextlib.suppress(ScratchError):
-                        for node in hostlist.expand(failed[1]):
-                            self._receive(node, {"lost": "the job has lost this node"})
+                    self._report_lost(failed[1], "the job has lost this node")
                 elif failed := re.match(r"srun: error: Task launch for \S+ failed on node (\S+): (.*)", line):
                     why = f"Slurm cannot start a task there: {failed[2].lower()}"
                     self._receive(failed[1], {"lost": why, "is_unreachable": True})
@@ -132,6 +128,11 @@ class Step:
         for node in nodes:
             self._receive(node, {"lost": last_words or "the agent ended"})
         srun.wait()
+
+    def _report_lost(self, hosts: str, why: str) -> None:
+        with contextlib.suppress(ScratchError):
+            for node in hostlist.expand(hosts):
+                self._receive(node, {"lost": why})
 
 
 def _srun(job: Job, count: int) -> list[str]:

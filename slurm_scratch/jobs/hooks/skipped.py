@@ -54,8 +54,9 @@ def _may_start(root: str, earlier: Record, directory: Directory) -> bool:
         if time.time() - os.stat(in_use).st_ctime < _PATIENCE:  # So that a step's tasks ask only once.
             return False
     with contextlib.suppress(ScratchError):
-        restarts, started = queue.attempt_of(job, site.client_env(), _PATIENCE / 2)
-        if restarts > earlier.attempt and _last_change(directory, earlier.name_in(root, directory)) < started:
+        current = queue.attempt_of(job, site.client_env(), _PATIENCE / 2)
+        is_later = current.restarts > earlier.attempt
+        if is_later and _last_change(directory, earlier.name_in(root, directory)) < current.since:
             return True
     os.close(os.open(in_use, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
     return False
@@ -106,6 +107,7 @@ if __name__ == "__main__":
     os.umask(0o077)
     # The task prolog then says that the job has no directory.
     with contextlib.suppress(OSError, ScratchError):
-        settings = configuration.saved()[0] or configuration.load(configuration.DEFAULT_PATH)
+        last_valid, _ = configuration.saved()
+        settings = last_valid or configuration.load(configuration.DEFAULT_PATH)
         for line in lines(settings, os.environ["SLURM_JOB_ID"], int(restarts) if restarts.isdecimal() else 0):
             print(line)
