@@ -20,6 +20,8 @@ from slurm_scratch.lean import Any, Iterator, NamedTuple, dumps, loads, suppress
 FORMAT = 1
 KEEP = 366 * 86400
 _MOST_DIGITS = 16
+# Days are compared as text, so a year must have four digits.
+_LATEST_TIME = 1 << 37
 
 
 class Owner(NamedTuple):
@@ -65,7 +67,8 @@ class Deleted:
 
     def _add(self, figure: str, text: str) -> None:
         size = text.partition(".")[0]
-        self.counts[figure] += int(size) if size.isdecimal() and len(size) <= _MOST_DIGITS else 0
+        if size.isdecimal() and len(size) <= _MOST_DIGITS:
+            self.counts[figure] += int(size)
 
 
 def add(root: str, event: str, owner: Owner, **counts: int) -> None:
@@ -111,4 +114,4 @@ def prune(root: str) -> None:
 
 
 def _day(moment: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(min(max(moment, 0), 1 << 37)))
+    return time.strftime("%Y-%m-%d", time.gmtime(min(max(moment, 0), _LATEST_TIME)))

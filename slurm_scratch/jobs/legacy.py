@@ -6,6 +6,7 @@ that had no mark in inherited/scratch.
 """
 
 import os
+import stat
 
 from slurm_scratch.jobs import parked, places, records, user_dirs
 from slurm_scratch.lean import suppress
@@ -16,10 +17,10 @@ _ENDED = ("ended", "requeued")
 def migrate(root: str) -> None:
     """Under the jobs' lock. What a full or read-only disk prevents is left to the next call."""
     with suppress(OSError):
-        is_open = os.stat(places.state(root, "parked")).st_mode & 0o004
+        is_open = os.stat(places.state(root, "parked")).st_mode & stat.S_IROTH
         if is_open or any(os.path.isdir(places.state(root, name)) for name in _ENDED):
             _move_ended(root)
-            _close(root)
+            _restrict(root)
 
 
 def _move_ended(root: str) -> None:
@@ -35,12 +36,12 @@ def _move_ended(root: str) -> None:
             os.rmdir(directory)
 
 
-def _close(root: str) -> None:
+def _restrict(root: str) -> None:
     running, items = records.read_all(root), parked.read_all(root)
     for record in running:
-        places.show(records.path(root, record.job), record)
+        places.restrict(records.path(root, record.job), record)
         with suppress(FileNotFoundError):
-            places.show(f"{places.RUN}/jobs/{record.job}", record)
+            places.restrict(f"{places.RUN}/jobs/{record.job}", record)
     for item in items:
         parked.add_to_index(root, item.record)
     for record in [*running, *(item.record for item in items)]:

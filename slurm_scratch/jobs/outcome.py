@@ -27,7 +27,8 @@ class Outcome(NamedTuple):
     def sentence(self, *, dry_run: bool = False) -> str:
         if self.error:
             return f"cannot {self.action} {self.path}: {self.error}"
-        return f"{f'would {self.action}' if dry_run else _PAST[self.action]} {self.path}: {self.reason}"
+        verb = f"would {self.action}" if dry_run else _PAST[self.action]
+        return f"{verb} {self.path}: {self.reason}"
 
 
 class Report:
@@ -46,7 +47,7 @@ class Report:
     def paths(self, action: str) -> set[str]:
         return {outcome.path for outcome in self.outcomes if outcome.action == action}
 
-    def attempt(self, outcome: Outcome, action: Callable[[], object]) -> bool:
+    def carry_out(self, outcome: Outcome, action: Callable[[], object]) -> bool:
         """`action` returns False if the reason no longer holds. A failure does not end the sweep."""
         try:
             if not self.dry_run and action() is False:

@@ -34,6 +34,8 @@ HOLDS = f"{places.RUN}/holds"
 _RETRY, _TO, _LONGEST_DEST = ".retry", ".to", 4096
 # The longest that a sweep which is only looking holds a rescue's lock.
 _LOOK = 0.05
+_NUMBERS_IN_NAME = 5
+# The fields of `Parked` that the file "tries" holds.
 _TRIES = ("tries", "tried", "size", "trimmed", "killed", "saved")
 
 
@@ -75,6 +77,15 @@ def path(root: str, record: Record) -> str:
     return places.state(root, f"parked/{record.name}")
 
 
+def job_of(name: str) -> str:
+    """The JOBID in a NAME."""
+    return name.partition(".")[0]
+
+
+def hold_request(job: str) -> str:
+    return f"{HOLDS}/{job}"
+
+
 def in_memory(name: str, file: str = "") -> str:
     return f"{places.IN_MEMORY}/{name}/{file}"
 
@@ -89,8 +100,9 @@ def keep_pins(root: str, record: Record) -> None:
 
 
 def _record_from(directory: str) -> Record | None:
+    """Rebuild a lost record from the NAME of its directory."""
     numbers = os.path.basename(directory).split(".")
-    if len(numbers) != 5 or not all(map(str.isdecimal, numbers)):
+    if len(numbers) != _NUMBERS_IN_NAME or not all(map(str.isdecimal, numbers)):
         return None
     job, attempt, started, uid, gid = map(int, numbers)
     try:
@@ -129,7 +141,7 @@ def finish_interrupted(root: str) -> None:
     pending = {path(root, record) for record in known}
     for name in places.names(places.state(root, "parked")):
         directory = places.state(root, f"parked/{name}")
-        if directory in pending or os.path.exists(f"{directory}/record") or name.partition(".")[0] in newer:
+        if directory in pending or os.path.exists(f"{directory}/record") or job_of(name) in newer:
             continue
         # One that a rescue has just discarded is gone, and a full disk can wait for the next sweep.
         with suppress(OSError), Directory(f"{directory}/data") as data:
@@ -148,7 +160,7 @@ def find(root: str, name: str) -> Parked | None:
             return _with_tries(Parked(directory, record, since, root=root))
     with suppress(records.NewerFormatError, FileNotFoundError):
         since = os.stat(in_memory(name, "in-place")).st_mtime
-        if (record := records.running(root, name.partition(".")[0])) and record.name == name:
+        if (record := records.running(root, job_of(name))) and record.name == name:
             item = Parked(f"{places.IN_MEMORY}/{name}", record, since, in_place=record.find(root), root=root)
             return _with_tries(item)
     return None
@@ -279,7 +291,7 @@ def discard(item: Parked) -> bool:
 
 def prune_pins(root: str) -> None:
     """Under the jobs' lock."""
-    jobs = {name.partition(".")[0] for name in names(root)}
+    jobs = {job_of(name) for name in names(root)}
     for job in set(places.names(places.state(root, "parked-jobs"))) - jobs:
         places.remove(places.state(root, f"parked-jobs/{job}"))
 
@@ -287,7 +299,8 @@ def prune_pins(root: str) -> None:
 def discard_saved(item: Parked) -> None:
     """Where that cannot be done yet, note that it needs no more tries."""
     with suppress(OSError):
-        if discard(item) or not item.in_place:
+        if not item.in_place:
+            discard(item)
             return
     with suppress(OSError):
         save(item, in_memory(item.name))

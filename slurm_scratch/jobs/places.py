@@ -18,6 +18,9 @@ RUN = layout.RUN
 IN_MEMORY = f"{RUN}/parked"
 
 _MODES = {"parked": 0o711, "trash": 0o700, "reserve": 0o700, "jobs": 0o755}
+# The kernel's form of an ACL is a version, then entries that each have a tag, permissions and an id.
+_ACL_VERSION = (2).to_bytes(4, "little")
+_ACL_OWNER, _ACL_USER, _ACL_GROUP, _ACL_MASK, _ACL_OTHERS = 1, 2, 4, 16, 32
 
 
 def state(root: str, name: str) -> str:
@@ -90,7 +93,7 @@ def write(path: str, text: str, mode: int = 0o644, owner: int = -1, reader: Reco
         with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
             os.fchown(file.fileno(), owner, -1)
             if reader:
-                show(file.fileno(), reader)
+                restrict(file.fileno(), reader)
             else:
                 os.fchmod(file.fileno(), mode)
             file.write(text.encode("utf-8", "surrogateescape"))
@@ -100,15 +103,18 @@ def write(path: str, text: str, mode: int = 0o644, owner: int = -1, reader: Reco
         raise
 
 
-def show(file: str | int, reader: Record, permissions: int = 0o4) -> None:
+def restrict(file: str | int, reader: Record, permissions: int = 0o4) -> None:
     """Close a file to all but root and one user. It stays root's, since an owner could change it."""
-    # The kernel's form of an ACL: a version, then a tag, permissions and id for the owner, one user, the
-    # group, the mask and all others.
-    own, shown = (1, permissions | 0o6, 0), (2, permissions, reader.uid)
-    entries = [own, shown, (4, 0, 0), (16, permissions, 0), (32, 0, 0)]
+    entries = [
+        (_ACL_OWNER, permissions | 0o6, 0),
+        (_ACL_USER, permissions, reader.uid),
+        (_ACL_GROUP, 0, 0),
+        (_ACL_MASK, permissions, 0),
+        (_ACL_OTHERS, 0, 0),
+    ]
     packed = [(tag | allowed << 16 | who << 32).to_bytes(8, "little") for tag, allowed, who in entries]
     try:
-        os.setxattr(file, "system.posix_acl_access", b"".join([(2).to_bytes(4, "little"), *packed]))
+        os.setxattr(file, "system.posix_acl_access", _ACL_VERSION + b"".join(packed))
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise

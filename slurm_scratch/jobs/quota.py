@@ -23,26 +23,23 @@ _FSGETXATTR, _FSSETXATTR = _READ | 0x1C581F, _WRITE | 0x1C5820
 
 def usage(root: str, project: int) -> Size:
     try:
-        _, _, space, _, _, inodes, *_ = _DQBLK.unpack(
-            _quotactl(_Q_GETQUOTA, root, project, bytes(_DQBLK.size))
-        )
+        answer = _quotactl(_Q_GETQUOTA, root, project, bytes(_DQBLK.size))
     except FileNotFoundError:  # How XFS says that the project has no use and no limit.
         return Size(0, 0)
+    _, _, space, _, _, inodes, *_ = _DQBLK.unpack(answer)
     return Size(space, inodes)
 
 
 def set_limit(root: str, project: int, size: int, inodes: int) -> None:
     """0 is no limit."""
-    _quotactl(
-        _Q_SETQUOTA, root, project, _DQBLK.pack(-(-size // 1024), 0, 0, inodes, 0, 0, 0, 0, _QIF_LIMITS)
-    )
+    kib = (size + 1023) // 1024
+    _quotactl(_Q_SETQUOTA, root, project, _DQBLK.pack(kib, 0, 0, inodes, 0, 0, 0, 0, _QIF_LIMITS))
 
 
 def assign(directory: Directory, project: int) -> None:
     """Charge all that is made below `directory` from now on to `project`, or with 0 to none."""
-    flags, extent, extents, _, rest = _FSXATTR.unpack(
-        fcntl.ioctl(directory.fd, _FSGETXATTR, bytes(_FSXATTR.size))
-    )
+    attributes = fcntl.ioctl(directory.fd, _FSGETXATTR, bytes(_FSXATTR.size))
+    flags, extent, extents, _, rest = _FSXATTR.unpack(attributes)
     flags = flags | _PROJINHERIT if project else flags & ~_PROJINHERIT
     fcntl.ioctl(directory.fd, _FSSETXATTR, _FSXATTR.pack(flags, extent, extents, project, rest))
 

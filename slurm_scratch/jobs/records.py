@@ -161,7 +161,7 @@ def index_for(root: str, record: Record) -> str:
     if not os.path.isdir(index := places.state(root, f"users/{record.uid}")):
         places.make_directory(os.path.dirname(index), 0o711)
         places.make_directory(index, 0o700)
-    places.show(index, record, 0o5)
+    places.restrict(index, record, 0o5)
     return index
 
 

@@ -23,6 +23,7 @@ from slurm_scratch.lean import suppress
 from slurm_scratch.log import log
 
 ENDED, STARTED = ".{}.ended", ".{}.started"
+_LONGEST_MARK = 50
 
 
 def expect_unstarted(root: str, described: Record) -> None:
@@ -48,11 +49,13 @@ def successor(root: str, earlier: Record) -> Record | None:
     if not (directory := user_dirs.open_for(root, earlier.user)):
         return None
     with directory, suppress(OSError, ValueError):
-        boot, given = os.readlink(STARTED.format(earlier.job), dir_fd=directory.fd)[:50].split(" ")
+        mark = os.readlink(STARTED.format(earlier.job), dir_fd=directory.fd)
+        boot, given = mark[:_LONGEST_MARK].split(" ")
         # Within one boot, only a requeue starts the job again.
         if earlier.boot == boot_id() and (boot != earlier.boot or int(given) <= earlier.attempt):
             return None
-        attempt, started = max(int(given), earlier.attempt + 1), max(time.time(), earlier.started + 2)
+        attempt = max(int(given), earlier.attempt + 1)
+        started = max(time.time(), earlier.started + 2)  # `adopt` may give a leftover the second between.
         record = earlier.identified(earlier.name_in(root, directory), directory)
         record = record._replace(limit=0, project=0, reserved=0, requeued=False)
         return record._replace(attempt=attempt, boot=boot, started=started)

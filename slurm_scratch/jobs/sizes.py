@@ -54,7 +54,7 @@ def free_project(root: str) -> int:
 def enforce(config: Config, record: Record, directory: Directory) -> str:
     """Why the job's limit is not in force, if it is not. The job runs either way."""
     root = config.root
-    inodes = record.limit and max(record.limit // config.quota.bytes_per_inode, _FEWEST_INODES)
+    inodes = max(record.limit // config.quota.bytes_per_inode, _FEWEST_INODES) if record.limit else 0
     try:
         if not record.project:
             raise quota.not_enforced(root)
@@ -88,7 +88,6 @@ def used(root: str, record: Record, patience: float) -> Size:
             with suppress(OSError), Directory(name, parent) as own:
                 shown = os.statvfs(own.fd)
                 if abs(shown.f_blocks * shown.f_frsize - record.limit) < shown.f_frsize:
-                    return Size(
-                        (shown.f_blocks - shown.f_bfree) * shown.f_frsize, shown.f_files - shown.f_ffree
-                    )
+                    space = (shown.f_blocks - shown.f_bfree) * shown.f_frsize
+                    return Size(space, shown.f_files - shown.f_ffree)
         return tree.count([f"/proc/self/fd/{parent.fd}/{name}"], patience)

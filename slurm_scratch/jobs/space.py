@@ -7,6 +7,8 @@ from slurm_scratch.jobs import records
 from slurm_scratch.lean import Callable, suppress
 from slurm_scratch.units import share_of
 
+_LEAST_FREE_INODES_PERCENT = 5
+
 
 def share(root: str, amount: int | float) -> int:
     disk = os.statvfs(root)
@@ -15,13 +17,13 @@ def share(root: str, amount: int | float) -> int:
 
 def shortfall(config: Config) -> int:
     """The bytes to free, so that jobs can reach their limits and health.min_free holds."""
-    needed = max(_unused(config, lambda job: job.limit), share(config.root, config.health.min_free))
+    needed = max(_unused(config, lambda record: record.limit), share(config.root, config.health.min_free))
     return max(needed - free(config.root), 0)
 
 
 def reserved_shortfall(config: Config) -> int:
     """The bytes to free, so that jobs get what they asked Slurm for."""
-    return max(_unused(config, lambda job: job.reserved) - free(config.root), 0)
+    return max(_unused(config, lambda record: record.reserved) - free(config.root), 0)
 
 
 def free(root: str) -> int:
@@ -43,4 +45,4 @@ def _unused(config: Config, allowance: Callable[[records.Record], int]) -> int:
 
 def lacks_inodes(root: str) -> bool:
     disk = os.statvfs(root)
-    return disk.f_favail < disk.f_files // 20
+    return disk.f_favail < disk.f_files * _LEAST_FREE_INODES_PERCENT // 100

@@ -49,10 +49,12 @@ def read_all(root: str) -> list[Item]:
 
 def delete(root: str, item: Item, tick: Callable[[], None] = lambda: None) -> None:
     """Also logs how much a job held. Raises the first obstacle."""
-    (parent, name), gone = os.path.split(item.path), history.Deleted()
+    parent, name = os.path.split(item.path)
+    gone = history.Deleted()
     with tree.Directory(parent) as directory:
-        # A process that outlived its job may have added files during the first pass.
-        obstacle = tree.delete(directory, name, tick, gone) and tree.delete(directory, name, tick, gone)
+        if obstacle := tree.delete(directory, name, tick, gone):
+            # A process that outlived its job may have added files during the first pass.
+            obstacle = tree.delete(directory, name, tick, gone)
     if gone.counts["files"] and (owner := history.owner_in(item.label)):
         history.add(root, "deleted", owner, **gone.counts)
     if obstacle:

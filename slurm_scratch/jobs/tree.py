@@ -224,6 +224,5 @@ def count(paths: list[str], patience: float) -> Size:
             raise TimeoutError
 
     sizes = [_size(path, tick) for path in paths if time.monotonic() <= end]
-    return Size(
-        sum(size.bytes for size in sizes), sum(size.inodes for size in sizes), time.monotonic() <= end
-    )
+    is_exact = time.monotonic() <= end
+    return Size(sum(size.bytes for size in sizes), sum(size.inodes for size in sizes), is_exact)

@@ -37,7 +37,8 @@ def make(root: str, area: str, record: Record, mode: int = 0o700) -> Directory:
                     directory.give(record.uid, record.gid, mode)
                     return directory
                 directory.close()
-                if any(job.user == record.user and job.uid != record.uid for job in records.read_all(root)):
+                running = records.read_all(root)
+                if any(other.user == record.user and other.uid != record.uid for other in running):
                     raise OSError(errno.EEXIST, "A job of another user of that name is running")
             if parent.has(record.user):
                 places.mark_inherited(root, f"{area}/{_set_aside(parent, record.user)}")
@@ -110,7 +111,8 @@ def is_in_use(root: str, user: str, directory: Directory) -> bool:
 def _has_job(root: str, user: str, directory: Directory) -> bool:
     # This spares a busy node the reading of all its records.
     with os.scandir(directory.fd) as entries, suppress(records.NewerFormatError):
-        if (first := next(entries, None)) and (job := records.running(root, first.name)) and job.user == user:
+        first = next(entries, None)
+        if first and (record := records.running(root, first.name)) and record.user == user:
             return True
     known, newer = records.survey(root)
     return any(record.user == user for record in known) or any(map(directory.has, newer))

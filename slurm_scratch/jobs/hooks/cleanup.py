@@ -15,25 +15,30 @@ _MOST_FILES, _MOST_BYTES = 200, 16 << 20
 _PATIENCE = 0.25
 # Sweeps also retry rescues and find what ended jobs left, and a node may have no timer.
 _SWEEP_EVERY = 60
+# Its mtime is when an epilog last started a sweep.
+_SWEPT = f"{places.RUN}/swept"
 
 
 def after(config: Config, trashed: Record | None) -> None:
     """`trashed` is the job, if all that its epilog did was to put its directory in the trash."""
-    root, stamp = config.root, f"{places.RUN}/swept"
     with suppress(OSError):
-        if (
-            trashed
-            # Whoever holds the trash's lock looks at it once more after releasing that.
-            and (_delete_if_small(root, trashed) or places.is_locked("trash"))
-            and not any(parked.is_retry_wanted(root, name) for name in parked.names(root))
-            and not mounts.is_in_memory(root)
-            and not space.shortfall(config)
-            and 0 <= time.time() - os.stat(stamp).st_mtime < _SWEEP_EVERY
-        ):
+        # A sweep that holds the trash's lock looks at the trash once more after releasing it.
+        is_seen_to = trashed and (_delete_if_small(config.root, trashed) or places.is_locked("trash"))
+        if is_seen_to and not _is_sweep_due(config):
             return
     with suppress(OSError):
-        places.write(stamp, "")
+        places.write(_SWEPT, "")
     background.start("jobs.sweep", "hook")
+
+
+def _is_sweep_due(config: Config) -> bool:
+    root = config.root
+    return (
+        any(parked.is_retry_wanted(root, name) for name in parked.names(root))
+        or mounts.is_in_memory(root)
+        or space.shortfall(config) > 0
+        or not 0 <= time.time() - os.stat(_SWEPT).st_mtime < _SWEEP_EVERY
+    )
 
 
 def _delete_if_small(root: str, record: Record) -> bool:

@@ -53,9 +53,10 @@ def _request_hold(config: Config, job: str, ended: Record | None, began: float) 
     for each in settings.each_root(config):
         running = [record for record in records.read_all(each.root) if job in record.components]
         unsaved += [(each, record) for record in running if retire.fate(each, record) == "park"]
-    for each, record in unsaved[:1]:
+    if unsaved:
+        each, record = unsaved[0]
         places.make_directory(parked.HOLDS, 0o700)
-        places.write(f"{parked.HOLDS}/{job}", f"{began} {record.name} {each.root}")
+        places.write(parked.hold_request(job), f"{began} {record.name} {each.root}")
 
 
 def _find(current: Config, job: str) -> tuple[Config, Record | None, bool]:

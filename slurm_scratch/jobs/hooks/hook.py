@@ -20,6 +20,9 @@ from slurm_scratch.text import say
 REFUSED = 78
 
 _HINT = "Slurm sets this for the Prolog and Epilog that slurm.conf names"
+_LONGEST_NAME, _MOST_DIGITS = 255, 10
+# To chown, this id means "leave the owner as it is".
+_NO_ID = 2**32 - 1
 
 
 def run(hook: str, env: Mapping[str, str]) -> None:
@@ -47,7 +50,7 @@ def run(hook: str, env: Mapping[str, str]) -> None:
 
 def _describe(job: str, env: Mapping[str, str]) -> records.Record:
     user = env.get("SLURM_JOB_USER", "")
-    if user in ("", ".", "..") or "/" in user or not user.isprintable() or len(user.encode()) > 255:
+    if user in ("", ".", "..") or "/" in user or not user.isprintable() or len(user.encode()) > _LONGEST_NAME:
         raise UsageError(f"SLURM_JOB_USER is '{user}', which cannot name a directory", _HINT)
     host = os.uname().nodename
     return records.Record(
@@ -69,8 +72,8 @@ def _number(env: Mapping[str, str], name: str, *, least: int = 0, default: int |
         if default is None:
             raise UsageError(f"{name} is not set", _HINT)
         return default
-    # To chown, 2**32 - 1 means "leave it as it is".
-    if not (text.isascii() and text.isdecimal() and len(text) <= 10 and least <= int(text) < 2**32 - 1):
+    is_number = text.isascii() and text.isdecimal() and len(text) <= _MOST_DIGITS
+    if not (is_number and least <= int(text) < _NO_ID):
         raise UsageError(f"{name} is '{text}', which is not an id", _HINT)
     return int(text)
 

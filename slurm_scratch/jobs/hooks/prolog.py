@@ -47,8 +47,8 @@ def run(config: Config, record: Record) -> tuple[str, str]:
             readiness.remember_mount(root)
             reserve.fill(root)
             with _among_nodes(root):
-                record, displaced, unlimited = _provide(config, record)
-            warning = "; ".join(filter(None, [warning, unlimited]))
+                record, displaced, unenforced = _provide(config, record)
+            warning = "; ".join(filter(None, [warning, unenforced]))
             exports.publish(config, record, warning)
     except (OSError, records.NewerFormatError) as error:
         if isinstance(error, OSError) and error.errno in _SICK_DISK:
@@ -63,7 +63,7 @@ def run(config: Config, record: Record) -> tuple[str, str]:
     if config.rescue.enabled and site.has_nss_slurm():
         background.start("jobs.hooks.groups", root, record.job)
     peaks.start_watching(root)
-    limited = f", limited to {format_size(record.limit)}" if record.limit and not unlimited else ""
+    limited = f", limited to {format_size(record.limit)}" if record.limit and not unenforced else ""
     return f"has {record.directory(root)}{limited}{displaced}", warning
 
 
@@ -83,9 +83,9 @@ def _provide(config: Config, record: Record) -> tuple[Record, str, str]:
         name = admitted.name_in(root, user_directory)
         if existing := user_directory.child(name):
             with existing:
-                unlimited = _limit(config, admitted, existing) if admitted.limit or admitted.project else ""
+                unenforced = _limit(config, admitted, existing) if admitted.limit or admitted.project else ""
         else:
-            unlimited = reserve.with_room(root, lambda: _build(config, admitted, user_directory))
+            unenforced = reserve.with_room(root, lambda: _build(config, admitted, user_directory))
         if (identified := admitted.identified(name, user_directory)) != admitted:
             records.save(root, identified)
     try:
@@ -94,7 +94,7 @@ def _provide(config: Config, record: Record) -> tuple[Record, str, str]:
     except OSError as error:
         if error.errno in _SICK_DISK:
             raise
-    return identified, displaced, unlimited
+    return identified, displaced, unenforced
 
 
 def _admit(config: Config, new: Record, user_directory: Directory) -> tuple[Record, str]:
@@ -108,11 +108,7 @@ def _admit(config: Config, new: Record, user_directory: Directory) -> tuple[Reco
             # Tells a sweep that has just judged this record that the job is here after all.
             os.utime(records.path(root, old.job))
             return old, ""
-        limit = old.limit + new.limit if old.limit and new.limit else 0
-        if config.quota.max:
-            limit = min(limit, config.quota.max)
-        reserved = min(old.reserved + new.reserved, limit)
-        new = old._replace(components=old.components + new.components, limit=limit, reserved=reserved)
+        new = _joined(config, old, new)
     else:
         if not old and user_directory.has(new.job):
             if user_dirs.is_kept(root, new.user, new.job):
@@ -130,6 +126,15 @@ def _admit(config: Config, new: Record, user_directory: Directory) -> tuple[Reco
     return new, displaced
 
 
+def _joined(config: Config, old: Record, new: Record) -> Record:
+    """The components of a heterogeneous job that share a node have one record, and add up their limits."""
+    limit = old.limit + new.limit if old.limit and new.limit else 0
+    if config.quota.max:
+        limit = min(limit, config.quota.max)
+    reserved = min(old.reserved + new.reserved, limit)
+    return old._replace(components=old.components + new.components, limit=limit, reserved=reserved)
+
+
 def _is_same_attempt(old: Record, new: Record) -> bool:
     same_user = (old.user, old.uid) == (new.user, new.uid)
     return same_user and old.attempt >= new.attempt and not records.is_from_earlier_boot(old)
@@ -141,7 +146,7 @@ def _build(config: Config, record: Record, user_directory: Directory) -> str:
     trash.put(config.root, new, None, "unfinished")
     os.mkdir(new, 0o700)
     with Directory(new) as directory:
-        unlimited = _limit(config, record, directory) if record.limit else ""
+        unenforced = _limit(config, record, directory) if record.limit else ""
         os.mkdir(layout.TMP, 0o700, dir_fd=directory.fd)
         with Directory(layout.TMP, directory) as tmp:
             tmp.give(record.uid, record.gid, 0o700)
@@ -157,7 +162,7 @@ def _build(config: Config, record: Record, user_directory: Directory) -> str:
         # Its owner has put the parent in a project, and nothing can be moved into one.
         quota.assign(user_directory, 0)
         os.rename(new, record.job, dst_dir_fd=user_directory.fd)
-    return unlimited
+    return unenforced
 
 
 def _limit(config: Config, record: Record, directory: Directory) -> str:

@@ -19,6 +19,7 @@ from slurm_scratch.process import SYSTEM_PATH
 from slurm_scratch.units import format_duration
 
 _PR_SET_PDEATHSIG = 1
+_LONGEST_TAIL = 8192
 
 
 class Exit(NamedTuple):
@@ -85,7 +86,7 @@ def _await(child: "subprocess.Popen[bytes]", timeout: float) -> Exit:
     while (left := deadline - time.monotonic()) > 0 and select.select([pipe], [], [], left)[0]:
         if not (more := os.read(pipe, 1 << 16)):
             break
-        tail = (tail + more)[-8192:]
+        tail = (tail + more)[-_LONGEST_TAIL:]
     said = tail.decode(errors="replace")
     try:
         status = child.wait(max(deadline - time.monotonic(), 0))

@@ -52,16 +52,16 @@ def _hasten(config: Config, wanted: Callable[[Parked], bool]) -> list[Parked]:
         for item in parked.read_all(each.root):
             if wanted(item) and not item.saved:
                 unsaved.append(item)
-                # The pause grows with the wait, as each failure is logged.
-                pause = min(max(_PAUSE_BETWEEN_TRIES, (time.time() - item.since) / 60), config.rescue.retry)
-                if (
-                    config.rescue.enabled
-                    and time.time() - item.tried >= pause
-                    and not parked.is_being_rescued(item)
-                ):
+                if config.rescue.enabled and _has_paused(config, item) and not parked.is_being_rescued(item):
                     rescue_queue.add(item.name)
         rescue_queue.start(each)
     return unsaved
+
+
+def _has_paused(config: Config, item: Parked) -> bool:
+    """The pause between tries grows with the wait, as each failure is logged."""
+    pause = max(_PAUSE_BETWEEN_TRIES, (time.time() - item.since) / 60)
+    return time.time() - item.tried >= min(pause, config.rescue.retry)
 
 
 def wait(config: Config, deadline: float) -> list[Parked]:
@@ -107,11 +107,11 @@ def _epilog_deadline(config: Config, began: float) -> float:
 
 def _finish_epilog(config: Config, job: str, name: str, deadline: float) -> None:
     """For an epilog that could not park the results, as when another process had the lock for too long."""
-    while (record := records.running(config.root, name.partition(".")[0])) and record.name == name:
+    while (record := records.running(config.root, parked.job_of(name))) and record.name == name:
         if parked.find(config.root, name):  # They stay in place on a read-only disk.
             return
         # The alarm may end us in either wait. A request that outlived us would keep `keep_on` away.
-        places.remove(request := f"{parked.HOLDS}/{job}")
+        places.remove(request := parked.hold_request(job))
         _, warning = epilog.run(config, job, os.environ.get("SLURM_JOB_RESTART_COUNT", ""), None)
         if not warning or time.time() > deadline:
             return
@@ -120,7 +120,7 @@ def _finish_epilog(config: Config, job: str, name: str, deadline: float) -> None
 
 
 def main(job: str) -> None:
-    request = f"{parked.HOLDS}/{job}"
+    request = parked.hold_request(job)
     try:
         began, name, root = (places.read(request) or "").split(" ", 2)
         config = settings.load()

@@ -22,7 +22,7 @@ _LOCK = "keep-on"
 
 
 def _has_no_epilog(item: Parked) -> bool:
-    return not (item.saved or os.path.exists(f"{parked.HOLDS}/{item.record.job}"))
+    return not (item.saved or os.path.exists(parked.hold_request(item.record.job)))
 
 
 def start_if_needed(config: Config) -> None:
@@ -34,8 +34,8 @@ def start_if_needed(config: Config) -> None:
     if new and power.epilog_limit(site.client_env()) and hold.may_power_off(new[0].record.node):
         for item in new:
             hold.set_deadline(item, item.since + config.rescue.hold)
-    if held := [item for item in items if time.time() < hold.deadline_of(item)]:
-        background.start("jobs.rescue.keep_on", held[0].record.node)
+    if on_hold := [item for item in items if time.time() < hold.deadline_of(item)]:
+        background.start("jobs.rescue.keep_on", on_hold[0].record.node)
 
 
 def end_if_forgotten() -> None:

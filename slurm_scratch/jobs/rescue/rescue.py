@@ -28,7 +28,7 @@ def run(config: Config, name: str) -> None:
             return
         _try(config, item, report)
     rescue_queue.start(config)
-    retention.hold_to_size(config, report)
+    retention.enforce_max_size(config, report)
     sweep.tidy(config, report)
     background.report_to_fleet(config)
 
@@ -39,7 +39,7 @@ def _try(config: Config, item: Parked, report: Report) -> None:
     item = _copy(config, item)
     if item.killed and not was_killed:
         time.sleep(_PAUSE_AFTER_KILL)
-        notices.tell(config, item.record, notices.find_logs(config, item), _killed(item))
+        notices.tell(config, item.record, notices.find_logs(config, item), _killed_message(item))
         item = _copy(config, item)
     if item.saved:
         log(f"rescue: saved the results of {item.whose}")
@@ -64,30 +64,28 @@ def _copy(config: Config, item: Parked) -> Parked:
     if dest := parked.take_request(item):
         arguments.append(f"--to={dest}")
     arguments += ["--keep-until", str(int(_kept_until(config, item))), item.directory]
-    failure, _, killed = as_user.run(
-        record, "staging.rescue", arguments, limits.memory, limits.timeout, item.name
-    )
-    item = item._replace(tried=time.time(), reason=failure, killed=killed, saved=not failure)
-    if failure:
+    done = as_user.run(record, "staging.rescue", arguments, limits.memory, limits.timeout, item.name)
+    item = item._replace(tried=time.time(), reason=done.failure, killed=done.killed, saved=not done.failure)
+    if done.failure:
         parked.save_anywhere(item)
-        log(f"rescue: try {item.tries} for {item.whose} failed: {failure}", warning=True)
+        log(f"rescue: try {item.tries} for {item.whose} failed: {done.failure}", warning=True)
         history.add(config.root, "failed", history.owner_of(record))
     return item
 
 
 def _kept_until(config: Config, item: Parked) -> float:
     """On a node that Slurm may power off, nothing is promised beyond the hold."""
-    request = f"{parked.HOLDS}/{item.record.job}"
+    request = parked.hold_request(item.record.job)
     # The epilog may still be deciding.
     while (
         time.time() - item.since < _WAIT_FOR_HOLD and os.path.exists(request) and not hold.deadline_of(item)
     ):
         time.sleep(0.02)
-    held = hold.deadline_of(item)
-    return min(held if held > time.time() else math.inf, item.since + config.rescue.keep)
+    deadline = hold.deadline_of(item)
+    return min(deadline if deadline > time.time() else math.inf, item.since + config.rescue.keep)
 
 
-def _killed(item: Parked) -> str:
+def _killed_message(item: Parked) -> str:
     return (
         f"the rescue of job {item.record.job}'s results on {item.record.node} was cut short: {item.reason}. "
         "It will go on from where it was. If that keeps happening, the site's clean-up may be killing it: "

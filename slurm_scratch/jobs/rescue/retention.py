@@ -20,7 +20,7 @@ _BOOT_GRACE = 3600
 
 def tend(config: Config, report: Report, *, at_once: bool) -> None:
     """Start the rescues that are due, each in its own process."""
-    hold_to_size(config, report)
+    enforce_max_size(config, report)
     dropped, due = report.paths("drop"), []
     for item in parked.read_all(config.root):
         if item.directory in dropped or parked.is_being_rescued(item):
@@ -78,10 +78,10 @@ def _is_early_in_boot(item: Parked) -> bool:
 
 def drop_expired(config: Config, item: Parked, report: Report) -> None:
     why = f"rescue.keep is {format_duration(config.rescue.keep)}"
-    report.attempt(_dropped(item, why), partial(_drop, config, item, why))
+    report.carry_out(_dropped(item, why), partial(_drop, config, item, why))
 
 
-def hold_to_size(config: Config, report: Report) -> None:
+def enforce_max_size(config: Config, report: Report) -> None:
     limit = space.share(config.root, config.rescue.max_size)
     items = [item for item in _droppable(config, report) if not _is_early_in_boot(item)]
     for item in over_limit(items, limit):
@@ -105,7 +105,8 @@ def crowding(config: Config) -> str:
     with contextlib.suppress(PermissionError):
         leased = set(places.names(places.state(root, "leases"))) - {item.record.user for item in items}
         is_busy = is_busy or bool(leased or trash.read_all(root))
-    is_filled = size > space.share(root, 1.0) - least if is_busy else free + size >= least
+    capacity = space.share(root, 1.0)
+    is_filled = capacity - size < least if is_busy else free + size >= least
     if not (size and free < least and is_filled):
         return ""
     return f"unsaved results fill {root}: they hold {format_size(size)}, and {format_size(free)} is free"
@@ -126,14 +127,14 @@ def over_limit(items: list[Parked], limit: int) -> list[Parked]:
     """Those to drop: any that could never fit, then as many as it takes."""
     kept = [item for item in items if item.size <= limit]
     excess = sum(item.size for item in kept) - limit
-    return [item for item in items if item.size > limit] + _oldest_of_the_largest(kept, excess)
+    return [item for item in items if item.size > limit] + _oldest_of_largest_users(kept, excess)
 
 
 def to_free(items: list[Parked], needed: int) -> list[Parked]:
     """As many as it takes. Jobs gain nothing from results that are a sliver of what they lack."""
     sizes = _by_user(items)
     sliver = needed / 10 / max(len(sizes), 1)
-    return _oldest_of_the_largest([item for item in items if sizes[item.record.uid] >= sliver], needed)
+    return _oldest_of_largest_users([item for item in items if sizes[item.record.uid] >= sliver], needed)
 
 
 def _by_user(items: list[Parked]) -> Counter[int]:
@@ -143,7 +144,7 @@ def _by_user(items: list[Parked]) -> Counter[int]:
     return sizes
 
 
-def _oldest_of_the_largest(items: list[Parked], amount: int) -> list[Parked]:
+def _oldest_of_largest_users(items: list[Parked], amount: int) -> list[Parked]:
     """The oldest of whoever holds the most, so that one user's failures do not push out another's."""
     kept, chosen = sorted((item for item in items if item.size), key=lambda item: item.since), []
     while amount > 0 and kept:
@@ -162,7 +163,7 @@ def _drop_if_idle(config: Config, item: Parked, why: str, report: Report) -> boo
         except TimeoutError:  # It may yet be saved.
             return False
 
-    return report.attempt(_dropped(item, why), drop)
+    return report.carry_out(_dropped(item, why), drop)
 
 
 def _drop(config: Config, item: Parked, why: str) -> bool:

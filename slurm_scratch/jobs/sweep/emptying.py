@@ -14,6 +14,9 @@ from slurm_scratch.jobs import places, records, reserve, space, trash
 from slurm_scratch.jobs.outcome import Outcome, Report
 from slurm_scratch.jobs.rescue import retention
 
+# A sweep that finds the trash locked leaves this file, so that the lock's holder makes room once more.
+_ROOM_WANTED = f"{places.RUN}/room-wanted"
+
 
 class Pace:
     """Within this context, each call sets the process's priority, looking at the disk once a second."""
@@ -43,12 +46,10 @@ class Pace:
             os.setpriority(os.PRIO_PROCESS, 0, 19 if idle else self._usual)
 
 
-def empty(
-    config: Config, report: Report, *, patience: float = 0, then: Callable[[Pace], None] | None = None
-) -> None:
-    """One process empties the trash at a time. It calls `then` once that is done, and empties it again."""
+def empty(config: Config, report: Report, *, patience: float = 0, then: Callable[[Pace], None]) -> None:
+    """Empty the trash, call `then`, and empty it again. Only one process does so at a time."""
     seen: set[str] = set()
-    is_due, wanted = bool(then), f"{places.RUN}/room-wanted"
+    is_due = True  # Whether `then` has yet to be called.
 
     def waiting() -> list[trash.Item]:
         return [item for item in trash.read_all(config.root) if item.path not in seen]
@@ -60,19 +61,19 @@ def empty(
         except TimeoutError:
             with contextlib.suppress(OSError):
                 if is_due and not report.dry_run:
-                    places.write(wanted, "")
+                    places.write(_ROOM_WANTED, "")
             return
         with lock, Pace(config) as pace:
             while items := waiting():
                 for item in items:
                     seen.add(item.path)
                     delete = partial(trash.delete, config.root, item, pace)
-                    report.attempt(Outcome("delete", item.path, "it is trash"), delete)
-            if then and is_due:
+                    report.carry_out(Outcome("delete", item.path, "it is trash"), delete)
+            if is_due:
                 if not report.dry_run:
-                    places.remove(wanted)
+                    places.remove(_ROOM_WANTED)
                 then(pace)
-        is_due = bool(then) and not report.dry_run and os.path.exists(wanted)
+        is_due = not report.dry_run and os.path.exists(_ROOM_WANTED)
     if not report.dry_run:
         is_idle_ram = mounts.is_in_memory(config.root) and not records.read_all(config.root)
         if is_idle_ram:
@@ -81,7 +82,7 @@ def empty(
             reserve.fill(config.root)
 
 
-def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool = False) -> None:
+def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool) -> None:
     """For `empty` to call: after the trash, jobs get space from the cache, and last from parked results."""
     if not (thorough or space.shortfall(config) or mounts.is_in_memory(config.root)):
         return

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -35,7 +36,8 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> int:
     disk = os.statvfs(root)
     might_be_over = (disk.f_blocks - disk.f_bfree) * disk.f_frsize > limit
     sizes = _sizes(root, entries, tick) if needed or might_be_over else {}
-    cached, is_away = sum(sizes.values()), cache(partial(_is_away, root, controller))
+    cached = sum(sizes.values())
+    is_away = cache(partial(_is_away, root, controller))
     is_ram = mounts.is_in_memory(root)
     for entry in sorted(entries, key=lambda entry: entry.last_used):
         is_known = entry.ours and not entry.newer
@@ -54,8 +56,9 @@ def trim(config: Config, report: Report, tick: Callable[[], None]) -> int:
         # Only our own entries say which jobs use them. Any job of the user's may be using the rest.
         if entry.jobs or not (is_known or is_away(entry.user)):
             continue
-        path, evict = _path(root, entry), _evict if is_known else _evict_other
-        if report.attempt(Outcome("evict", path, reason), partial(evict, root, entry)):
+        path = _path(root, entry)
+        evict = _evict if is_known else _evict_other
+        if report.carry_out(Outcome("evict", path, reason), partial(evict, root, entry)):
             cached -= sizes.get(path, 0)
             needed -= sizes.get(path, 0)
     return needed
@@ -107,6 +110,6 @@ def _sizes(root: str, entries: list[CacheEntry], tick: Callable[[], None]) -> di
         if entry.whole:
             measured[key] = sizes[path]
     # The file is in memory, and users choose how many entries there are.
-    largest = sorted(measured.items(), key=lambda item: -item[1])[:_MOST_REMEMBERED]
+    largest = Counter(measured).most_common(_MOST_REMEMBERED)
     places.write(file, json.dumps(dict(largest)), 0o600)
     return sizes

@@ -44,14 +44,14 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
     for earlier in [*records.read_all(root), *records.all_ended(root)]:
         if requeued.successor(root, earlier):
             reason = f"job {earlier.job} has come back with no prolog"
-            report.attempt(Outcome("keep", earlier.directory(root), reason), partial(_adopt, config, earlier))
+            outcome = Outcome("keep", earlier.directory(root), reason)
+            report.carry_out(outcome, partial(_adopt, config, earlier))
     if not report.dry_run:
         records.prune(root)
         user_dirs.end_leases(root)
     listed = [(record, _stamp(root, record)) for record in records.read_all(root)]
     users = places.names(layout.scratch_dir(root))
-    emptied = {job for job in records.damaged(root) if not exports.is_published(job)}
-    lost = [job for user in users if emptied for job in _lost_records(config, user) if job.job in emptied]
+    lost = _in_place_of_damaged(config, users)
     strays = [user for user in users if _has_strays(root, user, report)]
     # So that a busy node need not ask the controller.
     with_steps = steps.jobs() if thorough and listed else set()
@@ -59,8 +59,8 @@ def collect(config: Config, report: Report, *, thorough: bool) -> None:
         if with_steps.isdisjoint(record.ids) and (reason := _why_ended(root, record, controller, thorough)):
             if not (report.dry_run or records.is_from_earlier_boot(record)):
                 site.note_missed_epilog(record.job, record.started)
-            retiring = partial(_retire, config, record, stamp)
-            report.attempt(Outcome(retire.fate(config, record), record.directory(root), reason), retiring)
+            outcome = Outcome(retire.fate(config, record), record.directory(root), reason)
+            report.carry_out(outcome, partial(_retire, config, record, stamp))
     for record in filter(controller.lacks, lost):
         _park(config, record, report)
     for user in strays:
@@ -138,12 +138,12 @@ def _clear(config: Config, user: str, controller: Controller, report: Report) ->
     with directory:
         if os.fstat(directory.fd).st_uid in jobs.values() or any(map(directory.has, jobs)):
             return
-        unsaved = [job for job in _lost_records(config, user) if not _is_kept(root, job, directory)]
+        unsaved = [lost for lost in _lost_records(config, user) if not _is_kept(root, lost, directory)]
         for record in unsaved:
             _park(config, record, report)
         if not unsaved:
             outcome = Outcome("trash", layout.user_dir(root, user), f"{user} has no job here")
-            report.attempt(outcome, partial(_discard_strays, root, user, directory))
+            report.carry_out(outcome, partial(_discard_strays, root, user, directory))
 
 
 def _is_kept(root: str, record: Record, directory: Directory) -> bool:
@@ -158,9 +158,9 @@ def _discard_strays(root: str, user: str, directory: Directory) -> bool:
                 return False
             if not (names := list(itertools.islice(user_dirs.strays(root, user, directory), _BATCH))):
                 return user_dirs.end_lease(root, user)
-            ended = [job for job in records.all_ended(root) if job.user == user]
-            has_step = not steps.jobs().isdisjoint(job.job for job in ended)
-            if has_step or any(requeued.successor(root, job) for job in ended):
+            ended = [record for record in records.all_ended(root) if record.user == user]
+            has_step = not steps.jobs().isdisjoint(record.job for record in ended)
+            if has_step or any(requeued.successor(root, record) for record in ended):
                 return False
             reserve.with_room(root, partial(trash.put_each, root, names, directory.fd, "stray"))
         time.sleep(_PAUSE)
@@ -179,7 +179,15 @@ def _park(config: Config, record: Record, report: Report) -> None:
             return True
 
     reason = f"it holds unsaved results, and Slurm has no job {record.job} on {record.node}"
-    report.attempt(Outcome("park", record.directory(root), reason), park)
+    report.carry_out(Outcome("park", record.directory(root), reason), park)
+
+
+def _in_place_of_damaged(config: Config, users: list[str]) -> list[Record]:
+    """New records for the jobs that left unsaved results, and whose own records cannot be read."""
+    damaged = {job for job in records.damaged(config.root) if not exports.is_published(job)}
+    if not damaged:
+        return []
+    return [record for user in users for record in _lost_records(config, user) if record.job in damaged]
 
 
 def _lost_records(config: Config, user: str) -> list[Record]:

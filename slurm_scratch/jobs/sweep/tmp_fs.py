@@ -31,4 +31,4 @@ def clear(root: str, report: Report) -> None:
             is_slurms = name.startswith(".Xauthority-") and stat.S_ISREG(found.st_mode)
             if found.st_uid not in running and not (is_slurms and found.st_size <= _LARGEST_XAUTHORITY):
                 outcome = Outcome("trash", path, "its owner has no job here")
-                report.attempt(outcome, partial(trash.put, root, path, None, "stray"))
+                report.carry_out(outcome, partial(trash.put, root, path, None, "stray"))
