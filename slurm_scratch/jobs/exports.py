@@ -84,7 +84,7 @@ def is_published(job: str) -> bool:
 
 
 def lines_of(job: str, attempt: int) -> list[str]:
-    """What is published, unless that was for an earlier attempt."""
+    """The job's published lines, or none if they were for an earlier attempt."""
     text, _, published_for = (places.read(f"{layout.EXPORTS}/{job}") or "").partition(_ATTEMPT)
     return [] if published_for and int(published_for) < attempt else text.splitlines()
 

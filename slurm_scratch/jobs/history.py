@@ -25,7 +25,7 @@ _LATEST_TIME = 1 << 37
 
 
 class Owner(NamedTuple):
-    """One attempt of a job. It is part of a name in the trash, so that it lasts as long as the tree."""
+    """One attempt of a job. Its label goes into a tree's name in the trash, and so outlasts the record."""
 
     job: str
     started: int
@@ -49,7 +49,7 @@ def owner_in(label: str) -> Owner | None:
 
 
 class Deleted:
-    """Call it with each file and directory that is gone."""
+    """Counts what was deleted. Call an instance with each file and directory that is gone."""
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys(("bytes", "files", "cache_hits", "cache_bytes", *layout.FIGURES), 0)

@@ -15,7 +15,7 @@ _ENDED = ("ended", "requeued")
 
 
 def migrate(root: str) -> None:
-    """Under the jobs' lock. What a full or read-only disk prevents is left to the next call."""
+    """Call this under the jobs' lock. What a full or read-only disk prevents is left to the next call."""
     with suppress(OSError):
         is_open = os.stat(places.state(root, "parked")).st_mode & stat.S_IROTH
         if is_open or any(os.path.isdir(places.state(root, name)) for name in _ENDED):

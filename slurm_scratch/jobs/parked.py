@@ -119,7 +119,7 @@ def move_in(root: str, record: Record, user_directory: Directory, name: str) -> 
 
 
 def commit(root: str, record: Record) -> None:
-    """Hand the job's record over. Until then a crash leaves it to be retired again."""
+    """Move the job's record to its parked results. A crash before that leaves the job to be retired again."""
     with Directory(f"{path(root, record)}/data") as data:
         data.give(record.uid, record.gid, 0o700)
     with suppress(OSError):  # The rescue can do without it.
@@ -130,7 +130,7 @@ def commit(root: str, record: Record) -> None:
 
 
 def leave_in_place(root: str, record: Record) -> None:
-    """For a job that has ended on a read-only disk."""
+    """Mark the job's directory to be rescued where it is, since its disk is read-only."""
     if not os.path.exists(mark := in_memory(record.name, "in-place")):
         places.write(mark, "")
 
@@ -152,7 +152,7 @@ def finish_interrupted(root: str) -> None:
 
 
 def find(root: str, name: str) -> Parked | None:
-    """None if it is gone, not yet complete, or from a newer version."""
+    """The results parked as `name`, or None if they are gone, incomplete, or from a newer version."""
     directory = places.state(root, f"parked/{name}")
     with suppress(records.NewerFormatError, FileNotFoundError, NotADirectoryError, PermissionError):
         since = os.stat(f"{directory}/record").st_mtime
@@ -189,7 +189,7 @@ def save(item: Parked, directory: str = "") -> None:
 
 
 def save_anywhere(item: Parked) -> None:
-    """A disk that is full or read-only is no reason to leave results on it."""
+    """Save the state of the tries on the disk, or else in /run, so that a full disk stops no rescue."""
     with suppress(OSError):
         try:
             reserve.with_room(item.root, lambda: save(item))
@@ -201,7 +201,7 @@ def save_anywhere(item: Parked) -> None:
 
 
 def names(root: str) -> set[str]:
-    """Those that may be parked. A user gets their own."""
+    """Each NAME under which results may be parked. A user gets only their own."""
     try:
         return {*places.names(places.state(root, "parked")), *places.names(places.IN_MEMORY)}
     except PermissionError:
@@ -209,7 +209,7 @@ def names(root: str) -> set[str]:
 
 
 def read_all(root: str) -> list[Parked]:
-    """Oldest first."""
+    """All parked results that the caller may read, oldest first."""
     found = filter(None, (find(root, name) for name in sorted(names(root))))
     return sorted(found, key=lambda item: item.since)
 
@@ -228,7 +228,7 @@ def is_retry_wanted(root: str, name: str) -> bool:
 
 
 def take_request(item: Parked) -> str:
-    """As a try begins. Returns the user's text for another DEST, which root only hands back to them."""
+    """Clear the user's request for a try. Returns their other DEST, which root only hands back to them."""
     with suppress(OSError), Directory(f"{item.path}/data") as data:
         with suppress(OSError):
             os.unlink(_RETRY, dir_fd=data.fd)
@@ -238,13 +238,13 @@ def take_request(item: Parked) -> str:
 
 
 def being_copied() -> set[str]:
-    """The names of those whose copy is running. Unlike the locks, this is open to users."""
+    """The NAME of each rescue whose copy is running. Unlike the locks, this is open to users."""
     found = set()
     for pid in places.names(RESCUERS):
         try:
             os.kill(int(pid), 0)
         except ProcessLookupError:
-            with suppress(OSError):  # Its parent was killed, and it with its parent.
+            with suppress(OSError):  # The copy died with its parent, which would have removed this.
                 os.unlink(f"{RESCUERS}/{pid}")
             continue
         except PermissionError:
@@ -264,7 +264,7 @@ def owners(root: str) -> set[int]:
 
 
 def lock(name: str, patience: float = _LOOK) -> places.Lock:
-    """A rescue holds this for its whole length. Raises TimeoutError if one is running."""
+    """A rescue holds this lock for its whole length. Raises TimeoutError if a rescue is running."""
     return places.Lock(f"parked-{name}", patience)
 
 
@@ -290,14 +290,14 @@ def discard(item: Parked) -> bool:
 
 
 def prune_pins(root: str) -> None:
-    """Under the jobs' lock."""
+    """Under the jobs' lock: release the cache pins of jobs that are no longer parked."""
     jobs = {job_of(name) for name in names(root)}
     for job in set(places.names(places.state(root, "parked-jobs"))) - jobs:
         places.remove(places.state(root, f"parked-jobs/{job}"))
 
 
 def discard_saved(item: Parked) -> None:
-    """Where that cannot be done yet, note that it needs no more tries."""
+    """Discard rescued results or, where that cannot be done yet, note that they need no more tries."""
     with suppress(OSError):
         if not item.in_place:
             discard(item)

@@ -34,7 +34,7 @@ def sample(root: str, jobs: list[Record]) -> None:
 
 
 def log(root: str, record: Record) -> None:
-    """As the job is retired."""
+    """Move the peak of a job that is being retired to the usage log."""
     if size := _peak(record):
         history.add(root, "peak", history.owner_of(record), bytes=size)
         places.remove(f"{_PEAKS}/{record.name}")

@@ -104,7 +104,7 @@ def write(path: str, text: str, mode: int = 0o644, owner: int = -1, reader: Reco
 
 
 def restrict(file: str | int, reader: Record, permissions: int = 0o4) -> None:
-    """Close a file to all but root and one user. It stays root's, since an owner could change it."""
+    """Close a file to all but root and one user. The file stays root's, since an owner could change it."""
     entries = [
         (_ACL_OWNER, permissions | 0o6, 0),
         (_ACL_USER, permissions, reader.uid),

@@ -31,7 +31,7 @@ def usage(root: str, project: int) -> Size:
 
 
 def set_limit(root: str, project: int, size: int, inodes: int) -> None:
-    """0 is no limit."""
+    """A `size` or `inodes` of 0 means no limit."""
     kib = (size + 1023) // 1024
     _quotactl(_Q_SETQUOTA, root, project, _DQBLK.pack(kib, 0, 0, inodes, 0, 0, 0, 0, _QIF_LIMITS))
 

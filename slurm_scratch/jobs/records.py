@@ -48,10 +48,10 @@ class Record(NamedTuple):
     groups: list[int] | None = None
     # The part of the limit that the job asked Slurm for.
     reserved: int = 0
-    # Its directory's; see `jobdir`.
+    # These identify the job's directory under any name; see `jobdir`.
     inode: int = 0
     generation: int = 0
-    # Whether it has ended in a way that may bring the job back after a long time.
+    # Whether the attempt has ended in a way that may bring the job back after a long time.
     requeued: bool = False
 
     @property
@@ -67,7 +67,7 @@ class Record(NamedTuple):
         return jobdir.Identity(self.inode, self.generation)
 
     def directory(self, root: str) -> str:
-        """By its own name, which may now be a link."""
+        """The path of the job's directory by the job's id. That name may now be a link."""
         return layout.job_dir(root, self.user, self.job)
 
     def find(self, root: str) -> str:
@@ -75,6 +75,7 @@ class Record(NamedTuple):
         return jobdir.find(self.directory(root), self.identity)
 
     def name_in(self, root: str, user_directory: Directory) -> str:
+        """The name that the job's directory now has in its user's."""
         name = jobdir.name_in(user_directory.fd, self.job, self.identity)
         # With no generation, the inode of a directory that its user deleted may have gone to a later job.
         others = read_all(root) if name != self.job else []
@@ -82,6 +83,7 @@ class Record(NamedTuple):
         return self.job if is_reused else name
 
     def identified(self, name: str, user_directory: Directory) -> Record:
+        """This record, with the inode and generation of the directory `name`."""
         found = jobdir.identify(name, user_directory.fd) or jobdir.Identity(0, 0)
         return self._replace(inode=found.inode, generation=found.generation)
 
@@ -95,7 +97,7 @@ def path(root: str, job: str) -> str:
 
 
 def load(file: str) -> Record | None:
-    """None if it is missing or damaged. A power cut can leave a new file empty."""
+    """Returns None if the file is missing or damaged. A power cut can leave a new file empty."""
     if not (text := places.read(file)):
         return None
     try:
@@ -182,7 +184,7 @@ def all_ended(root: str) -> list[Record]:
 
 
 def remember(root: str, record: Record, *, requeued: bool = True) -> None:
-    """Call this before an attempt is retired, as the job may come back. It is never a reason to fail."""
+    """Call this before an attempt is retired, as the job may come back. Errors are ignored."""
     with suppress(OSError, NewerFormatError):
         before = ended(root, record.job)
         # Components of a heterogeneous job that share this node end one by one, and all come back.

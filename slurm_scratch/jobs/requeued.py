@@ -27,7 +27,8 @@ _LONGEST_MARK = 50
 
 
 def expect_unstarted(root: str, described: Record) -> None:
-    """For a job that had an epilog and no prolog, as when its node was cut off. slurmd remembers it too."""
+    """Prepare for the return of a job that had an epilog and no prolog, as when its node was cut off."""
+    # slurmd remembers such a job too, and so will skip its next prolog.
     with suppress(OSError, records.NewerFormatError):
         if described.uid and places.is_laid_out(root) and not records.ended(root, described.job):
             # The epilog may have been given the next attempt's count.

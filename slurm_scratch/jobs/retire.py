@@ -72,7 +72,7 @@ def _retire(config: Config, record: Record, aside: str) -> str:
                 parked.move_in(root, record, user_directory, name)
             elif trash.put(root, name, user_directory.fd, label):
                 outcome = TRASHED + (" with unsaved results, as rescue is off" if unsaved else "")
-            # That leaves the link. A directory with results of its own is parked by a sweep.
+            # A renamed directory leaves a link under the job's id. If results are there, a sweep parks them.
             if not aside and name != record.job and not has_notes(user_directory, record.job, record.uid):
                 trash.put(root, record.job, user_directory.fd, label)
     if os.path.isdir(parked.path(root, record)):

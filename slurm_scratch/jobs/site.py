@@ -46,7 +46,7 @@ def _beside_conf() -> str:
 
 
 def note_missed_epilog(job: str, started: float) -> None:
-    """For `scratch check`, once the sweep has taken away what showed it."""
+    """Keep the fact for `scratch check`, since the sweep is about to remove the record that shows it."""
     with suppress(OSError):  # A full /run must not stop the sweep.
         places.write(f"{places.RUN}/missed-epilog", f"{job} {started}")
 
@@ -58,7 +58,7 @@ def missed_epilogs(since: float) -> set[str]:
 
 
 def _recall() -> dict[str, str]:
-    """Empty until the first hook after a boot."""
+    """What `remember` kept, which is nothing until the first hook after a boot."""
     known: dict[str, str] = loads(places.read(f"{places.RUN}/site") or "{}")
     return known
 

@@ -27,7 +27,7 @@ def put(root: str, name: str, parent: int | None, label: str) -> bool:
 
 
 def put_each(root: str, names: list[str], parent: int, label: str) -> None:
-    """As one item. It is filled out of sight, since a sweep may be emptying the trash."""
+    """Move `names` as one item. They are gathered elsewhere, since a sweep may be emptying the trash."""
     places.make_directory(filling := places.state(root, "filling"), 0o700)
     try:
         for name in names:
@@ -38,7 +38,7 @@ def put_each(root: str, names: list[str], parent: int, label: str) -> None:
 
 
 def read_all(root: str) -> list[Item]:
-    """Oldest first. Only root may look."""
+    """What is in the trash, oldest first. Only root may look."""
     items = []
     for name in places.names(places.state(root, "trash")):
         since, _, rest = name.partition(".")
@@ -48,7 +48,7 @@ def read_all(root: str) -> list[Item]:
 
 
 def delete(root: str, item: Item, tick: Callable[[], None] = lambda: None) -> None:
-    """Also logs how much a job held. Raises the first obstacle."""
+    """Delete the item and, if it was a job's, log how much it held. Raises the first obstacle."""
     parent, name = os.path.split(item.path)
     gone = history.Deleted()
     with tree.Directory(parent) as directory:

@@ -161,7 +161,7 @@ def delete(
 
 
 def stat_each(path: str, take: Callable[[os.stat_result], None]) -> None:
-    """All at or below `path`, until `take` raises an OSError. Only the path of its parent is trusted."""
+    """Call `take` on all at or below `path`, until it raises an OSError. Only `path`'s parent is trusted."""
 
     def look(directory: Directory, name: str) -> None:
         try:
@@ -216,7 +216,7 @@ def measure(path: str, tick: Callable[[], None] = lambda: None) -> int:
 
 
 def count(paths: list[str], patience: float) -> Size:
-    """What they hold of the disk, as far as that can be counted in `patience` seconds."""
+    """What `paths` hold of the disk, as far as that can be counted in `patience` seconds."""
     end = time.monotonic() + patience
 
     def tick() -> None:

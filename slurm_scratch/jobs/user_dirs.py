@@ -22,14 +22,14 @@ _TRIES = 5
 
 
 def open_for(root: str, user: str) -> Directory | None:
-    """None if it is missing, or if the site has mounted something there."""
+    """The user's directory in scratch/, or None if it is missing or the site has mounted something there."""
     with suppress(OSError), Directory(layout.scratch_dir(root)) as scratch:
         return Directory(user, scratch)
     return None
 
 
 def make(root: str, area: str, record: Record, mode: int = 0o700) -> Directory:
-    """Under the jobs' lock: the user's directory in `area`."""
+    """Under the jobs' lock: open the user's directory in `area`, making it if need be."""
     with Directory(area) as parent:
         for _ in range(_TRIES):
             if directory := parent.child(record.user):
@@ -48,7 +48,7 @@ def make(root: str, area: str, record: Record, mode: int = 0o700) -> Directory:
 
 
 def _set_aside(parent: Directory, name: str) -> str:
-    """For what is in the way, and is not ours to delete."""
+    """Rename something that is in the way, and is not ours to delete. Returns its new name."""
     aside = f"{name[:200]}.{os.urandom(4).hex()}"
     os.rename(name, aside, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
     return aside
@@ -73,6 +73,7 @@ def begin_lease(root: str, user: str, directory: Directory) -> None:
 
 
 def is_kept(root: str, user: str, name: str) -> bool:
+    """Whether `name` is not ours to clean: the user has no lease, or the name was there before it."""
     return not os.path.isdir(lease(root, user)) or os.path.exists(f"{lease(root, user)}/{name}")
 
 
@@ -94,7 +95,7 @@ def strays(root: str, user: str, directory: Directory) -> Iterator[str]:
 
 
 def _owner(entry: os.DirEntry[str], directory: Directory) -> int | None:
-    """None if it has gone, or is a mount. A user's FUSE mount refuses root, or may never answer."""
+    """None for an entry that has gone, or is a mount. A user's FUSE mount refuses root, or may hang."""
     with suppress(OSError):
         if not entry.is_dir(follow_symlinks=False):
             return entry.stat(follow_symlinks=False).st_uid
@@ -119,7 +120,7 @@ def _has_job(root: str, user: str, directory: Directory) -> bool:
 
 
 def end_lease(root: str, user: str) -> bool:
-    """Under the jobs' lock: end it, unless the user has a job here. False if strays must go first."""
+    """Under the jobs' lock: end the lease, unless the user has a job here. False if strays must go first."""
     if directory := open_for(root, user):
         with directory:
             if _has_job(root, user, directory):

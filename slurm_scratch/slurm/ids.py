@@ -19,9 +19,9 @@ _ID = re.compile(
 
 class JobId(NamedTuple):
     number: int
-    # Of an array, if not all.
+    # The tasks of an array, or nothing for all of them.
     tasks: tuple[range, ...] = ()
-    # Of a heterogeneous job.
+    # The component of a heterogeneous job.
     component: int | None = None
 
     def has_task(self, task: str) -> bool:
@@ -44,7 +44,7 @@ def parse(text: str) -> JobId:
 
 
 class QueuedJob(NamedTuple):
-    # Tasks that have yet to start share their array's.
+    # Tasks that have yet to start share their array's number.
     number: int
     # 12, 12_3 or 12+1.
     shown: str

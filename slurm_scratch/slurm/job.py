@@ -28,7 +28,7 @@ class Job:
     id: str
     # The nodes of each component. Only a heterogeneous job has more than one.
     groups: tuple[tuple[str, ...], ...]
-    # The job may have more nodes than these.
+    # Whether the job may have more nodes than these.
     is_part: bool = False
 
     @property

@@ -12,7 +12,7 @@ from slurm_scratch import process
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist, slurm_config
 
-# This and 0 stand for no limit on an epilog.
+# This value and 0 both stand for no limit on an epilog.
 _NO_LIMIT = 65534
 _LONGEST_ANSWER = 10
 # The flags that a node in service may have.
@@ -42,7 +42,7 @@ class Power:
         return process.run(["scontrol", "--oneliner", *words], timeout=self._timeout, env=self._env).stdout
 
     def suspend_time(self) -> float:
-        """As the function of that name, or 0 if the controller does not say."""
+        """How long the node may be idle, or 0 if the controller does not say."""
         try:
             config, own = self._scontrol("show", "config"), self._scontrol("show", "node", self._node)
             return suspend_time(self._node, own, self._scontrol("--all", "show", "partition"), config)
@@ -60,7 +60,7 @@ class Power:
         self._scontrol("update", f"SuspendExcNodes{'+' if wanted else '-'}={self._node}")
 
     def restart_idle_time(self) -> bool:
-        """False for a node that is out of service, since the only way would put it back in."""
+        """Returns False for a node that is out of service, since the command would put it back in service."""
         state, *flags = _field(self._scontrol("show", "node", self._node), "State").split("+")
         if state in ("ALLOCATED", "MIXED"):
             return True

@@ -37,7 +37,7 @@ class Started(NamedTuple):
 
 
 def _started(selection: str, env: Mapping[str, str], timeout: float) -> dict[str, Started]:
-    """Raises if in any doubt."""
+    """The jobs that have started, of those that the option `selection` picks. Raises if in any doubt."""
     # --states would leave out a running job that has a flag, such as SIGNALING or RESIZING.
     command = [*_SQUEUE, selection, "--Format=JobID:12,RestartCnt:12,State:20,StartTime:20"]
     listed = process.run(command, timeout=timeout, env={**env, "SLURM_TIME_FORMAT": "%s"}).stdout
@@ -90,7 +90,7 @@ def requested(job: str, gres: str, env: Mapping[str, str], timeout: float) -> in
 
 
 def gres_count(request: str, gres: str) -> int:
-    """From a list such as 'gres:gpu:2,gres:scratch:10', or 'gres/scratch:fast:1K' since Slurm 23.02."""
+    """How many of `gres` a list has, such as 'gres:scratch:10' or, since 23.02, 'gres/scratch:fast:1K'."""
     total = 0
     for item in request.split(","):
         name, *rest = re.split("[:=]", re.sub("^gres[:/]", "", item))
@@ -101,6 +101,6 @@ def gres_count(request: str, gres: str) -> int:
 
 
 def number(text: str) -> int | None:
-    """As Slurm writes it, where 2K is 2048."""
+    """Parse a number as Slurm writes it, where 2K is 2048."""
     match = re.fullmatch(r"([0-9]{1,20})([kmgtp]?)", text.lower())
     return int(match[1]) * 1024 ** " kmgtp".index(match[2] or " ") if match else None

@@ -36,7 +36,7 @@ except ImportError as error:
     sys.exit("it has Python %s, but this command has %s, and there: %s" % (python, wanted, error))
 main()
 """
-# These explain no failure. The second is srun's word on an agent's checking that it is still there.
+# These lines explain no failure. srun prints the second when an agent checks that srun is still there.
 _CHATTER = re.compile("cpu.bind|eio_message_socket_accept")
 
 
@@ -92,7 +92,7 @@ class Step:
         self._sruns.append((srun, lines, watcher))
 
     def send(self, message: Message) -> None:
-        """To every agent. This never blocks, even if one of them has stopped reading."""
+        """Send to every agent. This never blocks, even if one of them has stopped reading."""
         line = as_line(message)
         for _, lines, _ in self._sruns:
             lines.put(line)
@@ -136,7 +136,7 @@ class Step:
 
 
 def _srun(job: Job, count: int) -> list[str]:
-    """Anything less starts too many tasks, or blocks, in some shape of job."""
+    """With any of these options left out, srun starts too many tasks, or blocks, in some shape of job."""
     return [
         *("srun", f"--jobid={job.id}", "--job-name=scratch", "--overlap", f"--nodes={count}"),
         *(f"--ntasks={count}", "--ntasks-per-node=1", "--mem=0", "--gres=none", "--cpu-bind=none"),

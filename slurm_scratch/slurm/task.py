@@ -17,7 +17,7 @@ PULSE = 1.0
 
 
 class _Stdin(io.RawIOBase):
-    """It ends when srun does. Slurm leaves it open after a SIGKILL, which a batch script's end can bring."""
+    """A stdin that ends with srun. Slurm leaves the real one open if srun is killed, as at a script's end."""
 
     def readable(self) -> bool:
         return True

@@ -42,7 +42,7 @@ def _is_sweep_due(config: Config) -> bool:
 
 
 def _delete_if_small(root: str, record: Record) -> bool:
-    """The work is a child's, since a call that waits for the disk cannot be given up."""
+    """Whether the job's trash is gone. A child deletes it, as a wait for the disk cannot be given up."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:

@@ -1,4 +1,4 @@
-"""Takes a job's directory away, in a time that nothing in it can stretch."""
+"""Takes a job's directory away. What the directory holds cannot make that take longer."""
 
 import time
 
@@ -48,7 +48,7 @@ def run(config: Config, job: str, restarts: str, described: Record | None) -> tu
 
 
 def _request_hold(config: Config, job: str, ended: Record | None, began: float) -> None:
-    """If the job's results have been parked, or are yet to be."""
+    """Ask for `rescue.hold` if the job's results have been parked, or are yet to be."""
     unsaved = [(config, ended)] if ended and parked.find(config.root, ended.name) else []
     for each in settings.each_root(config):
         running = [record for record in records.read_all(each.root) if job in record.components]

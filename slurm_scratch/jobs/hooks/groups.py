@@ -1,8 +1,8 @@
 """`python -I -m slurm_scratch.jobs.hooks.groups ROOT JOBID`: notes a job's groups, for its rescue.
 
 Under nss_slurm they can be looked up only inside a step, and no hook is told them. Nothing that the user
-writes could be trusted, so they are read from the kernel, off the job's first process on this node. Only
-there does the prolog start this, and it ends with that process's arrival or with the job.
+writes could be trusted, so they are read from the kernel, off the job's first process on this node. The
+prolog starts this only under nss_slurm. It ends when that first process appears, or when the job ends.
 """
 
 import contextlib

@@ -141,7 +141,10 @@ def _is_same_attempt(old: Record, new: Record) -> bool:
 
 
 def _build(config: Config, record: Record, user_directory: Directory) -> str:
-    """It is made where its user cannot reach it, nor pass ACLs down to it, then moved into place."""
+    """Make the job's directory where its user cannot reach it or pass ACLs down to it, then move it in.
+
+    Returns why its limit is not in force, if it is not.
+    """
     new = places.state(config.root, "new")
     trash.put(config.root, new, None, "unfinished")
     os.mkdir(new, 0o700)
@@ -159,7 +162,7 @@ def _build(config: Config, record: Record, user_directory: Directory) -> str:
             raise
         from slurm_scratch.jobs import quota
 
-        # Its owner has put the parent in a project, and nothing can be moved into one.
+        # The user has put their directory in a quota project, and nothing can be moved into one.
         quota.assign(user_directory, 0)
         os.rename(new, record.job, dst_dir_fd=user_directory.fd)
     return unenforced

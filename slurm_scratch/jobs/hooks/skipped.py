@@ -43,8 +43,11 @@ def lines(config: Config, job: str, attempt: int) -> list[str]:
 
 
 def _may_start(root: str, earlier: Record, directory: Directory) -> bool:
-    """Where `earlier` has not been seen to end, it may be this very attempt: a job that a requeued one has
-    submitted inherits its restart count. Or sbcast or ssh may have used the directory before any task."""
+    """Whether this task may give the job a new directory.
+
+    Where `earlier` has not been seen to end, it may be this very attempt: a job that a requeued one has
+    submitted inherits its restart count. Or sbcast or ssh may have used the directory before any task.
+    """
     job = earlier.job
     is_open = earlier.boot == boot_id() and os.path.exists(records.path(root, job))
     if not (is_open or exports.is_published(job)) or requeued.successor(root, earlier):
@@ -71,7 +74,7 @@ def _last_change(directory: Directory, name: str) -> float:
 
 
 def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> None:
-    """Only the first task does anything. One that is killed midway leaves the rest to the next."""
+    """Move the old directory aside, and make a new one. If this task is killed, the next one finishes."""
     job, parent = earlier.job, directory.fd
     ended, mark = requeued.ENDED.format(job), requeued.STARTED.format(job)
     if not (started := requeued.successor(root, earlier)) or started.boot != boot_id():
@@ -95,7 +98,7 @@ def _start(root: str, earlier: Record, attempt: int, directory: Directory) -> No
 
 
 def _put_back(job: str, directory: Directory) -> None:
-    """On a full disk. Root would not look for the earlier attempt's results under their new name."""
+    """Undo a `_start` that failed, as on a full disk. Root would not find the results that it renamed."""
     if directory.has(ended := requeued.ENDED.format(job)) and not directory.has(job):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(requeued.STARTED.format(job), dir_fd=directory.fd)

@@ -41,7 +41,7 @@ def serve(hook: str, work: Callable[[str, Mapping[str, str]], None], deadline: f
 
 
 def _variables(pid: str, request: int) -> dict[str, str]:
-    """What Slurm gave the script. Raises if that has ended: its id may now be anyone's."""
+    """The variables that Slurm gave a waiting script. Raises if it has ended, as `pid` may be reused."""
     text = places.read(f"/proc/{pid}/environ") or ""
     if not os.path.samestat(os.stat(f"/proc/{pid}/fd/8"), os.fstat(request)):
         raise ProcessLookupError

@@ -23,18 +23,18 @@ _LONGEST_TAIL = 8192
 
 
 class Exit(NamedTuple):
-    # Empty if it succeeded.
+    # Why the process failed, or nothing.
     failure: str
     # The end of its stderr.
     said: str = ""
-    # By someone else, rather than by a crash.
+    # Whether someone else killed it. A crash does not count.
     killed: bool = False
 
 
 def run(
     record: Record, module: str, arguments: list[str], memory: int, timeout: float, name: str = ""
 ) -> Exit:
-    """`name` is that of the parked job, if this is its copy."""
+    """`name` is the NAME of the parked results, if the module is to copy them."""
     groups, env = _account(record)
     prctl = ctypes.CDLL(None).prctl
 

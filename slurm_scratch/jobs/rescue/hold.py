@@ -25,7 +25,7 @@ _QUIET = 5
 
 
 def deadline_of(item: Parked) -> float:
-    """0 if these results have had no hold in this boot."""
+    """When the hold of these results ends, or 0 if they have had none in this boot."""
     return float(places.read(parked.in_memory(item.name, "held")) or 0)
 
 
@@ -98,7 +98,7 @@ def _tell(item: Parked, is_kept_on: bool) -> None:
 
 
 def _epilog_deadline(config: Config, began: float) -> float:
-    """0 if Slurm leaves this node on."""
+    """When the epilog must stop waiting, or 0 if Slurm leaves this node on."""
     limit = power.epilog_limit(site.client_env())
     # A site's own epilog needs some of Slurm's limit too.
     longest = min(config.rescue.hold, limit * 3 / 4, limit - 5)
@@ -106,7 +106,7 @@ def _epilog_deadline(config: Config, began: float) -> float:
 
 
 def _finish_epilog(config: Config, job: str, name: str, deadline: float) -> None:
-    """For an epilog that could not park the results, as when another process had the lock for too long."""
+    """Repeat an epilog that could not park the results, as when another process kept the lock too long."""
     while (record := records.running(config.root, parked.job_of(name))) and record.name == name:
         if parked.find(config.root, name):  # They stay in place on a read-only disk.
             return

@@ -26,7 +26,7 @@ def _has_no_epilog(item: Parked) -> bool:
 
 
 def start_if_needed(config: Config) -> None:
-    """For a sweep, before it starts the rescues, since those tell their users the deadline."""
+    """A sweep calls this before it starts the rescues, since those tell their users the deadline."""
     items = list(filter(_has_no_epilog, parked.read_all(config.root)))
     new = [
         item for item in items if time.time() < item.since + config.rescue.hold and not hold.deadline_of(item)
@@ -39,7 +39,7 @@ def start_if_needed(config: Config) -> None:
 
 
 def end_if_forgotten() -> None:
-    """For the end of every sweep, since a node may come back from a crash with no disk, or a blank one."""
+    """Every sweep ends with this, since a node may come back from a crash with no disk, or a blank one."""
     if (node := places.read(hold.exclusion_mark())) and not places.is_locked(_LOCK):
         background.start("jobs.rescue.keep_on", node)
 
@@ -81,7 +81,7 @@ class _Keeper:
 def main(node: str) -> None:
     # A shutdown must end the exclusion, as a stateless node forgets the mark.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    # One that is at work sees to all results. The patience is for one that is just ending.
+    # The process that has the lock sees to all results. The wait is in case it is just ending.
     with contextlib.suppress(TimeoutError), places.Lock(_LOCK, 30):
         keeper = _Keeper(node)
         try:

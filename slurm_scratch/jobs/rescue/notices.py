@@ -23,7 +23,7 @@ _KEEP, _TIMEOUT = 30 * 86400, 60
 
 
 def tell(config: Config, record: Record, logs: str, message: str, *, is_drop: bool = False) -> str:
-    """Why the user could not be told, or nothing."""
+    """Give the user a message. Returns why that failed, or nothing."""
     arguments = ["tell", logs, f"{record.job}.{record.node}", message.replace("\0", "")]
     if is_drop:
         arguments.append(str(record.attempt))

@@ -1,4 +1,4 @@
-"""Holds rescues to rescue.parallel at once, of which one user gets at most half.
+"""Runs at most rescue.parallel rescues at once, of which one user gets at most half.
 
 So a user whose file server is dead holds up nobody else. A sweep marks the rescues that are due, and
 starts those that have room. Each that ends starts the next.
@@ -31,7 +31,7 @@ def _share(config: Config) -> int:
 
 
 def start(config: Config) -> set[str]:
-    """The names of those that were started: first tries first, and then whichever has waited longest."""
+    """Start queued rescues, and return their names. First tries go first, then the longest waiting."""
     items, started = parked.read_all(config.root), set()
     running = [item for item in items if parked.is_being_rescued(item)]
     at_work = Counter(item.record.uid for item in running)
@@ -46,7 +46,7 @@ def start(config: Config) -> set[str]:
 
 @contextlib.contextmanager
 def turn(config: Config, name: str) -> Iterator[Parked | None]:
-    """The job, if it is still queued and has room. Two sweeps may each have started all that there was."""
+    """Yields the results if their rescue is still queued and has room. Two sweeps may have started it."""
 
     def take_one(kind: str, count: int) -> bool:
         for number in range(count):

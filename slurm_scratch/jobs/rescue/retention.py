@@ -61,7 +61,7 @@ def _is_due(config: Config, item: Parked) -> bool:
 
 
 def was_last_try(config: Config, item: Parked, began: float) -> bool:
-    """Expired results go after one more failure. It must be one that says something about their DEST."""
+    """Whether results go if the try at `began` fails: they have expired, and the try was a fair one."""
     # A clean-up that kills every try still lets each make progress.
     end = _expiry(config, item) + (config.rescue.keep if item.killed else 0)
     return began >= end and not _is_early_in_boot(item) and not item.in_place
@@ -113,7 +113,7 @@ def crowding(config: Config) -> str:
 
 
 def _droppable(config: Config, report: Report) -> list[Parked]:
-    """Those that have failed, and have been trimmed to their results."""
+    """The parked jobs whose rescue has failed and that have been trimmed, or all if rescue is off."""
     gone = report.paths("drop")
     return [
         item
@@ -124,17 +124,17 @@ def _droppable(config: Config, report: Report) -> list[Parked]:
 
 
 def over_limit(items: list[Parked], limit: int) -> list[Parked]:
-    """Those to drop: any that could never fit, then as many as it takes."""
+    """The results to drop: any that could never fit in `limit`, then others until the rest do."""
     kept = [item for item in items if item.size <= limit]
     excess = sum(item.size for item in kept) - limit
     return [item for item in items if item.size > limit] + _oldest_of_largest_users(kept, excess)
 
 
 def to_free(items: list[Parked], needed: int) -> list[Parked]:
-    """As many as it takes. Jobs gain nothing from results that are a sliver of what they lack."""
+    """The results to drop for `needed` bytes. Users who hold too little of that to help are spared."""
     sizes = _by_user(items)
-    sliver = needed / 10 / max(len(sizes), 1)
-    return _oldest_of_largest_users([item for item in items if sizes[item.record.uid] >= sliver], needed)
+    least = needed / 10 / max(len(sizes), 1)
+    return _oldest_of_largest_users([item for item in items if sizes[item.record.uid] >= least], needed)
 
 
 def _by_user(items: list[Parked]) -> Counter[int]:
@@ -145,7 +145,7 @@ def _by_user(items: list[Parked]) -> Counter[int]:
 
 
 def _oldest_of_largest_users(items: list[Parked], amount: int) -> list[Parked]:
-    """The oldest of whoever holds the most, so that one user's failures do not push out another's."""
+    """Choose the oldest of whoever holds the most, so that one user's failures do not cost another's."""
     kept, chosen = sorted((item for item in items if item.size), key=lambda item: item.since), []
     while amount > 0 and kept:
         [(uid, _)] = _by_user(kept).most_common(1)

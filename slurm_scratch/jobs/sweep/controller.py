@@ -18,7 +18,7 @@ class Controller:
         self._restarts: dict[str, dict[str, int]] = {}
 
     def jobs_on(self, node: str) -> dict[str, int] | None:
-        """The uid of each, or None if there is no answer."""
+        """The uid of each job on the node, or None if Slurm does not answer."""
         if node not in self._jobs:
             try:
                 self._jobs[node] = queue.jobs_on(node, site.client_env(), _SQUEUE_TIMEOUT)

@@ -19,7 +19,7 @@ _ROOM_WANTED = f"{places.RUN}/room-wanted"
 
 
 class Pace:
-    """Within this context, each call sets the process's priority, looking at the disk once a second."""
+    """Keeps this process at idle priority unless the disk is short. Each call may look, once a second."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -83,7 +83,7 @@ def empty(config: Config, report: Report, *, patience: float = 0, then: Callable
 
 
 def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool) -> None:
-    """For `empty` to call: after the trash, jobs get space from the cache, and last from parked results."""
+    """Once the trash is empty, free what jobs still lack: from the cache, and last from parked results."""
     if not (thorough or space.shortfall(config) or mounts.is_in_memory(config.root)):
         return
     from slurm_scratch.jobs.sweep import evict
@@ -102,7 +102,7 @@ def make_room(config: Config, report: Report, pace: Pace, *, thorough: bool) -> 
 
 
 def _await_freed_space(config: Config, pace: Pace) -> None:
-    """Until the shortfall stops falling: XFS frees a deleted file's blocks in the background."""
+    """Wait until the shortfall stops falling, as XFS frees a deleted file's blocks in the background."""
     before = float("inf")
     while True:
         for item in trash.read_all(config.root):

@@ -30,7 +30,7 @@ def update(root: str) -> None:
 
 
 def last_known() -> tuple[list[Holder], float | None]:
-    """The list and its time, with any job that has started since. This reads nothing from the root."""
+    """The saved list and its time, with any job that has started since. This reads no scratch disk."""
     jobs, listed = roster.load_jobs()
     for job in places.names(layout.EXPORTS):
         user_directory, leader = os.path.split(jobdir.published(job).path)

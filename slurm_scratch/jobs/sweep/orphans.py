@@ -34,7 +34,7 @@ from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.sweep.controller import Controller
 from slurm_scratch.jobs.tree import Directory
 
-# Strays go so many at a time, since hooks wait for the lock.
+# Strays are moved in batches with a pause between, since hooks wait for the lock.
 _BATCH, _PAUSE = 200, 0.02
 
 
@@ -86,7 +86,7 @@ def _why_ended(root: str, record: Record, controller: Controller, thorough: bool
 
 @contextlib.contextmanager
 def _locked(root: str, user: str) -> Iterator[bool]:
-    """Shuts out the hooks, and tasks that have had no prolog. False if one of those is at work."""
+    """Shuts out the hooks, and tasks that have had no prolog. Yields False if such a task is at work."""
     with places.Lock(), user_dirs.open_for(root, user) or contextlib.nullcontext() as directory:
         yield not directory or places.try_lock(directory.fd)
 
@@ -151,7 +151,7 @@ def _is_kept(root: str, record: Record, directory: Directory) -> bool:
 
 
 def _discard_strays(root: str, user: str, directory: Directory) -> bool:
-    """False if a job of the user's has come meanwhile."""
+    """Returns False if a job of the user's has come meanwhile."""
     while True:
         with _locked(root, user) as is_locked:
             if not is_locked or user_dirs.is_in_use(root, user, directory):
@@ -214,7 +214,7 @@ def _lost_records(config: Config, user: str) -> list[Record]:
 
 
 def _job_ids(directory: Directory) -> dict[str, str]:
-    """For each name that a job's directory can have. A link's text is only a label for a renamed one."""
+    """The job id for each name that may be a job's directory. A link's text gives a renamed one its id."""
     names = os.listdir(directory.fd)
     jobs = {name: "0" for name in names if name.startswith(jobdir.RENAMED)}
     for name in filter(re.compile("[0-9]{1,10}").fullmatch, names):
