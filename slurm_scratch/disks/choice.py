@@ -58,14 +58,16 @@ def out_of_scope(disk: Disk, policy: Disks) -> str | None:
     return None
 
 
-def rejection(disk: Disk, policy: Disks) -> str | None:
-    """Why this disk must not join a new array, or None if it may."""
-    if why := out_of_scope(disk, policy):
-        return why
+def why_unavailable(disk: Disk) -> str | None:
     if disk.probe_error:
         return f"cannot be probed: {disk.probe_error}"
-    if disk.busy:
-        return f"busy: {disk.busy}"
+    return f"busy: {disk.busy}" if disk.busy else None
+
+
+def rejection(disk: Disk, policy: Disks) -> str | None:
+    """Why this disk must not join a new array, or None if it may."""
+    if why := out_of_scope(disk, policy) or why_unavailable(disk):
+        return why
     if disk.signatures:
         return f"holds {', '.join(signature.kind for signature in disk.signatures)}"
     return None
@@ -88,13 +90,16 @@ def why_passed_over(disk: Disk, chosen: Iterable[Disk], policy: Disks) -> str:
 
 
 def choose(eligible: list[Disk], policy: Disks) -> list[Disk]:
-    """The named partitions, and of the best kind of disk either all or the like ones with most space."""
+    """The named partitions, and whole disks of the best kind.
+
+    Unless disks.use is all, the whole disks are those of one model and size that give the most space.
+    """
     ordered = sorted(eligible, key=lambda disk: disk.id)
     groups: dict[object, list[Disk]] = {}
     whole = [disk for disk in ordered if not disk.parent]
     best_rank = min((rank(disk, policy) for disk in whole), default=0)
     for disk in whole:
         if rank(disk, policy) == best_rank:
-            groups.setdefault(policy.use == "all" or _likeness(disk), []).append(disk)
+            groups.setdefault("all" if policy.use == "all" else _likeness(disk), []).append(disk)
     best = max(groups.values(), key=lambda group: (sum(d.size for d in group), len(group)), default=[])
     return best + [disk for disk in ordered if disk.parent]

@@ -8,10 +8,11 @@ _MOUNT_OPTIONS = "noatime,nosuid,nodev"
 
 
 def overwrites(command: Command) -> bool:
-    """Whether it destroys what is on the devices that it names."""
-    if command[0] == "mdadm":
-        return "--create" in command or "--add" in command
-    return command[0] in ("wipefs", "blkdiscard", "mkfs.xfs", "mkfs.ext4")
+    """Whether the command destroys what is on the devices that it names."""
+    program, *arguments = command
+    if program == "mdadm":
+        return "--create" in arguments or "--add" in arguments
+    return program in ("wipefs", "blkdiscard", "mkfs.xfs", "mkfs.ext4")
 
 
 def erase(device: str) -> Command:
@@ -22,7 +23,7 @@ def erase(device: str) -> Command:
 def create(array: str, level: int, members: list[str]) -> list[Command]:
     # An earlier array's filesystem would show through in this one, so the start of the data is zeroed.
     zero: list[Command] = [("blkdiscard", "--zeroout", "--length=8MiB", member) for member in members]
-    # With any as its host, the array keeps its name when the node's changes.
+    # With --homehost=any, the array keeps its name when the node's changes.
     options = [f"--name={ARRAY_NAME}", "--homehost=any", "--metadata=1.2", "--data-offset=4M"]
     options += [f"--level={level}", f"--raid-devices={len(members)}"]
     if level != 1:
@@ -45,7 +46,7 @@ def stop(array: str) -> Command:
 
 
 def make_filesystem(device: str, kind: str) -> list[Command]:
-    """A filesystem that mkfs left half made keeps the first label. Discarding can take minutes."""
+    """LABEL is set last, so a half-made filesystem lacks it. No block is discarded: that can take minutes."""
     if kind == "xfs":
         return [
             ("mkfs.xfs", "-q", "-K", "-m", "reflink=1", "-L", UNFINISHED_LABEL, device),

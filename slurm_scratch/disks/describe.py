@@ -68,7 +68,7 @@ def plan(chosen: Plan) -> dict[str, Any]:
 
 
 def plan_text(chosen: Plan) -> str:
-    """The log of a good boot is what later tells which disk a missing member was."""
+    """Members are listed by number, so that an earlier boot's log shows which disk has gone missing."""
     lines = [chosen.summary]
     for slot, disk in enumerate(chosen.members):
         if chosen.is_new_array:

@@ -1,4 +1,4 @@
-"""Blank disks that scratch could use and does not, and the steps to them. No disk is opened."""
+"""Blank disks that scratch could use and does not, and how to add them. No disk is opened."""
 
 import os
 from collections.abc import Sequence
@@ -36,9 +36,8 @@ def _mounted(root: str) -> Mounted | None:
     top = roster.sysfs(device).resolve()
     if not (level := roster.attribute(top / "md/level")):
         return Mounted({f"/dev/{top.name}"})
-    return Mounted(
-        {f"/dev/{name}" for name in os.listdir(top / "slaves")}, f"/dev/{top.name}", level != "raid0"
-    )
+    members = {f"/dev/{name}" for name in os.listdir(top / "slaves")}
+    return Mounted(members, f"/dev/{top.name}", is_mirror=level != "raid0")
 
 
 def judge(config: Config, disks: Sequence[Disk], mounted: Mounted | None) -> tuple[str, str] | None:
@@ -56,7 +55,7 @@ def judge(config: Config, disks: Sequence[Disk], mounted: Mounted | None) -> tup
     blank = [disk for disk in blank if rank(disk, policy) == best_rank]
     if not blank or (mounted and mounted.is_mirror):  # A blank disk is a mirror's spare.
         return None
-    names = f"{', '.join(disk.id for disk in blank)} {'are' if blank[1:] else 'is'} blank"
+    names = f"{', '.join(disk.id for disk in blank)} {'are' if len(blank) > 1 else 'is'} blank"
     unused, otherwise = sum(disk.size for disk in blank), "or else put the blank disks in disks.exclude"
     if not (mounted and used):
         steps = f"drain the node, empty or unmount {root}, and run `scratch provision`"

@@ -83,7 +83,7 @@ class Disk:
 
     @property
     def kind(self) -> str:
-        """As in disks.kinds, or empty if it is none of those."""
+        """The disk's name in disks.kinds, or empty if it is of none of those kinds."""
         if self.nvme:
             return "nvme"
         if self.transport != "ata":
@@ -92,7 +92,7 @@ class Disk:
 
     @property
     def ours(self) -> bool:
-        """Whether provisioning made all that is on it."""
+        """Whether provisioning made all that is on this disk."""
         return bool(self.signatures) and all(map(_made_by_us, self.signatures))
 
 

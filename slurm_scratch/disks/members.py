@@ -11,16 +11,16 @@ from slurm_scratch.text import say
 
 
 def remember(root: str, *, is_new: bool) -> None:
-    """After a run that succeeded. `is_new` if it made the filesystem."""
+    """Note the root's disks after provisioning has succeeded. `is_new` says that it made the filesystem."""
     before, device = roster.load(root), roster.mounted_device(root)
     is_same_mount = before and (before.boot, before.device) == (boot_id(), device) and not is_new
     if before and is_same_mount and roster.failed(before).is_lost:
         return
     members, wanted = _under(device) if device else ([], 0)
+    links, numbers = {m.link for m in members}, {m.number for m in members}
     try:
-        if before and not is_new and {m.link for m in before.members} & {m.link for m in members}:
+        if before and not is_new and any(m.link in links for m in before.members):
             if len(members) < wanted:  # A mirror that lacks a disk.
-                links, numbers = {m.link for m in members}, {m.number for m in members}
                 members += [m for m in before.members if m.link not in links and m.number not in numbers]
         else:
             if before:
@@ -36,7 +36,7 @@ def remember(root: str, *, is_new: bool) -> None:
 
 
 def name_missing(root: str) -> None:
-    """After a run that failed."""
+    """Name the disks that have gone, after provisioning has failed."""
     if (known := roster.load(root)) and (missing := roster.failed(known).disks):
         _say_what_went(known, missing)
 

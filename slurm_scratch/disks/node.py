@@ -25,7 +25,7 @@ def require_real_node() -> None:
     try:
         confined = (
             os.stat("/proc/self/ns/pid").st_ino != _HOST_PID_NAMESPACE
-            or _place("/") != _place("/proc/1/root")
+            or _identity("/") != _identity("/proc/1/root")
             or not os.path.exists("/run/udev/control")
         )
     except OSError:
@@ -37,8 +37,8 @@ def require_real_node() -> None:
         )
 
 
-def _place(directory: str) -> tuple[int, list[str]]:
-    """Its inode and its mount's id, which differs in a bind mount and in another mount namespace."""
+def _identity(directory: str) -> tuple[int, list[str]]:
+    """The directory's inode, and its mount's id, which differs in a bind mount or another namespace."""
     descriptor = os.open(directory, os.O_PATH)
     try:
         details = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
@@ -48,7 +48,8 @@ def _place(directory: str) -> tuple[int, list[str]]:
 
 
 def settle() -> None:
-    """udev opens each disk that changes, and assembles arrays. A slow queue may be another device's."""
+    """Wait for udev, which opens each disk that changes, and assembles arrays."""
+    # Another device may be what keeps udev busy, so a timeout is no failure.
     with contextlib.suppress(ScratchError):
         process.run(["udevadm", "settle", "--timeout=30"], timeout=40)
 
@@ -58,14 +59,14 @@ def observe(config: Config) -> Node:
     # Only candidates are opened, so that a dead network volume cannot hold up the boot.
     disks = probe(inventory.listing(), lambda disk: not out_of_scope(disk, config.disks))
     mounted = readiness.is_mount_point(config.root)
-    held = {signature.kind for disk in disks if disk.ours for signature in (disk.array or disk).signatures}
+    our_kinds = {found.kind for disk in disks if disk.ours for found in (disk.array or disk).signatures}
     return Node(
         disks=tuple(disks),
         root_mounted=mounted,
         root_data="" if mounted else data_below(config.root) or running_job(config.root),
         md_devices=frozenset(name for name in os.listdir("/sys/block") if name.startswith("md")),
         parallelcluster=_has_parallelcluster(),
-        lacks_ext4_quotas="ext4" in {config.disks.filesystem, *held} and _lacks_module("quota_v2"),
+        lacks_ext4_quotas="ext4" in {config.disks.filesystem, *our_kinds} and _lacks_module("quota_v2"),
         remembered=_remembered(config.root),
     )
 
@@ -94,11 +95,11 @@ def _lacks_module(name: str) -> bool:
 
 
 def data_below(root: str) -> str:
-    """The first file below `root`, if any. A boot without disks leaves directories and our own books."""
+    """The first file below `root`, if any. A boot without disks leaves directories and our own state."""
     if not os.path.isdir(root):
         return root if os.path.lexists(root) else ""
     state = layout.state_dir(root)
-    books = {f"{root}/.job", *(f"{state}/{name}" for name in ("trash", "users", "leases"))}
+    ignored = {f"{root}/.job", *(f"{state}/{name}" for name in ("trash", "users", "leases"))}
     pending, device = [root], os.stat(root).st_dev
     while pending:
         directory = pending.pop()
@@ -107,7 +108,8 @@ def data_below(root: str) -> str:
                 for entry in entries:
                     found = entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False) and found.st_dev == device:
-                        pending += [] if entry.path in books else [entry.path]
+                        if entry.path not in ignored:
+                            pending.append(entry.path)
                     elif state not in (directory, os.path.dirname(directory)):
                         return entry.path
         except OSError:

@@ -33,7 +33,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Plan:
-    """`assemble` ends in a mount, but what the array holds is looked at again before that."""
+    """An `assemble` plan ends in a mount, but the node is observed and planned for again before that."""
 
     action: Literal["keep", "plain", "fallback", "build", "rebuild", "assemble", "finish", "mount"]
     summary: str
@@ -54,15 +54,15 @@ class Unready(ScratchError):
 
 def plan(node: Node, config: Config, wipe: Sequence[str] = ()) -> Plan:
     """Raises ScratchError if there is no safe way to go on."""
-    doomed = _named_for_wiping(node.disks, config.disks, wipe)
+    to_wipe = _named_for_wiping(node.disks, config.disks, wipe)
     if node.root_mounted:
-        if doomed:
+        if to_wipe:
             raise ScratchError(f"{config.root} is mounted, so nothing is wiped", "unmount it first")
         return Plan("keep", f"{config.root} is already mounted, and is used as it is")
 
     # From here on, a disk that is to be wiped counts as blank.
-    disks = [replace(d, signatures=(), membership=None) if d in doomed else d for d in node.disks]
-    disks = [disk for disk in disks if disk.parent not in _paths(doomed)]
+    disks = [replace(d, signatures=(), membership=None) if d in to_wipe else d for d in node.disks]
+    disks = [disk for disk in disks if disk.parent not in _paths(to_wipe)]
     blank = [disk for disk in disks if not rejection(disk, config.disks)]
     if ours := _our_disks(disks, config.disks):
         _require_expected(len(ours) + len(blank), config.disks)
@@ -70,7 +70,7 @@ def plan(node: Node, config: Config, wipe: Sequence[str] = ()) -> Plan:
     else:
         result = _first_use(node, config, blank)
 
-    if unused := [disk for disk in doomed if disk.path not in _paths(result.members)]:
+    if unused := [disk for disk in to_wipe if disk.path not in _paths(result.members)]:
         hint = "check disks.use, and to grow an array, name all of its members too"
         raise ScratchError(f"{_ids(unused)} would not be used, so nothing is wiped", hint)
     if result.commands and node.root_data:
@@ -79,12 +79,15 @@ def plan(node: Node, config: Config, wipe: Sequence[str] = ()) -> Plan:
     notes = result.notes + _left_out(disks, result, config.disks) + _parallelcluster(node, config, result)
     if node.lacks_ext4_quotas:
         _refuse_ext4(result)
-    return replace(result, commands=(*_release(doomed), *result.commands), notes=notes, wiped=tuple(doomed))
+    steps = (*_stop_and_erase(to_wipe), *result.commands)
+    return replace(result, commands=steps, notes=notes, wiped=tuple(to_wipe))
 
 
 def _parallelcluster(node: Node, config: Config, result: Plan) -> tuple[str, ...]:
-    """Its script unmounts these disks and runs `pvcreate -y` on them, and fails the node if it cannot.
-    No order of units helps: systemd does not wait for the script, and on a first boot Chef runs it."""
+    """ParallelCluster's script unmounts instance storage and formats it, and fails the node if it cannot.
+
+    No order of units helps: systemd does not wait for the script, and on a first boot Chef runs it.
+    """
     taken = [disk for disk in result.members if any("Instance_Storage" in link for link in disk.ids)]
     if not (node.parallelcluster and taken):
         return ()
@@ -102,10 +105,10 @@ def _refuse_ext4(result: Plan) -> None:
     """An ext4 with the quota feature does not mount without the module, whatever the options."""
     problem = "this kernel has no quota_v2 module, without which scratch on ext4 does not mount"
     remedy = "install it (on Ubuntu, linux-modules-extra-$(uname -r))"
-    if any(command[0] == "mkfs.ext4" for command in result.commands):
+    if any(program == "mkfs.ext4" for program, *_ in result.commands):
         raise ScratchError(problem, f"{remedy}, or set disks.filesystem to xfs")
-    held = [(disk.array or disk).signatures for disk in result.members]
-    if result.action == "mount" and any(signature.kind == "ext4" for found in held for signature in found):
+    kinds = {signature.kind for disk in result.members for signature in (disk.array or disk).signatures}
+    if result.action == "mount" and "ext4" in kinds:
         raise ScratchError(problem, f"{remedy}, and provision again; the data is intact")
 
 
@@ -122,7 +125,7 @@ def _wipe_hint(disks: Sequence[Disk]) -> str:
 
 
 def _named_for_wiping(disks: Sequence[Disk], policy: Disks, names: Sequence[str]) -> list[Disk]:
-    doomed: list[Disk] = []
+    to_wipe: list[Disk] = []
     for name in names:
         found = [disk for disk in disks if has_id(disk, name)]
         if len(found) != 1:
@@ -131,19 +134,19 @@ def _named_for_wiping(disks: Sequence[Disk], policy: Disks, names: Sequence[str]
             raise UsageError(f"--wipe {name} {problem}", hint)
         if why := rejection(replace(found[0], signatures=()), policy):
             raise ScratchError(f"will not wipe {found[0].id} ({why})", _SEE_DEVICES)
-        if found[0] not in doomed:
-            doomed.append(found[0])
-    arrays = {disk.membership.uuid for disk in doomed if disk.membership}
-    if rest := [d for d in disks if d.membership and d.membership.uuid in arrays and d not in doomed]:
+        if found[0] not in to_wipe:
+            to_wipe.append(found[0])
+    arrays = {disk.membership.uuid for disk in to_wipe if disk.membership}
+    if rest := [d for d in disks if d.membership and d.membership.uuid in arrays and d not in to_wipe]:
         raise UsageError(f"--wipe names only part of an array, and not {_ids(rest)}", "name every member")
-    return doomed
+    return to_wipe
 
 
 def _stop_arrays(disks: Sequence[Disk]) -> list[Command]:
     return [commands.stop(path) for path in sorted({disk.array.path for disk in disks if disk.array})]
 
 
-def _release(disks: Sequence[Disk]) -> list[Command]:
+def _stop_and_erase(disks: Sequence[Disk]) -> list[Command]:
     return [*_stop_arrays(disks), *(commands.erase(disk.path) for disk in disks)]
 
 
@@ -204,7 +207,8 @@ def _require_remembered(node: Node, root: str) -> None:
 
 
 def _free_md_device(node: Node) -> str:
-    """A number, since /dev/md/NAME can appear late. Installers count up from 0, and udev down from 127."""
+    """The device is named by number, since /dev/md/NAME can appear late."""
+    # Installers count up from 0, and udev down from 127.
     return next(f"/dev/md{n}" for n in itertools.count(64) if f"md{n}" not in node.md_devices)
 
 
@@ -249,15 +253,15 @@ def _reuse(node: Node, config: Config, ours: list[Disk], blank: list[Disk]) -> P
     _require_expected(len(members), config.disks)
     built = _build(node, config, members)
     summary = f"{missing}, and its data is lost: erase the rest, {built.summary}"
-    return Plan("rebuild", summary, built.members, (*_release(ours), *built.commands), complete=False)
+    return Plan("rebuild", summary, built.members, (*_stop_and_erase(ours), *built.commands), complete=False)
 
 
 def _is_gone_for_good(node: Node, ours: list[Disk], blank: list[Disk], slot: int) -> bool:
     """Whether a lost member is here but blank, or has a blank disk in its bay. Any other may only be late."""
-    places = {member.number - 1: member for member in node.remembered if member.number}
+    by_slot = {member.number - 1: member for member in node.remembered if member.number}
     survivors = {disk.membership.slot: disk for disk in ours if disk.membership}
-    is_this_array = all(n in places and places[n].link in disk.ids for n, disk in survivors.items())
-    if not (is_this_array and (member := places.get(slot))):
+    is_this_array = all(n in by_slot and by_slot[n].link in disk.ids for n, disk in survivors.items())
+    if not (is_this_array and (member := by_slot.get(slot))):
         return False
     for disk in blank:
         if member.link in disk.ids and member.serial == disk.serial:
@@ -285,7 +289,8 @@ def _start(node: Node, config: Config, ours: list[Disk], shape: Membership, blan
     fit = [disk for disk in blank if disk.sector == ours[0].sector and disk.size >= smallest]
     fit = [disk for disk in fit if rank(disk, config.disks) <= rank(ours[0], config.disks)]
     spares = sorted(fit, key=lambda disk: (disk.size, disk.id))[: max(0, shape.count - len(ours))]
-    if array and (shape.level or all(disk.array == array for disk in ours)):
+    is_mirror = shape.level != 0
+    if array and (is_mirror or all(disk.array == array for disk in ours)):
         result, device = _mount(config, ours, array.path, array.signatures), array.path
     else:
         device = _free_md_device(node)
@@ -301,10 +306,11 @@ def _start(node: Node, config: Config, ours: list[Disk], shape: Membership, blan
         ]
     if shape.level != config.disks.level:
         notes.append(f"the array stays RAID{shape.level}: disks.level applies to a new one")
+    *before_mount, mount = result.commands
     return replace(
         result,
         members=(*ours, *spares),
-        commands=(*result.commands[:-1], *adding, result.commands[-1]),
+        commands=(*before_mount, *adding, mount),
         notes=(*result.notes, *notes),
     )
 

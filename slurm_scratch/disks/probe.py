@@ -20,15 +20,15 @@ _TIMEOUT = 30
 
 
 def probe(disks: list[Disk], wanted: Callable[[Disk], bool] = lambda _: True) -> list[Disk]:
-    """The same disks. Each wanted one has its contents and users filled in, or a new `probe_error`."""
+    """Returns the disks. Each wanted one has its contents and users filled in, or a new `probe_error`."""
     partitioned = {disk.parent for disk in disks}
     with ThreadPoolExecutor(8) as pool:
         read = list(pool.map(lambda d: _contents(d, d.path in partitioned) if wanted(d) else d, disks))
-    unclaimed = _unclaimed_users()
-    unclaimed |= {disk.parent: unclaimed[disk.path] for disk in disks if disk.path in unclaimed}
+    hidden = _hidden_users()
+    hidden |= {disk.parent: hidden[disk.path] for disk in disks if disk.path in hidden}
     # One at a time: while we hold a partition, its disk looks busy.
     arrays: dict[str, Array] = {}
-    return [disk if disk.probe_error else _users(disk, arrays, unclaimed) for disk in read]
+    return [disk if disk.probe_error else _users(disk, arrays, hidden) for disk in read]
 
 
 def _contents(disk: Disk, partitioned: bool) -> Disk:
@@ -43,22 +43,22 @@ def _contents(disk: Disk, partitioned: bool) -> Disk:
     return replace(disk, probe_error=disk.doubt)
 
 
-def _users(disk: Disk, arrays: dict[str, Array], unclaimed: dict[str, str]) -> Disk:
+def _users(disk: Disk, arrays: dict[str, Array], hidden: dict[str, str]) -> Disk:
     try:
         if disk.membership and len(disk.holders) == 1 and disk.holders[0].startswith("md"):
             name = disk.holders[0]
-            arrays[name] = array = arrays.get(name) or _array(name, unclaimed)
+            arrays[name] = array = arrays.get(name) or _array(name, hidden)
             return replace(disk, array=array, busy=array.busy and f"in {array.path}, {array.busy}")
-        return replace(disk, busy=busy(disk.path, disk.holders) or unclaimed.get(disk.path, ""))
+        return replace(disk, busy=busy(disk.path, disk.holders) or hidden.get(disk.path, ""))
     except (ScratchError, OSError, ValueError) as error:
         return replace(disk, probe_error=explain(error))
 
 
-def _array(name: str, unclaimed: dict[str, str]) -> Array:
+def _array(name: str, hidden: dict[str, str]) -> Array:
     path = f"/dev/{name}"
     if Path(f"/sys/block/{name}/md/array_state").read_text().strip() in ("inactive", "clear"):
         return Array(path, active=False)
-    if used := busy(path) or unclaimed.get(path):
+    if used := busy(path) or hidden.get(path):
         return Array(path, active=True, busy=used)
     try:
         return Array(path, active=True, signatures=signatures(path))
@@ -93,12 +93,12 @@ def busy(path: str, holders: tuple[str, ...] = ()) -> str:
     return ""
 
 
-def _unclaimed_users() -> dict[str, str]:
+def _hidden_users() -> dict[str, str]:
     """By path, the users that O_EXCL cannot see: loop devices, and writers such as a virtual machine."""
     users = {}
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
         with contextlib.suppress(OSError):
-            users[os.fsdecode(backing.read_bytes()).rstrip("\n")] = f"held by {backing.parts[3]}"
+            users[os.fsdecode(backing.read_bytes()).rstrip("\n")] = f"held by {backing.parent.parent.name}"
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             for number in os.listdir(f"/proc/{pid}/fd"):
@@ -110,7 +110,7 @@ def _unclaimed_users() -> dict[str, str]:
 
 
 def parse_superblock(text: str) -> Membership:
-    """From `mdadm --examine`, whose --export form leaves out the slot."""
+    """`text` is the plain output of `mdadm --examine`, since its --export form leaves out the slot."""
     fields = dict(re.findall(r"^ *(\w[\w ]*?) : (.*)$", text, re.MULTILINE))
     if fields.get("Raid Level") not in ("raid0", "raid1", "raid10") or "Array UUID" not in fields:
         raise ValueError("its md superblock is not one that provisioning writes")

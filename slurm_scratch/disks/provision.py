@@ -37,13 +37,13 @@ def provision(wipe: Sequence[str], dry_run: bool, show: Callable[[Plan], None]) 
     with _lock():
         config = _load_config()
         # A --wipe that is refused leaves the node as fit for jobs as it was.
-        chosen = _checked(plan(node.observe(config), config, wipe)) if wipe else None
+        chosen = _require_programs(plan(node.observe(config), config, wipe)) if wipe else None
         try:
             if readiness.reported().outcome == "none":
                 readiness.report("plain" if _serves_jobs_unmounted(config) else "working")
-            _follow(chosen or _checked(_plan_when_disks_are_in(config)), config, show)
+            _follow(chosen or _require_programs(_plan_when_disks_are_in(config)), config, show)
         except BaseException as error:
-            # So does a run that changed nothing, on a node that was working without disks.
+            # A node that was working without disks stays fit for jobs, if this run changed nothing.
             if readiness.reported().outcome != "plain":
                 readiness.report("failed", printable(explain(error)))
             members.name_missing(config.root)
@@ -100,7 +100,8 @@ def _plan_when_disks_are_in(config: Config) -> Plan:
     return plan(node.observe(config), config)
 
 
-def _checked(chosen: Plan) -> Plan:
+def _require_programs(chosen: Plan) -> Plan:
+    """Returns the plan, if every program that it runs is installed."""
     for program, *_ in chosen.commands:
         if not shutil.which(program, path=process.SYSTEM_PATH):
             raise ScratchError(f"{program} is not installed", "install it; no disk has been changed")
@@ -114,15 +115,14 @@ def _follow(chosen: Plan, config: Config, show: Callable[[Plan], None]) -> None:
     os.makedirs(config.root, 0o755, exist_ok=True)
     if chosen.action == "assemble":
         _run(chosen.commands[:-1], Recheck(chosen))
-        chosen = _checked(plan(node.observe(config), config))
+        chosen = _require_programs(plan(node.observe(config), config))
         if chosen.action not in ("mount", "finish"):
             raise ScratchError("the array did not start", "see /proc/mdstat and the kernel's log")
         show(chosen)
     _run(chosen.commands, Recheck(chosen))
     if chosen.action != "plain" and not readiness.is_mount_point(config.root):
-        raise ScratchError(
-            f"{config.root} did not stay mounted", "see the system's log for what unmounted it"
-        )
+        hint = "see the system's log for what unmounted it"
+        raise ScratchError(f"{config.root} did not stay mounted", hint)
     layout.lay_out(config.root)
     members.remember(config.root, is_new=chosen.action in ("build", "rebuild", "finish"))
     if config.disks.legacy_link:
@@ -142,7 +142,7 @@ def _run(commands: Sequence[Command], recheck: Recheck) -> None:
 
 
 def make_legacy_link(link: str, target: str) -> None:
-    """Only an empty directory gives way to it. Jobs do not need the link, so failure is a warning."""
+    """The link replaces only an empty directory. Jobs do not need it, so a failure is only a warning."""
     if os.path.realpath(link) == os.path.realpath(target):
         return
     try:

@@ -1,6 +1,7 @@
 """Looks at each disk again just before a command overwrites it: another program may have taken it since."""
 
 from slurm_scratch.disks import commands, inventory
+from slurm_scratch.disks.choice import why_unavailable
 from slurm_scratch.disks.commands import Command
 from slurm_scratch.disks.inventory import Disk, Signature
 from slurm_scratch.disks.plan import Plan
@@ -11,7 +12,7 @@ _HINT = "if another program sets up these disks, turn it off or let it finish; t
 
 
 class Recheck:
-    """Give `before` each of a plan's commands, in order."""
+    """Call `before` just before each of a plan's commands, in their order."""
 
     def __init__(self, chosen: Plan) -> None:
         self._disks = {disk.path: disk for disk in (*chosen.members, *chosen.wiped)}
@@ -42,11 +43,7 @@ def change(planned: Disk, now: Disk | None, expected: tuple[Signature, ...]) -> 
         return "it is gone"
     if (now.model, now.serial, now.size) != (planned.model, planned.serial, planned.size):
         return f"{now.path} is another disk now"
-    if now.probe_error:
-        return f"cannot be probed: {now.probe_error}"
-    if now.busy:
-        return f"busy: {now.busy}"
-    return _new_contents(now.signatures, expected)
+    return why_unavailable(now) or _new_contents(now.signatures, expected)
 
 
 def _new_contents(found: tuple[Signature, ...], expected: tuple[Signature, ...]) -> str | None:
