@@ -31,6 +31,10 @@ class Fault:
     # is not critical, nor is one that every node would report at once.
     critical: bool = True
 
+    @staticmethod
+    def warning(kind: Kind, message: str, fix: str) -> "Fault":
+        return Fault(kind, message, fix, critical=False)
+
     @property
     def severity(self) -> str:
         return "critical" if self.critical else "warning"

@@ -7,7 +7,7 @@ from slurm_scratch.config import Config
 
 Kind = Literal["disk", "system", "ram", "network", "missing"]
 
-# Those that an admin should know of. A missing mount is a fault.
+# The kinds that an admin should be told of. A missing mount is reported as a fault instead.
 PLACES = {
     "system": "on the system disk, which jobs can fill",
     "ram": "in RAM, which jobs' files take from their programs",
@@ -23,7 +23,7 @@ class Backing(NamedTuple):
 
 
 def of(config: Config) -> Backing:
-    """From the mount table, since a stat of the root may hang."""
+    """Only the mount table is read, since a stat of the root may hang."""
     if readiness.refusal(config):
         return Backing("missing")
     own = mounts.of(config.root)

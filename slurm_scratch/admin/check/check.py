@@ -22,7 +22,7 @@ _FLEET_PATIENCE = 300
 
 
 def prepare() -> tuple[Config, list[Fault]]:
-    """Returns the config and no fault; or the one that the hooks fall back on, and the mistake."""
+    """Returns the config. If it has a mistake, returns the one that the hooks fall back on, and a fault."""
     # NHC and cron do not say where Slurm is or what it calls this node, but the hooks have seen both.
     known = site.client_env()
     os.environ["PATH"] = known["PATH"]
@@ -31,7 +31,7 @@ def prepare() -> tuple[Config, list[Fault]]:
     try:
         return configuration.load(configuration.chosen_path()), []
     except UsageError as error:
-        return settings.load(), [Fault("config", str(error), error.hint or "correct that file", False)]
+        return settings.load(), [Fault.warning("config", str(error), error.hint or "correct that file")]
 
 
 def faults(config: Config, node: str, timeout: float) -> list[Fault]:
@@ -57,7 +57,7 @@ def faults(config: Config, node: str, timeout: float) -> list[Fault]:
     for name, answer in answers.items():
         if isinstance(answer, ScratchError) and name not in explained:
             fix = answer.hint or "see dmesg, and try again as root"
-            found.append(Fault("check", f"the {name} check did not finish: {answer}", fix, False))
+            found.append(Fault.warning("check", f"the {name} check did not finish: {answer}", fix))
     return found
 
 
@@ -71,7 +71,7 @@ def _idle_faults(config: Config) -> Iterator[Fault]:
 
     with contextlib.suppress(ScratchError):  # A node that builds no array need not have udev.
         if found := idle.advice(config):
-            yield Fault("idle", *found, critical=False)
+            yield Fault.warning("idle", *found)
 
 
 def _report_faults(config: Config) -> Iterator[Fault]:
@@ -82,18 +82,19 @@ def _report_faults(config: Config) -> Iterator[Fault]:
         if why or waited > _FLEET_PATIENCE:
             why = why or f"{config.fleet.directory} has not answered for {format_duration(waited)}"
             fix = "correct that, and run `scratch sweep`"
-            yield Fault("report", f"this node cannot report to the fleet: {why}", fix, False)
+            yield Fault.warning("report", f"this node cannot report to the fleet: {why}", fix)
 
 
 def backlog_faults(config: Config) -> Iterator[Fault]:
-    """A user can cause either, so neither is critical. If they fill the disk, that is a fault of its own."""
+    """Old trash and overdue rescues are only warnings, since a user can cause them."""
+    # If they fill the disk, that is a fault of its own.
     now, limit = time.time(), config.health.stuck_after
     items = trash.read_all(config.root) if os.geteuid() == 0 else []
     if stuck := [item for item in items if now - item.since > limit]:
         waited = format_duration(now - stuck[0].since)
         message = f"the trash has held {counted(len(stuck), 'item')} for up to {waited}"
-        yield Fault("stuck", message, "run `scratch sweep`, which names any obstacle", False)
+        yield Fault.warning("stuck", message, "run `scratch sweep`, which names any obstacle")
     if waiting := [item for item in parked.read_all(config.root) if now - item.since > limit]:
         jobs, waited = counted(len(waiting), "job"), format_duration(now - waiting[0].since)
         message = f"the results of {jobs} have awaited rescue for up to {waited}"
-        yield Fault("stuck", message, "see why with `scratch status`, and tell their owners", False)
+        yield Fault.warning("stuck", message, "see why with `scratch status`, and tell their owners")

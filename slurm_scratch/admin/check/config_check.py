@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from slurm_scratch.units import format_duration, format_size
 _KERNEL_NAME = re.compile(r"/dev/(?!disk/).*|nvme[0-9]\S*|[sv]d[a-z][0-9]*")
 # A model may hold spaces, but an id does not.
 _RUN_TOGETHER = re.compile(r"[,\n]|^-|\s(/dev/|nvme[0-9]|(nvme|wwn|ata|scsi|virtio)-)")
+_USERS_EXECUTE = stat.S_IXGRP | stat.S_IXOTH
+_ANY_EXECUTE = stat.S_IXUSR | _USERS_EXECUTE
 
 
 def faults(path: str) -> list[Fault]:
@@ -29,7 +32,7 @@ def faults(path: str) -> list[Fault]:
         for finding in _unworkable(config.from_settings(layers.nested(layers.applying(files, host)))):
             unworkable.setdefault(finding, f"{path}, for {host}" if host else path)
     found += [(f"{where}: {message}", fix) for (message, fix), where in unworkable.items()]
-    return [Fault("config", message, fix, False) for message, fix in found]
+    return [Fault.warning("config", message, fix) for message, fix in found]
 
 
 def applying(path: str, host: str) -> dict[str, layers.Setting]:
@@ -53,7 +56,8 @@ def as_written(key: str, value: Any) -> str:
 
 
 def _sound_parts(path: str) -> layers.Files:
-    return {file: parse.review(content)[0] for file, content in config.read(path).items()}
+    reviews = {file: parse.review(content) for file, content in config.read(path).items()}
+    return {file: sound for file, (sound, _) in reviews.items()}
 
 
 def misnamed_sections(node: str) -> Iterator[Fault]:
@@ -64,11 +68,11 @@ def misnamed_sections(node: str) -> Iterator[Fault]:
     for hosts in layers.host_lists(files):
         if layers.lists(hosts, node) and not layers.lists(hosts, host):
             message = f"the config's section for {hosts} does not apply to {node}, whose hostname is {host}"
-            yield Fault("config", message, "list hosts as `hostname` prints them", False)
+            yield Fault.warning("config", message, "list hosts as `hostname` prints them")
 
 
 def _one_host_of_each_kind(files: layers.Files) -> list[str]:
-    """Hosts that are in the same sections have the same settings. The first is in none."""
+    """Hosts that are in the same sections have the same settings. "" stands for a host in none."""
     sections: dict[str, list[str]] = {"": []}
     for hosts in layers.host_lists(files):
         for host in hostlist.expand(hosts):
@@ -82,8 +86,8 @@ def _one_host_of_each_kind(files: layers.Files) -> list[str]:
 def _unworkable(site: Config) -> Iterator[tuple[str, str]]:
     # The job's user runs the first, and root the second.
     programs = (
-        ("jobs.task_prolog", site.jobs.task_prolog, 0o011),
-        ("health.program", site.health.program, 0o111),
+        ("jobs.task_prolog", site.jobs.task_prolog, _USERS_EXECUTE),
+        ("health.program", site.health.program, _ANY_EXECUTE),
     )
     for key, program, bits in programs:
         if program and (why := _why_unusable(program, bits)):
@@ -93,7 +97,8 @@ def _unworkable(site: Config) -> Iterator[tuple[str, str]]:
     for key in "include", "exclude", "partitions":
         for name in getattr(site.disks, key):
             if advice := _why_unmatched(name, has_wildcard=key != "partitions"):
-                yield f"disks.{key}: {name} matches no disk, since {advice[0]}", advice[1]
+                why, fix = advice
+                yield f"disks.{key}: {name} matches no disk, since {why}", fix
     root, fallback = site.root, site.disks.fallback
     if fallback not in ("", root) and os.path.commonpath([root, fallback]) in (root, fallback):
         yield f"disks.fallback: {fallback} and {root} lie one inside the other", "choose another fallback"
@@ -115,18 +120,19 @@ def _why_unmatched(name: str, *, has_wildcard: bool) -> tuple[str, str] | None:
 
 
 def _why_unusable(program: str, bits: int) -> str:
-    """By its mode, since whoever checks it is not the one who runs it."""
+    """The program is judged by its mode, since whoever checks it is not the one who runs it."""
     try:
         mode = os.stat(program).st_mode
     except PermissionError:
         return _why_unreachable(program, bits)
     except OSError:
         return "does not exist"
-    if not os.path.isfile(program) or not mode & 0o111:
+    if not os.path.isfile(program) or not mode & _ANY_EXECUTE:
         return "is not executable"
     if not mode & bits:
         return "is executable only by its owner"
-    return _why_unreachable(program, bits) or _why_script_fails(program, is_readable=bool(mode & bits << 2))
+    read_bits = bits << 2
+    return _why_unreachable(program, bits) or _why_script_fails(program, is_readable=bool(mode & read_bits))
 
 
 def _why_unreachable(program: str, bits: int) -> str:
@@ -140,10 +146,11 @@ def _why_unreachable(program: str, bits: int) -> str:
 def _why_script_fails(program: str, *, is_readable: bool) -> str:
     with contextlib.suppress(OSError), open(program, "rb") as file:
         if first := re.match(rb"#![ \t]*([^\s\0]+)(.*)", file.readline(256)):
-            if first[2].endswith(b"\r"):
+            interpreter, rest = first.groups()
+            if rest.endswith(b"\r"):
                 return "has Windows line ends"
-            if not os.path.exists(first[1]):
-                return f"needs {os.fsdecode(first[1])}, which does not exist"
+            if not os.path.exists(interpreter):
+                return f"needs {os.fsdecode(interpreter)}, which does not exist"
             if not is_readable:
                 return "is a script that only its owner can read"
     return ""

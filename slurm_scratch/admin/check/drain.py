@@ -9,6 +9,8 @@ from slurm_scratch.slurm import node_state
 from slurm_scratch.slurm.job import client_env
 from slurm_scratch.text import printable
 
+_LONGEST_CAUSE = 200
+
 
 def apply(node: str, faults: Sequence[Fault]) -> str | None:
     """Bring the node's state into line with its faults, and say what was done."""
@@ -18,10 +20,10 @@ def apply(node: str, faults: Sequence[Fault]) -> str | None:
     if reason and not reason.startswith(OUR_DRAIN):
         return f"left {node} as it is, with the reason '{reason}'" if critical else None
     if critical:
-        more = f" (and {len(critical) - 1} more)" if critical[1:] else ""
+        more = f" (and {len(critical) - 1} more)" if len(critical) > 1 else ""
         # Every user can read a node's reason, so it must not say whose jobs were there.
         cause = critical[0].message.partition(f"; {roster.JOBS_ON_IT}")[0]
-        wanted = OUR_DRAIN + printable(cause).replace('"', "'")[:200] + more
+        wanted = OUR_DRAIN + printable(cause).replace('"', "'")[:_LONGEST_CAUSE] + more
         if drained and reason == wanted:
             return None
         _scontrol("update", f"NodeName={node}", "State=DRAIN", f"Reason={wanted}")

@@ -14,7 +14,7 @@ from slurm_scratch.jobs.records import Record
 from slurm_scratch.jobs.tree import Size
 from slurm_scratch.units import MiB, format_size, share_of
 
-# For each of three counts. They must fit in the shortest --timeout.
+# Seconds for each of the three counts in `_holders`, which must all fit in the shortest --timeout.
 _PATIENCE = 0.2
 # With less free than this, no job can run.
 _EXHAUSTED = Size(MiB, 1)
@@ -45,12 +45,14 @@ def faults(config: Config, disk: os.statvfs_result, timeout: float) -> Iterator[
     found = deadline.call("holders", lambda: _holders(root, used), timeout)
     holders = Holders([], Size(0, 0) if busy else used) if isinstance(found, ScratchError) else found
     for unit, left in short.items():
-        passing = getattr(used, unit) - getattr(holders.lasting, unit)
-        will_recover = getattr(free, unit) + passing >= getattr(wanted, unit)
+        temporary = getattr(used, unit) - getattr(holders.lasting, unit)
+        will_recover = getattr(free, unit) + temporary >= getattr(wanted, unit)
+        is_exhausted = getattr(free, unit) < getattr(_EXHAUSTED, unit)
         # While jobs come and go, a disk that is merely low is left until the node is idle.
-        critical = not will_recover and (getattr(free, unit) < getattr(_EXHAUSTED, unit) or not busy)
+        critical = not will_recover and (is_exhausted or not busy)
         fix = f"see what holds it with `scratch status` and `du -x {root}`, and run `scratch sweep`"
-        if named := "" if critical else _largest(holders, unit):
+        named = "" if critical else _largest(holders, unit)
+        if named:
             fix = "wait for that job to end, or cancel it; quota.enabled holds jobs to a size"
         yield Fault("space", f"{root} has only {left}{named}", fix, critical)
 
@@ -58,6 +60,7 @@ def faults(config: Config, disk: os.statvfs_result, timeout: float) -> Iterator[
 def _largest(holders: Holders, unit: str) -> str:
     if not holders.jobs:
         return ""
+    # A job that was too large to count in time ranks above those that were counted.
     ranks = [(not size.exact, getattr(size, unit)) for _, size in holders.jobs]
     record, size = holders.jobs[ranks.index(max(ranks))]
     amount = f"{size.inodes:,} inodes" if unit == "inodes" else format_size(size.bytes)
@@ -73,9 +76,9 @@ def _holders(root: str, used: Size) -> Holders:
     for area in areas:
         for name in places.names(area):
             (others if places.why_foreign(root, f"{area}/{name}") else ours).append(f"{area}/{name}")
-    passing = tree.count(ours, _PATIENCE)
+    temporary = tree.count(ours, _PATIENCE)
     # A job also holds the files that it has deleted and keeps open, which no count finds. So where the
     # disk is all below the root, only what is seen to be someone else's is taken to last.
-    if passing.exact and not (running and readiness.is_mount_point(root)):
-        return Holders(jobs, Size(used.bytes - passing.bytes, used.inodes - passing.inodes))
+    if temporary.exact and not (running and readiness.is_mount_point(root)):
+        return Holders(jobs, Size(used.bytes - temporary.bytes, used.inodes - temporary.inodes))
     return Holders(jobs, tree.count(others, _PATIENCE))

@@ -13,6 +13,7 @@ from slurm_scratch.roster import attribute, pci_place
 # From linux/nvme_ioctl.h, and the NVMe base specification's SMART / Health Information log page.
 _ADMIN_COMMAND = 0xC0484E41
 _GET_LOG_PAGE, _HEALTH_PAGE, _HEALTH_PAGE_SIZE, _ALL_NAMESPACES = 0x02, 0x02, 512, 0xFFFFFFFF
+_CRITICAL_WARNING, _PERCENTAGE_USED = 0, 5
 _WARNING_BITS = (
     "few spare blocks",
     "temperature out of range",
@@ -41,7 +42,7 @@ def _array_fault(md: Path) -> Fault | None:
         names = ", ".join(member.name.removeprefix("dev-") for member in members)
         message = f"{device} is inactive: a member is missing, and it has only {names}"
         # Nothing runs on such an array. If jobs need it, the missing mount is the critical fault.
-        return Fault("array", message, f"{detail}, and put the disk back or rebuild the array", False)
+        return Fault.warning("array", message, f"{detail}, and put the disk back or rebuild the array")
     # RAID0 never marks a member faulty, but the link to a disk that has gone leads nowhere.
     lost = [
         member.name.removeprefix("dev-")
@@ -54,7 +55,7 @@ def _array_fault(md: Path) -> Fault | None:
         total = attribute(md / "raid_disks").partition(" ")[0]
         message = f"{name} is degraded: {short} of {total} members failed or missing{which}"
         if attribute(md / "sync_action") == "recover":
-            return Fault("array", f"{message}, and is rebuilding", "wait; see /proc/mdstat", False)
+            return Fault.warning("array", f"{message}, and is rebuilding", "wait; see /proc/mdstat")
         return Fault("array", message, f"{detail}, replace the disk, and add it with `mdadm {device} --add`")
     if state == "broken" or (lost and not (md / "degraded").exists()):
         return Fault("array", f"{name} has lost a member{which}", f"{detail}, replace the disk, and reboot")
@@ -66,7 +67,7 @@ def nvme_faults(max_wear: int, sys: Path = Path("/sys")) -> Iterator[Fault]:
         if attribute(controller / "transport") != "pcie":
             continue
         model, serial = attribute(controller / "model"), attribute(controller / "serial")
-        slot = pci_place(controller)[1]
+        _, slot = pci_place(controller)
         name = f"{controller.name} ({model}, {f'slot {slot}, ' if slot else ''}serial {serial})"
         state = attribute(controller / "state")
         if state == "dead":
@@ -76,7 +77,7 @@ def nvme_faults(max_wear: int, sys: Path = Path("/sys")) -> Iterator[Fault]:
 
 
 def health_page_faults(name: str, page: bytes, max_wear: int) -> Iterator[Fault]:
-    warnings, wear = page[0], page[5]
+    warnings, wear = page[_CRITICAL_WARNING], page[_PERCENTAGE_USED]
     if warnings:
         named = ", ".join(text for bit, text in enumerate(_WARNING_BITS) if warnings >> bit & 1)
         fix = "check the node's cooling" if warnings == _TEMPERATURE else "replace the disk"
@@ -84,11 +85,11 @@ def health_page_faults(name: str, page: bytes, max_wear: int) -> Iterator[Fault]
     if wear >= max_wear:
         # Disks that were bought together wear out together.
         fix = "plan to replace it, or raise health.max_wear"
-        yield Fault("nvme", f"{name} has used {wear}% of its rated life", fix, False)
+        yield Fault.warning("nvme", f"{name} has used {wear}% of its rated life", fix)
 
 
 def _health_page(device: str) -> bytes | None:
-    """None where it cannot be read: by a user, in a container, or from some virtual disks."""
+    """None where the page cannot be read: by a user, in a container, or from some virtual disks."""
     page = ctypes.create_string_buffer(_HEALTH_PAGE_SIZE)
     which = (_HEALTH_PAGE_SIZE // 4 - 1) << 16 | _HEALTH_PAGE
     fields = (_GET_LOG_PAGE, _ALL_NAMESPACES, ctypes.addressof(page), _HEALTH_PAGE_SIZE, which)

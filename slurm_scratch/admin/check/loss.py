@@ -8,7 +8,7 @@ from slurm_scratch.admin.fault import Fault
 from slurm_scratch.jobs.sweep import holdings
 from slurm_scratch.roster import Holder, Member
 
-# In a line of text. JSON has them all.
+# A message names this many lost jobs. JSON has them all.
 _MOST_JOBS = 20
 
 
@@ -21,7 +21,7 @@ class DiskFault(Fault):
 
 def faults(root: str) -> Iterator[Fault]:
     known = roster.load(root)
-    # Until provisioning has had its say in this boot, a disk may just be late.
+    # Until provisioning has finished in this boot, a disk may just be late.
     if not known or readiness.reported().outcome in ("none", "working"):
         return
     disks, is_lost = roster.failed(known)

@@ -41,12 +41,11 @@ def last_day(config: Config) -> dict[str, int]:
 
 
 def publish(config: Config, faults: Sequence[Fault], timeout: float = 3) -> list[Fault]:
-    """Replace health.textfile. Returns the fault if that fails.
+    """Replace health.textfile. Returns a fault if that fails.
 
-    This adds up to three eighths to the check's `timeout`. By default the two fit in NHC's 5 s.
+    This takes up to three eighths of the check's `timeout`, so by default both fit in NHC's 5 s.
     """
     path = config.health.textfile
-
     parts: dict[str, Callable[[], Any]] = {
         "metrics": lambda: status.survey(config, None, _PATIENCE),
         "usage": lambda: last_day(config),
@@ -55,7 +54,7 @@ def publish(config: Config, faults: Sequence[Fault], timeout: float = 3) -> list
     node, usage = (None if isinstance(answer, ScratchError) else answer for answer in answers)
     text = render(node, faults, usage, backing.of(config).kind)
     if error := deadline.call("textfile", lambda: places.write(path, text), timeout / 8):
-        return [Fault("config", f"cannot write {path}: {error}", "correct health.textfile", False)]
+        return [Fault.warning("config", f"cannot write {path}: {error}", "correct health.textfile")]
     return []
 
 

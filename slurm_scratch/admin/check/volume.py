@@ -44,13 +44,13 @@ def faults(config: Config, timeout: float = 1) -> Iterator[Fault]:
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not os.path.lexists(root):
             # The first prolog makes it, on whatever holds its parent.
-            yield Fault("mount", f"{root} does not exist", "run `scratch provision`", False)
+            yield Fault.warning("mount", f"{root} does not exist", "run `scratch provision`")
         else:
             yield Fault("write", f"cannot write to {root}: {explain(error)}", _REMOUNT)
         return
     if config.quota.enabled and not {"prjquota", "pquota"} & mounts.of(root).options:
         message = f"quota.enabled is set, but {root} is not mounted with prjquota, so jobs have no limit"
-        yield Fault("mount", message, "unmount it, and run `scratch provision`", False)
+        yield Fault.warning("mount", message, "unmount it, and run `scratch provision`")
 
 
 def _try_write(root: str) -> None:
@@ -77,8 +77,8 @@ def _mode_faults(root: str) -> Iterator[Fault]:
     fix = f"chown root {root}; chmod 755 {root}"
     if not found.st_mode & stat.S_IXOTH:
         yield Fault("modes", f"{root} has {_access(found)}, so jobs cannot reach their directories", fix)
-    elif found.st_uid or found.st_mode & 0o022:
-        yield Fault("modes", f"{root} has {_access(found)}, so a user can write to it", fix, False)
+    elif found.st_uid or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        yield Fault.warning("modes", f"{root} has {_access(found)}, so a user can write to it", fix)
     # The next prolog makes those that are missing, and puts the modes right. home is the site's.
     for name, mode in layout.MODES.items():
         if name == "home" or not os.path.lexists(path := f"{root}/{name}"):
@@ -88,7 +88,7 @@ def _mode_faults(root: str) -> Iterator[Fault]:
             yield Fault("modes", f"{path} is not a directory", "move it away")
         elif (found.st_uid, stat.S_IMODE(found.st_mode)) != (0, mode):
             fix = f"chown root {path}; chmod 00{mode:o} {path}"
-            yield Fault("modes", f"{path} has {_access(found)}", fix, False)
+            yield Fault.warning("modes", f"{path} has {_access(found)}", fix)
 
 
 def _access(found: os.stat_result) -> str:

@@ -4,6 +4,7 @@ None is critical, since all the nodes share that file and would drain at once.
 """
 
 import os
+import stat
 from collections.abc import Iterator
 
 from slurm_scratch import layout, readiness
@@ -19,6 +20,7 @@ from slurm_scratch.units import MiB
 
 # A site may hold some of the disk back, for the cache or for /local/home.
 _LEAST_OFFERED = 0.8
+_OPEN_TO_ALL = stat.S_IWOTH | stat.S_IXOTH
 
 
 def hook_faults() -> Iterator[Fault]:
@@ -28,7 +30,7 @@ def hook_faults() -> Iterator[Fault]:
     if lacking := [name for name in advice.HOOK_NAMES.values() if not os.access(f"{HOOKS}/{name}", os.X_OK)]:
         found.append((f"{HOOKS} has no executable {', '.join(lacking)}", "run `scratch install`"))
     for finding, fix in found:
-        yield Fault("slurm", finding, fix or "", False)
+        yield Fault.warning("slurm", finding, fix or "")
 
 
 def size_faults(config: Config, node: str) -> Iterator[Fault]:
@@ -41,7 +43,7 @@ def size_faults(config: Config, node: str) -> Iterator[Fault]:
         capacity = Capacity.of(config.root)
         tmp_disk = _tmp_disk(config, capacity, _tmp_fs(lines, node), found)
         for message, fix in (*tmp_disk, *_gres(config, capacity, found)):
-            yield Fault("slurm", f"{found.place}: {message}", f"set {fix}; see `scratch slurm-conf`", False)
+            yield Fault.warning("slurm", f"{found.place}: {message}", f"set {fix}; see `scratch slurm-conf`")
 
 
 def _x11_faults(config: Config, lines: list[Line], node: str) -> Iterator[Fault]:
@@ -51,9 +53,9 @@ def _x11_faults(config: Config, lines: list[Line], node: str) -> Iterator[Fault]
     )
     if "x11" in flags and "home_xauthority" not in options:
         tmp_fs = _tmp_fs(lines, node)
-        if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_mode & 0o003 != 0o003:
+        if not os.path.isdir(tmp_fs) or os.stat(tmp_fs).st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL:
             message = f"users cannot write to TmpFS, {tmp_fs}, so `srun --x11` fails"
-            yield Fault("slurm", message, f"set TmpFS={layout.tmp_fs(config.root)}", False)
+            yield Fault.warning("slurm", message, f"set TmpFS={layout.tmp_fs(config.root)}")
 
 
 def _tmp_fs(lines: list[Line], node: str) -> str:
