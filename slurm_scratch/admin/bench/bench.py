@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from slurm_scratch import config, location, readiness
@@ -18,6 +18,9 @@ from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.text import counted, say
 
 LOCAL = "local scratch"
+# The p99 latency of reads at which each verdict ends.
+_EXCELLENT_MS, _ACCEPTABLE_MS, _STALLING_MS = 5, 10, 20
+_LEAST_RUNTIME = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class BenchResult:
     read: Rates | None = None
     error: str | None = None
     hint: str | None = None
-    # How it falls short of the other nodes, and of the baseline.
+    # How this result falls short of the other nodes, and of the baseline.
     outlier: tuple[str, ...] = ()
     regressions: tuple[str, ...] = ()
 
@@ -37,11 +40,11 @@ class BenchResult:
     def verdict(self) -> str | None:
         if not self.read:
             return None
-        if self.read.p99_ms < 5:
+        if self.read.p99_ms < _EXCELLENT_MS:
             return "excellent"
-        if self.read.p99_ms <= 10:
+        if self.read.p99_ms <= _ACCEPTABLE_MS:
             return "acceptable"
-        return "stalls likely" if self.read.p99_ms <= 20 else "training will collapse at scale"
+        return "stalls likely" if self.read.p99_ms <= _STALLING_MS else "training will collapse at scale"
 
     @classmethod
     def from_json(cls, found: dict[str, Any]) -> "BenchResult":
@@ -54,13 +57,13 @@ class BenchResult:
 
 def choose_profile(base: Profile, **given: Any) -> Profile:
     """`base`, with each number that was given."""
-    profile = Profile(**asdict(base) | {name: value for name, value in given.items() if value is not None})
-    if not profile.block_size or profile.block_size % 4096:
+    profile = replace(base, **{name: value for name, value in given.items() if value is not None})
+    if not profile.block_size or profile.block_size % fio.ALIGNMENT:
         raise UsageError("--block-size must be a multiple of 4K")
     if profile.file_size < profile.block_size:
         raise UsageError("--file-size must be at least --block-size")
-    if profile.runtime < 0.1:
-        raise UsageError("--runtime must be at least 0.1s")
+    if profile.runtime < _LEAST_RUNTIME:
+        raise UsageError(f"--runtime must be at least {_LEAST_RUNTIME}s")
     return profile
 
 

@@ -12,6 +12,7 @@ from slurm_scratch.text import printable, say, table
 from slurm_scratch.units import MiB
 
 FORMAT = 1
+_BUSY_LOAD = 0.8
 
 
 def as_json(profile: Profile, results: Sequence[BenchResult]) -> str:
@@ -68,7 +69,7 @@ def remarks(results: Sequence[BenchResult], *, with_nodes: bool) -> Iterator[tup
     for result in results:
         if result.error:
             alike.setdefault((f"{result.name}: {result.error}", result.hint), []).append(result.node)
-        elif result.read and result.read.cpu_load > 0.8 and result.verdict != "excellent":
+        elif result.read and result.read.cpu_load > _BUSY_LOAD and result.verdict != "excellent":
             doubt = f"{result.name}: the CPUs were all busy, so the storage may be better than its verdict"
             alike.setdefault((doubt, "give it more CPUs, or use fewer --workers"), []).append(result.node)
     for (message, hint), nodes in alike.items():

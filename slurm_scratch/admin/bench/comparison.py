@@ -8,6 +8,8 @@ from slurm_scratch.admin.bench.bench import BenchResult
 
 # Latencies that differ by less are noise, whatever their ratio.
 _LEAST_MS = 0.5
+# Values by direction and unit, such as ("read", "MB/s").
+_Figures = dict[tuple[str, str], float]
 
 
 def mark_outliers(results: Sequence[BenchResult], tolerance: float) -> list[BenchResult]:
@@ -28,28 +30,29 @@ def mark_regressions(
     return marked
 
 
-def _figures(result: BenchResult) -> dict[tuple[str, str], float]:
+def _figures(result: BenchResult) -> _Figures:
     """IOPS are left out, since the block size ties them to MB/s."""
-    figures: dict[tuple[str, str], float] = {}
+    figures: _Figures = {}
     for way, rates in (("write", result.write), ("read", result.read)):
         if rates:
             figures |= {(way, "MB/s"): rates.mb_per_s, (way, "ms p99"): rates.p99_ms}
     return figures
 
 
-def _usual(results: Sequence[BenchResult]) -> dict[str, dict[tuple[str, str], float]]:
+def _usual(results: Sequence[BenchResult]) -> dict[str, _Figures]:
     """Each directory's medians: the better of two middle values, so that one of two nodes can be marked."""
     values: dict[str, dict[tuple[str, str], list[float]]] = {}
     for result in results:
         for key, value in _figures(result).items():
             values.setdefault(result.name, {}).setdefault(key, []).append(value)
     median = {"MB/s": statistics.median_high, "ms p99": statistics.median_low}
-    return {name: {key: median[key[1]](found[key]) for key in found} for name, found in values.items()}
+    return {
+        name: {(way, unit): median[unit](found[way, unit]) for way, unit in found}
+        for name, found in values.items()
+    }
 
 
-def _shortfalls(
-    result: BenchResult, reference: dict[tuple[str, str], float], tolerance: float, label: str
-) -> tuple[str, ...]:
+def _shortfalls(result: BenchResult, reference: _Figures, tolerance: float, label: str) -> tuple[str, ...]:
     short = []
     for (way, unit), value in _figures(result).items():
         wanted = reference.get((way, unit), value)

@@ -17,6 +17,8 @@ from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.slurm.job import client_env
 from slurm_scratch.units import MiB, format_duration, format_size
 
+# Direct I/O needs its buffers and its blocks aligned to this.
+ALIGNMENT = 4096
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -98,7 +100,7 @@ def _allow_open_files(count: int) -> None:
 
 @contextlib.contextmanager
 def _workspace(directory: str) -> Iterator[str]:
-    """A new directory, under a name that fio can take: it gives ':', '$' and '\\' meanings of its own."""
+    """A new directory, under a name that is safe for fio, which gives ':', '$' and '\\' special meanings."""
 
     def stop(number: int, _: object) -> None:
         # Slurm sends TERM twice, and people press Ctrl-C twice.
@@ -124,7 +126,7 @@ def _try_direct_io(workspace: str) -> None:
     try:
         probe = os.open(f"{workspace}/probe", os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_DIRECT, 0o600)
         try:
-            os.write(probe, mmap.mmap(-1, 4096))  # Direct I/O needs an aligned buffer.
+            os.write(probe, mmap.mmap(-1, ALIGNMENT))
         finally:
             os.close(probe)
     except OSError as error:
@@ -160,14 +162,14 @@ def _fio(workspace: str, profile: Profile, direction: str, *options: str) -> Rat
     output = process.run(command, timeout=profile.patience, env=client_env()).stdout
     try:
         # fio may print notes before its report.
-        group = json.JSONDecoder().raw_decode(output, output.index("{"))[0]["jobs"][0]
+        report, _ = json.JSONDecoder().raw_decode(output, output.index("{"))
+        group = report["jobs"][0]
         found = group[direction]
         p99 = found["lat_ns"]["percentile"]["99.000000"] / 1e6
         # These are percentages of one CPU, for the average worker.
         load = (group["usr_cpu"] + group["sys_cpu"]) / 100 * profile.workers / len(os.sched_getaffinity(0))
-        return Rates(
-            round(found["bw_bytes"] / 1e6, 2), round(found["iops"], 1), round(p99, 3), round(load, 2)
-        )
+        mb_per_s = found["bw_bytes"] / 1e6
+        return Rates(round(mb_per_s, 2), round(found["iops"], 1), round(p99, 3), round(load, 2))
     except (ValueError, LookupError):
         hint = "try a longer --runtime; fio must be version 3 or later"
         raise ScratchError(f"fio reported no finished {direction}", hint) from None

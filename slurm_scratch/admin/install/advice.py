@@ -17,7 +17,7 @@ from slurm_scratch.slurm.slurm_config import Setting
 HOOK_NAMES = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task-prolog"}
 _FLAGS = ["Alloc", "DeferBatch"]
 _MOST_LINKS = 40
-_OWN_PLACE = "install into a root-owned environment that all can read, such as /opt/slurm-scratch"
+_REINSTALL = "install into a root-owned environment that all can read, such as /opt/slurm-scratch"
 
 
 def after_install(root: str = "") -> Iterator[Advice]:
@@ -64,12 +64,12 @@ def on_interpreter(paths: list[str]) -> Iterator[Advice]:
     chain = {step for start in starts for step in (start, *start.parents)}
     found = {path: path.stat() for path in sorted(chain)}
     if closed := [path for path, status in found.items() if not status.st_mode & stat.S_IXOTH]:
-        yield f"warning: job users cannot run slurm-scratch, as {closed[0]} is closed to them", _OWN_PLACE
+        yield f"warning: job users cannot run slurm-scratch, as {closed[0]} is closed to them", _REINSTALL
     for path, status in found.items():
         shared = status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid)
         sticky = status.st_mode & stat.S_ISVTX and str(path) not in paths
         if status.st_uid or (shared and not sticky):
-            yield f"warning: a user can write to {path}, and so run code as root in the hooks", _OWN_PLACE
+            yield f"warning: a user can write to {path}, and so run code as root in the hooks", _REINSTALL
             break
 
 
@@ -104,17 +104,18 @@ def _on_hook(root: str, key: str, given: list[Setting], *, installing: bool) -> 
         scripts = site_scripts.callers(root, value, name)
         early = list(site_scripts.early_exits(scripts, name, only_certain=not installing))
         yield from early
-        if len(scripts) == len(ours) == 1 and not (early or installing or root or key == "TaskProlog"):
+        jobs_can_tell = not (installing or root or key == "TaskProlog")
+        if jobs_can_tell and not early and len(scripts) == len(ours) == 1:
             yield from site_scripts.missed_jobs(next(iter(scripts)), name)
     # Whatever Slurm makes of repeated lines, it runs the last.
     if not theirs or (not installing and given[-1] in ours):
         return
     line, value = theirs[-1]
     if ours:
-        yield f"{key} is set at both {ours[-1].line.place} and {line.place}", _beside(key, value)
+        yield f"{key} is set at both {ours[-1].line.place} and {line.place}", _how_to_run_both(key, value)
     else:
         why = f"so do not include {INCLUDE}" if installing else "and it does not run our hook"
-        yield f"{line.place} already sets {key}, {why}", _beside(key, value)
+        yield f"{line.place} already sets {key}, {why}", _how_to_run_both(key, value)
 
 
 def _on_flags(given: list[Setting]) -> Iterator[Advice]:
@@ -140,7 +141,7 @@ def _lacking(have: list[str], wanted: list[str]) -> list[str]:
     return [flag for flag in wanted if flag.lower() not in map(str.lower, have)]
 
 
-def _beside(key: str, theirs: str) -> str:
+def _how_to_run_both(key: str, theirs: str) -> str:
     ours = f"{HOOKS}/{HOOK_NAMES[key]}"
     if key == "TaskProlog":
         return f"set only TaskProlog={ours}, and jobs.task_prolog: {theirs} in {config.DEFAULT_PATH}"

@@ -32,7 +32,7 @@ _SHARE = "/usr/local/share"
 # Where enroot's packages look for its configuration, and where a build from source does.
 ENROOT = ("/etc/enroot", "/usr/local/etc/enroot")
 _MOUNTS = "mounts.d/50-slurm-scratch.fstab"
-# This line in the installed slurm.conf is also how a later install, as by a package's upgrade, knows.
+# A later install, as by a package's upgrade, finds this line in INCLUDE and keeps the choice.
 _NO_TASK_PROLOG = "# No TaskProlog, until `scratch install --task-prolog`."
 # Uninstalling removes these, in this order, if they are empty.
 _OUR_DIRECTORIES = (
@@ -72,7 +72,7 @@ def text_of(name: str | Path) -> str:
 
 def files(root: str = "", *, task_prolog: bool = True) -> list[File]:
     data, scratch_root = _data_directory(), _site_config(root).root
-    # The first is written before enroot is there, so that it can be installed later.
+    # The file in /etc is written even without enroot, which may be installed later.
     enroot = [f"{home}/{_MOUNTS}" for home in ENROOT if home == ENROOT[0] or os.path.isdir(root + home)]
     elsewhere = _ELSEWHERE | {"enroot.fstab": enroot}
 
@@ -115,7 +115,7 @@ def install(
             continue
         if _is_read_only(root, file.target):
             yield f"left out {file.target}, as its directory is read-only"
-        elif _put(root, file.target, file.text):
+        elif _write(root, file.target, file.text):
             changes.append(f"wrote {file.target}")
     changes += _enable(root, _TIMER_LINK)
     if provision_at_boot is not None:
@@ -130,10 +130,11 @@ def install(
 
 
 def replace_hooks() -> None:
-    """For a package's upgrade, just before it puts this release in use."""
+    """A package's upgrade calls this just before it puts this release in use."""
     hooks = [file for file in files() if file.target.startswith(f"{HOOKS}/")]
     ours = [file for file in hooks if sys.executable in (places.read(file.target) or "")]
-    if [file for file in ours if _put("", file.target, file.text)]:
+    changed = [_write("", file.target, file.text) for file in ours]
+    if any(changed):
         time.sleep(_HOOK_START)
 
 
@@ -154,7 +155,7 @@ def uninstall(root: str = "") -> Iterator[str]:
         if not os.path.exists(path) or _is_read_only(root, file.target):
             continue
         if still_called and file.target.startswith(f"{HOOKS}/"):
-            if _put(root, file.target, _stand_in(file.source.name, chained.get(file.source.name, ""))):
+            if _write(root, file.target, _stand_in(file.source.name, chained.get(file.source.name, ""))):
                 yield f"emptied {file.target}"
         elif file.target == config.DEFAULT_PATH and places.read(path) != file.text:
             yield f"kept {file.target}, which was edited"
@@ -191,11 +192,12 @@ def _is_read_only(root: str, target: str) -> bool:
     """Many clusters mount /usr/local, or enroot's configuration, from a file server."""
     if not target.startswith((f"{_SHARE}/", *ENROOT)):
         return False
-    return not os.access(next(filter(Path.exists, Path(root + target).absolute().parents)), os.W_OK)
+    nearest = next(filter(Path.exists, Path(root + target).absolute().parents))
+    return not os.access(nearest, os.W_OK)
 
 
-def _put(root: str, target: str, text: str) -> bool:
-    """A hook that starts meanwhile finds the old file or the new one, whole."""
+def _write(root: str, target: str, text: str) -> bool:
+    """Returns whether the file changed. A hook that starts meanwhile finds the old or the new one, whole."""
     path, mode = _below(root, target), 0o755 if target.startswith(f"{HOOKS}/") else 0o644
     if places.read(path) == text and os.stat(path).st_mode & 0o7777 == mode:
         return False
@@ -245,7 +247,7 @@ def _why_still_called(root: str) -> str | None:
             for key in {"prolog", "epilog", "taskprolog", "healthcheckprogram"}.intersection(line.pairs):
                 if calls_our_hook(root, line.pairs[key]):
                     return f"{line.pairs[key]} leads to them"
-    # It goes by the slurm.conf that it last read. An image's chroot may have no /proc.
+    # slurmd goes by the slurm.conf that it last read. An image's chroot may have no /proc.
     running = psutil.process_iter(["name"]) if not root and os.path.isdir("/proc/self") else ()
     if any(found.info["name"] == "slurmd" for found in running):
         return "slurmd is running and may still call them"
@@ -259,11 +261,11 @@ def hook_call(name: str) -> re.Pattern[str]:
 
 def calls_our_hook(root: str, pattern: str, name: str = "") -> bool:
     """Whether a program that slurm.conf names is one of our hooks, a link to it, or a script that runs it."""
-    ours = hook_call(name)
-    found = (
-        ours.search(os.path.realpath(path)) or ours.search(text) for path, text in programs(root, pattern)
-    )
-    return bool(ours.match(pattern)) or any(found)
+    call = hook_call(name)
+    if call.match(pattern):
+        return True
+    found = programs(root, pattern)
+    return any(call.search(os.path.realpath(path)) or call.search(text) for path, text in found)
 
 
 def programs(root: str, pattern: str) -> Iterator[tuple[str, str]]:

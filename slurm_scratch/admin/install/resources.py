@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Capacity:
-    """In bytes."""
+    """The size of a filesystem, in bytes."""
 
     # What slurmd reports for TmpFS. It drains a node whose TmpDisk is more.
     total: int
@@ -30,9 +30,8 @@ class Capacity:
     @classmethod
     def of(cls, path: str) -> "Capacity":
         disk = os.statvfs(path)
-        return cls(
-            disk.f_blocks * disk.f_frsize, (disk.f_blocks - disk.f_bfree + disk.f_bavail) * disk.f_frsize
-        )
+        kept_for_root = disk.f_bfree - disk.f_bavail
+        return cls(disk.f_blocks * disk.f_frsize, (disk.f_blocks - kept_for_root) * disk.f_frsize)
 
     @property
     def tmp_disk(self) -> int:
@@ -40,7 +39,7 @@ class Capacity:
         return self.total * 99 // 100 // MiB
 
     def gres_count(self, config: Config) -> int:
-        """Jobs that fill all of these still leave health.min_free."""
+        """Jobs that fill this many units still leave health.min_free."""
         return max(0, self.usable - share_of(config.health.min_free, self.total)) // config.quota.unit
 
 
@@ -93,7 +92,7 @@ def offer(config: Config, node: str) -> Offer:
 
 
 def features(candidates: Iterable["Disk"], backing: set[str]) -> tuple[str, ...]:
-    """One for each model, and `nvme` if scratch lies wholly on local NVMe."""
+    """A feature for each model of disk, and `nvme` if scratch lies wholly on local NVMe."""
     disks = list(candidates)
     # Slurm gives , & | * [ ] ( ) and = meanings in a constraint.
     models = {re.sub(r"[^a-z0-9]+", "_", disk.model.lower()).strip("_") for disk in disks} - {""}

@@ -14,9 +14,9 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.jobs import exports, places, site, steps
 from slurm_scratch.slurm import queue
 
-# An indented one is inside a condition or a function, and `exec >file` only redirects.
+# An indented `exit` is inside a condition or a function, and `exec >file` only redirects.
 _CERTAIN_END = re.compile(r"^(exit\b|exec +[^\s0-9<>&{])", re.M)
-# One that fails drains the node, which is seen soon enough.
+# An `exit` with a failing status drains the node, which is seen soon enough.
 _POSSIBLE_END = re.compile(r"^[^#\n]*\bexit *(0\b|;|\}|$)", re.M)
 
 
@@ -24,9 +24,8 @@ def callers(root: str, pattern: str, name: str) -> dict[str, str]:
     """Each script that `pattern` names and that calls the hook, with its text up to that line."""
     found = {}
     for path, text in install.programs(root, pattern):
-        if (call := install.hook_call(name).search(text)) and f"{install.HOOKS}/" not in os.path.realpath(
-            path
-        ):
+        call = install.hook_call(name).search(text)
+        if call and f"{install.HOOKS}/" not in os.path.realpath(path):
             found[path.removeprefix(root)] = text[: call.start()]
     return found
 
@@ -37,7 +36,7 @@ def early_exits(scripts: dict[str, str], name: str, *, only_certain: bool) -> It
         if end := certain or (None if only_certain else _POSSIBLE_END.search(before)):
             line = before.count("\n", 0, end.start()) + 1
             verb = "ends" if certain else "can end"
-            yield f"{script} {verb} at line {line}, before it runs our {name}", _move(script, name)
+            yield f"{script} {verb} at line {line}, before it runs our {name}", _fix(script, name)
 
 
 def missed_jobs(script: str, name: str) -> Iterator[Advice]:
@@ -46,20 +45,20 @@ def missed_jobs(script: str, name: str) -> Iterator[Advice]:
         return
     changed = os.stat(script).st_mtime
     if name == "prolog":
-        jobs = _started_unannounced(changed)
+        jobs = _started_without_prolog(changed)
     else:
-        jobs = _ended_unannounced(changed) or site.missed_epilogs(changed)
+        jobs = _ended_without_epilog(changed) or site.missed_epilogs(changed)
     if jobs:
-        yield f"{script} did not run our {name} for job {max(jobs, key=int)}", _move(script, name)
+        yield f"{script} did not run our {name} for job {max(jobs, key=int)}", _fix(script, name)
 
 
-def _move(script: str, name: str) -> str:
+def _fix(script: str, name: str) -> str:
     return f"call {install.HOOKS}/{name} at the start of {script}"
 
 
-def _started_unannounced(since: float) -> set[str]:
+def _started_without_prolog(since: float) -> set[str]:
     # A job that is older than the last run of a hook may be older than the hooks.
-    since = max(since, _changed(layout.EXPORTS))
+    since = max(since, _mtime(layout.EXPORTS))
     jobs = set()
     for step in steps.running():
         with contextlib.suppress(psutil.Error):
@@ -70,9 +69,9 @@ def _started_unannounced(since: float) -> set[str]:
     return jobs and jobs & (_jobs_here() or set())
 
 
-def _ended_unannounced(since: float) -> set[str]:
+def _ended_without_epilog(since: float) -> set[str]:
     directory = layout.EXPORTS
-    jobs = {job for job in places.names(directory) if _changed(f"{directory}/{job}") > since}
+    jobs = {job for job in places.names(directory) if _mtime(f"{directory}/{job}") > since}
     jobs -= {step.job for step in steps.running() if step.name != "extern"}
     if not jobs or (here := _jobs_here()) is None:
         return set()
@@ -81,7 +80,7 @@ def _ended_unannounced(since: float) -> set[str]:
     return {job for job in jobs if places.read(f"{directory}/{job}") not in {None, *running}}
 
 
-def _changed(path: str) -> float:
+def _mtime(path: str) -> float:
     try:
         return os.stat(path).st_mtime
     except FileNotFoundError:
