@@ -15,7 +15,7 @@ _STATUS_TIMEOUT = 150
 
 
 def call_by_name(user: str, work: Callable[[], T]) -> T:
-    """`user` is a name or a uid."""
+    """Run `work` as `user`, which is a name or a uid."""
     try:
         account = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
     except (KeyError, ValueError, OverflowError):
@@ -24,7 +24,7 @@ def call_by_name(user: str, work: Callable[[], T]) -> T:
 
 
 def call(name: str, uid: int, gid: int, work: Callable[[], T], timeout: float) -> T:
-    """`work` runs in a process of its own."""
+    """Run `work` as that user, in a process of its own."""
 
     def become_and_work() -> T:
         # The user can trace any program that `work` starts, so none gets root's terminal or variables.

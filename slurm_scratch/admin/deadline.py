@@ -23,38 +23,41 @@ T = TypeVar("T")
 
 
 def call(name: str, work: Callable[[], T], timeout: float) -> T | ScratchError:
-    """Its result, or an error if it fails or is late."""
+    """Returns the result of `work`, or an error if it fails or is late."""
     return gather({name: work}, timeout)[name]
 
 
 def gather(calls: Mapping[str, Callable[[], T]], timeout: float) -> dict[str, T | ScratchError]:
-    """As `call`, for all of them at once."""
+    """As `call`, for several functions at once."""
     deadline = time.monotonic() + timeout
     children = {}
     for name, work in calls.items():
         reader, writer = os.pipe()
         if not (pid := os.fork()):
-            _answer(name, work, writer)
+            _work_in_child(name, work, writer)
         os.close(writer)
         children[reader] = name, pid, bytearray()
     late = ScratchError(f"no answer in {format_duration(timeout)}")
     results: dict[str, T | ScratchError] = dict.fromkeys(calls, late)
-    while children and (ready := select.select(children, [], [], max(0, deadline - time.monotonic()))[0]):
+    while children:
+        ready, _, _ = select.select(children, [], [], max(0, deadline - time.monotonic()))
+        if not ready:
+            break
         for reader in ready:
             name, pid, received = children[reader]
             received.extend(chunk := os.read(reader, 1 << 16))
             if not chunk:
                 del children[reader]
                 os.close(reader)
-                died = os.waitpid(pid, 0)[1]
-                results[name] = ScratchError("its process died") if died else pickle.loads(received)
+                _, status = os.waitpid(pid, 0)
+                results[name] = ScratchError("its process died") if status else pickle.loads(received)
     for reader, (_, pid, _) in children.items():
         os.kill(pid, signal.SIGKILL)
         os.close(reader)
     return results
 
 
-def _answer(name: str, work: Callable[[], object], writer: int) -> NoReturn:
+def _work_in_child(name: str, work: Callable[[], object], writer: int) -> NoReturn:
     try:
         # NHC and slurmd wait until nothing holds our output open.
         nothing = os.open(os.devnull, os.O_RDWR)
@@ -77,7 +80,7 @@ def _answer(name: str, work: Callable[[], object], writer: int) -> NoReturn:
 
 
 def _queue(name: str) -> None:
-    """Wait, where a kill still works, behind an earlier call that is stuck, so that they do not pile up."""
+    """Wait for any earlier call of this name. This wait can be killed, so stuck processes do not pile up."""
     directory = os.path.dirname(readiness.OUTCOME_FILE)
     with contextlib.suppress(OSError):
         places.make_directory(directory, 0o755)

@@ -35,12 +35,13 @@ class Asked(TypedDict):
     node: str
     # now; later, at the node's own next try; or failed.
     state: str
-    # Why not now.
+    # Why the state is not "now".
     reason: str | None
 
 
 def ask(text: str, to: str | None, nodelist: str | None) -> list[Asked]:
-    wanted, dest = ids.parse(text), "" if to is None else _made(to)
+    wanted = ids.parse(text)
+    dest = "" if to is None else _make_dest(to)
     parts = _parked_parts(wanted)
     nodes = sorted({name.node for name in parts}) if nodelist is None else hostlist.expand(nodelist)
     if not nodes:
@@ -49,7 +50,8 @@ def ask(text: str, to: str | None, nodelist: str | None) -> list[Asked]:
 
     def ask_node(node: str) -> Asked:
         own = [name for name in parts if name.node == node]
-        jobs, failure = {str(name.job) for name in own} or {str(wanted.number)}, ""
+        jobs = {str(name.job) for name in own} or {str(wanted.number)}
+        failure = ""
         try:
             if dest and not _sees(node, dest):
                 return Asked(node=node, state="failed", reason=f"it does not see {dest} as this host does")
@@ -69,8 +71,8 @@ def ask(text: str, to: str | None, nodelist: str | None) -> list[Asked]:
     return list(parallel.ordered(ask_node, nodes, _AT_ONCE))
 
 
-def _made(to: str) -> str:
-    """It is made here, so that a DEST which will not do is refused at once."""
+def _make_dest(to: str) -> str:
+    """DEST is made on this host, so that one which will not do is refused at once."""
     root = config.load().root
     if "%" in to.replace("%%", ""):
         raise UsageError("--to takes no patterns", "write %% for a percent sign")
@@ -89,7 +91,8 @@ def _made(to: str) -> str:
 
 def _parked_parts(wanted: JobId) -> list[Name]:
     parts = []
-    for entries in job_status.read_journal(wanted, is_slurm_silent=False)[0].values():
+    by_job, _ = job_status.read_journal(wanted, is_slurm_silent=False)
+    for entries in by_job.values():
         is_task = any(wanted.has_task(entry.task) for entry in entries.values())
         for name, entry in entries.items():
             is_meant = is_task if wanted.tasks else wanted.number in (name.job, name.array)

@@ -130,7 +130,7 @@ def test_use_adds_up_over_nodes_and_outlives_a_nodes_disk(fleet, scratch, tmp_pa
 def test_a_name_that_is_not_utf8_stops_no_report(fleet):
     fields = msgspec.to_builtins(reports.state("n1", cached=[reports.cached("alice", "")]))
     fields["cached"][0]["source"] = os.fsdecode(b"/data/\xff\x1b" + b"x" * 60_000)
-    fleet.write(msgspec.convert(publish._as_text(fields), State))
+    fleet.write(msgspec.convert(publish._printable_strings(fields), State))
     assert fleet.read("n1", State).cached[0].source.startswith("/data/\\xff\\x1bx")
 
 

@@ -17,7 +17,7 @@ from slurm_scratch.errors import ScratchError, explain
 Report = TypeVar("Report", bound=State | Log)
 T = TypeVar("T")
 
-LARGEST = 32 << 20
+_LARGEST_REPORT = 32 << 20
 _SUFFIXES: dict[type, str] = {State: ".state", Usage: ".usage", Owners: ".jobs"}
 # What root_squash makes of root, unless the export has an anonuid.
 _NOBODY = 65534
@@ -26,7 +26,7 @@ _READERS = 16
 
 
 class Directory:
-    """Making one raises ScratchError unless only root can change what is in it."""
+    """The constructor raises ScratchError unless only root can change what is in the directory."""
 
     def __init__(self, path: str) -> None:
         if not path:
@@ -74,7 +74,7 @@ class Directory:
             found = os.fstat(file.fileno())
             if found.st_uid not in self._owners or not stat.S_ISREG(found.st_mode):
                 raise ScratchError("root did not write its report")
-            content = file.readall() if found.st_size <= LARGEST else b""
+            content = file.readall() if found.st_size <= _LARGEST_REPORT else b""
         with contextlib.suppress(ValueError, RecursionError):
             report = msgspec.json.decode(content, type=kind)
             if report.format <= FORMAT and report.node == node:
@@ -88,7 +88,8 @@ class Directory:
         self, kind: type[Report], take: Callable[[Report], T]
     ) -> tuple[dict[str, T], dict[str, str]]:
         """What `take` makes of each node's report, and why each of the others cannot be read."""
-        suffix, reports, failures = _SUFFIXES[kind], dict[str, T](), dict[str, str]()
+        suffix = _SUFFIXES[kind]
+        reports, failures = dict[str, T](), dict[str, str]()
         names = [name for name in os.listdir(self.path) if name.endswith(suffix) and name[0] != "."]
         nodes = [name.removesuffix(suffix) for name in names]
 

@@ -23,7 +23,7 @@ _POWER_SAVING = ("~", "%", "#")
 
 class Silence(NamedTuple):
     why: str
-    # False where it is to be expected.
+    # False where the silence is to be expected.
     is_fault: bool
 
 
@@ -39,23 +39,23 @@ def load(directory: Directory) -> Fleet:
         asked = pool.submit(_slurm_states)
         reports, failures = directory.states()
     states, now = asked.result(), time.time()
-    silent = {node: Silence(why, True) for node, why in failures.items()}
+    silent = {node: Silence(why, is_fault=True) for node, why in failures.items()}
     for node in {*reports, *(states or ())} - failures.keys():
         age = now - reports[node].time if node in reports else None
         if age is not None and age <= STALE:
             continue
         why = "has never reported" if age is None else f"has not reported for over {_rounded(age)}"
         if states is not None and node not in states:
-            silent[node] = Silence("is no longer in Slurm", False)
+            silent[node] = Silence("is no longer in Slurm", is_fault=False)
         elif states and states[node].endswith(_POWER_SAVING):
-            silent[node] = Silence("is powered down", False)
+            silent[node] = Silence("is powered down", is_fault=False)
         else:
-            silent[node] = Silence(why, True)
+            silent[node] = Silence(why, is_fault=True)
     return Fleet([reports[node] for node in in_order(reports)], {n: silent[n] for n in in_order(silent)})
 
 
 def _rounded(age: float) -> str:
-    """Coarsely, so that nodes which fell silent together share a line."""
+    """The age is rounded down coarsely, so that nodes which fell silent together share a line."""
     unit = max(unit for unit in (STALE, 3600, 86400) if unit <= age)
     return format_duration(age // unit * unit)
 

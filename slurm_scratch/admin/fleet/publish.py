@@ -43,7 +43,7 @@ class _Contents(NamedTuple):
 
 
 def main() -> None:
-    """However many are started, one writes and one waits to write what has changed meanwhile."""
+    """Of however many processes are started, one writes, and one waits to write what changes meanwhile."""
     os.nice(10)
     try:
         with places.Lock("fleet-next", 0):
@@ -80,10 +80,10 @@ def publish() -> None:
         "parked": [{**item, "filesystem": found.filesystem} for item in found.status["parked"]],
         "cached": found.cached,
     }
-    state = msgspec.convert(_as_text(fields), State)
+    state = msgspec.convert(_printable_strings(fields), State)
     if before := _previous(directory, node, State):
-        held = {item.directory for item in state.parked}
-        gone = [item for item in before.parked if item.directory not in held]
+        still_here = {item.directory for item in state.parked}
+        gone = [item for item in before.parked if item.directory not in still_here]
         state.parked += _stranded(gone, found.filesystem, now)
     directory.write(state)
     if found.filesystem:
@@ -101,7 +101,7 @@ def _node() -> str:
 
 
 def _previous(directory: Directory, node: str, kind: type[Report]) -> Report | None:
-    """Any other failure is raised, so that a passing fault of the server's costs no history."""
+    """None if the report is missing or unusable. A file server's error is raised, so it costs no history."""
     try:
         return directory.read(node, kind)
     except (FileNotFoundError, ScratchError):
@@ -131,17 +131,17 @@ def _filesystem(root: str) -> str:
     return name
 
 
-def _as_text(value: Any) -> Any:
+def _printable_strings(value: Any) -> Any:
     """JSON has no way to hold a name that is not UTF-8."""
     if isinstance(value, dict):
-        return {key: _as_text(item) for key, item in value.items()}
+        return {key: _printable_strings(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_as_text, value))
+        return list(map(_printable_strings, value))
     return printable(value[:_LONGEST_TEXT]) if isinstance(value, str) else value
 
 
 def _stranded(before: list[Parked], filesystem: str, now: float) -> list[Parked]:
-    """Results that were on a filesystem which the node does not have now. Their owners will ask."""
+    """Results on a filesystem which the node no longer has stay in its report, for their owners."""
     return [
         msgspec.structs.replace(item, state="lost" if filesystem else "unreachable", progress=None)
         for item in before

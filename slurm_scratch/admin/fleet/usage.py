@@ -25,7 +25,7 @@ def whole_days(since: float, until: float, now: float) -> range:
 
 
 def by_user(directory: Directory, days: range) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    """As `usage_report.by_user`, with why any node is left out. A job counts once on each of its nodes."""
+    """As `usage_report.by_user`, and why each unread node is left out. A job counts on each of its nodes."""
 
     def of_node(report: Usage) -> list[UserDay]:
         return _summed(row for day in report.days if day.day in days for row in _USERS.decode(day.content))
@@ -39,7 +39,7 @@ def by_user(directory: Directory, days: range) -> tuple[list[dict[str, Any]], di
 
 
 def _summed(rows: Iterable[UserDay]) -> list[UserDay]:
-    """One for each user. Releases may differ in how many columns they write."""
+    """A row for each user. Releases may differ in how many columns they write."""
     figures = defaultdict(list)
     for row in rows:
         figures[row.user, row.uid].append(row.figures)

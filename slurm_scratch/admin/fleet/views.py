@@ -28,16 +28,16 @@ def faults_by_node(fleet: Fleet) -> dict[str, list[schema.Fault]]:
         elif any(item.state not in ("saved", "lost") for item in report.parked):
             message = f"{silence.why}, and had unsaved results"
             fix = "see whose with `scratch status --fleet`, and bring it back if its disk remains"
-            found[report.node] = [schema.Fault("report", message, fix, False)]
+            found[report.node] = [schema.Fault("report", message, fix, critical=False)]
     for node, silence in fleet.silent.items():
         if silence.is_fault:
             fix = "see whether it is up, and run `scratch check` there"
-            found.setdefault(node, []).append(schema.Fault("report", silence.why, fix, False))
+            found.setdefault(node, []).append(schema.Fault("report", silence.why, fix, critical=False))
     return {node: found[node] for node in in_order(found) if found[node]}
 
 
 def fault_lines(faults: dict[str, list[schema.Fault]]) -> list[str]:
-    """One for each fault, however many nodes have it; the critical ones first."""
+    """A line for each fault, however many nodes have it; the critical ones first."""
     alike: dict[tuple[bool, str], dict[str, schema.Fault]] = {}
     for node, own in faults.items():
         for fault in own:
@@ -59,7 +59,7 @@ def backing_lines(fleet: Fleet) -> list[str]:
 
 
 def of_user(fleet: Fleet, user: str) -> Fleet:
-    """Only what is theirs, and the nodes that hold any."""
+    """The fleet with only what is the user's, and only the nodes that hold any of it."""
     reports = []
     for report in fleet.reports:
         cached = [entry for entry in report.cached if entry.user == user]
@@ -77,7 +77,7 @@ def of_user(fleet: Fleet, user: str) -> Fleet:
 
 
 def rows(fleet: Fleet, part: str) -> list[dict[str, Any]]:
-    """Every node's jobs, parked or cached, each with its node and the time of the report."""
+    """`part` is "jobs", "parked" or "cached". Each row also has its node, and the time of the report."""
     return [
         {"node": report.node, "reported": report.time, **row}
         for report in fleet.reports

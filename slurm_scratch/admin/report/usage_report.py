@@ -20,19 +20,19 @@ FIGURES = (
     *("staged_bytes", "saved_bytes", "relay_bytes"),
     *("parked", "failed_tries", "rescued", "dropped", "dropped_bytes"),
 )
-_GREATEST = ("largest_bytes",)
 # A user's name and uid; a job's id and start.
 _Who = tuple[str, int]
 _Attempt = tuple[str, int]
 
 
 def moment(text: str, option: str) -> float:
-    """From a date, with or without a time, in the node's zone; or from how long ago it was."""
+    """`text` is a date in the node's zone, with or without a time, or else says how long ago."""
     typed = text.strip()
     try:
         # As a duration, 2026-03 would be so many days and hours.
-        if day := re.fullmatch(r"([0-9]{4})-([0-9]{1,2})(?:-([0-9]{1,2}))?", typed):
-            return datetime(int(day[1]), int(day[2]), int(day[3] or 1)).timestamp()
+        if date := re.fullmatch(r"([0-9]{4})-([0-9]{1,2})(?:-([0-9]{1,2}))?", typed):
+            year, month, day = map(int, date.groups(default="1"))
+            return datetime(year, month, day).timestamp()
         with contextlib.suppress(ValueError):
             return datetime.fromisoformat(typed).timestamp()
         age = typed.lower().removeprefix("now-").removesuffix(" ago")
@@ -43,7 +43,7 @@ def moment(text: str, option: str) -> float:
 
 
 def by_user(root: str, since: float, until: float) -> list[dict[str, Any]]:
-    """Each one's user, uid and FIGURES. Whoever used the most comes first."""
+    """A row for each user, with "user", "uid" and FIGURES. Whoever used the most comes first."""
     counts: defaultdict[_Who, Counter[str]] = defaultdict(Counter)
     deleted: defaultdict[_Who, Counter[_Attempt]] = defaultdict(Counter)
     peaks: defaultdict[_Who, dict[_Attempt, int]] = defaultdict(dict)
@@ -72,7 +72,7 @@ def ranked(users: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def combine(figure: str, values: Iterable[int]) -> int:
-    return max(values, default=0) if figure in _GREATEST else sum(values)
+    return max(values, default=0) if figure == "largest_bytes" else sum(values)
 
 
 def total(users: Sequence[dict[str, Any]]) -> dict[str, int]:

@@ -19,15 +19,15 @@ _TIMEOUT = 15
 
 
 def of_id(text: str, user: str | None) -> StatusAnswer:
-    """With what the nodes report that they hold of it, even if the user's home has no record."""
+    """The answer includes the job's parked results in the fleet's reports, even if it has no journal."""
     job, warnings = str(ids.parse(text).number), []
-    user = user or _ask("squeue", "--states=all", f"--jobs={job}", "--format=%U")
+    user = user or _ask_for_uid("squeue", "--states=all", f"--jobs={job}", "--format=%U")
     reported = deadline.call("reports", partial(_from_reports, job, user), _TIMEOUT)
     if isinstance(reported, ScratchError):
         warnings.append(f"cannot read the fleet's reports: {reported}")
         reported = user, []
     user, parked = reported
-    user = user or _ask("sacct", "--allocations", "--parsable2", f"--jobs={job}", "--format=UID")
+    user = user or _ask_for_uid("sacct", "--allocations", "--parsable2", f"--jobs={job}", "--format=UID")
     try:
         answer = as_user.call_by_name(user or "0", partial(job_status.of_id, text))
     except ScratchError as error:
@@ -48,14 +48,15 @@ def _from_reports(job: str, user: str | None) -> tuple[str | None, list[dict[str
     if not (path := config.load().fleet.directory):
         return user, []
     directory = Directory(path)
-    fleet = Fleet(list(directory.states()[0].values()), {})
+    reports, _ = directory.states()
+    fleet = Fleet(list(reports.values()), {})
     parked = views.rows(fleet, "parked")
     holders = (row["user"] for row in parked + views.rows(fleet, "jobs") if row["job"] == job)
     return user or next(holders, None) or usage.owner_of(job, directory), parked
 
 
-def _ask(program: str, *options: str) -> str | None:
-    """The job's uid. The controller forgets a job within minutes, and not every cluster has accounting."""
+def _ask_for_uid(program: str, *options: str) -> str | None:
+    """The controller forgets a job within minutes, and not every cluster has accounting."""
     with contextlib.suppress(ScratchError):
         command = [program, "--noheader", "--local", *options]
         said = process.run(command, timeout=_TIMEOUT, env=client_env()).stdout

@@ -1,4 +1,4 @@
-"""What the journal's entries say of a job's results. Where they say nothing, neither does this."""
+"""What the journal's entries say of a job's results. Nothing is guessed where they are silent."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ from slurm_scratch.staging.run.journal import JournalEntry, Name
 # The states of an output that need their user's attention, and then all states, the worst first.
 FAILURES = ("dropped", "parked", "failed", "unknown", "waiting")
 STATES = (*FAILURES, "running", "rescuing", "rescued", "empty", "saved")
-_OF_A_NODE = ("dropped", "parked", "unknown", "waiting", "rescuing", "rescued")
+_NODE_STATES = ("dropped", "parked", "unknown", "waiting", "rescuing", "rescued")
 # A rescue reports every few seconds. This leaves room for NFS's cache of attributes, and for clocks.
 _SILENCE = 120
 _RESCUE_DIRECTORY = re.compile(r"/rescued-[0-9][^/]*/[^/]+$")
@@ -49,8 +49,9 @@ class Fate(TypedDict):
 
 
 def of_job(entries: Mapping[Name, JournalEntry], live_attempt: int | None, now: float) -> list[Fate]:
-    """One for each output. `live_attempt` is the one that is running, if any is."""
+    """Returns a fate for each output. `live_attempt` is the attempt that is running, if any is."""
     outputs: dict[Name, dict[str, JournalEntry]] = {}
+    # By attempt and node, the entries that are about all of the outputs.
     whole: dict[int, dict[str, JournalEntry]] = {}
     for name, entry in entries.items():
         if name.token == journal.ALL:
@@ -77,6 +78,7 @@ def worst(states: Iterable[str]) -> str:
 def _of_output(
     attempt: int, parts: dict[str, JournalEntry], whole: Mapping[str, JournalEntry], is_live: bool, now: float
 ) -> Fate:
+    # The output's own entry has no node in its name.
     run = parts.pop("", None) or next(JournalEntry(path=part.path, dest=part.dest) for part in parts.values())
     has_ended = run.state in ("saved", "empty", "failed")
     if has_ended:
@@ -120,14 +122,15 @@ def _follow_commit(nodes: list[NodeFate], dest: str) -> None:
 
 
 def _latest(own: JournalEntry | None, whole: JournalEntry | None, started: float) -> JournalEntry | None:
-    """What has been rescued stays so. A word from before the start is of an earlier job with this id."""
+    """What has been rescued stays so. An entry from before the start is of an earlier job with this id."""
     if not whole or whole.updated < started:
         return own
     return own if own and (own.state == "rescued" or own.updated > whole.updated) else whole
 
 
 def _of_node(node: str, part: JournalEntry, now: float) -> NodeFate:
-    state, reason = part.state if part.state in _OF_A_NODE else "unknown", part.reason
+    state = part.state if part.state in _NODE_STATES else "unknown"
+    reason = part.reason
     if state == "rescuing" and now - part.updated > _SILENCE:
         state, reason = "parked", "its rescue has stopped reporting"
     is_moving = state == "rescuing"

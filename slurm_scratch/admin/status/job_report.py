@@ -51,7 +51,8 @@ def _indented(heading: list[str], rows: list[list[str]]) -> str:
 
 def as_text(jobs: Sequence[JobReport], now: float) -> str:
     """An array's tasks of which only the state is known share an entry."""
-    sections, alike = [], dict[str | None, list[JobReport]]()
+    sections = []
+    alike: dict[str | None, list[JobReport]] = {}
     arrays = {job["job"].partition("_")[0] for job in jobs if "_" in job["job"]}
     for job in jobs:
         if job["nodes"] or job["outputs"]:
@@ -91,8 +92,9 @@ def _use(node: NodeUse) -> list[str]:
     if node["bytes"] is None:
         return [node["node"], "?", "?", "?"]
     used = ("" if node["exact"] else "over ") + format_size(node["bytes"])
-    limit = f"{format_size(limit)} ({node['bytes'] / limit:.0%} used)" if (limit := node["limit"]) else "none"
-    return [node["node"], used, limit, format_size(node["free"] or 0)]
+    limit = node["limit"]
+    allowed = f"{format_size(limit)} ({node['bytes'] / limit:.0%} used)" if limit else "none"
+    return [node["node"], used, allowed, format_size(node["free"] or 0)]
 
 
 def _ago(moment: float | None, now: float) -> str:

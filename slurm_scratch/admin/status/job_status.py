@@ -21,6 +21,7 @@ from slurm_scratch.text import by_numbers
 # Asking a job's nodes takes a job step, which is too much to do for each task of a large array.
 MOST_ASKED = 8
 _TIMEOUT, _DEST_TIMEOUT = 30, 5
+_MOST_WARNINGS = 5
 _LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "COMPLETING", "CONFIGURING", "SIGNALING", "RESIZING")
 # The most components that Slurm allows. Their ids follow the leader's.
 _MOST_COMPONENTS = 128
@@ -39,12 +40,12 @@ class NodeUse(TypedDict):
 
 
 class JobReport(TypedDict):
-    # As Slurm prints it; and the number that names its directory.
+    # The job's id as Slurm prints it; and the number that names its directory.
     job: str
     number: int
     # None once the controller has forgotten the job, and UNKNOWN if it does not answer.
     state: str | None
-    # The one that `state` is of, if the controller knows the job.
+    # The attempt that `state` is of, if the controller knows the job.
     attempt: int | None
     nodes: list[NodeUse]
     outputs: list[fate.Fate]
@@ -70,11 +71,10 @@ class _Member(NamedTuple):
 
 def of_id(text: str) -> StatusAnswer:
     wanted, warnings = ids.parse(text), list[str]()
-    listed, is_slurm_silent = list[QueuedJob](), False
     try:
-        listed = ids.own_jobs(wanted.number)
+        listed, is_slurm_silent = ids.own_jobs(wanted.number), False
     except ScratchError as error:
-        is_slurm_silent = True
+        listed, is_slurm_silent = [], True
         warnings.append(f"cannot tell whether the job is running: {error}")
     entries, more = read_journal(wanted, is_slurm_silent=is_slurm_silent)
     warnings += more
@@ -83,8 +83,9 @@ def of_id(text: str) -> StatusAnswer:
         raise ScratchError("; ".join([f"nothing is known of a job {text.strip()} of yours", *warnings]), hint)
     uses = _uses(wanted, members, warnings)
     jobs = [_report(member, entries.get(member.number, {}), uses.get(member.shown, [])) for member in members]
-    for job in jobs if is_slurm_silent else ():
-        job["state"] = "UNKNOWN"
+    if is_slurm_silent:
+        for job in jobs:
+            job["state"] = "UNKNOWN"
     _mark_gone([node for job in jobs for output in job["outputs"] for node in output["nodes"]])
     return StatusAnswer(jobs=jobs, warnings=warnings)
 
@@ -109,11 +110,10 @@ def _mark_gone(nodes: list[fate.NodeFate]) -> None:
         return {directory for directory in directories if not os.path.exists(directory)}
 
     gone = deadline.call("rescued", missing, _DEST_TIMEOUT) if directories else set()
+    why = "that is no longer there: a later --resume has put it in DEST, or someone moved it"
     for node in nodes:
         if not isinstance(gone, ScratchError) and node["directory"] in gone:
-            node["reason"] = (
-                "that is no longer there: a later --resume has put it in DEST, or someone moved it"
-            )
+            node["reason"] = why
 
 
 def _live_attempt(rows: list[QueuedJob], entries: Collection[Name]) -> int | None:
@@ -143,9 +143,10 @@ def _read(wanted: JobId | None, cluster: str) -> tuple[Journal, list[str]]:
         raise ScratchError(explain(error)) from None
     numbers = {name.job for name in names if not wanted or wanted.number in (name.job, name.array)}
     is_guess = not numbers
-    if wanted and is_guess:
+    if wanted and is_guess:  # The id may be that of a heterogeneous job's component.
         numbers = {name.job for name in names if 0 < wanted.number - name.job < _MOST_COMPONENTS}
-    entries, warnings = dict[Name, JournalEntry](), []
+    entries: dict[Name, JournalEntry] = {}
+    warnings = []
     for name, file in names.items():
         try:
             if name.job in numbers:
@@ -165,7 +166,7 @@ def _read(wanted: JobId | None, cluster: str) -> tuple[Journal, list[str]]:
     jobs: Journal = {}
     for name in entries.keys() - hidden:
         jobs.setdefault(name.job, {})[name] = entries[name]
-    return jobs, [] if is_guess else warnings[:5]
+    return jobs, [] if is_guess else warnings[:_MOST_WARNINGS]
 
 
 def _members(wanted: JobId, listed: list[QueuedJob], entries: Journal) -> list[_Member]:
@@ -183,7 +184,7 @@ def _members(wanted: JobId, listed: list[QueuedJob], entries: Journal) -> list[_
     others = entries.keys() - known
     active = _active_jobs() if others - {wanted.number} else set()
     for number in others:
-        name, run = max(entries[number].items(), key=lambda item: (item[1].started, item[0].array))
+        name, run = _last_started(entries[number])
         components = [int(word) for word in run.components.split() if word.isdecimal()]
         shown = f"{name.array}_{run.task}" if name.array and run.task.isdecimal() else str(number)
         # A job that an array's task submits inherits its SLURM_ARRAY_* variables.
@@ -195,6 +196,11 @@ def _members(wanted: JobId, listed: list[QueuedJob], entries: Journal) -> list[_
     return sorted(chosen, key=lambda member: (by_numbers(member.shown), member.number))
 
 
+def _last_started(entries: dict[Name, JournalEntry]) -> tuple[Name, JournalEntry]:
+    last = max(entries, key=lambda name: (entries[name].started, name.array))
+    return last, entries[last]
+
+
 def _active_jobs() -> set[int]:
     try:
         return set(map(int, queue.active_jobs(os.getuid(), client_env(), _TIMEOUT / 2)))
@@ -203,6 +209,7 @@ def _active_jobs() -> set[int]:
 
 
 def _means(wanted: JobId, number: int, shown: str) -> bool:
+    """Whether the id that the user gave names this job, or the array or heterogeneous job that it is in."""
     if wanted.component is not None:
         return shown == f"{wanted.number}+{wanted.component}"
     array, _, task = shown.partition("_")

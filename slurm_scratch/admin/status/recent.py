@@ -26,7 +26,7 @@ class RecentJob(TypedDict):
 
 
 def jobs() -> tuple[list[RecentJob], list[str]]:
-    """The oldest first, and warnings."""
+    """Returns the jobs, the oldest first, and any warnings."""
     running, warnings = dict[str, int](), list[str]()
     try:
         active = queue.active_jobs(os.getuid(), client_env(), _TIMEOUT)

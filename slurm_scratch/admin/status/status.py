@@ -21,6 +21,7 @@ from slurm_scratch.staging.agents.protocol import Worker
 # How long to count the files of any one kind: jobs', parked, or in the trash.
 PATIENCE = 2.0
 _TIMEOUT = 15
+_TOO_MANY_BYTES = 1 << 62
 
 
 class Use(TypedDict):
@@ -39,7 +40,7 @@ class JobStatus(Use):
 
 
 class RescueProgress(TypedDict):
-    """As the latest try reported it."""
+    """How far a rescue has come, as its latest try reported."""
 
     bytes: int
     total: int
@@ -98,7 +99,7 @@ def of_job(config: Config, job: Job) -> list[NodeStatus]:
 
 class Surveyor(Worker):
     def survey(self, job: str) -> NodeStatus:
-        """By the node's own config, which need not be the caller's."""
+        """The node uses its own config, which need not be the caller's."""
         return of_this_node(configuration.load(), job)
 
 
@@ -118,7 +119,7 @@ def unready(config: Config, problem: str | None) -> NodeStatus:
 
 
 def survey(config: Config, job: str | None = None, patience: float = PATIENCE) -> NodeStatus:
-    """Everything for root, and their own for a user. With `job`, the other jobs are left out."""
+    """Root sees everything, and a user only their own. With `job`, the other jobs are left out."""
     root, uid = config.root, os.geteuid()
     status = unready(config, readiness.refusal(config))
     if not status["problem"] and not os.path.isdir(root):
@@ -191,7 +192,7 @@ def _parked(config: Config, item: parked.Parked, state: str, patience: float) ->
 
 
 def _progress(directory: str) -> RescueProgress | None:
-    """Its user wrote this file, so it yields two numbers or nothing."""
+    """The job's user wrote the file, so nothing is taken from it but two numbers in range."""
     parent, name = os.path.split(directory)
     with (
         contextlib.suppress(OSError, ValueError, TypeError, KeyError),
@@ -200,7 +201,7 @@ def _progress(directory: str) -> RescueProgress | None:
     ):
         text, updated = own.read(layout.PROGRESS, 200)
         done, total = (json.loads(text)[key] for key in ("bytes", "total"))
-        if all(type(number) is int and 0 <= number < 1 << 62 for number in (done, total)):
+        if all(type(number) is int and 0 <= number < _TOO_MANY_BYTES for number in (done, total)):
             return RescueProgress(bytes=done, total=total, updated=updated)
     return None
 
@@ -221,7 +222,7 @@ def cache_row(entry: cachedir.CacheEntry) -> dict[str, Any]:
 
 
 def job_names(jobs: Collection[str]) -> dict[str, str]:
-    """As many as the controller gives promptly. Only it knows them."""
+    """Only the controller knows jobs' names, so there are none unless it answers promptly."""
     # A name may hold any character, line ends included.
     end = os.urandom(8).hex()
     squeue = ["squeue", "--noheader", "--all", f"--jobs={','.join(jobs)}", f"--format=%A %j{end}"]

@@ -49,11 +49,15 @@ def cache_text(entries: Sequence[Row], now: float, *, with_users: bool) -> str:
     heading, rows = ["USER", "SOURCE", "FILES", "SIZE", "LAST USED", "JOBS", "NODES"], []
     for (user, source, files, size), copies in alike.items():
         nodes = hostlist.fold(dict.fromkeys(copy["node"] for copy in copies)) if with_nodes else ""
-        idle = format_duration(max(0, now - max(copy["last_used"] for copy in copies)))
+        idle = _time_between(max(copy["last_used"] for copy in copies), now)
         jobs = " ".join(dict.fromkeys(job for copy in copies for job in copy["jobs"]))
         rows.append([user, source, f"{files:,}", format_size(size), f"{idle} ago", jobs, nodes])
     shown = slice(0 if with_users else 1, None if with_nodes else -1)
     return table(heading[shown], [row[shown] for row in rows]) if rows else ""
+
+
+def _time_between(start: float, end: float) -> str:
+    return format_duration(max(0, end - start))
 
 
 def _where(row: Row, now: float) -> str:
@@ -68,20 +72,20 @@ def _size(use: Row) -> str:
 def _node(node: NodeStatus, now: float) -> list[str]:
     row = [node["node"], node["root"], *map(format_size, (node["size"], node["free"], node["cache_bytes"]))]
     if trash := node["trash"]:
-        waited = format_duration(max(0, now - (trash["since"] or 0)))
-        held = f"{_size(trash)} in {counted(trash['items'], 'item')}, for up to {waited}"
-        row.append(held if trash["items"] else "empty")
+        waited = _time_between(trash["since"] or 0, now)
+        contents = f"{_size(trash)} in {counted(trash['items'], 'item')}, for up to {waited}"
+        row.append(contents if trash["items"] else "empty")
     return row
 
 
 def _job(job: Row, now: float) -> list[str]:
     limit = format_size(job["limit"]) if job["limit"] else "none"
-    age = format_duration(max(0, now - job["started"]))
+    age = _time_between(job["started"], now)
     return [_where(job, now), job["job"], job["user"], _size(job), limit, age, job.get("name") or "-"]
 
 
 def _parked(item: Row, now: float) -> list[str]:
-    left = format_duration(max(0, item["kept_until"] - now))
+    left = _time_between(now, item["kept_until"])
     rescue = [str(item["tries"]), _rescue(item, now), item["directory"], item["reason"].strip() or "-"]
     return [_where(item, now), item["job"], item["user"], _size(item), left, *rescue]
 
@@ -90,4 +94,4 @@ def _rescue(item: Row, now: float) -> str:
     if not (progress := item["progress"]) or item["state"] == "saved":
         return str(item["state"])
     amount = f"{format_size(progress['bytes'])} of {format_size(progress['total'])}"
-    return f"{item['state']}, {amount} as of {format_duration(max(0, now - progress['updated']))} ago"
+    return f"{item['state']}, {amount} as of {_time_between(progress['updated'], now)} ago"
