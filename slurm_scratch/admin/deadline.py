@@ -59,6 +59,8 @@ def gather(calls: Mapping[str, Callable[[], T]], timeout: float) -> dict[str, T 
 
 def _work_in_child(name: str, work: Callable[[], object], writer: int) -> NoReturn:
     try:
+        # If the caller's standard streams are closed, the pipe has the number of one of them.
+        writer = fcntl.fcntl(writer, fcntl.F_DUPFD_CLOEXEC, 3)
         # NHC and slurmd wait until nothing holds our output open.
         nothing = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):

@@ -52,6 +52,15 @@ def test_calls_that_hang_fail_or_die_do_not_cost_the_others_their_answers(tmp_pa
     wait_until(lambda: stuck.status() == psutil.STATUS_ZOMBIE, "the call to be killed")
 
 
+def test_a_caller_whose_stdout_and_stderr_are_closed_gets_its_answer():
+    def call_with_closed_streams():
+        os.close(1)
+        os.close(2)
+        return deadline.call("inner", lambda: 5, 60)
+
+    assert deadline.call("outer", call_with_closed_streams, 60) == 5
+
+
 def test_a_strict_umask_does_not_close_the_directory_that_task_prologs_read(tmp_path):
     umask = os.umask(0o077)
     try:
