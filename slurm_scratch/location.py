@@ -9,7 +9,7 @@ from slurm_scratch import config as configuration
 from slurm_scratch import jobdir, layout
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.sharing import refuse_shared as refuse_shared
+from slurm_scratch.sharing import refuse_shared
 from slurm_scratch.slurm.job import job_id, user_name
 
 

@@ -60,8 +60,9 @@ def current_job(env: Mapping[str, str] = os.environ) -> Job | None:
     return Job(found, tuple(tuple(hostlist.expand(nodes or "")) for nodes in lists))
 
 
-def ranks_group(env: Mapping[str, str] = os.environ) -> str:
+def ranks_group() -> str:
     """Names the ranks that were started together with this process; empty if it is not one of several."""
+    env = os.environ
 
     def is_several(name: str) -> bool:
         return env.get(name, "").isdecimal() and int(env[name]) > 1

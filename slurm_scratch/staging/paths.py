@@ -17,6 +17,8 @@ _WIDEST = 10
 NODE = "\0"
 # Linux follows no more symlinks than this in one path.
 MOST_LINKS = 40
+# A DEST with one of these endings is an archive.
+ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.zst")
 
 
 def typed(given: str) -> str:

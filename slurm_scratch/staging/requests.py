@@ -45,7 +45,7 @@ def serve(agents: Agents, scratch: str, save: Callable[[], Answer]) -> None:
     """From now until the agents end, each request is answered by a call of `save` that began after it."""
 
     def keep_serving(job: str) -> None:
-        opened, _ = channel.on().attempt(Listener.open, job, scratch)
+        opened, _ = channel.on().try_call(Listener.open, job, scratch)
         if not opened:  # The disk may be full.
             return
         while not agents.meter.stopped:

@@ -108,7 +108,7 @@ def test_failures_are_folded_and_the_other_nodes_answer(tmp_path):
             agents.call(Probe.fail, ["n2", "n3"])
         assert raised.value.hint == "make some"
         os.kill(launcher.pids["n3"], signal.SIGKILL)
-        results, failures = agents.on().attempt(Probe.fail, [])
+        results, failures = agents.on().try_call(Probe.fail, [])
         assert results == {"n1": "fine", "n2": "fine"} and str(failures["n3"]) == "the agent ended"
 
 
@@ -133,7 +133,7 @@ def test_a_stalled_channel_warns_then_fails_alone_and_comes_back(tmp_path, capfd
     with local(tmp_path, stall_timeout=2, warn_after=0.2)[0] as agents:
         stalled, failures = agents.channel(), {}
         waiter = threading.Thread(
-            target=lambda: failures.update(stalled.on(["n2"]).attempt(Probe.wait_for, f"{tmp_path}/go")[1])
+            target=lambda: failures.update(stalled.on(["n2"]).try_call(Probe.wait_for, f"{tmp_path}/go")[1])
         )
         waiter.start()
         while waiter.is_alive():
@@ -141,9 +141,9 @@ def test_a_stalled_channel_warns_then_fails_alone_and_comes_back(tmp_path, capfd
             waiter.join(0.1)
         assert str(failures["n2"]) == "nothing has moved for 2s"
         assert "n2: nothing has moved for" in capfd.readouterr().err
-        assert list(stalled.on().attempt(Probe.fail, [])[1]) == ["n2"]
+        assert list(stalled.on().try_call(Probe.fail, [])[1]) == ["n2"]
         (tmp_path / "go").touch()
-        while stalled.on().attempt(Probe.fail, [])[1]:
+        while stalled.on().try_call(Probe.fail, [])[1]:
             time.sleep(0.01)
 
 

@@ -304,7 +304,7 @@ class Call:
             raise self._agents.error(failures)
         return results
 
-    def attempt(
+    def try_call(
         self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> tuple[dict[str, R], dict[str, ScratchError]]:
         """Waits until every node has a result or a failure, and returns both kinds."""

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 NOT_SUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# How the name of each temporary file of ours begins.
+TEMPORARY = ".scratch-tmp."
 _NAMES_AT_ONCE = 100_000
 
 
@@ -70,7 +72,7 @@ def read_text(directory: Handle, name: str) -> str:
 
 
 def temporary_name() -> str:
-    return f".scratch-tmp.{os.urandom(6).hex()}"
+    return TEMPORARY + os.urandom(6).hex()
 
 
 def write_text(directory: Handle, name: str, text: str, durable: bool = False) -> None:

@@ -16,7 +16,7 @@ from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Piece
 from slurm_scratch.staging.files.manifest import DIRECTORY, HARDLINK, SYMLINK, Entry
 
-TEMPORARY = b".scratch-tmp."
+TEMPORARY = descriptors.TEMPORARY.encode()
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _OPEN_DIRECTORIES = 128

@@ -96,7 +96,7 @@ class Visit:
         return [node for node in self.job.nodes if node not in self.failures]
 
     def ask(self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs) -> dict[str, R]:
-        answers, failures = self._agents.on(self.working).attempt(method, *args, **kwargs)
+        answers, failures = self._agents.on(self.working).try_call(method, *args, **kwargs)
         if dead := self._launcher.unreachable & failures.keys():
             # srun gives up the whole step if it cannot start one task.
             self._agents.__exit__()
@@ -107,7 +107,7 @@ class Visit:
         return answers
 
     def ask_one(self, node: str, method: Callable[[W], R]) -> R | None:
-        answers, failures = self._agents.on([node]).attempt(method)
+        answers, failures = self._agents.on([node]).try_call(method)
         self.failures |= failures
         return answers.get(node)
 

@@ -220,7 +220,7 @@ class Run:
         caught.give(number)
         if number == signal.SIGKILL:
             time.sleep(1)  # An srun must still be there to lead to its tasks.
-            self._agents.channel().on().attempt(CommandWatcher.kill, self._token)
+            self._agents.channel().on().try_call(CommandWatcher.kill, self._token)
 
     def _conclude(self, is_saved: bool, has_failed: bool, caught: signals.Caught) -> int:
         """Tidies DEST, and requeues unfinished work. Returns the status for a COMMAND that exited with 0."""
@@ -259,6 +259,6 @@ class Run:
         # The caller may be on a login host. A rank is on a node, whose agent looks.
         beside = None if self._agents.is_in_process or self._leader else on_this_host
         nodes = self._agents.on(beside=beside)
-        on_nodes, _ = nodes.attempt(CommandWatcher.wait, self._scratch, directories, has_failed)
+        on_nodes, _ = nodes.try_call(CommandWatcher.wait, self._scratch, directories, has_failed)
         found += [*on_nodes.values(), leftovers.Leftovers()]
         return max(found, key=lambda left: (bool(left.writing), left.is_in_scratch, left.processes))

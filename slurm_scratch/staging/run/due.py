@@ -58,7 +58,7 @@ def _hidden_directories(sources: set[str], meter: Meter) -> Iterator[str]:
 
 
 def _may_be_archive(path: str) -> bool:
-    return path.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.zst")) and not os.path.isdir(path)
+    return path.lower().endswith(paths.ARCHIVES) and not os.path.isdir(path)
 
 
 def _await_attempts(hidden: str, since: float, meter: Meter) -> None:

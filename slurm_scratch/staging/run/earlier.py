@@ -13,12 +13,12 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker, as_failure
+from slurm_scratch.staging.files.locks import try_lock
 from slurm_scratch.staging.run import events, journal, leftovers, notes
 from slurm_scratch.staging.run.node import reopen, save_alone
 from slurm_scratch.staging.run.notes import Note
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec
-from slurm_scratch.staging.stage_in.target import try_lock
 from slurm_scratch.text import say
 
 # Seconds for the agent of a run that has just been killed to notice that.
@@ -27,7 +27,7 @@ _TO_NOTICE = 3.0
 
 def rescue(agents: Agents, job_dir: str, wanted: list[OutputSpec]) -> None:
     """`wanted` are this run's outputs."""
-    said, failures = agents.channel().on().attempt(Predecessors.rescue, job_dir, wanted)
+    said, failures = agents.channel().on().try_call(Predecessors.rescue, job_dir, wanted)
     for node, lines in said.items():
         for line in lines:
             say(f"{node}: {line}")

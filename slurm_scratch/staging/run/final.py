@@ -38,7 +38,7 @@ class FinalSave:
         `awaits_more`, the rescue takes what is written later, and may change nothing that is saved."""
         agents, save = self._agents, self._save
         if self._terms.needs_success or awaits_more or keeps_notes:
-            agents.on().attempt(OutputWorker.note_ending, ending)
+            agents.on().try_call(OutputWorker.note_ending, ending)
         strays_failure = self._save_strays() if self._terms.is_here else None
         failure = self._save_finally(ending)
         unsaved = self._unsaved_nodes(failure, ending)
@@ -51,8 +51,8 @@ class FinalSave:
         elif save.is_committed and not keeps_notes:
             self._hand_over(saved, ending)
         events.ended(save, failure, unsaved)
-        agents.on(saved).attempt(OutputWorker.conclude, keeps_note=False, awaits_more=awaits_more)
-        agents.on(unsaved).attempt(OutputWorker.conclude, keeps_note=True)
+        agents.on(saved).try_call(OutputWorker.conclude, keeps_note=False, awaits_more=awaits_more)
+        agents.on(unsaved).try_call(OutputWorker.conclude, keeps_note=True)
         size = None if failure else save.saved.bytes
         usage.log_save("run", self._attempt.job, [save.saved.dest], str(failure or ""), size)
         for place in sorted(save.kept_in):
@@ -93,7 +93,7 @@ class FinalSave:
         """Returns the nodes that have put all of their results into rescued-*."""
         with contextlib.suppress(ScratchError):
             self._agents.here("closing the attempt", self._take_away)
-            rescues, _ = self._agents.on().attempt(OutputWorker.rescue, ending)
+            rescues, _ = self._agents.on().try_call(OutputWorker.rescue, ending)
             for line in filter(None, (each.line for each in rescues.values())):
                 _tell(line)
             return [node for node, each in rescues.items() if not each.fault]
@@ -116,7 +116,7 @@ class FinalSave:
 
     def _save_strays(self) -> ScratchError | None:
         hint = "give an absolute path for what belongs outside the directory"
-        saved, failures = self._agents.on().attempt(OutputWorker.save_strays)
+        saved, failures = self._agents.on().try_call(OutputWorker.save_strays)
         if stray := next(filter(None, saved.values()), ""):
             _tell(strays.about(stray), hint)
         failures = {node: why for node, why in failures.items() if node not in self._agents.lost}

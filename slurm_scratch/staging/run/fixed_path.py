@@ -18,7 +18,7 @@ from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files.descriptors import Handle
-from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
+from slurm_scratch.staging.files.locks import try_lock, unlock, work_directory
 from slurm_scratch.text import say
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

@@ -4,7 +4,6 @@ import contextlib
 import glob
 import os
 import stat
-import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from slurm_scratch.slurm.command import LAUNCHERS
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
+from slurm_scratch.staging.files.locks import wait_for_lock, work_directory
 from slurm_scratch.staging.files.manifest import SYMLINK
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.writer import NoSpace
@@ -26,7 +26,6 @@ from slurm_scratch.staging.save.attempt import SET_APART, remove_tree
 from slurm_scratch.staging.save.listing import Listing, mended_link
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec, output_spec
-from slurm_scratch.staging.stage_in.target import try_lock, work_directory
 
 NARROW = "work in a smaller directory, or name the files that COMMAND needs with --in"
 # Below the first level, a level is left out if it would bring the subdirectories past this number.
@@ -128,9 +127,7 @@ class Place(Worker):
         """Deletes earlier copies that are saved, and makes the directory. Returns False if that exists."""
         self.close()
         turn = work_directory(spec.scratch, "/turn/here")
-        while not try_lock(turn):
-            self.node.meter.advance(0)
-            time.sleep(0.05)
+        wait_for_lock(turn, self.node.meter)
         for mark in glob.glob(f"{glob.escape(spec.scratch)}/here*/{strays.SAVED}"):
             with contextlib.suppress(OSError):
                 remove_tree(os.path.dirname(mark))

@@ -1,7 +1,7 @@
 """Where the ranks on one node meet the `run` that one rank of their step leads for them all.
 
-Over a socket in the job's directory, a rank gets a `Welcome`, perhaps a `TimeIsUp`, and last a `Verdict`.
-It sends its COMMAND's status. A connection that is closed with no verdict was not admitted, or has lost its
+Over a socket in the job's directory, a rank gets a `Welcome`, perhaps a `TimeIsUp`, and last a `Dismissal`.
+It sends its COMMAND's status. A connection that is closed with no dismissal was not admitted, or has lost its
 leader.
 """
 
@@ -16,9 +16,9 @@ from msgspec import Struct
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.locks import try_lock, work_directory
 from slurm_scratch.staging.requests import address, send
 from slurm_scratch.staging.run.launch import Launch
-from slurm_scratch.staging.stage_in.target import try_lock, work_directory
 
 SOCKET = "socket"
 
@@ -35,7 +35,7 @@ class TimeIsUp(Struct, tag=True):
     signal: int
 
 
-class Verdict(Struct, tag=True):
+class Dismissal(Struct, tag=True):
     # A rank whose COMMAND has succeeded exits with this.
     status: int
     # Why COMMAND cannot start.
@@ -117,11 +117,11 @@ class Hub(Worker):
             for connection in self._admitted:
                 send(connection, self._time_is_up)
 
-    def dismiss(self, verdict: Verdict) -> None:
+    def dismiss(self, dismissal: Dismissal) -> None:
         """A rank that came too late will try again, unless it would fail in the same way."""
         with self._lock:
-            for connection in self._admitted + (self._waiting if verdict.failure else []):
-                send(connection, verdict)
+            for connection in self._admitted + (self._waiting if dismissal.failure else []):
+                send(connection, dismissal)
         self._hang_up()
 
     def _hang_up(self) -> None:

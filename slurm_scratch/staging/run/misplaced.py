@@ -17,7 +17,7 @@ _MOST_NAMED = 5
 
 
 def tell(agents: Agents, scratch: str, declared: list[str], is_temporary: bool) -> None:
-    found, _ = agents.on().attempt(Finder.places, scratch, declared)
+    found, _ = agents.on().try_call(Finder.places, scratch, declared)
     if places := {node: _listed(names) for node, names in found.items() if names}:
         where = hostlist.fold_messages(places) if agents.job else next(iter(places.values()))
         fate = "is about to be deleted" if is_temporary else "is not saved"

@@ -13,6 +13,7 @@ from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter, NodeContext, Worker
 from slurm_scratch.staging.files import open_files
 from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.locks import try_lock, unlock
 from slurm_scratch.staging.run import events, journal, leftovers, notes, strays
 from slurm_scratch.staging.run.leftovers import Leftovers
 from slurm_scratch.staging.run.notes import Note
@@ -23,7 +24,6 @@ from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.rescue import Rescued
 from slurm_scratch.staging.save.resumer import Resumer
 from slurm_scratch.staging.save.spec import OutputSpec
-from slurm_scratch.staging.stage_in.target import try_lock, unlock
 
 # A file's time may be so many seconds behind the clock.
 _CLOCK_STEP = 1

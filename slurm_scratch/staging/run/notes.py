@@ -16,9 +16,9 @@ from slurm_scratch import layout
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.locks import work_directory
 from slurm_scratch.staging.save import legacy
 from slurm_scratch.staging.save.formats import Pending
-from slurm_scratch.staging.stage_in.target import work_directory
 from slurm_scratch.text import as_lines
 
 FORMAT = 3
@@ -96,7 +96,7 @@ def new(save: Pending, job_dir: str, log: str, other_names: tuple[str, ...]) -> 
 
 def names(job_dir: str) -> list[str]:
     found = os.listdir(f"{job_dir}/{layout.NOTES}")
-    return sorted(name for name in found if not name.startswith(".scratch-tmp."))
+    return sorted(name for name in found if not name.startswith(descriptors.TEMPORARY))
 
 
 def readable(job_dir: str) -> Iterator[Note]:

@@ -22,12 +22,12 @@ from slurm_scratch.slurm.job import Job, ranks_group
 from slurm_scratch.staging import parallel, paths, requests
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.locks import try_lock, work_directory
 from slurm_scratch.staging.run import hub, inputs, signals
-from slurm_scratch.staging.run.hub import Count, Hub, TimeIsUp, Verdict, Welcome
+from slurm_scratch.staging.run.hub import Count, Dismissal, Hub, TimeIsUp, Welcome
 from slurm_scratch.staging.run.launch import Launch
 from slurm_scratch.staging.run.request import NOT_SAVED, Request, split_output
 from slurm_scratch.staging.save import processes
-from slurm_scratch.staging.stage_in.target import try_lock, work_directory
 from slurm_scratch.text import counted, say
 
 # Seconds that a leader's agents are given to reach a node, before a rank there tries to lead.
@@ -86,11 +86,11 @@ def _join(request: Request, directory: Handle) -> "Follower | None":
     connection = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
         connection.connect(requests.address(directory, hub.SOCKET))
-        messages = requests.receive(connection, Welcome | TimeIsUp | Verdict)
+        messages = requests.receive(connection, Welcome | TimeIsUp | Dismissal)
         first = next(messages, None)
         if isinstance(first, Welcome):
             return Follower(request, connection, first, messages)
-        if isinstance(first, Verdict):
+        if isinstance(first, Dismissal):
             error = ScratchError(first.failure, first.hint)
             error.exit_status = first.status
             raise error
@@ -113,20 +113,20 @@ class Leader:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        verdict = Verdict(self.status)
+        dismissal = Dismissal(self.status)
         if isinstance(error, ScratchError):
-            verdict = Verdict(error.exit_status, str(error), error.hint)
+            dismissal = Dismissal(error.exit_status, str(error), error.hint)
         with self._lock:
-            self._hubs.on().attempt(Hub.dismiss, verdict)
+            self._hubs.on().try_call(Hub.dismiss, dismissal)
 
     def admit(self, launch: Launch) -> None:
         self._welcome = Welcome(launch, _inputs_of(self._request), _options_of(self._request))
         with self._lock:
-            self._hubs.on().attempt(Hub.admit, self._welcome)
+            self._hubs.on().try_call(Hub.admit, self._welcome)
 
     def signal(self, number: int) -> None:
         with self._lock:
-            self._hubs.on().attempt(Hub.signal, number)
+            self._hubs.on().try_call(Hub.signal, number)
 
     def wait(self, own_status: int) -> bool:
         """Waits for the last rank to end. Returns whether any other has failed, or was on a lost node."""
@@ -146,7 +146,7 @@ class Leader:
 
     def _count(self, then_shut: bool) -> Count:
         with self._lock:
-            counts, failures = self._hubs.on().attempt(Hub.count, then_shut)
+            counts, failures = self._hubs.on().try_call(Hub.count, then_shut)
             # The ranks of an agent that is only stuck may be at work.
             stuck = 0 if self._hubs.has_lost_for_good else len(failures)
         has_failed = bool(failures) or any(count.has_failed for count in counts.values())
@@ -159,7 +159,7 @@ class Follower:
     ) -> None:
         self._request, self._connection, self._welcome = request, connection, welcome
         self._messages, self._is_warned = messages, False
-        self._verdicts = queue.SimpleQueue[Verdict | None]()
+        self._dismissals = queue.SimpleQueue[Dismissal | None]()
 
     def run(self, config: Config, job: Job) -> int:
         """Returns this rank's exit status."""
@@ -172,10 +172,10 @@ class Follower:
             # srun must hear of a failure at once, since the others may be waiting for this rank.
             if status and not self._is_warned:
                 return status
-            verdict = self._verdicts.get()
-        if not verdict:
+            dismissal = self._dismissals.get()
+        if not dismissal:
             say("the rank that saves for this one has gone; each node saves what it holds when the job ends")
-        return status or (verdict.status if verdict else NOT_SAVED)
+        return status or (dismissal.status if dismissal else NOT_SAVED)
 
     def _launch(self, config: Config, job: Job) -> Launch:
         request, launch = self._request, self._welcome.launch
@@ -189,9 +189,9 @@ class Follower:
 
     def _listen(self, caught: signals.Caught) -> None:
         for message in self._messages:
-            if isinstance(message, Verdict):
-                self._verdicts.put(message)
+            if isinstance(message, Dismissal):
+                self._dismissals.put(message)
                 return
             self._is_warned = True
             caught.give(message.signal)
-        self._verdicts.put(None)
+        self._dismissals.put(None)

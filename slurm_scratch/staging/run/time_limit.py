@@ -17,8 +17,8 @@ from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Worker
 from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.locks import unlock, wait_for_lock, work_directory
 from slurm_scratch.staging.run import journal, logs, signals
-from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
 from slurm_scratch.text import say
 from slurm_scratch.units import format_duration
 
@@ -76,9 +76,7 @@ class Peers(Worker):
             for mark in marks:
                 descriptors.write_text(lock, mark, "")
         unlock(lock)
-        while not try_lock(lock):
-            self.node.meter.advance(0)
-            time.sleep(0.05)
+        wait_for_lock(lock, self.node.meter)
         return os.listdir(lock.fd)
 
     def close(self) -> None:
@@ -93,7 +91,7 @@ class TimeLimit:
     def __init__(self, agents: Agents, job: str, scratch: str, grace: float | None) -> None:
         self._job, self._grace = job, grace
         self._peers = agents.only(agents.nodes[:1]).on()
-        self._peers.attempt(Peers.join, job, os.environ.get("SLURM_RESTART_COUNT", "0"), scratch)
+        self._peers.try_call(Peers.join, job, os.environ.get("SLURM_RESTART_COUNT", "0"), scratch)
         self._logs = logs.KeptLogs(job, scratch)
         self._ended, self.has_warned, self._is_requeued = threading.Event(), False, False
         # As the controller last gave them. The end is by this process's clock.
@@ -186,7 +184,7 @@ class TimeLimit:
         marks = [_CHANGED] if has_changed else []
         if not is_saved:
             marks.append(_UNSAVED)
-        answers, _ = self._peers.attempt(Peers.await_all, marks)
+        answers, _ = self._peers.try_call(Peers.await_all, marks)
         for of_all in answers.values():
             marks += of_all
         try:
@@ -199,7 +197,7 @@ class TimeLimit:
             self._is_requeued = True
         except ScratchError as error:
             say(f"the work is unfinished, but the job is not requeued: {error}", error.hint)
-        self._peers.attempt(Peers.close)
+        self._peers.try_call(Peers.close)
         # So that the script of a requeued job does not go on to its next line.
         deadline = time.monotonic() + _TO_END
         while self._is_requeued and not caught.has_had_term and time.monotonic() < deadline:

@@ -86,7 +86,7 @@ class Save:
     def _ask_on(
         self, nodes: Sequence[str], method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> dict[str, R]:
-        answers, failures = self.agents.on(nodes).attempt(method, *args, **kwargs)
+        answers, failures = self.agents.on(nodes).try_call(method, *args, **kwargs)
         self.failures |= failures
         return answers
 
@@ -119,11 +119,11 @@ class Save:
 
     def is_idle(self) -> bool:
         """Whether no node has changed anything since a look that found nothing to save."""
-        answers, failures = self.agents.on().attempt(Saver.is_idle)
+        answers, failures = self.agents.on().try_call(Saver.is_idle)
         return not failures and all(answers.values())
 
     def look(self, is_final: bool = True, is_new_pass: bool = True) -> dict[str, Look]:
-        looks, self.failures = self.agents.on().attempt(Saver.look, is_final, is_new_pass)
+        looks, self.failures = self.agents.on().try_call(Saver.look, is_final, is_new_pass)
         if not looks:
             raise self.agents.error(self.failures)
         self.holders = [node for node, look in looks.items() if look.exists]
@@ -217,7 +217,7 @@ class Save:
             self._judge_uploads(tolerates_spoilt)
             self._ending = ending
             self._plan = self._at_dest("planning", lambda: self._make_plan(cut))
-            self.agents.on(self._uploaders()).attempt(Saver.expect_commit)
+            self.agents.on(self._uploaders()).try_call(Saver.expect_commit)
         except ScratchError:
             self.abandon()
             raise
@@ -357,7 +357,7 @@ class Save:
         if not self._plan.is_diverted:
             aside, unsaved = frozenset(outcome.aside), frozenset(outcome.unsaved)
             settled = Outcome(outcome.since, aside, unsaved, outcome.is_partial)
-            self.agents.on(self._uploaders()).attempt(Saver.accept, settled)
+            self.agents.on(self._uploaders()).try_call(Saver.accept, settled)
         failure = self._report.of_commit(self.attempt, self._uploads, outcome, is_final=self.is_committed)
         has_more = any(done.has_more for done in uploads)
         if has_more and not any(done.unwritable or done.spoilt for done in uploads):

@@ -37,7 +37,6 @@ from slurm_scratch.staging.save.others import Others, is_older
 from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.probe import probe
 
-ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.zst")
 # Seconds after which a rescue that has not come is given up.
 _NEVER_CAME = 30 * 86400
 
@@ -249,7 +248,7 @@ def _is_awaited(directory: str) -> bool:
 
 
 def _is_archive(terms: Terms) -> bool:
-    if terms.is_here or not terms.dest.lower().endswith(ARCHIVES):
+    if terms.is_here or not terms.dest.lower().endswith(paths.ARCHIVES):
         return False
     return not any(os.path.isdir(paths.on_node(terms.dest, node)) for node in terms.nodes)
 
@@ -259,7 +258,7 @@ def _followed(terms: Terms) -> str:
     own = (paths.on_node(terms.dest, node) for node in terms.nodes)
     if not (link := next(filter(os.path.islink, own), "")):
         return terms.dest
-    real, ending = os.path.realpath(link), next(filter(terms.dest.lower().endswith, ARCHIVES))
+    real, ending = os.path.realpath(link), next(filter(terms.dest.lower().endswith, paths.ARCHIVES))
     if link != terms.dest or not real.lower().endswith(ending):
         raise ScratchError(f"{link} is a symlink to {real}", "give the archive's own path as DEST")
     return real

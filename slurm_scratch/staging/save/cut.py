@@ -59,7 +59,7 @@ class Look(NamedTuple):
     inherited: tuple[int, int] = (0, 0)
 
 
-class Verdict(NamedTuple):
+class Finding(NamedTuple):
     # Whether PATH has changed since the step before.
     has_moved: bool = False
     # Why this is not a cut, or nothing.
@@ -226,7 +226,7 @@ class Cut:
             push = heapq.heappush if len(self._newest) < self._most_pinned else heapq.heappushpop
             push(self._newest, (change.entry.ctime, change.entry.path, change))
 
-    def seize(self, is_paused: bool = False) -> Verdict:
+    def seize(self, is_paused: bool = False) -> Finding:
         for _, path, change in sorted(self._newest, reverse=True):
             try:
                 self._pins.add(self.contents(change.entry), must_copy=path in self._rewritten)
@@ -249,7 +249,7 @@ class Cut:
         has_moved = any(
             path not in listed or version(now) != version(listed[path]) for path, now in self._view.items()
         )
-        return Verdict(has_moved, fault)
+        return Finding(has_moved, fault)
 
     def _look_tightly(self, is_paused: bool) -> str:
         """Returns why the look has failed, or nothing."""
@@ -293,7 +293,7 @@ class Cut:
         must_copy = entry.path in self._rewritten and not self._is_final
         self._pins.add(contents, must_copy=must_copy, verifies=not is_paused)
 
-    def confirm(self) -> Verdict:
+    def confirm(self) -> Finding:
         has_moved = bool(_differing(self._names, self._directories.look())) or any(
             version(self.listing.again(entry)) != version(entry)
             or (entry.path in self._open and entry.is_unsure)
@@ -315,7 +315,7 @@ class Cut:
             hot, name = (self._hot, path) if is_in_both else (self._hot_directories, parent(path))
             if len(hot) < _MOST_WATCHED:
                 hot.add(name)
-        return Verdict(has_moved, fault)
+        return Finding(has_moved, fault)
 
     def _was_seen(self, path: bytes, is_in_both: bool) -> bool:
         """Whether the tight look covered a path, so that this change came after the cut."""

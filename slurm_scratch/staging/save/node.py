@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 
-from slurm_scratch import layout, location, usage
+from slurm_scratch import layout, sharing, usage
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import fresh
@@ -24,7 +24,7 @@ from slurm_scratch.staging.save.attempt import (
     mount_point,
     owned,
 )
-from slurm_scratch.staging.save.cut import Cut, Look, Verdict
+from slurm_scratch.staging.save.cut import Cut, Finding, Look
 from slurm_scratch.staging.save.dest import Dest, is_full
 from slurm_scratch.staging.save.formats import NO_MODE, Action, Change, Ending, Origin, PartHeader
 from slurm_scratch.staging.save.index import Index, Outcome, is_inherited
@@ -58,7 +58,7 @@ class Saver(Worker):
     def open(self, spec: OutputSpec, attempt: Attempt, moved: Mapping[str, str] | None = None) -> None:
         """`moved` maps each name that a parked directory had to its place."""
         if moved is None:
-            location.refuse_shared(spec.scratch)
+            sharing.refuse_shared(spec.scratch)
         self.spec, self.attempt, self.place = spec, attempt, attempt.terms.nodes.index(self.node.name)
         self.index = Index(spec, attempt, self.node.name)
         self.index.begin_command()
@@ -96,11 +96,11 @@ class Saver(Worker):
         self._files = self.cut.present()
         return found
 
-    def seize(self, is_paused: bool) -> Verdict:
+    def seize(self, is_paused: bool) -> Finding:
         with self._busy:
             return self.cut.seize(is_paused)
 
-    def confirm(self) -> Verdict:
+    def confirm(self) -> Finding:
         with self._busy:
             return self.cut.confirm()
 

@@ -13,7 +13,7 @@ from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.agents.protocol import Stopped, Worker, as_failure
 from slurm_scratch.staging.save import pause
 from slurm_scratch.staging.save.caller import Save
-from slurm_scratch.staging.save.cut import Look, Verdict
+from slurm_scratch.staging.save.cut import Finding, Look
 from slurm_scratch.staging.save.formats import Ending
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.processes import Command, now
@@ -128,7 +128,7 @@ class Passes:
                 debug.trace(f"no cut yet, as {fault}")
         finally:
             with contextlib.suppress(ScratchError):
-                self._each(lambda save: save.agents.on().attempt(Saver.unpin))
+                self._each(lambda save: save.agents.on().try_call(Saver.unpin))
         raise _no_cut(fault)
 
     def _look(self) -> list[Look]:
@@ -166,20 +166,20 @@ class Passes:
         ages = (look.new_for, True), (look.rewritten_for, False)
         return any(age is not None and age < probation(self._every, is_new) for age, is_new in ages)
 
-    def _verdicts(self, ask: Callable[[Save], dict[str, Verdict]]) -> list[Verdict]:
-        def of_all(save: Save) -> list[Verdict]:
-            verdicts = ask(save)
+    def _findings(self, ask: Callable[[Save], dict[str, Finding]]) -> list[Finding]:
+        def of_all(save: Save) -> list[Finding]:
+            findings = ask(save)
             save.require_all()
-            return list(verdicts.values())
+            return list(findings.values())
 
-        return [verdict for found in self._each(of_all) for verdict in found]
+        return [finding for found in self._each(of_all) for finding in found]
 
     def _cut(self) -> str:
         """Makes a cut from the last look. Returns why there is none, or nothing."""
-        seized = self._verdicts(lambda save: save.ask(Saver.seize, False))
+        seized = self._findings(lambda save: save.ask(Saver.seize, False))
         if fault := _first_fault(seized):
             return fault
-        confirmed = self._verdicts(lambda save: save.ask(Saver.confirm))
+        confirmed = self._findings(lambda save: save.ask(Saver.confirm))
         before, after = [each.has_moved for each in seized], [each.has_moved for each in confirmed]
         # All were still when they met, before their tight looks or after; or all but one were throughout.
         is_one_moment = not any(before) or not any(after) or sum(map(max, before, after)) == 1
@@ -191,16 +191,16 @@ class Passes:
         try:
             self._agents.on().call(Pauser.pause)
             self._look()
-            verdicts = self._verdicts(lambda save: save.ask(Saver.seize, True))
-            if confirms and not _first_fault(verdicts):
-                verdicts = self._verdicts(lambda save: save.ask(Saver.confirm))
+            findings = self._findings(lambda save: save.ask(Saver.seize, True))
+            if confirms and not _first_fault(findings):
+                findings = self._findings(lambda save: save.ask(Saver.confirm))
         except pause.Refused as error:
             raise _no_cut(f"its files keep changing, and {error}") from None
         finally:
-            was_in_time, _ = self._agents.on().attempt(Pauser.go_on)
+            was_in_time, _ = self._agents.on().try_call(Pauser.go_on)
         if not all(was_in_time.values()):
             return f"they cannot be pinned in a pause of {pause.LONGEST:g}s"
-        return _first_fault(verdicts)
+        return _first_fault(findings)
 
     def _upload_and_commit(self) -> bool:
         if not any(self._each(Save.review)):
@@ -216,8 +216,8 @@ class Passes:
         return True
 
 
-def _first_fault(verdicts: list[Verdict]) -> str:
-    return next(filter(None, (verdict.fault for verdict in verdicts)), "")
+def _first_fault(findings: list[Finding]) -> str:
+    return next(filter(None, (finding.fault for finding in findings)), "")
 
 
 def _no_cut(why: str) -> ScratchError:

@@ -13,6 +13,7 @@ from msgspec.structs import astuple, replace
 from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import NodeContext, Worker
 from slurm_scratch.staging.files import descriptors, origins
+from slurm_scratch.staging.files.locks import try_lock, unlock, wait_for_lock, work_directory
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE, HARDLINK
 from slurm_scratch.staging.files.reader import SECOND
 from slurm_scratch.staging.files.walk import Tally
@@ -27,7 +28,6 @@ from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
-from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
 
 # So many of the newest files get ctimes that differ, if they did at DEST. The rest may share one.
 _TOLD_APART = 256
@@ -64,9 +64,7 @@ class Resumer(Worker):
     def take_turn(self, spec: OutputSpec) -> None:
         """Waits on the first node until no other `run` is preparing this PATH."""
         self._locks["turn"] = lock = work_directory(spec.scratch, f"/turn/{spec.path}")
-        while not try_lock(lock):
-            self.node.meter.advance(0)
-            time.sleep(0.05)
+        wait_for_lock(lock, self.node.meter)
 
     def enter(self) -> bool:
         """Makes PATH. False if the COMMAND of another `run` is at work in it."""

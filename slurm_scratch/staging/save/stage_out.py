@@ -54,7 +54,7 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
     save = Save(agents, spec, say)
     terms = Terms(dest=spec.dest, nodes=tuple(agents.nodes))
     claim = agents.here("naming the attempt", lambda: Claim(terms, agents.meter, os.environ, say))
-    agents.on().attempt(Saver.open, spec, claim.attempt)
+    agents.on().try_call(Saver.open, spec, claim.attempt)
     try:
         save.look()
         save.require_path()
@@ -77,7 +77,7 @@ def save_now(agents: Agents, spec: OutputSpec, options: StageOutOptions) -> Save
     except Overtaken as error:
         hint = None
         if claim.attempt.terms.began:
-            rescues, _ = agents.on().attempt(Saver.rescue, Ending.FAILED)
+            rescues, _ = agents.on().try_call(Saver.rescue, Ending.FAILED)
             hint = next((each.line for each in rescues.values() if each.line), None)
         raise ScratchError(str(error), hint) from None
     finally:

@@ -139,7 +139,7 @@ class Background:
         self._is_closing, agents = True, self._agents.channel()
         self._report("COMMAND ended first")
         self._thread.join(_PATIENCE)
-        kept_open, _ = agents.on().attempt(Swapper.end, self._token)
+        kept_open, _ = agents.on().try_call(Swapper.end, self._token)
         files = Tally()
         for path in sorted({path for found in kept_open.values() for path in found}):
             files.add(path)
@@ -176,7 +176,7 @@ class Background:
             if self._has_reported:
                 return False
             self._has_reported = True
-            by_node, _ = self._agents.channel().on().attempt(Swapper.stop, self._token)
+            by_node, _ = self._agents.channel().on().try_call(Swapper.stop, self._token)
         local = total = 0
         for linked in self._linked:
             sizes = [by_node.get(node, {}).get(linked.transfer.id, 0) for node in self._agents.nodes]

@@ -10,12 +10,13 @@ from slurm_scratch import cachedir, layout, usage
 from slurm_scratch.boot import boot_id
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
+from slurm_scratch.staging.files.locks import unlock
 from slurm_scratch.staging.files.manifest import FILE, Entry
 from slurm_scratch.staging.files.writer import Destination
 from slurm_scratch.staging.stage_in import reuse, swaps
 from slurm_scratch.staging.stage_in.cache import CacheSlot, Unusable
 from slurm_scratch.staging.stage_in.spec import CacheSpec, State, TransferSpec
-from slurm_scratch.staging.stage_in.target import Target, unlock
+from slurm_scratch.staging.stage_in.target import Target
 from slurm_scratch.staging.stage_in.versions import EntryVersions
 from slurm_scratch.units import format_size
 

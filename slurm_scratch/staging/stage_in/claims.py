@@ -11,10 +11,11 @@ from slurm_scratch.slurm.job import node_name
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.locks import try_lock, unlock, work_directory
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.stage_in.node import Receiver
 from slurm_scratch.staging.stage_in.spec import Answer, State, TransferSpec
-from slurm_scratch.staging.stage_in.target import has_receipt, try_lock, unlock, work_directory
+from slurm_scratch.staging.stage_in.target import has_receipt
 from slurm_scratch.text import say
 
 # The seconds after which a caller says that it is waiting for another.

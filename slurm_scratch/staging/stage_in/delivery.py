@@ -83,7 +83,7 @@ class Delivery:
         from slurm_scratch.staging.transports.ring import Ring
 
         for let_go in (Ring.close, Receiver.close):
-            self._agents.on().attempt(let_go)
+            self._agents.on().try_call(let_go)
 
     def _chosen(self, name: str, why: str) -> str:
         """Trace the chosen transport, and return its name. `why` applies if `auto` or `direct` chose."""

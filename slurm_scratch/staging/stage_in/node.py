@@ -17,6 +17,7 @@ from slurm_scratch.staging.files import descriptors, origins, page_cache, reader
 from slurm_scratch.staging.files.copying import Copier, digest, is_current
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import BLOCK, Batch
+from slurm_scratch.staging.files.locks import unlock, work_directory
 from slurm_scratch.staging.files.manifest import (
     CHUNK,
     DIRECTORY,
@@ -41,8 +42,6 @@ from slurm_scratch.staging.stage_in.target import (
     origin_of,
     set_origin,
     try_lock_for,
-    unlock,
-    work_directory,
     write_receipt,
 )
 from slurm_scratch.staging.stage_in.versions import Versions

@@ -1,48 +1,21 @@
 """Where a source lands on a node. A new tree is built out of sight and takes its name when it is whole."""
 
 import abc
-import fcntl
 import os
 import stat
 import time
 from collections.abc import Iterable
 
-import xxhash
-
-from slurm_scratch import layout
-from slurm_scratch.errors import ScratchError, explain
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
+from slurm_scratch.staging.files.locks import try_lock
 from slurm_scratch.staging.files.manifest import DIRECTORY, Entry, Manifest
 from slurm_scratch.staging.files.writer import Destination
 
 # `layout.WORK` has a work directory for each target, which holds these names.
 _TREE, _TEMPORARIES, _ORIGIN = "tree", "tmp", "origin"
 _WRITING, _RECEIPT, _HOLDER = "writing", "receipt", "holder"
-
-
-def work_directory(scratch: str, target: str) -> Handle:
-    try:
-        key = xxhash.xxh3_128_hexdigest(os.fsencode(target))
-        return descriptors.below(descriptors.open_directory(scratch), f"{layout.WORK}/{key}", 0o700)
-    except FileNotFoundError:
-        hint = "the prolog makes it; ask your admin whether the hooks are installed on this node"
-        raise ScratchError(f"{scratch} does not exist", hint) from None
-    except OSError as error:
-        raise ScratchError(f"cannot write in {scratch}: {explain(error)}") from None
-
-
-def try_lock(directory: Handle) -> bool:
-    try:
-        fcntl.flock(directory.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def unlock(directory: Handle) -> None:
-    fcntl.flock(directory.fd, fcntl.LOCK_UN)
 
 
 def try_lock_for(work: Handle, transfer: str) -> bool:

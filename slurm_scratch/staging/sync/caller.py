@@ -14,10 +14,10 @@ from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm.job import current_job, node_name
 from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
+from slurm_scratch.staging.files.locks import try_lock, unlock, work_directory
 from slurm_scratch.staging.files.manifest import FILE
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.save import spool
-from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
 from slurm_scratch.staging.sync import node
 from slurm_scratch.staging.sync.node import Syncer
 from slurm_scratch.staging.sync.plan import Bid, Plan
@@ -117,8 +117,8 @@ class Sync:
                     raise Changed(
                         f"nothing was synced: {error}", "sync when nothing is writing to it"
                     ) from None
-        self._require_all(agents.on().attempt(Syncer.apply))
-        self._require_all(agents.on().attempt(Syncer.conclude))
+        self._require_all(agents.on().try_call(Syncer.apply))
+        self._require_all(agents.on().try_call(Syncer.conclude))
         synced.copied_files, synced.copied_bytes, synced.removed_files = plan.files, plan.bytes, plan.removed
         synced.seconds = round(time.monotonic() - start, 3)
         done = [f"copied {counted(plan.files, 'file')} ({format_size(plan.bytes)})"] if plan.files else []
@@ -136,14 +136,14 @@ class Sync:
     def _deliver(self) -> Plan:
         """Plans the sync, and brings the files to each node that needs them. Nothing in PATH changes yet."""
         agents = self._agents
-        offers = self._require_all(agents.on().attempt(Syncer.bids, self._path))
+        offers = self._require_all(agents.on().try_call(Syncer.bids, self._path))
         plan = agents.here("planning", lambda: Plan([self._metered(own) for own in offers.values()]))
         if plan.is_empty:
             raise ScratchError(f"{self.synced.path} does not exist on any node")
         agents.call(Syncer.expect, list(plan.orders.packed()))
         if any(order.holders and order.entry.kind == FILE for order in plan.orders):
             self._carry(plan)
-        self._require_all(agents.on().attempt(Syncer.verify))
+        self._require_all(agents.on().try_call(Syncer.verify))
         return plan
 
     def _metered(self, packed: list[bytes]) -> Iterator[Bid]:

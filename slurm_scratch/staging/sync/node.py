@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from slurm_scratch import location, usage
+from slurm_scratch import sharing, usage
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging import parallel
 from slurm_scratch.staging.agents.protocol import NodeContext
 from slurm_scratch.staging.files import descriptors, manifest, reader
 from slurm_scratch.staging.files.descriptors import Handle
 from slurm_scratch.staging.files.frames import Batch
+from slurm_scratch.staging.files.locks import unlock, wait_for_lock, work_directory
 from slurm_scratch.staging.files.manifest import DIRECTORY, EVERY_NODE, FILE, SYMLINK, LinkText
 from slurm_scratch.staging.files.reader import Changed, Tree
 from slurm_scratch.staging.files.writer import TEMPORARY, Destination
@@ -27,7 +28,6 @@ from slurm_scratch.staging.save.index import looks_the_same
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
-from slurm_scratch.staging.stage_in.target import try_lock, unlock, work_directory
 from slurm_scratch.staging.sync.plan import Bid, Order, State
 from slurm_scratch.staging.transports.sink import Sink
 
@@ -60,11 +60,9 @@ class Syncer(Sink):
         self._incoming: Destination | None = None
 
     def take_turn(self, scratch: str) -> None:
-        location.refuse_shared(scratch)
+        sharing.refuse_shared(scratch)
         self._scratch, lock = scratch, turn(scratch)
-        while not try_lock(lock):
-            self.node.meter.advance(0)
-            time.sleep(0.05)
+        wait_for_lock(lock, self.node.meter)
         # No node lists PATH until all have their turn, so this is before the first does.
         self._turn, self._has_turn_since = lock, time.time_ns()
 

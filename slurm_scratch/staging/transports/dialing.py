@@ -186,7 +186,7 @@ def _reach(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int)
     """A link to each endpoint that answers, the quickest first. A silent one costs only a moment."""
     outcomes: queue.Queue[tuple[Endpoint, Link | str]] = queue.Queue()
 
-    def attempt(endpoint: Endpoint) -> None:
+    def dial_one(endpoint: Endpoint) -> None:
         try:
             outcomes.put((endpoint, Link(_open(endpoint, terms, station, [_TRIAL]), node, terms.patience)))
         except OSError as error:
@@ -195,7 +195,7 @@ def _reach(node: str, endpoints: Sequence[Endpoint], terms: Terms, station: int)
     start, wait = time.monotonic(), 2 * CONNECT_TIMEOUT
     links, reasons = {}, dict.fromkeys(endpoints, "no answer")
     for endpoint in endpoints:
-        parallel.spawn(attempt, endpoint)
+        parallel.spawn(dial_one, endpoint)
     with contextlib.suppress(queue.Empty):
         for _ in endpoints:
             endpoint, outcome = outcomes.get(timeout=max(0, start + wait - time.monotonic()))

@@ -14,6 +14,7 @@ from slurm_scratch.staging.files.descriptors import if_supported
 from slurm_scratch.staging.files.manifest import DIRECTORY, FILE
 from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.walk import Tally
+from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.save import spool
 from slurm_scratch.staging.save.archives import pack
 from slurm_scratch.staging.save.archives.pack import Pack
@@ -96,7 +97,7 @@ class Packing:
         self._keeps_links = not self._attempt.joins_packs
         name = rescued_name(self._attempt, self._place)
         directory, own = os.path.split(path := self._dest.path(name))
-        private = directory + b"/.scratch-tmp.pack"
+        private = directory + b"/%bpack" % TEMPORARY
         make_directories(directory)
         remove_tree(os.fsdecode(private))
         os.mkdir(private, 0o700)
