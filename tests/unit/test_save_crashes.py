@@ -223,6 +223,32 @@ def test_with_no_whole_save_a_resume_takes_what_there_is_and_warns(tmp_path):
     assert "may be incomplete for n2" in second.said
 
 
+@pytest.mark.parametrize("dest", ["dest", "d/x.tar"])
+@pytest.mark.parametrize("resumes", [True, False], ids=["resuming", "plain"])
+@pytest.mark.parametrize("dies_in", [(commit, "apply"), (Output, "resume"), (Output, "register")])
+def test_the_warning_of_an_incomplete_state_lasts_until_a_save(tmp_path, monkeypatch, dest, resumes, dies_in):
+    first = LocalJob(tmp_path, dest=dest, resumes=resumes, is_whole=resumes)
+    first.start(dies_after(1)).wait()
+    assert first.rescue("n1")
+    with monkeypatch.context() as patch:
+        patch.setattr(*dies_in, lambda *_: os.killpg(0, 9))
+        assert "resumed" not in LocalJob(tmp_path, job=8, dest=dest).start(lambda _: None).wait()
+    for number, command in enumerate([lambda _: "failed", trains(2)], 9):
+        (job := LocalJob(tmp_path, job=number, dest=dest)).start(command).wait()
+        assert job.said.count("may be incomplete for n2") == 1, job.said
+    (last := LocalJob(tmp_path, job=11, dest=dest)).start(lambda _: None).wait()
+    assert "incomplete" not in last.said
+
+
+def test_a_run_that_does_not_resume_ends_that_warning_too(tmp_path):
+    (first := LocalJob(tmp_path)).start(dies_after(1)).wait()
+    assert first.rescue("n1")
+    LocalJob(tmp_path, job=8).start(lambda _: "failed").wait()
+    LocalJob(tmp_path, job=9, resumes=False, is_whole=False).start(trains(2)).wait()
+    (last := LocalJob(tmp_path, job=10)).start(lambda _: None).wait()
+    assert "incomplete" not in last.said
+
+
 def test_a_late_rescue_still_counts_after_an_attempt_that_saved_nothing(tmp_path):
     first = LocalJob(tmp_path)
     first.start(dies_after(1, 2)).wait()

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from slurm_scratch.errors import ScratchError
-from slurm_scratch.slurm import hostlist
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.reader import SECOND
@@ -157,11 +156,7 @@ class Claim:
                 f"this takes the last whole save, and not what is in rescued-{tag(name)}: {parts.fault()}"
             )
             return
-        if lacking := hostlist.fold(parts.lacking()):
-            self.notices.append(
-                f"job {job} made no whole save, so this takes what was rescued, "
-                f"which may be incomplete for {lacking}"
-            )
+        if parts.lacking():
             shut_out(theirs.hidden, name)
         parts.commit(is_partial=True)
 
@@ -195,6 +190,8 @@ class Claim:
         if self._reads_dest and not attempt.terms.is_archive:
             migrate.loose_rescues(attempt)
         self._overtake()
+        if self._reads_dest and (warning := state.warning(hidden)):
+            self.notices.append(warning)
         if attempt.terms.resumes:
             self.attempt = state.inherit(self.attempt)
         elif state.is_kept(attempt):

@@ -147,7 +147,7 @@ class Parts:
         try:
             plan = self._plan(Dest(attempt), ending, is_partial)
             header = CommitHeader(attempt.terms, ending, is_rescue=True)
-            commit.prepare(own, attempt, plan, header, state.FINAL)
+            commit.prepare(own, attempt, plan, header, state.FINAL, self._warning())
             commit.seal(own)
             if plan.steps:
                 commit.overtake(attempt)
@@ -163,6 +163,17 @@ class Parts:
         outcome.add_findings_of(plan)
         self.close()
         return outcome
+
+    def _warning(self) -> str:
+        """It is stored with the commit, as the run that makes the commit may not live to resume from it."""
+        assert self.attempt
+        if not (lacking := hostlist.fold(self.lacking())):
+            return ""
+        job = job_of(self.attempt.name)
+        return (
+            f"job {job} made no whole save, so this takes what was rescued, "
+            f"which may be incomplete for {lacking}"
+        )
 
     def _plan(self, dest: Dest, ending: Ending, is_partial: bool) -> Plan:
         attempt = dest.attempt
