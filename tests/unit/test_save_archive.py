@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from slurm_scratch.staging.save import commit
+from slurm_scratch.staging.save.index import Index
 from tests.rigs import trees
 from tests.rigs.local_job import LocalJob
 
@@ -297,6 +298,48 @@ def test_a_rescue_that_loses_the_name_at_the_last_moment_keeps_its_archive(tmp_p
     monkeypatch.setattr(commit, "seal", lambda generation: (seal(generation), job.dest.write_text("theirs")))
     assert all(map(job.rescue, job.paths)) and job.dest.read_text() == "theirs"
     assert dict.fromkeys(job.paths, "1") in kept(tmp_path / "d", "rescued")
+
+
+def saves_but_its_agents_die(tmp_path, monkeypatch, nodes, dest):
+    """The commit is made, and the nodes never hear of it."""
+
+    def command(job):
+        for node, path in job.paths.items():
+            trees.write(path, {f"{node}/f": "1", "twin": "1", "log": node})
+            (path / "empty").mkdir()
+            (path / "link").symlink_to("twin")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Index, "settle", lambda *_, **__: os.kill(os.getpid(), 9))
+        job = LocalJob(tmp_path, nodes=nodes, dest=dest, is_whole=False, resumes=False)
+        assert job.start(command).wait()["status"] == 0, job.said
+    return job
+
+
+@pytest.mark.parametrize(("nodes", "dest"), [(1, "d/x.tar"), (2, "d/x.tar.zst"), (2, "d/\0.tgz"), (2, "d/x")])
+def test_a_rescue_adds_nothing_to_a_save_that_its_node_never_heard_of(tmp_path, monkeypatch, nodes, dest):
+    job = saves_but_its_agents_die(tmp_path, monkeypatch, nodes, dest)
+    before = trees.state(tmp_path / "d")
+    assert all(map(job.rescue, job.paths))
+    assert trees.state(tmp_path / "d") == before and "rescued" not in job.said
+
+
+@pytest.mark.parametrize(
+    "change", ["rewritten", "added", "directory added", "archive damaged", "archive gone"]
+)
+def test_but_it_rescues_what_the_archive_lacks(tmp_path, monkeypatch, change):
+    job = saves_but_its_agents_die(tmp_path, monkeypatch, 1, "d/x.tar")
+    path = job.paths["n1"]
+    {
+        "rewritten": lambda: trees.write(path, {"log": "n9"}),
+        "added": lambda: trees.write(path, {"late": "1"}),
+        "directory added": (path / "late").mkdir,
+        "archive damaged": lambda: job.dest.write_text("theirs"),
+        "archive gone": job.dest.unlink,
+    }[change]()
+    assert job.rescue("n1")
+    (rescued,) = (tmp_path / "d").glob("x.tar.d/rescued-*/n1/x.tar")
+    assert trees.state(unpacked(rescued)) == trees.state(path)
 
 
 def test_a_symlink_as_dest_is_followed_or_refused(scratch):

@@ -31,7 +31,7 @@ from slurm_scratch.staging.save.index import Index, Outcome, is_inherited
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.rescue import Rescued
-from slurm_scratch.staging.save.review import Review
+from slurm_scratch.staging.save.review import Review, without_twins
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage
@@ -267,15 +267,21 @@ class Saver(Worker):
             return self._hand_in(header, part, uploaded)
 
     def _upload_alone(self, has_changes: bool, directory: str) -> tuple[Spool[Change], Uploaded]:
+        """With no `directory`, no commit is to come, so only what DEST lacks belongs in rescued-*."""
         attempt, dest, place, meter = self.attempt, Dest(self.attempt), self.place, self.node.meter
         if not attempt.terms.is_archive:
+            if not directory and len(attempt.terms.nodes) > 1:
+                self.changes = Spool(Change, without_twins(self.changes, self.cut, dest))
             stage = Stage.apart(dest, attempt.aside(place), place)
             stage.narrow(b"", self.cut.new_mode)
             return Upload(self.cut, dest, stage, place, self._whole, meter).run(self.changes)
         is_saved = not has_changes and ours.is_as_left(dest, directory, place)
         if self._is_void or (is_saved and not attempt.joins_packs):
             return Spool(Change), Uploaded()
-        return Packing(self.cut, dest, place, meter).rescue(self.changes)
+        packing = Packing(self.cut, dest, place, meter)
+        if not directory and packing.is_in_archive(self.changes):
+            return Spool(Change), Uploaded()
+        return packing.rescue(self.changes)
 
     def copy_apart(self, directory: bytes, listing: Listing, changes: Iterable[Change]) -> None:
         """Copies files that are not results to a directory in rescued-*."""

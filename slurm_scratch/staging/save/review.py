@@ -1,6 +1,7 @@
 """Compares a node's changes with DEST: what only looks changed is kept, and what was lost is put back."""
 
 import contextlib
+import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,21 @@ def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest)
         is_same = contents.is_at(dest.path(change.name))
     entry.digest = contents.digest() if is_same else entry.digest
     return is_same
+
+
+def without_twins(changes: Iterable[Change], cut: Cut, dest: Dest) -> Iterator[Change]:
+    """Leaves out each new file that DEST already has, as when another node held the same and saved it."""
+
+    def is_twin(change: Change) -> bool:
+        if change.was or change.group or change.entry.kind != FILE:
+            return False
+        with contextlib.suppress(ScratchError, OSError):  # Copying it will fail too, and say why.
+            found = dest.stat(change.name)
+            if found and stat.S_ISREG(found.st_mode) and found.st_size == change.entry.size:
+                return cut.contents(change.entry).is_at(dest.path(change.name))
+        return False
+
+    return itertools.filterfalse(is_twin, changes)
 
 
 class Review:

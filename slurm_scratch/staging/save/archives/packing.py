@@ -16,13 +16,13 @@ from slurm_scratch.staging.files.reader import Changed
 from slurm_scratch.staging.files.walk import Tally
 from slurm_scratch.staging.files.writer import TEMPORARY
 from slurm_scratch.staging.save import spool
-from slurm_scratch.staging.save.archives import pack
+from slurm_scratch.staging.save.archives import pack, reading
 from slurm_scratch.staging.save.archives.pack import Pack
 from slurm_scratch.staging.save.attempt import Attempt, remove_tree
 from slurm_scratch.staging.save.contents import Unreadable, digest_of
 from slurm_scratch.staging.save.cut import Cut
-from slurm_scratch.staging.save.dest import Dest, is_full, make_directories
-from slurm_scratch.staging.save.formats import Action, Change, Known, Origin
+from slurm_scratch.staging.save.dest import Dest, is_full, key, make_directories
+from slurm_scratch.staging.save.formats import Action, Change, Entry, Known, Origin
 from slurm_scratch.staging.save.index import Index, is_inherited
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage, StagedFile
@@ -90,6 +90,26 @@ class Packing:
         nodes = self._attempt.terms.nodes
         is_last = not self._attempt.joins_packs or self._place == len(nodes) - 1
         return self._write(path_in(generation, nodes[self._place]), changes, is_last)
+
+    def is_in_archive(self, changes: Iterable[Change]) -> bool:
+        """Whether DEST already has all of this, as after a commit that this node never heard of."""
+        terms = self._attempt.terms
+        if self._cut.listing.problems:
+            return False
+        archive, alias = self._attempt.dest_of(terms.nodes[self._place]), f".{terms.labels[self._place]}"
+        try:
+            members = reading.digests(archive, self._meter, with_directories=True)
+            packed = {key(name): digest for name, digest in members}
+        except (OSError, ScratchError, MemoryError):
+            return False
+
+        def is_packed(entry: Entry) -> bool:
+            found = packed.get(key(entry.path)), packed.get(key(entry.path + os.fsencode(alias)))
+            if entry.kind == DIRECTORY:
+                return not entry.path or 0 in found
+            return (digest := self._cut.digest(entry)) != 0 and digest in found
+
+        return all(is_packed(change.entry) for change in changes if change.action is Action.PUT)
 
     def rescue(self, changes: Iterable[Change]) -> tuple[Spool[Change], Uploaded]:
         """Makes the node's own archive in rescued-*."""

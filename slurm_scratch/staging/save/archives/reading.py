@@ -69,8 +69,8 @@ def _blocks(file: Any, size: int, runs: Runs | None) -> Blocks:
             end = offset + BLOCK
 
 
-def digests(path: str, meter: Meter) -> Iterator[tuple[bytes, int]]:
-    """The name and digest of each file and link."""
+def digests(path: str, meter: Meter, *, with_directories: bool = False) -> Iterator[tuple[bytes, int]]:
+    """The name and digest of each file and link. A directory's digest is 0."""
     found: dict[int, int] = {}
     with members(path) as each:
         for member in each:
@@ -85,3 +85,5 @@ def digests(path: str, meter: Meter) -> Iterator[tuple[bytes, int]]:
             if member.type != tarfile.DIRTYPE:
                 found[key(member.name)] = digest
                 yield member.name, digest
+            elif with_directories:
+                yield member.name, 0
