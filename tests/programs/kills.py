@@ -62,7 +62,7 @@ class Killer:
         ways = [WAYS[(seed * KILLS + number) % len(WAYS)] for number in range(KILLS)]
         rng.shuffle(ways)
         for number, way in enumerate(ways):
-            # With no save at all, --resume takes whatever was rescued, and promises nothing.
+            # The first job saves, so that each later one has something to resume from.
             awaits_save = not number or rng.random() < 0.75
             job = self.submit(script.replace("scratch run", rng.choice(["", "exec "]) + "scratch run"))
             if awaits_save:

@@ -7,8 +7,6 @@ from collections import Counter, defaultdict
 from tests.rigs import trees
 from tests.soak import train
 
-# What `run --resume` says when it knows that it has less than a whole save.
-_WARNED = re.compile("which may be incomplete")
 _SAID_SAVED = re.compile(r"^scratch: saved ", re.MULTILINE)
 _HIDDEN = ".scratch-saves"
 # What the hidden directory may keep for a later job.
@@ -101,13 +99,8 @@ class Saves:
             if not bad or stamps & flawed:
                 continue
             flawed |= stamps
-            if _WARNED.search(self._logs.get(f"{bad.job}.{run}", "")):
-                self.facts["resumes that warned of an incomplete state"] += 1
-            else:
-                self.impossible.append(bad)
-                self.facts[
-                    f"impossible resumes ({(bad.details[1:] or ['ranks differ'])[0].rstrip(':')})"
-                ] += 1
+            self.impossible.append(bad)
+            self.facts[f"impossible resumes ({(bad.details[1:] or ['ranks differ'])[0].rstrip(':')})"] += 1
 
     def _check_last_state(self, plan, entries):
         """A run's word holds until the next run starts."""

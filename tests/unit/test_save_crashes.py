@@ -12,7 +12,7 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.save import apply, commit
+from slurm_scratch.staging.save import apply, claim, commit
 from slurm_scratch.staging.save.contents import Contents
 from slurm_scratch.staging.save.cut import TICK, Cut
 from slurm_scratch.staging.save.upload import Upload
@@ -214,39 +214,51 @@ def test_rescues_do_not_count_without_a_sound_one_from_every_node(tmp_path, has_
     assert said in second.said
 
 
-def test_with_no_whole_save_a_resume_takes_what_there_is_and_warns(tmp_path):
-    first = LocalJob(tmp_path)
-    first.start(dies_after(1)).wait()
-    assert first.rescue("n1")
-    second = LocalJob(tmp_path, attempt=1)
-    assert second.start(lambda _: None).wait()["resumed"]["n2"] == state(1)["n1"]
-    assert "may be incomplete for n2" in second.said
-
-
 @pytest.mark.parametrize("dest", ["dest", "d/x.tar"])
 @pytest.mark.parametrize("resumes", [True, False], ids=["resuming", "plain"])
-@pytest.mark.parametrize("dies_in", [(commit, "apply"), (Output, "resume"), (Output, "register")])
-def test_the_warning_of_an_incomplete_state_lasts_until_a_save(tmp_path, monkeypatch, dest, resumes, dies_in):
+@pytest.mark.parametrize("later", [{"attempt": 1}, {"job": 8}], ids=["requeued", "another job"])
+def test_with_no_whole_save_and_a_node_down_a_resume_starts_anew(tmp_path, dest, resumes, later):
     first = LocalJob(tmp_path, dest=dest, resumes=resumes, is_whole=resumes)
     first.start(dies_after(1)).wait()
     assert first.rescue("n1")
-    with monkeypatch.context() as patch:
-        patch.setattr(*dies_in, lambda *_: os.killpg(0, 9))
-        assert "resumed" not in LocalJob(tmp_path, job=8, dest=dest).start(lambda _: None).wait()
-    for number, command in enumerate([lambda _: "failed", trains(2)], 9):
-        (job := LocalJob(tmp_path, job=number, dest=dest)).start(command).wait()
-        assert job.said.count("may be incomplete for n2") == 1, job.said
-    (last := LocalJob(tmp_path, job=11, dest=dest)).start(lambda _: None).wait()
-    assert "incomplete" not in last.said
+    (rescued,) = tmp_path.glob("d*/**/rescued-7.0")
+    before = trees.state(rescued)
+    assert resumed_step(second := LocalJob(tmp_path, dest=dest, **later), lambda _: "failed") == 0
+    assert "starts without what is in rescued-7.0: nothing has come from n2" in second.said
+    assert resumed_step(LocalJob(tmp_path, job=9, dest=dest), trains(2)) == 0
+    assert resumed_step(LocalJob(tmp_path, job=10, dest=dest)) == 2
+    assert before and trees.state(rescued) == before
 
 
-def test_a_run_that_does_not_resume_ends_that_warning_too(tmp_path):
+def test_nor_does_a_later_run_in_the_same_job_take_some_of_the_rescues(tmp_path):
     (first := LocalJob(tmp_path)).start(dies_after(1)).wait()
     assert first.rescue("n1")
-    LocalJob(tmp_path, job=8).start(lambda _: "failed").wait()
-    LocalJob(tmp_path, job=9, resumes=False, is_whole=False).start(trains(2)).wait()
-    (last := LocalJob(tmp_path, job=10)).start(lambda _: None).wait()
-    assert "incomplete" not in last.said
+    shutil.rmtree(first.dir)
+    assert resumed_step(LocalJob(tmp_path)) == 0
+
+
+def test_nor_a_resume_after_the_missing_rescue_was_given_up(tmp_path, monkeypatch):
+    (first := LocalJob(tmp_path)).start(dies_after(1)).wait()
+    assert first.rescue("n1")
+    monkeypatch.setattr(claim, "_NEVER_CAME", -1)
+    LocalJob(tmp_path, job=8, resumes=False, is_whole=False).start(lambda _: None).wait()
+    assert resumed_step(LocalJob(tmp_path, job=9)) == 0
+
+
+@pytest.mark.parametrize("dest", ["dest", "d/x.tar"])
+def test_with_no_whole_save_the_rescues_count_once_the_crashed_node_is_back(tmp_path, dest):
+    (first := LocalJob(tmp_path, dest=dest)).start(dies_after(1)).wait()
+    assert first.rescue("n1") and first.rescue("n2", has_crashed=True)
+    assert resumed_step(second := LocalJob(tmp_path, attempt=1, dest=dest)) == 1
+    assert "n2 crashed" in second.said
+
+
+def test_but_not_if_some_of_them_have_been_deleted(tmp_path):
+    (first := LocalJob(tmp_path)).start(dies_after(1)).wait()
+    assert first.rescue("n1") and first.rescue("n2", has_crashed=True)
+    (first.dest / "rescued-7.0/n2/step-1/b").unlink()
+    assert resumed_step(second := LocalJob(tmp_path, attempt=1)) == 0
+    assert "some of it has been deleted" in second.said
 
 
 def test_a_late_rescue_still_counts_after_an_attempt_that_saved_nothing(tmp_path):

@@ -14,6 +14,7 @@ from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files.reader import SECOND
 from slurm_scratch.staging.save import age, commit, migrate, rescue, spool, state, waiting
+from slurm_scratch.staging.save.apply import Applied
 from slurm_scratch.staging.save.attempt import (
     LOCAL,
     Attempt,
@@ -117,14 +118,17 @@ class Claim:
         attempt = self.attempt
         is_awaited = _is_awaited(directory)
         if not self._reads_dest:
-            if not is_awaited or is_older(directory, _NEVER_CAME):
+            if not is_awaited:
+                discard(directory)
+            elif is_older(directory, _NEVER_CAME):
+                shut_out(attempt.hidden, name)
                 discard(directory)
             return
         try:
             # The second call finishes a commit that a node has made during the first.
             outcome = rescue.finish(directory, self._meter) or rescue.finish(directory, self._meter)
             if not outcome and os.path.isdir(directory) and not are_siblings(name, self.attempt.name):
-                self._take_what_there_is(name, rescue.Parts(directory, self._meter), is_awaited)
+                outcome = self._judge_unsound(name, rescue.Parts(directory, self._meter), is_awaited)
         except Blocked as error:
             raise ScratchError(
                 f"what was rescued of job {job_of(name)} cannot take its names: {error}",
@@ -143,22 +147,28 @@ class Claim:
             with contextlib.suppress(OSError):
                 os.unlink(f"{attempt.hidden}/shut-{job_of(name)}.1")
 
-    def _take_what_there_is(self, name: str, parts: rescue.Parts, is_awaited: bool) -> None:
+    def _judge_unsound(self, name: str, parts: rescue.Parts, is_awaited: bool) -> Applied | None:
+        """Rescues with a gap are never taken. Those of a crash are, if DEST has no whole save."""
         job, theirs = job_of(name), parts.attempt
         if not theirs or not parts.has_changes():
             if is_awaited and not theirs:
                 self.notices.append(f"job {job} ended without a final save, and no rescue of it has come")
-            return
+            return None
         is_saved = os.path.isfile(theirs.terms.dest) if theirs.terms.is_archive else state.has_commit(theirs)
         is_saved |= any(header.is_whole for header in state.headers(theirs.hidden).values())
+        rescued = f"what is in rescued-{tag(name)}"
         if theirs.terms.is_here or is_saved:
+            self.notices.append(f"this takes the last whole save, and not {rescued}: {parts.fault()}")
+            return None
+        if gap := parts.gap():
+            self.notices.append(f"job {job} made no whole save, so this starts without {rescued}: {gap}")
+            return None
+        if crash := parts.crash():
             self.notices.append(
-                f"this takes the last whole save, and not what is in rescued-{tag(name)}: {parts.fault()}"
+                f"job {job} made no whole save, so this takes what was rescued; "
+                f"{crash}, and may have lost its last writes"
             )
-            return
-        if parts.lacking():
-            shut_out(theirs.hidden, name)
-        parts.commit(is_partial=True)
+        return parts.commit()
 
     def cuts(self) -> dict[str, _LastCut]:
         """The last cut of each run that has a state here."""
@@ -190,8 +200,6 @@ class Claim:
         if self._reads_dest and not attempt.terms.is_archive:
             migrate.loose_rescues(attempt)
         self._overtake()
-        if self._reads_dest and (warning := state.warning(hidden)):
-            self.notices.append(warning)
         if attempt.terms.resumes:
             self.attempt = state.inherit(self.attempt)
         elif state.is_kept(attempt):

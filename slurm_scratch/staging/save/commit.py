@@ -25,19 +25,15 @@ def new_generation(directory: str) -> str:
     return generation
 
 
-def prepare(
-    generation: str, attempt: Attempt, plan: Plan, header: CommitHeader, cut: int, warning: str = ""
-) -> None:
+def prepare(generation: str, attempt: Attempt, plan: Plan, header: CommitHeader, cut: int) -> None:
     """Stores all that the commit needs. None of that takes effect until `seal`."""
-    if state.is_kept(attempt) or warning:
+    if state.is_kept(attempt):
         before, has_saved = state.header(attempt), bool(plan.steps) and not plan.is_diverted
         saved_at, is_whole = time.time() if has_saved else before.saved_at, before.is_whole or has_saved
         is_made_anew = attempt.terms.is_archive and has_saved
         listed = itertools.chain(() if is_made_anew else state.rows(state.path_of(attempt)), plan.listed)
         rows = state.merged(listed, () if plan.is_partial else plan.unlisted)
-        if not has_saved:
-            warning = before.warning
-        own = StateHeader(attempt.terms.run, attempt.terms.labels, cut, saved_at, is_whole, warning)
+        own = StateHeader(attempt.terms.run, attempt.terms.labels, cut, saved_at, is_whole)
         spool.write(f"{generation}/state", own, rows)
     spool.write(f"{generation}/plan", header, plan.steps)
 

@@ -248,8 +248,6 @@ class StateHeader(Struct):
     saved_at: float = 0
     # Whether DEST is a state that the job really had, by a commit or because it resumed from there.
     is_whole: bool = False
-    # For the user, if DEST holds only what some nodes could rescue. It is inherited until a run saves.
-    warning: str = ""
 
 
 class Listed(Row):

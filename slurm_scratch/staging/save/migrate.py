@@ -169,7 +169,7 @@ def loose_rescues(attempt: Attempt) -> None:
     has_saved = any(header.labels and header.saved_at for header in state.headers(hidden).values())
     if has_saved or state.is_marked(attempt):
         return
-    accounted = set(map(tag, owned(hidden, "run", "ended", "overtaken"))) - {tag(attempt.name)}
+    accounted = set(map(tag, owned(hidden, "run", "ended", "overtaken").keys() - {attempt.name}))
     for dest in dict.fromkeys(map(attempt.dest_of, attempt.terms.nodes)):
         for match in filter(None, map(_RESCUED.fullmatch, sorted(entries_of(dest)))):
             if match[1] in accounted or is_shut_out(match[1], entries_of(hidden)):

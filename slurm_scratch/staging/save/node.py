@@ -261,7 +261,7 @@ class Saver(Worker):
                 part, uploaded = self._upload_alone(has_changes, directory)
             if fault := uploaded.unwritable or uploaded.spoilt:
                 raise ScratchError(fault)
-            fault = rescue.CRASHED if has_crashed else uploaded.unreadable
+            fault = uploaded.unreadable or (rescue.CRASHED if has_crashed else "")
             header = PartHeader(name, self.cut.new_mode, attempt.terms, ending, fault, self._keeps_older)
             header.mode_before = self.index.mode or NO_MODE
             return self._hand_in(header, part, uploaded)

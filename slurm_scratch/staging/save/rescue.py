@@ -112,17 +112,24 @@ class Parts:
             change.action is not Action.KEEP for node in self._headers for change in self._changes(node)
         )
 
-    def lacking(self) -> list[str]:
-        nodes = self.attempt.terms.nodes if self.attempt else ()
-        return [node for node in nodes if node not in self._headers or self._headers[node].fault]
-
     def fault(self) -> str:
-        """Why the parts are not a whole save, or nothing."""
-        if faults := {node: header.fault for node, header in self._headers.items() if header.fault}:
-            crashed = [node for node, fault in faults.items() if fault == CRASHED]
-            return f"{hostlist.fold(sorted(crashed))} crashed" if crashed else hostlist.fold_messages(faults)
-        if not self.attempt or self.lacking():
-            return f"nothing has come from {hostlist.fold(self.lacking()) or 'its nodes'}"
+        """Why the parts are not a sound save, or nothing."""
+        return self.crash() or self.gap()
+
+    def crash(self) -> str:
+        """Says which nodes have crashed, and so may have lost their last writes."""
+        crashed = sorted(node for node, header in self._headers.items() if header.fault == CRASHED)
+        return f"{hostlist.fold(crashed)} crashed" if crashed else ""
+
+    def gap(self) -> str:
+        """Why the parts are not all that the nodes held, or nothing."""
+        if not self.attempt:
+            return "nothing has come from its nodes"
+        if missing := [node for node in self.attempt.terms.nodes if node not in self._headers]:
+            return f"nothing has come from {hostlist.fold(missing)}"
+        faults = {node: header.fault for node, header in self._headers.items()}
+        if unread := {node: fault for node, fault in faults.items() if fault not in ("", CRASHED)}:
+            return hostlist.fold_messages(unread)
         dest = Dest(self.attempt)
         changes = (change for node in self._headers for change in self._changes(node))
         is_all_there = all(dest.each(functools.partial(self._is_there, dest), changes))
@@ -137,17 +144,17 @@ class Parts:
         is_copy_of_file = change.entry.kind == FILE and not dest.attempt.terms.is_archive
         return not is_copy_of_file or found.st_size == change.entry.size
 
-    def commit(self, *, is_partial: bool = False) -> Applied | None:
+    def commit(self) -> Applied | None:
         """Commits and applies the parts. Returns None if someone else is doing so, and may raise Blocked."""
         assert self.attempt
         attempt, generation = self.attempt, f"{self._directory}/{commit.RESCUES}"
         has_succeeded = all(header.ending is Ending.SUCCEEDED for header in self._headers.values())
-        ending = Ending.SUCCEEDED if has_succeeded and not is_partial else Ending.FAILED
+        ending = Ending.SUCCEEDED if has_succeeded and not self.crash() else Ending.FAILED
         os.mkdir(own := f"{generation}.{os.urandom(4).hex()}.tmp")
         try:
-            plan = self._plan(Dest(attempt), ending, is_partial)
+            plan = self._plan(Dest(attempt), ending)
             header = CommitHeader(attempt.terms, ending, is_rescue=True)
-            commit.prepare(own, attempt, plan, header, state.FINAL, self._warning())
+            commit.prepare(own, attempt, plan, header, state.FINAL)
             commit.seal(own)
             if plan.steps:
                 commit.overtake(attempt)
@@ -164,43 +171,28 @@ class Parts:
         self.close()
         return outcome
 
-    def _warning(self) -> str:
-        """It is stored with the commit, as the run that makes the commit may not live to resume from it."""
-        assert self.attempt
-        if not (lacking := hostlist.fold(self.lacking())):
-            return ""
-        job = job_of(self.attempt.name)
-        return (
-            f"job {job} made no whole save, so this takes what was rescued, "
-            f"which may be incomplete for {lacking}"
-        )
-
-    def _plan(self, dest: Dest, ending: Ending, is_partial: bool) -> Plan:
+    def _plan(self, dest: Dest, ending: Ending) -> Plan:
         attempt = dest.attempt
-        nodes = {place: node for place, node in enumerate(attempt.terms.nodes) if node in self._headers}
-
-        def present(place: int) -> Iterator[Change]:
-            changes = self._changes(nodes[place])
-            return (each for each in changes if self._is_there(dest, each)) if is_partial else changes
+        nodes = dict(enumerate(attempt.terms.nodes))
 
         def offer(place: int) -> Iterator[names.Bid]:
-            return names.bids(present(place), attempt.prefix_of_results(place))
+            return names.bids(self._changes(nodes[place]), attempt.prefix_of_results(place))
 
         def part(place: int) -> Part:
-            changes = names.ruled(present(place), rulings[place], attempt.prefix_of_results(place))
+            changes = names.ruled(self._changes(nodes[place]), rulings[place], attempt.prefix_of_results(place))
             header = self._headers[nodes[place]]
             return Part(place, changes, header.mode, header.mode_before)
 
         rulings = names.Names({place: functools.partial(offer, place) for place in nodes}, dest).rulings()
         parts, ages = list(map(part, nodes)), Ages(self._directory)
-        plan = Plan(dest, ages, ending, self._meter, is_partial=is_partial, may_go_on=is_partial)
+        plan = Plan(dest, ages, ending, self._meter, is_partial=bool(self.crash()))
         if attempt.terms.is_archive:
             keeps_older = any(header.keeps_older for header in self._headers.values())
             joining = Joining(dest, self._directory, keeps_older, self._meter)
             parts = joining.of_rescues(parts)
             plan.listed = joining.aliases
         is_overruled = any(not ruling.is_twin for each in rulings.values() for ruling in each)
-        return plan.make(parts, moves_trees=not (is_partial or is_overruled))
+        return plan.make(parts, moves_trees=not is_overruled)
 
     def close(self) -> None:
         """Tidies up after the commit, so that rescued-* keeps only what could not take its name."""

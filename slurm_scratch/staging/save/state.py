@@ -46,11 +46,6 @@ def header(attempt: Attempt) -> StateHeader:
     return StateHeader(attempt.terms.run, attempt.terms.labels)
 
 
-def warning(hidden: str) -> str:
-    """What whoever starts from DEST's files must be told of them."""
-    return next((each.warning for each in reversed(headers(hidden).values())), "")
-
-
 def inherit(attempt: Attempt) -> Attempt:
     """Starts a resuming attempt's state from the earlier ones, whose labels the attempt may have to take."""
     hidden, terms = attempt.hidden, attempt.terms
@@ -66,7 +61,7 @@ def inherit(attempt: Attempt) -> Attempt:
             )
         attempt = attempt.having(labels=latest.labels)
     is_whole = any(each.is_whole for each in earlier.values())
-    own = StateHeader(terms.run, attempt.terms.labels, 0, latest.saved_at, is_whole, latest.warning)
+    own = StateHeader(terms.run, attempt.terms.labels, 0, latest.saved_at, is_whole)
     spool.write(path_of(attempt), own, listed)
     flush_one(hidden)
     for name in earlier.keys() - owned(hidden, "run", "ended").keys():
@@ -98,7 +93,7 @@ def supersede(attempt: Attempt) -> None:
     for name, path in owned(attempt.hidden, "state").items():
         is_sibling = array and array_of(name) == array
         if name not in running and not is_sibling and (before := spool.read_header(path, StateHeader)).run:
-            spool.write(path, replace(before, run="", warning=""), Spool(Listed, rows(path)))
+            spool.write(path, replace(before, run=""), Spool(Listed, rows(path)))
 
 
 def rows(path: str) -> Iterator[Listed]:
@@ -136,7 +131,7 @@ def tidy(attempt: Attempt, has_saved: bool, has_succeeded: bool) -> None:
     """Once all of a run's outputs are saved: removes its state, unless a later job needs it."""
     terms, path = attempt.terms, path_of(attempt)
     own = header(attempt)
-    is_needed = attempt.is_per_node or bool(own.warning) or any(True for _ in rows(path))
+    is_needed = attempt.is_per_node or any(True for _ in rows(path))
     if has_saved or own.saved_at:
         is_known = terms.is_here or terms.is_archive or (attempt.is_run and _mark(attempt))
         is_needed |= not is_known or (terms.mode is Mode.WHOLE and not has_succeeded)
