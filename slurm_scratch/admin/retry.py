@@ -42,8 +42,10 @@ class Asked(TypedDict):
 def ask(text: str, to: str | None, nodelist: str | None) -> list[Asked]:
     wanted = ids.parse(text)
     dest = "" if to is None else _make_dest(to)
-    parts = _parked_parts(wanted)
+    parts, warnings = _parked_parts(wanted)
     nodes = sorted({name.node for name in parts}) if nodelist is None else hostlist.expand(nodelist)
+    if warnings and not nodes:
+        raise ScratchError(warnings[0], "name the job's nodes with -w")
     if not nodes:
         hint = f"see `scratch status {text.strip()}`; if your home is full, name the job's nodes with -w"
         raise ScratchError(f"no parked results of job {text.strip()} are on record", hint)
@@ -89,16 +91,17 @@ def _make_dest(to: str) -> str:
     return dest
 
 
-def _parked_parts(wanted: JobId) -> list[Name]:
+def _parked_parts(wanted: JobId) -> tuple[list[Name], list[str]]:
+    """Also returns why any of the journal cannot be read."""
     parts = []
-    by_job, _ = job_status.read_journal(wanted, is_slurm_silent=False)
+    by_job, warnings = job_status.read_journal(wanted, is_slurm_silent=False)
     for entries in by_job.values():
         is_task = any(wanted.has_task(entry.task) for entry in entries.values())
         for name, entry in entries.items():
             is_meant = is_task if wanted.tasks else wanted.number in (name.job, name.array)
             if is_meant and name.node and entry.state in ("parked", "rescuing"):
                 parts.append(name)
-    return parts
+    return parts, warnings
 
 
 def _sees(node: str, dest: str) -> bool:

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from slurm_scratch.admin import retry
 from slurm_scratch.admin.status import job_report, job_status, recent
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import ids, queue
@@ -224,6 +225,13 @@ def test_an_entry_that_cannot_be_read_is_not_called_damaged(directory):
     write("7.0.0.a", **RUN | {"state": "saved"})
     (directory / "7.0.0.b").mkdir()
     assert job_status.of_id("7")["warnings"] == [f"cannot read ~/{journal.DIRECTORY}/7.0.0.b: is a directory"]
+
+
+def test_nor_does_a_rescue_say_that_nothing_is_parked(directory):
+    write("7.0.0.a", **RUN | {"state": "saved"})
+    (directory / "7.0.0.a@n1").mkdir()
+    with pytest.raises(ScratchError, match=r"cannot read .*7\.0\.0\.a@n1: is a directory"):
+        retry.ask("7", None, None)
 
 
 def test_what_an_entry_lacks_is_not_made_up():
