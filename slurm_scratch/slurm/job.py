@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slurm_scratch import process
+from slurm_scratch import proc_stat, process
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm import hostlist
 
@@ -73,11 +73,17 @@ def ranks_group() -> str:
     return "mpirun" if is_several("OMPI_COMM_WORLD_SIZE") or is_several("PMI_SIZE") else ""
 
 
+def head_start(nodes: int) -> float:
+    """In a step, the first node's ranks are likely to ask for the same. Seconds to let them go first."""
+    is_first_node = os.environ.get("SLURM_NODEID", "0") == "0"
+    return 0 if is_first_node else min(5.0, 1 + nodes / 100)
+
+
 def _is_in_script(env: Mapping[str, str]) -> bool:
     """A job that was submitted from a step inherits its variables, so this goes by slurmstepd's title."""
     task = env.get("SLURM_TASK_PID")
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{task}/stat", "rb") as stat:
-        parent = int(stat.read().rpartition(b")")[2].split()[1])
+    with contextlib.suppress(OSError, IndexError):
+        parent = proc_stat.read(f"/proc/{task}").parent
         with open(f"/proc/{parent}/cmdline", "rb") as title:
             return b".batch" in title.read()
     return False

@@ -85,7 +85,7 @@ class Saves:
         for entry in entries:
             if entry.what == "resumed":
                 runs[entry.attempt].append(entry)
-        for run, ranks in runs.items():
+        for ranks in runs.values():
             stamps = {rank.details[0] for rank in ranks}
             step = max(map(train.step_of, stamps))
             bad = next((rank for rank in ranks if rank.details[1:]), ranks[0] if len(stamps) > 1 else None)

@@ -7,9 +7,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# Where these are among the fields that follow the command's name in /proc/PID/stat. See proc(5).
-_STATE, _USER_TIME, _SYSTEM_TIME, _START_TIME = 0, 11, 12, 19
-# And in a line of /proc/PID/maps.
+from slurm_scratch import proc_stat
+
+# Where it is in a line of /proc/PID/maps.
 _MAPPED_INODE = 4
 
 
@@ -29,10 +29,9 @@ class Times(NamedTuple):
 
 def times_of(process: str) -> Times | None:
     """Returns None for a process that has ended."""
-    with contextlib.suppress(OSError), open(f"{process}/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-        if fields[_STATE] != b"Z":
-            return Times(int(fields[_START_TIME]), int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME]))
+    with contextlib.suppress(OSError):
+        if not (found := proc_stat.read(process)).is_zombie:
+            return Times(found.started, found.used)
     return None
 
 

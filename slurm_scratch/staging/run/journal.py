@@ -257,9 +257,8 @@ def _prune(directory: descriptors.Handle) -> None:
     jobs: dict[int | str, list[_File]] = collections.defaultdict(list)
     for name in os.listdir(directory.fd):
         parsed = parse_name(name)
-        if (parsed or name.startswith(descriptors.TEMPORARY)) and (
-            found := descriptors.lstat(directory, name)
-        ):
+        is_ours = parsed or name.startswith(descriptors.TEMPORARY)
+        if is_ours and (found := descriptors.lstat(directory, name)):
             jobs[parsed.job if parsed else name].append(_File(found.st_mtime, name))
     excess = sum(map(len, jobs.values())) - MOST_FILES
     oldest = time.time() - KEEP

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from slurm_scratch import layout
+from slurm_scratch import layout, proc_stat
 from slurm_scratch.staging import paths
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.files import open_files
@@ -64,7 +64,7 @@ def writer_in(job_dir: str) -> str:
         with contextlib.suppress(OSError):
             pid = int(os.path.basename(directory))
             if pid != os.getpid() and any(_in_use(pid, tops)):
-                name, _ = processes.stat_fields(directory)
+                name = proc_stat.read(directory).name
                 return f"process {pid} ({name})"
     return ""
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+from slurm_scratch import proc_stat
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.slurm.command import LAUNCHERS
 from slurm_scratch.staging.save import processes
@@ -100,7 +101,7 @@ def _signal(pid: int, number: int) -> None:
 def _is_still(pid: int) -> bool:
     for thread in glob.glob(f"/proc/{pid}/task/*"):
         with contextlib.suppress(OSError, IndexError):
-            _, fields = processes.stat_fields(thread)
-            if fields[processes.STATE] not in (*processes.STOPPED, processes.ZOMBIE):
+            stat = proc_stat.read(thread)
+            if not (stat.is_stopped or stat.is_zombie):
                 return False
     return True

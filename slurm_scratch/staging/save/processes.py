@@ -5,13 +5,11 @@ import os
 import time
 from typing import NamedTuple
 
+from slurm_scratch import proc_stat
 from slurm_scratch.staging.files import open_files
 
 # In COMMAND's environment: the tokens of the runs that it is under.
 VARIABLE = "SCRATCH_RUN"
-# Indexes into the fields that `stat_fields` gives, and some values of the first.
-STATE, _PARENT, _GROUP, _TERMINAL, _USER_TIME, _SYSTEM_TIME, _STARTED = 0, 1, 2, 4, 11, 12, 19
-STOPPED, ZOMBIE = (b"T", b"t"), b"Z"
 
 
 class Process(NamedTuple):
@@ -40,20 +38,13 @@ def now() -> int:
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
 
-def stat_fields(directory: str) -> tuple[str, list[bytes]]:
-    """A process's or a thread's name, and the fields that follow it. See proc_pid_stat(5)."""
-    with open(f"{directory}/stat", "rb") as file:
-        head, _, rest = file.read().rpartition(b")")
-    return os.fsdecode(head.partition(b"(")[2]), rest.split()
-
-
 def started_since(since: int) -> dict[int, Process]:
     """The user's processes that started since then, apart from this one."""
     found = {}
     for directory in open_files.own_processes():
         with contextlib.suppress(OSError, IndexError):
-            pid, (name, fields) = int(os.path.basename(directory)), stat_fields(directory)
-            if fields[STATE] == ZOMBIE or int(fields[_STARTED]) < since or pid == os.getpid():
+            pid, stat = int(os.path.basename(directory)), proc_stat.read(directory)
+            if stat.is_zombie or stat.started < since or pid == os.getpid():
                 continue
             with open(f"{directory}/environ", "rb") as file:
                 env = dict(os.fsdecode(item).partition("=")[::2] for item in file.read().split(b"\0"))
@@ -62,12 +53,12 @@ def started_since(since: int) -> dict[int, Process]:
             is_another_job = env.get("SLURM_JOB_ID") not in (None, os.environ.get("SLURM_JOB_ID"))
             found[pid] = Process(
                 pid,
-                parent=int(fields[_PARENT]),
-                group=int(fields[_GROUP]),
-                name=name,
-                is_stopped=fields[STATE] in STOPPED,
-                has_terminal=fields[_TERMINAL] != b"0",
-                seconds=(int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])) / os.sysconf("SC_CLK_TCK"),
+                parent=stat.parent,
+                group=stat.group,
+                name=stat.name,
+                is_stopped=stat.is_stopped,
+                has_terminal=stat.has_terminal,
+                seconds=stat.used / os.sysconf("SC_CLK_TCK"),
                 tokens=[] if is_another_job else tokens,
                 is_task=env.get("SLURM_STEP_ID", "").isdigit(),
                 is_in_job="SLURM_JOB_ID" in env,

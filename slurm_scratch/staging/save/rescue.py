@@ -172,19 +172,20 @@ class Parts:
         return outcome
 
     def _plan(self, dest: Dest, ending: Ending) -> Plan:
-        attempt = dest.attempt
-        nodes = dict(enumerate(attempt.terms.nodes))
+        attempt, nodes = dest.attempt, dest.attempt.terms.nodes
+        places = range(len(nodes))
 
         def offer(place: int) -> Iterator[names.Bid]:
             return names.bids(self._changes(nodes[place]), attempt.prefix_of_results(place))
 
         def part(place: int) -> Part:
-            changes = names.ruled(self._changes(nodes[place]), rulings[place], attempt.prefix_of_results(place))
-            header = self._headers[nodes[place]]
+            header, prefix = self._headers[nodes[place]], attempt.prefix_of_results(place)
+            changes = names.ruled(self._changes(nodes[place]), rulings[place], prefix)
             return Part(place, changes, header.mode, header.mode_before)
 
-        rulings = names.Names({place: functools.partial(offer, place) for place in nodes}, dest).rulings()
-        parts, ages = list(map(part, nodes)), Ages(self._directory)
+        rulings = names.Names({place: functools.partial(offer, place) for place in places}, dest).rulings()
+        parts, ages = list(map(part, places)), Ages(self._directory)
+        # What a crashed node lacks may have been lost, so it removes nothing.
         plan = Plan(dest, ages, ending, self._meter, is_partial=bool(self.crash()))
         if attempt.terms.is_archive:
             keeps_older = any(header.keeps_older for header in self._headers.values())

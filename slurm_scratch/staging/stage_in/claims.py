@@ -7,7 +7,7 @@ import time
 
 from slurm_scratch.errors import ScratchError, UsageError
 from slurm_scratch.slurm import hostlist
-from slurm_scratch.slurm.job import node_name
+from slurm_scratch.slurm.job import head_start, node_name
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files import descriptors
 from slurm_scratch.staging.files.descriptors import Handle
@@ -33,9 +33,7 @@ class Claim:
             with contextlib.suppress(ScratchError, OSError):  # The agents will say what is wrong.
                 self._work = work_directory(scratch, lock)
                 self._queue = descriptors.below(self._work, "queue")
-        # In a step, the first node's ranks are likely to be asking too. They get so many seconds to go first.
-        is_first_node = os.environ.get("SLURM_NODEID", "0") == "0"
-        self._head_start = 0 if is_first_node else min(5.0, 1 + len(agents.nodes) / 100)
+        self._head_start = head_start(len(agents.nodes))
 
     def is_first(self) -> bool:
         return not self._queue or (try_lock(self._queue) and not self._head_start)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from slurm_scratch import debug, layout, location
 from slurm_scratch.config import Config
 from slurm_scratch.errors import ScratchError, UsageError
-from slurm_scratch.slurm.job import current_job, node_name
+from slurm_scratch.slurm.job import current_job, head_start, node_name
 from slurm_scratch.staging import paths, progress
 from slurm_scratch.staging.agents.client import Agents
 from slurm_scratch.staging.files.locks import try_lock, unlock, work_directory
@@ -82,10 +82,8 @@ def _resolved(given: str, scratch: str) -> str:
 
 
 def _is_done_by_another(scratch: str, path: str, asked: int, nodes: int) -> bool:
-    """Waits while a sync is under way. In a step, it is likely that the first node's ranks are asking too."""
-    is_first_node = os.environ.get("SLURM_NODEID", "0") == "0"
-    head_start = 0 if is_first_node else min(5.0, 1 + nodes / 100)
-    turn, deadline = node.turn(scratch), time.monotonic() + head_start
+    """Waits while a sync is under way."""
+    turn, deadline = node.turn(scratch), time.monotonic() + head_start(nodes)
     while not node.is_synced_since(scratch, path, asked):
         if try_lock(turn):
             unlock(turn)
