@@ -94,6 +94,10 @@ class Rank:
             self._report("edited", "settings")
 
     def work(self, seconds):
+        # The node crashed under this job, so what was resumed has gone, as it should.
+        if os.path.exists(f"{os.environ['LOCAL_SCRATCH']}/.scratch-rebooted"):
+            self._report("rebooted")
+            sys.exit(1)
         os.chdir(f"{os.environ['LOCAL_SCRATCH']}/ckpt")
         latest = read(".", "latest")
         self._report("resumed", latest or "0@", flaw(".", self._ranks))
