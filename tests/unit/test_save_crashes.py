@@ -12,7 +12,7 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.save import apply, claim, commit
+from slurm_scratch.staging.save import apply, claim, commit, stage
 from slurm_scratch.staging.save.contents import Contents
 from slurm_scratch.staging.save.cut import TICK, Cut
 from slurm_scratch.staging.save.upload import Upload
@@ -259,6 +259,45 @@ def test_but_not_if_some_of_them_have_been_deleted(tmp_path):
     (first.dest / "rescued-7.0/n2/step-1/b").unlink()
     assert resumed_step(second := LocalJob(tmp_path, attempt=1)) == 0
     assert "some of it has been deleted" in second.said
+
+
+def test_an_upload_that_was_never_committed_goes_once_a_later_run_has_saved(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(commit, "seal", lambda _: os.killpg(0, 9))
+        (first := LocalJob(tmp_path)).start(trains(1)).wait()
+    assert first.rescue("n1") and list(first.dest.glob(".scratch-saves/ended-*/*/tree"))
+    later = LocalJob(tmp_path, job=8, resumes=False, is_whole=False)
+    assert later.start(lambda job: trees.write(job.paths["n1"], {"next": "1"})).wait()["status"] == 0
+    assert not list(first.dest.glob(".scratch-saves/ended-*/*/tree"))
+    assert first.rescue("n2") and trees.results(first.dest) == whole(1) | {"next": "1"}
+
+
+def test_a_rescue_leaves_no_temporary_of_a_file_that_its_next_try_links(tmp_path, monkeypatch):
+    def command(job):
+        trees.write(job.paths["n1"], {"a": "1"})
+        os.link(job.paths["n1"] / "a", job.paths["n1"] / "b")
+        os.killpg(0, 9)
+
+    def fails_to_link(*_):
+        patch.setattr(stage.StagedFile, "write", lambda *_: os.killpg(0, 9))
+
+    (job := LocalJob(tmp_path)).start(command).wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(stage, "hard_link", fails_to_link)
+        assert not job.rescue("n1") and list(job.dest.rglob(".scratch-tmp*"))
+    assert job.rescue("n1")
+    assert sorted(os.listdir(job.dest / "rescued-7.0/n1")) == ["a", "b"]
+
+
+def test_a_save_that_a_rebooted_node_has_taken_over_says_so(tmp_path, monkeypatch):
+    def rescues_first(generation, seal=commit.seal):
+        assert job.rescue("n2", has_crashed=True)
+        seal(generation)
+
+    monkeypatch.setattr(commit, "seal", rescues_first)
+    job = LocalJob(tmp_path)
+    events = job.start(trains(1)).wait()
+    assert "a node has begun to rescue this job" in events["failure"], job.said
 
 
 def test_a_late_rescue_still_counts_after_an_attempt_that_saved_nothing(tmp_path):

@@ -131,10 +131,16 @@ class Attempt:
 
         Call this after making something, as a later attempt shuts us out before it looks at that."""
         entries = entries_of(self.hidden)
-        if is_shut_out(self.name, entries):
-            raise Overtaken(f"a later job or attempt has taken over {self.root}")
+        self.check_not_taken_over(entries)
         if os.path.basename(self.directory) not in entries:
             raise ScratchError(f"{self.root} was moved or emptied during the save")
+
+    def check_not_taken_over(self, entries: list[str]) -> None:
+        """`entries` are those of the hidden directory."""
+        if is_shut_out(self.name, entries):
+            raise Overtaken(f"a later job or attempt has taken over {self.root}")
+        if f"ended-{self.name}" in entries and os.path.basename(self.directory) not in entries:
+            raise ScratchError(f"a node has begun to rescue this job to {self.root}, as after a reboot")
 
     def make_directory(self) -> None:
         for tries_left in reversed(range(_TRIES)):

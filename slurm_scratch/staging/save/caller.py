@@ -108,8 +108,7 @@ class Save:
                 try:
                     return work()
                 except (OSError, ScratchError) as error:
-                    if is_shut_out(self.attempt.name, entries_of(self.attempt.hidden)):
-                        self.attempt.check()
+                    self.attempt.check_not_taken_over(entries_of(self.attempt.hidden))
                     if isinstance(error, OSError):
                         raise cannot_write(self.attempt.root, error) from None
                     raise
@@ -392,6 +391,7 @@ class Save:
             copies.move_on(Dest(attempt))
         if is_first and attempt.is_run and not self._plan.is_diverted:
             state.supersede(attempt)
+            commit.drop_uploads(attempt)
         if attempt.is_per_node and not attempt.terms.is_archive:
             for node in self.holders:
                 os.makedirs(attempt.dest_of(node), exist_ok=True)

@@ -11,7 +11,7 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.save import copies, migrate, spool, state
 from slurm_scratch.staging.save.apply import Applied, Apply
-from slurm_scratch.staging.save.attempt import Attempt, discard, entries_of, owned, remove_tree
+from slurm_scratch.staging.save.attempt import Attempt, are_siblings, discard, entries_of, owned, remove_tree
 from slurm_scratch.staging.save.dest import Dest, flush_one
 from slurm_scratch.staging.save.formats import CommitHeader, Ending, StateHeader, Step
 from slurm_scratch.staging.save.plan import Plan
@@ -118,6 +118,17 @@ def take_away(hidden: str, name: str, meter: Meter) -> str:
             with contextlib.suppress(OSError):
                 remove_tree(generation)
     return directory if os.path.isdir(directory) else ""
+
+
+def drop_uploads(attempt: Attempt) -> None:
+    """Once a run has saved, no resume will finish what an earlier one uploaded and did not commit."""
+    for name, directory in owned(attempt.hidden, "ended", "overtaken").items():
+        if are_siblings(name, attempt.name):
+            continue
+        for generation in generations(directory):
+            with contextlib.suppress(OSError):
+                os.unlink(f"{generation}/plan")  # This fails if it has been committed.
+                remove_tree(generation)
 
 
 def release(attempt: Attempt, has_succeeded: bool) -> None:

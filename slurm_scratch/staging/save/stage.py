@@ -104,13 +104,20 @@ class Stage:
         self.directory(parent(name))
         return hard_link(source, self.path(name))
 
+    def _temporary(self, name: bytes) -> bytes:
+        return self.path(os.path.join(parent(name), b"%b%016x" % (TEMPORARY, key(name))))
+
+    def forget_earlier_try(self, name: bytes) -> None:
+        """Removes what a rescue was writing under this name when it was killed."""
+        if self.is_visible:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(self._temporary(name))
+
     def create(self, name: bytes, change: Change, mode: int, replaced: os.stat_result | None) -> "StagedFile":
         above = self.directory(parent(name))
         path = final = self.path(name)
         if self.is_visible:
-            path = self.path(os.path.join(parent(name), b"%b%016x" % (TEMPORARY, key(name))))
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+            path = self._temporary(name)
         file = StagedFile(path, access.asked_for(mode, self._umask))
         file.final_path, file.is_sparse, file.group = final, change.entry.is_sparse, change.entry.group
         before = change.was.entry if change.was else None

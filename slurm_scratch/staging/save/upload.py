@@ -185,6 +185,7 @@ class Upload:
         if self._is_too_late(change):
             return None
         try:
+            self._stage.forget_earlier_try(self._name_in_stage(change))
             return save(change)
         except Changed as error:
             self._cut.spoil(change.entry.path)
