@@ -1,6 +1,8 @@
 """Whoever dies, at whichever step of a save, a job resumes from a state that PATH really had."""
 
 import contextlib
+import errno
+import functools
 import itertools
 import os
 import random
@@ -12,9 +14,10 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.save import apply, claim, commit, stage
+from slurm_scratch.staging.save import apply, claim, commit, spool, stage
 from slurm_scratch.staging.save.contents import Contents
 from slurm_scratch.staging.save.cut import TICK, Cut
+from slurm_scratch.staging.save.node import Saver
 from slurm_scratch.staging.save.upload import Upload
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
@@ -118,6 +121,39 @@ def test_a_participant_is_killed_at_every_step(tmp_path, who):
         assert resumed_step(LocalJob(top, job=9, **options)) == 9
         assert not leftovers(top / "dest")
     assert step > 8
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("call", ["seize", "review", "bids", "upload", "expect_commit", "accept", "unpin"])
+def test_a_node_is_killed_between_the_calls_of_a_pass(tmp_path, monkeypatch, call, step):
+    @functools.wraps(real := getattr(Saver, call))
+    def dies(saver, **arguments):
+        if saver.node.name == "n2" and first.events().get("reached") == step:
+            os.kill(os.getpid(), 9)
+        return real(saver, **arguments)
+
+    first = LocalJob(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Saver, call, dies)
+        assert first.start(trains(1, 2, 3)).wait()["status"] == 74
+    assert "n2: the agent ended" in first.said
+    assert first.rescue("n1") and first.rescue("n2")
+    assert resumed_step(LocalJob(tmp_path, job=8)) == 3
+
+
+@pytest.mark.parametrize("full_from", [1, 2])
+def test_a_rescue_is_whole_though_a_node_had_no_room_for_its_index(tmp_path, monkeypatch, full_from):
+    def write(path, *arguments, real=spool.write, **options):
+        if "/n2/job/" in os.path.realpath(path) and first.events().get("reached", 0) >= full_from:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(path, *arguments, **options)
+
+    first = LocalJob(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(spool, "write", write)
+        first.start(dies_after(1, 2, 3)).wait()
+    assert first.rescue("n1") and first.rescue("n2")
+    assert resumed_step(LocalJob(tmp_path, job=8)) == 3
 
 
 @pytest.mark.parametrize("who", ["rescue of n2", CALLER])

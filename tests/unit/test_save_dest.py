@@ -148,6 +148,15 @@ def test_a_full_scratch_and_tmpdir_and_a_full_stderr_stop_no_save(sandbox):
     assert said == "601\n"
 
 
+def test_every_waits_for_room_to_note_its_save(sandbox):
+    said = sandbox("""mount -t tmpfs -o size=256k tmpfs s; export top=$PWD
+        run m/r 'cat /dev/zero >../big 2>/dev/null; touch result
+            until grep -q "will try again" $top/said; do sleep 0.1; done; ls $top/m/r >$top/early
+            rm ../big; until [[ -e $top/m/r/result ]]; do sleep 0.1; done' --every 0.1s 2>said
+        cat early; head -1 said""")
+    assert said.startswith("scratch: will try again to save: ") and "no space left on device" in said
+
+
 def test_a_pack_that_did_not_fit_gives_its_room_back(sandbox):
     said = sandbox("""image
         failed() { grep -q 'cannot write' ../../said; }; export -f failed

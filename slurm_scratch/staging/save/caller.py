@@ -216,10 +216,18 @@ class Save:
             self._judge_uploads(tolerates_spoilt)
             self._ending = ending
             self._plan = self._at_dest("planning", lambda: self._make_plan(cut))
-            self.agents.on(self._uploaders()).try_call(Saver.expect_commit)
+            self._announce_commit()
         except ScratchError:
             self.abandon()
             raise
+
+    def _announce_commit(self) -> None:
+        """A node with no note of a commit would, in its rescue, take those files for someone else's.
+
+        What COMMAND had changed since would then stay in rescued-*, and DEST would hold two moments."""
+        _, failures = self.agents.on(self._uploaders()).try_call(Saver.expect_commit)
+        if failures and self.attempt.is_whole and self._ending is Ending.RUNNING:
+            raise self.agents.error(failures)
 
     def abandon(self) -> None:
         generation, self._generation = self._generation, ""

@@ -126,6 +126,8 @@ class Index:
         self._directory = f"{spec.scratch}/{layout.LEDGERS}"
         self._file = f"{self._directory}/index-{own:016x}"
         self.rows, self._written = Spool(Known), 0
+        # Why the file is behind the rows, as on a full disk.
+        self.unwritten: OSError | None = None
         # The mode of PATH itself, and the symlinks that came from DEST.
         self._umask = attempt.terms.umask
         self._usual_mode = 0o777 & ~self._umask if attempt.is_run else None
@@ -161,11 +163,12 @@ class Index:
         self._take(rows)
         if not (self.rows or self._written) and self.mode == self._usual_mode:
             return
-        self._written = time.time_ns()
-        # On a full disk the older file stays. It is still true of what DEST had.
-        with contextlib.suppress(OSError):
+        self._written, self.unwritten = time.time_ns(), None
+        try:
             os.makedirs(self._directory, 0o700, exist_ok=True)
             spool.write(self._file, IndexHeader(self._written, self.mode), self.rows, durable=False)
+        except OSError as error:
+            self.unwritten = error
 
     def begin_command(self) -> None:
         """Takes note of what has been staged in from DEST. What was set aside gets another try."""

@@ -224,6 +224,8 @@ class Saver(Worker):
         with self._busy:
             if self._has_news:
                 self.index.doubt(self._part)
+                if error := self.index.unwritten:
+                    raise cannot_write(self.spec.scratch, error)
 
     def accept(self, outcome: Outcome) -> None:
         """Updates the index, once the commit has been applied."""
