@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 
 import pytest
 
@@ -452,6 +453,37 @@ def test_so_it_does_for_a_job_that_had_only_an_epilog_here(node):
     assert node.run("stat -c '%U %a' /local/scratch/alice{,/900}").stdout == "alice 700\n" * 2
     node.epilog(900, SLURM_JOB_RESTART_COUNT=1)
     assert node.names("/local/scratch/alice") == []
+
+
+def test_the_late_epilog_of_an_earlier_attempt_leaves_the_next_attempts_directory(node):
+    """It has the count of either attempt, or none."""
+    cluster = node.cluster
+    job = cluster.submit(
+        """touch $LOCAL_SCRATCH/result began$SLURM_JOB_ID.$SLURM_RESTART_COUNT
+        until [[ -e go$SLURM_JOB_ID ]]; do sleep 0.1; done; ls $LOCAL_SCRATCH/result""",
+        "--requeue",
+        "--nodelist=n1",
+    )
+    wait_until((cluster.home() / f"began{job.id}.").exists, "the first attempt")
+    cluster.on("login", f"scontrol requeue {job.id}")
+    job.restart()
+    wait_until((cluster.home() / f"began{job.id}.1").exists, "the second attempt")
+    for restarts in 0, 1, None:
+        node.epilog(job.id, SLURM_JOB_RESTART_COUNT=restarts)
+    cluster.shell(f"touch go{job.id}")
+    job.wait()
+    assert job.output.endswith(f"/local/scratch/alice/{job.id}/result\n"), job.output
+    assert f"job {job.id} has started again" in node.log()
+    wait_until(lambda: not node.exists(f"/local/scratch/alice/{job.id}"), "its own epilog")
+
+
+def test_only_an_attempt_that_has_just_begun_needs_the_controllers_word_to_end(node):
+    directory = node.prolog(900, SLURM_JOB_RESTART_COUNT=1, SLURMD_NODENAME="elsewhere")
+    node.epilog(900, SLURM_JOB_RESTART_COUNT=1, SLURMD_NODENAME="elsewhere")
+    assert node.exists(directory) and "its directory stays for now: squeue" in node.log()
+    edit_record(node, 900, started=time.time() - 3600)
+    node.epilog(900, SLURM_JOB_RESTART_COUNT=1, SLURMD_NODENAME="elsewhere")
+    assert not node.exists(directory)
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,19 @@
 import time
 
 from slurm_scratch.config import Config
-from slurm_scratch.errors import explain
-from slurm_scratch.jobs import exports, legacy, parked, places, records, requeued, retire, settings, user_dirs
+from slurm_scratch.errors import ScratchError, explain
+from slurm_scratch.jobs import (
+    exports,
+    legacy,
+    parked,
+    places,
+    records,
+    requeued,
+    retire,
+    settings,
+    site,
+    user_dirs,
+)
 from slurm_scratch.jobs.hooks import cleanup
 from slurm_scratch.jobs.records import Record
 from slurm_scratch.lean import suppress
@@ -14,6 +25,10 @@ from slurm_scratch.lean import suppress
 _REQUEUE_PAUSE = 2
 # The node takes no new job while an epilog runs. Only for unsaved results does `rescue.hold` wait longer.
 _LOCK_PATIENCE = 5
+_SQUEUE_PATIENCE = 3
+# On a node that was cut off, slurmd looks only every 10 s whether an old attempt has gone, and then runs its
+# Epilog. The next attempt may have had its Prolog by then. These seconds allow for a slow node.
+_LATEST_EPILOG = 120
 
 
 def run(config: Config, job: str, restarts: str, described: Record | None) -> tuple[str, str]:
@@ -27,6 +42,8 @@ def run(config: Config, job: str, restarts: str, described: Record | None) -> tu
             config, record, is_adopted = _find(config, job)
             # The Epilog of a requeued job already sees the next attempt's count.
             comes_back = restarts not in ("", str(record.attempt if record else 0))
+            if record and _has_just_restarted(job, record):
+                return f"has started again, and keeps {record.directory(config.root)}", ""
             if record:
                 records.remember(config.root, record, requeued=comes_back)
             elif described:
@@ -35,7 +52,7 @@ def run(config: Config, job: str, restarts: str, described: Record | None) -> tu
             is_clean = record and user_dirs.end_lease(config.root, record.user)
             trashed = record if is_clean and done.endswith(retire.TRASHED) and not is_adopted else None
             outcome = done + ("; the job is requeued" if comes_back else ""), ""
-    except (OSError, records.NewerFormatError) as error:
+    except (OSError, ScratchError) as error:
         outcome = "has ended", f"its directory stays for now: {explain(error)}"
     if not trashed:
         with suppress(OSError):
@@ -45,6 +62,17 @@ def run(config: Config, job: str, restarts: str, described: Record | None) -> tu
     if comes_back:
         time.sleep(_REQUEUE_PAUSE)
     return outcome
+
+
+def _has_just_restarted(job: str, record: Record) -> bool:
+    """Whether the record's attempt is running, so that this Epilog is an earlier one's. Raises if in doubt.
+
+    The Epilog's own count does not tell, as a job that is aborted while pending has the next one."""
+    if not record.attempt or time.time() - record.started > _LATEST_EPILOG:
+        return False
+    from slurm_scratch.slurm import queue
+
+    return queue.restarts_on(record.node, site.client_env(), _SQUEUE_PATIENCE).get(job) == record.attempt
 
 
 def _request_hold(config: Config, job: str, ended: Record | None, began: float) -> None:
