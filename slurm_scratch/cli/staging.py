@@ -61,11 +61,16 @@ def _leave_again(lost: "sys.UnraisableHookArgs") -> None:
     """Python drops an exception that a handler raises while a finalizer runs, so send the signal again."""
     import threading
 
-    if isinstance(lost.exc_value, SystemExit) and isinstance(lost.exc_value.code, int):
-        main = threading.main_thread().ident
-        threading.Timer(0.01, signal.pthread_kill, (main, lost.exc_value.code - 128)).start()
-    else:
+    if not (isinstance(lost.exc_value, SystemExit) and isinstance(lost.exc_value.code, int)):
         sys.__unraisablehook__(lost)
+        return
+    main = threading.main_thread().ident
+    while True:
+        try:
+            threading.Timer(0.01, signal.pthread_kill, (main, lost.exc_value.code - 128)).start()
+            return
+        except SystemExit:  # On a busy node it can come while we are still here, and would be dropped too.
+            pass
 
 
 def _leave(number: int, _: object) -> None:

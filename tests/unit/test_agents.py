@@ -161,9 +161,12 @@ def test_debug_tells_the_steps_on_stderr_and_leaves_stdout_alone(scratch):
     assert "transport: local, as" in told.stderr and "100,000 bytes; waited for " in told.stderr
 
 
-def test_a_signal_that_lands_in_a_finalizer_still_ends_the_command():
-    code = """if True:
-        import os, signal, time
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["idle", "threads are slow to start"])
+def test_a_signal_that_lands_in_a_finalizer_still_ends_the_command(delay):
+    code = f"""if True:
+        import signal, threading, time
+        start, delays = threading.Thread.start, iter([{delay}])
+        threading.Thread.start = lambda thread: (start(thread), time.sleep(next(delays, 0)))
         from slurm_scratch.cli import staging
         class Finalized:
             def __del__(self):
