@@ -1,5 +1,6 @@
 """The commands that move data."""
 
+import contextlib
 import enum
 import os
 import signal
@@ -74,7 +75,8 @@ def _leave_again(lost: "sys.UnraisableHookArgs") -> None:
 
 
 def _leave(number: int, _: object) -> None:
-    say("interrupted")
+    with contextlib.suppress(RuntimeError):  # Python refuses a write to stderr in the middle of another.
+        say("interrupted")
     sys.exit(128 + number)
 
 

@@ -161,6 +161,23 @@ def test_debug_tells_the_steps_on_stderr_and_leaves_stdout_alone(scratch):
     assert "transport: local, as" in told.stderr and "100,000 bytes; waited for " in told.stderr
 
 
+def test_a_signal_that_lands_in_a_message_gives_no_traceback():
+    code = """if True:
+        import io, signal, sys
+        from slurm_scratch.cli import staging
+        from slurm_scratch.text import say
+        class Signalled(io.FileIO):
+            def write(self, data):
+                Signalled.write = io.FileIO.write
+                signal.raise_signal(signal.SIGTERM)
+        sys.stderr = io.TextIOWrapper(io.BufferedWriter(Signalled(2, "w")))
+        staging._tidy_up_on_signals()
+        say("something")
+    """
+    done = subprocess.run([sys.executable, "-c", code], check=False, capture_output=True, text=True)
+    assert done.returncode == 128 + signal.SIGTERM and "Traceback" not in done.stderr, done.stderr
+
+
 @pytest.mark.parametrize("delay", [0, 0.2], ids=["idle", "threads are slow to start"])
 def test_a_signal_that_lands_in_a_finalizer_still_ends_the_command(delay):
     code = f"""if True:
