@@ -152,7 +152,7 @@ def test_a_rescue_is_whole_though_a_node_had_no_room_for_its_index(tmp_path, mon
     with monkeypatch.context() as patch:
         patch.setattr(spool, "write", write)
         first.start(dies_after(1, 2, 3)).wait()
-    assert first.rescue("n1") and first.rescue("n2")
+        assert first.rescue("n1") and first.rescue("n2")
     assert resumed_step(LocalJob(tmp_path, job=8)) == 3
 
 
