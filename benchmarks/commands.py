@@ -70,6 +70,8 @@ def from_outside(count=1000, turns=5):
         command = f"""srun bash -c "{fill}"; echo ready; sleep 600"""
         job = cluster.submit(f"exec scratch run --out out:~/out -- bash -c '{command}'", "--nodes=2")
         job.wait_for("ready")
+        # Otherwise both nodes' rsync may try to make it, and one fails.
+        cluster.shell("mkdir ~/peer")
         script = f"set -e; JOB={job.id}\n{in_turns(_commands(FROM_OUTSIDE), turns)}"
         yield from _results(FROM_OUTSIDE, cluster.shell(script).stderr)
 
