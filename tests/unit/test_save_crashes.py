@@ -141,6 +141,23 @@ def test_a_node_is_killed_between_the_calls_of_a_pass(tmp_path, monkeypatch, cal
     assert resumed_step(LocalJob(tmp_path, job=8)) == 3
 
 
+def test_a_node_that_missed_the_final_commit_rescues_no_later_step_over_it(tmp_path, monkeypatch):
+    @functools.wraps(real := Saver.expect_commit)
+    def dies(saver):
+        if saver.node.name == "n2" and first.events().get("reached") == 3:
+            os.kill(os.getpid(), 9)
+        return real(saver)
+
+    first = LocalJob(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Saver, "expect_commit", dies)
+        assert first.start(trains(1, 2, 3)).wait()["status"] == 0
+    advance(first, 4)  # As a process would that has outlived COMMAND.
+    assert first.rescue("n1") and first.rescue("n2")
+    assert (first.dest / "rescued-7.0/n2/step-4/b").read_text() == "b4"
+    assert resumed_step(LocalJob(tmp_path, job=8)) == 3
+
+
 @pytest.mark.parametrize("full_from", [1, 2])
 def test_a_rescue_is_whole_though_a_node_had_no_room_for_its_index(tmp_path, monkeypatch, full_from):
     def write(path, *arguments, real=spool.write, **options):
