@@ -123,35 +123,31 @@ def test_a_participant_is_killed_at_every_step(tmp_path, who):
     assert step > 8
 
 
-@pytest.mark.parametrize("step", [1, 2])
-@pytest.mark.parametrize("call", ["seize", "review", "bids", "upload", "expect_commit", "accept", "unpin"])
-def test_a_node_is_killed_between_the_calls_of_a_pass(tmp_path, monkeypatch, call, step):
+def status_if_n2_is_killed_at(job, call, step):
     @functools.wraps(real := getattr(Saver, call))
     def dies(saver, **arguments):
-        if saver.node.name == "n2" and first.events().get("reached") == step:
+        if saver.node.name == "n2" and job.events().get("reached") == step:
             os.kill(os.getpid(), 9)
         return real(saver, **arguments)
 
-    first = LocalJob(tmp_path)
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Saver, call, dies)
-        assert first.start(trains(1, 2, 3)).wait()["status"] == 74
+        return job.start(trains(1, 2, 3)).wait()["status"]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("call", ["seize", "review", "bids", "upload", "expect_commit", "accept", "unpin"])
+def test_a_node_is_killed_between_the_calls_of_a_pass(tmp_path, call, step):
+    first = LocalJob(tmp_path)
+    assert status_if_n2_is_killed_at(first, call, step) == 74
     assert "n2: the agent ended" in first.said
     assert first.rescue("n1") and first.rescue("n2")
     assert resumed_step(LocalJob(tmp_path, job=8)) == 3
 
 
-def test_a_node_that_missed_the_final_commit_rescues_no_later_step_over_it(tmp_path, monkeypatch):
-    @functools.wraps(real := Saver.expect_commit)
-    def dies(saver):
-        if saver.node.name == "n2" and first.events().get("reached") == 3:
-            os.kill(os.getpid(), 9)
-        return real(saver)
-
+def test_a_node_that_missed_the_final_commit_rescues_no_later_step_over_it(tmp_path):
     first = LocalJob(tmp_path)
-    with monkeypatch.context() as patch:
-        patch.setattr(Saver, "expect_commit", dies)
-        assert first.start(trains(1, 2, 3)).wait()["status"] == 0
+    assert status_if_n2_is_killed_at(first, "expect_commit", 3) == 0
     advance(first, 4)  # As a process would that has outlived COMMAND.
     assert first.rescue("n1") and first.rescue("n2")
     assert (first.dest / "rescued-7.0/n2/step-4/b").read_text() == "b4"
