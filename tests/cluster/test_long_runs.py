@@ -52,9 +52,7 @@ def results(cluster, dest="r"):
 
 
 def kill_everything(cluster, job):
-    pids = [pid for node in cluster.nodes for pid in cluster.pids(node)]
-    cluster.kill("STOP", pids)
-    cluster.kill("KILL", pids)
+    cluster.kill_at_once([pid for node in cluster.nodes for pid in cluster.pids(node)])
     job.wait()
     settle(cluster)
 

@@ -247,18 +247,14 @@ def test_a_rescue_follows_a_path_that_became_a_link_within_scratch(cluster):
         echo ready; sleep 99"""
     job = cluster.submit(f"scratch run --out ckpt:r bash -c '{script}'", "--nodelist=n1")
     job.wait_for("ready")
-    everything = cluster.pids("n1")
-    cluster.kill("STOP", everything)
-    cluster.kill("KILL", everything)
+    cluster.kill_at_once(cluster.pids("n1"))
     job.wait()
     assert results(cluster) == {"x": "1\n"}
 
 
 def test_sigkill_of_everything(cluster):
     job = start(cluster)
-    everything = cluster.pids("n1") + cluster.pids("n2")
-    cluster.kill("STOP", everything)
-    cluster.kill("KILL", everything)
+    cluster.kill_at_once(cluster.pids("n1") + cluster.pids("n2"))
     assert job.wait() == "FAILED"
     assert results(cluster) == STARTED
     for node in cluster.nodes:
@@ -329,9 +325,7 @@ def test_a_node_that_comes_back_never_replaces_a_later_attempts_file(cluster):
 
 def test_a_killed_job_resumes_from_its_rescues_and_leaves_a_plain_tree(cluster):
     job = start(cluster, flags="--resume --exclude log")
-    everything = cluster.pids("n1") + cluster.pids("n2")
-    cluster.kill("STOP", everything)
-    cluster.kill("KILL", everything)
+    cluster.kill_at_once(cluster.pids("n1") + cluster.pids("n2"))
     job.wait()
     said = cluster.run(
         "scratch run --out ckpt:r --resume -- srun bash -c 'cat $LOCAL_SCRATCH/ckpt/*'", "--nodes=2"

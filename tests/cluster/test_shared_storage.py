@@ -80,9 +80,7 @@ def test_the_nodes_rescues_find_one_another_and_a_chained_job_waits_for_them(clu
         f"--dependency=afterany:{first.id}",
     )
     wait_until(lambda: first.output.count("ready") == 2, "both tasks")
-    pids = cluster.pids("n1") + cluster.pids("n2")
-    cluster.kill("STOP", pids)
-    cluster.kill("KILL", pids)
+    cluster.kill_at_once(cluster.pids("n1") + cluster.pids("n2"))
     assert second.wait() == "COMPLETED", second.output
     assert "had 1000 1000\n" in second.output
     assert trees.results(cluster.home() / "chain") == {"rank-0": "1000\n", "rank-1": "1000\n"}
@@ -113,8 +111,7 @@ def test_a_parked_result_that_links_into_the_cache_outlasts_a_clear(cluster):
     # While DEST is read-only, the rescue fails and the results stay parked.
     dest = cluster.home() / "linked"
     cluster.on("n1", "mount --bind -o ro /home/alice/linked /home/alice/linked")
-    cluster.kill("STOP", pids := cluster.pids("n1"))
-    cluster.kill("KILL", pids)
+    cluster.kill_at_once(cluster.pids("n1"))
     job.wait()
     job.wait_for("could not rescue")
     cluster.run("scratch cache clear", "--nodelist=n1")

@@ -102,9 +102,7 @@ def test_a_killed_srun_is_not_blamed_on_its_warning_about_cpu_binding(cluster):
 
 def test_agents_end_when_their_caller_and_its_srun_are_killed_at_once(cluster):
     job = under_way(cluster, after="scratch stage-in data && diff -r data $LOCAL_SCRATCH/data")
-    doomed = cluster.pids("n1", "^srun|scratch stage-in")
-    cluster.kill("STOP", doomed)
-    cluster.kill("KILL", doomed)
+    cluster.kill_at_once(cluster.pids("n1", "^srun|scratch stage-in"))
     failure(job, 137)
     (cluster.home() / "go").touch()
     assert job.wait() == "COMPLETED", job.output

@@ -152,7 +152,7 @@ def test_snakemake_is_killed_and_the_next_job_runs_what_is_left(cluster):
     cluster.give(flow)
     first = submit(cluster, "snakemake --cores", "flow", [("10m", "1s")])
     wait_until((flow / "last").exists, "half of an output to be saved")
-    cluster.kill("KILL", cluster.pids(first.field("BatchHost")))
+    cluster.kill_at_once(cluster.pids(first.field("BatchHost")))
     assert first.wait() == "FAILED"
 
     (cluster.home() / "go").touch()

@@ -107,8 +107,8 @@ class Killer:
         elif way == "caller":
             self.cluster.kill("KILL", caller)
         elif way == "everything":
-            self.cluster.kill("STOP", stopped := self._pids("."))
-            self.cluster.kill("KILL", stopped + self._pids("."))
+            self.cluster.kill("STOP", self._pids("."))  # So that none starts another after the next listing.
+            self.cluster.kill_at_once(self._pids("."))
         else:
             node = rng.choice(self.nodes)
             agent = wait_until(lambda: self._pids("^[^ ]*python[^ ]* -I .*staging.agent", [node]), "an agent")

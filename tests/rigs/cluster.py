@@ -170,6 +170,14 @@ class Cluster:
         assert pids
         self.on("login", f"kill -{signal} {' '.join(pids)}", check=False)
 
+    def kill_at_once(self, pids):
+        """SIGKILL these processes so that none of them sees another die.
+
+        The youngest go first: once the batch shell has died, Slurm sends SIGCONT and SIGTERM to the rest."""
+        self.kill("STOP", pids)
+        listing = self.on("login", f"ps -o pid= --sort=-start_time,-pid -p {','.join(pids)}")
+        self.kill("KILL", listing.stdout.split())
+
     def processes(self, user="alice"):
         """The command lines of a user's live processes, on all nodes."""
         listing = self.on("login", f"ps -ww -u {USERS[user]} -o stat=,args=", check=False).stdout
