@@ -18,6 +18,7 @@ from slurm_scratch.staging.save import apply, claim, commit, spool, stage
 from slurm_scratch.staging.save.contents import Contents
 from slurm_scratch.staging.save.cut import TICK, Cut
 from slurm_scratch.staging.save.node import Saver
+from slurm_scratch.staging.save.together import MAGIC
 from slurm_scratch.staging.save.upload import Upload
 from tests.rigs import trees
 from tests.rigs.cluster import wait_until
@@ -123,7 +124,7 @@ def test_a_participant_is_killed_at_every_step(tmp_path, who):
     assert step > 8
 
 
-def status_if_n2_is_killed_at(job, call, step):
+def status_if_n2_is_killed_at(job, call, step, command=None):
     @functools.wraps(real := getattr(Saver, call))
     def dies(saver, **arguments):
         if saver.node.name == "n2" and job.events().get("reached") == step:
@@ -132,7 +133,7 @@ def status_if_n2_is_killed_at(job, call, step):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Saver, call, dies)
-        return job.start(trains(1, 2, 3)).wait()["status"]
+        return job.start(command or trains(1, 2, 3)).wait()["status"]
 
 
 @pytest.mark.parametrize("step", [1, 2])
@@ -143,6 +144,45 @@ def test_a_node_is_killed_between_the_calls_of_a_pass(tmp_path, call, step):
     assert "n2: the agent ended" in first.said
     assert first.rescue("n1") and first.rescue("n2")
     assert resumed_step(LocalJob(tmp_path, job=8)) == 3
+
+
+def test_a_node_that_missed_the_final_commit_rescues_nothing_that_it_saved(tmp_path):
+    def command(job):
+        top = trees.write(job.paths["n2"], {"rewritten": "1", "grown": "1", "private": "1", "gone": "1"})
+        (top / "link").symlink_to("gone")
+        assert job.save()
+        trees.write(top, {"rewritten": "2", "grown": "12", "new/file": "2"})
+        (top / "private").chmod(0o600)
+        (top / "gone").unlink()
+        (top / "link").unlink()
+        (top / "link").symlink_to("grown")
+        job.log(reached=2)
+
+    job = LocalJob(tmp_path)
+    assert status_if_n2_is_killed_at(job, "expect_commit", 2, command) == 0
+    assert job.rescue("n1") and job.rescue("n2")
+    assert trees.describe(job.dest) == trees.describe(job.paths["n2"])
+
+
+@pytest.mark.parametrize("written_later", [None, "db", "db-wal"])
+def test_a_database_that_missed_the_final_commit_is_rescued_whole_or_not_at_all(tmp_path, written_later):
+    def files(step):
+        return {"db": MAGIC + step, "db-wal": step}
+
+    def command(job):
+        trees.write(job.paths["n2"], files(b"1"))
+        assert job.save()
+        trees.write(job.paths["n2"], files(b"2"))
+        job.log(reached=2)
+
+    job = LocalJob(tmp_path)
+    assert status_if_n2_is_killed_at(job, "expect_commit", 2, command) == 0
+    if written_later:
+        trees.write(job.paths["n2"], {written_later: files(b"3")[written_later]})
+    assert job.rescue("n1") and job.rescue("n2")
+    rescued = {path.name: path.read_bytes() for path in job.dest.glob("rescued-*/n2/*")}
+    assert rescued == (files(b"2") | {written_later: files(b"3")[written_later]} if written_later else {})
+    assert {name: (job.dest / name).read_bytes() for name in files(b"")} == files(b"2")
 
 
 def test_a_node_that_missed_the_final_commit_rescues_no_later_step_over_it(tmp_path):

@@ -31,7 +31,7 @@ from slurm_scratch.staging.save.index import Index, Outcome, is_inherited
 from slurm_scratch.staging.save.listing import Listing
 from slurm_scratch.staging.save.plan import Blocked
 from slurm_scratch.staging.save.rescue import Rescued
-from slurm_scratch.staging.save.review import Review, without_twins
+from slurm_scratch.staging.save.review import Review, lacking
 from slurm_scratch.staging.save.spec import OutputSpec
 from slurm_scratch.staging.save.spool import Spool
 from slurm_scratch.staging.save.stage import Stage
@@ -272,8 +272,8 @@ class Saver(Worker):
         """With no `directory`, no commit is to come, so only what DEST lacks belongs in rescued-*."""
         attempt, dest, place, meter = self.attempt, Dest(self.attempt), self.place, self.node.meter
         if not attempt.terms.is_archive:
-            if not directory and len(attempt.terms.nodes) > 1:
-                self.changes = Spool(Change, without_twins(self.changes, self.cut, dest))
+            if not directory:
+                self.changes = Spool(Change, lacking(self.changes, self.cut, dest))
             stage = Stage.apart(dest, attempt.aside(place), place)
             stage.narrow(b"", self.cut.new_mode)
             return Upload(self.cut, dest, stage, place, self._whole, meter).run(self.changes)

@@ -1,7 +1,6 @@
 """Compares a node's changes with DEST: what only looks changed is kept, and what was lost is put back."""
 
 import contextlib
-import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -49,19 +48,30 @@ def is_there(change: Change, found: os.stat_result | None, cut: Cut, dest: Dest)
     return is_same
 
 
-def without_twins(changes: Iterable[Change], cut: Cut, dest: Dest) -> Iterator[Change]:
-    """Leaves out each new file that DEST already has, as when another node held the same and saved it."""
+def lacking(changes: Spool[Change], cut: Cut, dest: Dest) -> Iterator[Change]:
+    """Leaves out each file that DEST already has: another node held the same, or this one never heard of the
+    commit that saved it. Files that go together are left out only if all of them can be."""
 
-    def is_twin(change: Change) -> bool:
-        if change.was or change.group or change.entry.kind != FILE:
-            return False
+    def is_saved(change: Change) -> bool:
+        entry, was = change.entry, change.was
         with contextlib.suppress(ScratchError, OSError):  # Copying it will fail too, and say why.
             found = dest.stat(change.name)
-            if found and stat.S_ISREG(found.st_mode) and found.st_size == change.entry.size:
-                return cut.contents(change.entry).is_at(dest.path(change.name))
+            if was:
+                return is_there(replace(change, was=replace(was, is_in_doubt=True)), found, cut, dest)
+            if entry.kind == FILE and found and stat.S_ISREG(found.st_mode) and found.st_size == entry.size:
+                return cut.contents(entry).is_at(dest.path(change.name))
         return False
 
-    return itertools.filterfalse(is_twin, changes)
+    def is_upload(change: Change) -> bool:
+        return change.action is Action.PUT and change.entry.kind != DIRECTORY
+
+    unsaved_groups = {each.group for each in changes if each.group and is_upload(each) and not is_saved(each)}
+    for change in changes:
+        if change.group:
+            if change.group in unsaved_groups:
+                yield change
+        elif not (is_upload(change) and is_saved(change)):
+            yield change
 
 
 class Review:
