@@ -4,7 +4,7 @@ import re
 import statistics
 
 from benchmarks.result import Result
-from benchmarks.turns import touch_memory
+from benchmarks.touch import touch_memory
 from tests.rigs import dataset, slowfs, trees
 from tests.rigs.cluster import Cluster
 from tests.rigs.installed import CACHE

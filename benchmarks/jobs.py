@@ -4,7 +4,7 @@ import collections
 import re
 import statistics
 
-from benchmarks.turns import touch_memory
+from benchmarks.touch import touch_memory
 from tests.rigs import slowfs
 from tests.rigs.cluster import wait_until
 

@@ -1,9 +1,10 @@
 """What `scratch run` costs a file server that is 1 ms away: its final save, and its passes of --every."""
 
 import re
+import shutil
 import statistics
 
-from benchmarks import release
+from benchmarks import release, touch
 from benchmarks.jobs import timed
 from benchmarks.result import Result
 from tests.rigs import dataset, slowfs
@@ -38,8 +39,8 @@ def _final_save(cluster, name, has_older):
     # Older versions have the same sizes, as a program's earlier checkpoints do.
     older = "cp -a ~/older ~/out" if has_older else ":"
     # The copy in `before` would use up memory that was touched any earlier.
-    touch = "fallocate -l 1500M /dev/shm/touched; rm /dev/shm/touched"
-    command = f"scratch run --out out:/slow/out -- bash -ec 'mv {name} out; {touch}; date +%s.%N >~/times'"
+    work = f"mv {name} out; python ~/touch.py; date +%s.%N >~/times"
+    command = f"scratch run --out out:/slow/out -- bash -ec '{work}'"
     timed(
         cluster,
         f"{command}; date +%s.%N >>~/times",
@@ -60,6 +61,7 @@ def _furnish(cluster, scale):
         (older := home / "older" / path.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
         older.write_bytes(path.read_bytes()[::-1])
     size = dataset.size_of(dataset.make("model", home, scale * 4))
+    shutil.copy(touch.__file__, home)
     cluster.give(home)
     return len(files), size
 

@@ -14,6 +14,7 @@ import psutil
 from benchmarks import floors, turns
 from benchmarks.copying import RCLONE
 from benchmarks.result import Result
+from benchmarks.touch import touch_memory
 from tests.rigs import dataset, slowfs
 from tests.rigs.installed import environment
 
@@ -54,7 +55,7 @@ class Place:
             if is_new:
                 self.run("rm -rf $SHARED/*")
                 self.env["DEST"] = tempfile.mkdtemp(dir=self.shared)
-                turns.touch_memory()
+                touch_memory()
             times.append([self.run(script) for script in scripts])
         return map(statistics.median, zip(*times, strict=True))
 

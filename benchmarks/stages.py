@@ -16,7 +16,7 @@ from pathlib import Path
 import xxhash
 
 from benchmarks.result import Result
-from benchmarks.turns import touch_memory
+from benchmarks.touch import touch_memory
 from slurm_scratch.staging.files.frames import BLOCK
 from tests.rigs import dataset
 

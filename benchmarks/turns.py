@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import time
 
+from benchmarks.touch import touch_memory
 from tests.rigs.installed import environment, public_directory
 
 
@@ -17,13 +18,6 @@ def workplace():
         yield directory
     finally:
         shutil.rmtree(directory)
-
-
-def touch_memory(size=3 << 30):
-    """A virtual machine may give its free memory back to its host, and then pays a fault for each page that
-    it next uses. That would fall on whichever turn came after a pause, and can triple its time."""
-    with open(os.memfd_create("touched"), "wb") as file:
-        os.posix_fallocate(file.fileno(), 0, size)
 
 
 def stage_in(*arguments):
