@@ -129,7 +129,7 @@ class Dest:
         return f"cannot write {self.describe(name)}: {explain(error)}"
 
     def workers(self) -> parallel.Growing:
-        return parallel.Growing(parallel.MOST_WORKERS // 2 if self.is_remote else 1)
+        return parallel.Growing(parallel.MOST_WORKERS if self.is_remote else 1)
 
     def each(
         self, work: Callable[[T], R], items: Iterable[T], workers: parallel.Growing | None = None
