@@ -38,6 +38,7 @@ test-crashes:
 	STRIDE=1 $(BIN)/pytest --numprocesses=2 tests/unit/test_save_crashes.py
 
 lint:
+	@tests/rigs/setup lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	shellcheck $(SHELL_SCRIPTS)
