@@ -433,6 +433,11 @@ def test_a_job_that_writes_and_removes_a_file_has_that_as_its_peak(node):
         events = map(json.loads, node.run(f"cat {STATE}/usage/*").stdout.splitlines())
         return {event["event"]: event for event in events}
 
+    def wait_for_no_watcher():
+        wait_until(lambda: not node.cluster.pids("n1", "jobs[.]peaks", "root"), "the watcher to end", 20)
+
+    # A node has one watcher, and an earlier test's may be watching another root.
+    wait_for_no_watcher()
     directory = node.prolog(7)
     count = "from slurm_scratch.usage import count; count(staged=5, relayed=3); count(staged=4, saved=2)"
     node.as_user(f"cd {directory}; SLURM_JOB_ID=7 python -c '{count}'; head -c 100M /dev/zero >file")
@@ -443,4 +448,4 @@ def test_a_job_that_writes_and_removes_a_file_has_that_as_its_peak(node):
     node.settle()
     assert 100_000_000 <= logged()["peak"]["bytes"] < 200 << 20
     assert [logged()["deleted"][f"{name}_bytes"] for name in ("staged", "relay", "saved")] == [9, 3, 2]
-    wait_until(lambda: not node.cluster.pids("n1", "jobs[.]peaks", "root"), "the watcher to end", 20)
+    wait_for_no_watcher()
