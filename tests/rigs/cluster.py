@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -15,6 +16,10 @@ SCRIPT = Path(__file__).with_name("cluster")
 NEEDS = ("root", "slurmctld", "slurmd", "munged", "ip")
 USERS = {"alice": 61001, "bob": 61002, "first.last@corp.example": 1843201107}
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
+# srun can return before the controller has freed its step's CPUs. The next srun then says that it waited.
+WAITED = re.compile(
+    r"^srun: (Job \d+ step creation temporarily disabled|Step created for ).*\n", re.MULTILINE
+)
 
 
 def wait_until(condition, what, timeout=90):
@@ -197,10 +202,10 @@ class Job:
 
     @property
     def output(self):
-        """For an array, that of all its tasks."""
+        """For an array, that of all its tasks. srun's lines about waiting for a step are left out."""
         home = self.cluster.home(self.user)
         paths = [*home.glob(f"slurm-{self.id}.out"), *sorted(home.glob(f"slurm-{self.id}_*.out"))]
-        return "".join(os.fsdecode(path.read_bytes()) for path in paths)
+        return WAITED.sub("", "".join(os.fsdecode(path.read_bytes()) for path in paths))
 
     def wait_for(self, text, timeout=90):
         """Wait until the job has printed `text`."""
