@@ -14,7 +14,7 @@ import pytest
 
 from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.run.output import Output
-from slurm_scratch.staging.save import apply, claim, commit, spool, stage
+from slurm_scratch.staging.save import apply, claim, commit, copies, spool, stage
 from slurm_scratch.staging.save.contents import Contents
 from slurm_scratch.staging.save.cut import TICK, Cut
 from slurm_scratch.staging.save.node import Saver
@@ -206,6 +206,28 @@ def test_a_rescue_is_whole_though_a_node_had_no_room_for_its_index(tmp_path, mon
         patch.setattr(spool, "write", write)
         first.start(dies_after(1, 2, 3)).wait()
         assert first.rescue("n1") and first.rescue("n2")
+    assert resumed_step(LocalJob(tmp_path, job=8)) == 3
+
+
+def test_a_save_that_had_to_make_room_still_has_what_a_log_grew_by(tmp_path, monkeypatch):
+    def write(file, offset, data, real=stage.StagedFile.write):
+        if data == b"a3" and list(job.dest.glob(f".scratch-saves/*{copies._SPARE}")):
+            job.log(was_full=True)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(file, offset, data)
+
+    def applies_and_dies(*arguments, real=commit.apply):
+        outcome = real(*arguments)
+        if job.events()["reached"] == 3:
+            os.killpg(0, 9)
+        return outcome
+
+    LocalJob(tmp_path, job=6).start(trains(1)).wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(stage.StagedFile, "write", write)
+        patch.setattr(commit, "apply", applies_and_dies)
+        job = LocalJob(tmp_path)
+        assert job.start(trains(2, 3, 4)).wait()["was_full"]
     assert resumed_step(LocalJob(tmp_path, job=8)) == 3
 
 

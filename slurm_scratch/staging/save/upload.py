@@ -186,7 +186,8 @@ class Upload:
             return None
         try:
             self._stage.forget_earlier_try(self._name_in_stage(change))
-            return save(change)
+            # A copy, as the same changes are uploaded again once room has been made at DEST.
+            return save(replace(change, entry=replace(change.entry)))
         except Changed as error:
             self._cut.spoil(change.entry.path)
             tally, text = self._spoilt, str(error)
