@@ -1,5 +1,6 @@
 """A DEST that is one archive."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -298,6 +299,47 @@ def test_a_rescue_that_loses_the_name_at_the_last_moment_keeps_its_archive(tmp_p
     monkeypatch.setattr(commit, "seal", lambda generation: (seal(generation), job.dest.write_text("theirs")))
     assert all(map(job.rescue, job.paths)) and job.dest.read_text() == "theirs"
     assert dict.fromkeys(job.paths, "1") in kept(tmp_path / "d", "rescued")
+
+
+def rescued_but_not_committed(tmp_path, monkeypatch, fault):
+    def command(job):
+        for node, path in job.paths.items():
+            trees.write(path, {node: "1"})
+        dies(job)
+
+    (job := LocalJob(tmp_path, dest="d/x.tar")).start(command).wait()
+    assert job.rescue("n1")
+    with monkeypatch.context() as patch:
+        patch.setattr(commit, "seal", fault)
+        job.rescue("n2")
+    assert not job.dest.exists()
+    return job
+
+
+def hidden_archives(directory):
+    files = (path for path in directory.glob(".scratch-saves*/**/*") if path.is_file())
+    return [path for path in files if b"ustar" in path.read_bytes()]
+
+
+def test_rescues_that_could_not_be_committed_give_back_the_room_of_their_archive(tmp_path, monkeypatch):
+    def is_full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    job = rescued_but_not_committed(tmp_path, monkeypatch, is_full)
+    assert not hidden_archives(tmp_path / "d")
+    assert job.rescue("n2") and texts(job.dest) == {"n1": "1", "n2": "1"}
+
+
+def test_the_archive_of_a_killed_rescue_goes_once_a_later_run_has_saved(tmp_path, monkeypatch):
+    rescued_but_not_committed(tmp_path, monkeypatch, dies)
+    assert hidden_archives(tmp_path / "d")
+    later = LocalJob(tmp_path, job=8, dest="d/x.tar", resumes=False, is_whole=False)
+    assert later.start(lambda job: trees.write(job.paths["n1"], {"next": "1"})).wait()["status"] == 0
+    assert not hidden_archives(tmp_path / "d")
+    assert texts(later.dest) == {"next": "1"} and kept(tmp_path / "d", "rescued") == [
+        {"n1": "1"},
+        {"n2": "1"},
+    ]
 
 
 def saves_but_its_agents_die(tmp_path, monkeypatch, nodes, dest):

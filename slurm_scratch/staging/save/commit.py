@@ -11,7 +11,15 @@ from slurm_scratch.errors import ScratchError
 from slurm_scratch.staging.agents.protocol import Meter
 from slurm_scratch.staging.save import copies, migrate, spool, state
 from slurm_scratch.staging.save.apply import Applied, Apply
-from slurm_scratch.staging.save.attempt import Attempt, are_siblings, discard, entries_of, owned, remove_tree
+from slurm_scratch.staging.save.attempt import (
+    Attempt,
+    are_siblings,
+    discard,
+    entries_of,
+    names_in,
+    owned,
+    remove_tree,
+)
 from slurm_scratch.staging.save.dest import Dest, flush_one
 from slurm_scratch.staging.save.formats import CommitHeader, Ending, StateHeader, Step
 from slurm_scratch.staging.save.plan import Plan
@@ -129,6 +137,10 @@ def drop_uploads(attempt: Attempt) -> None:
             with contextlib.suppress(OSError):
                 os.unlink(f"{generation}/plan")  # This fails if it has been committed.
                 remove_tree(generation)
+        # A rescue that was killed has left its draft, which may hold a whole archive.
+        for entry in names_in(directory):
+            if entry.startswith(f"{RESCUES}."):
+                discard(f"{directory}/{entry}")
 
 
 def release(attempt: Attempt, has_succeeded: bool) -> None:

@@ -150,28 +150,28 @@ class Parts:
         attempt, generation = self.attempt, f"{self._directory}/{commit.RESCUES}"
         has_succeeded = all(header.ending is Ending.SUCCEEDED for header in self._headers.values())
         ending = Ending.SUCCEEDED if has_succeeded and not self.crash() else Ending.FAILED
-        os.mkdir(own := f"{generation}.{os.urandom(4).hex()}.tmp")
+        os.mkdir(draft := f"{generation}.{os.urandom(4).hex()}.tmp")
         try:
-            plan = self._plan(Dest(attempt), ending)
+            plan = self._plan(Dest(attempt), ending, draft)
             header = CommitHeader(attempt.terms, ending, is_rescue=True)
-            commit.prepare(own, attempt, plan, header, state.FINAL)
-            commit.seal(own)
+            commit.prepare(draft, attempt, plan, header, state.FINAL)
+            commit.seal(draft)
             if plan.steps:
                 commit.overtake(attempt)
-            os.rename(own, generation)
+            os.rename(draft, generation)
         except (OSError, ScratchError):
             # Someone else's commit may have been moving the files that we looked for.
-            if os.path.isdir(own) and not os.path.exists(generation):
+            if os.path.isdir(draft) and not os.path.exists(generation):
                 raise
             return None
         finally:
-            remove_tree(own)
+            remove_tree(draft)
         outcome = commit.apply(generation, self._meter)
         outcome.add_findings_of(plan)
         self.close()
         return outcome
 
-    def _plan(self, dest: Dest, ending: Ending) -> Plan:
+    def _plan(self, dest: Dest, ending: Ending, draft: str) -> Plan:
         attempt, nodes = dest.attempt, dest.attempt.terms.nodes
         places = range(len(nodes))
 
@@ -190,7 +190,7 @@ class Parts:
         if attempt.terms.is_archive:
             keeps_older = any(header.keeps_older for header in self._headers.values())
             joining = Joining(dest, self._directory, keeps_older, self._meter)
-            parts = joining.of_rescues(parts)
+            parts = joining.of_rescues(parts, draft, f"{self._directory}/{commit.RESCUES}")
             plan.listed = joining.aliases
         is_overruled = any(not ruling.is_twin for each in rulings.values() for ruling in each)
         return plan.make(parts, moves_trees=not is_overruled)

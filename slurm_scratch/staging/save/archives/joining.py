@@ -34,18 +34,19 @@ class Joining:
             self.aliases = Spool(Listed, _aliases(changes))
             self._append([packs[place] for place in sorted(packs)])
             packs = {0: packs[0]}
-        return [self._part(place, *os.path.split(path)) for place, path in packs.items()]
+        return [self._part(place, path, os.path.basename(path)) for place, path in packs.items()]
 
-    def of_rescues(self, parts: Iterable[Part]) -> list[Part]:
+    def of_rescues(self, parts: Iterable[Part], draft: str, generation: str) -> list[Part]:
+        """A joined archive is made in `draft`, which the commit renames to `generation`."""
         settled = {part.place: Spool(Change, part.changes) for part in parts}
         changes = {place: own for place, own in settled.items() if any(change.upload for change in own)}
         uploads = {place: packing.rescued_name(self._attempt, place) for place in changes}
         if uploads and self._attempt.joins_packs:
             self.aliases = Spool(Listed, _aliases(changes))
-            joined = f"{self._directory}/joined.{os.urandom(4).hex()}"
-            self._repack(os.fsencode(joined), changes)
-            uploads = {0: os.fsencode(os.path.relpath(joined, self._attempt.root))}
-        return [self._part(place, self._dest.root, upload) for place, upload in uploads.items()]
+            self._repack(joined := os.fsencode(f"{draft}/joined"), changes)
+            upload = os.path.relpath(f"{generation}/joined", self._attempt.root)
+            return [self._part(0, joined, os.fsencode(upload))]
+        return [self._part(place, self._dest.path(upload), upload) for place, upload in uploads.items()]
 
     def _append(self, packs: list[bytes]) -> None:
         """Makes the first pack the whole archive."""
@@ -80,9 +81,9 @@ class Joining:
                             packed.add(change.name, entry, member.blocks, member.runs)
         packing.narrow(path, _allowed_by_all(rescued.values()))
 
-    def _part(self, place: int, uploads: bytes, upload: bytes) -> Part:
-        """The change that gives a finished archive its name."""
-        name, found = self._attempt.archive_name(place), os.stat(path := os.path.join(uploads, upload))
+    def _part(self, place: int, path: bytes, upload: bytes) -> Part:
+        """The change that gives the finished archive at `path` its name. The commit finds it as `upload`."""
+        name, found = self._attempt.archive_name(place), os.stat(path)
         mode, times = stat.S_IMODE(found.st_mode), (found.st_mtime_ns, found.st_ctime_ns)
         entry = Entry(os.path.basename(name), FILE, mode, found.st_size, *times, inode=0)
         change = Change(Action.PUT, entry, name, upload=upload, keeps_older=self._keeps_older)
